@@ -1,0 +1,6 @@
+"""All that touches vLLM. Its internal interfaces change in every release, and an upgrade ends here."""
+
+
+def platform_plugin() -> str:
+    """The entry point by which vLLM finds our platform."""
+    return "podline.workers.engine.platform.PodlinePlatform"
