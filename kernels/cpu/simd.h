@@ -1,0 +1,115 @@
+// Vector operations and register tiles. Part of generic.h.
+
+using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
+using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+using Lanes = std::make_index_sequence<kLanes>;
+
+constexpr int kCacheLine = 64;
+
+PODLINE_INLINE Floats splat(float value) { return value - Floats{}; }
+
+PODLINE_INLINE Floats load(const float* source) {
+  Floats vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+PODLINE_INLINE void store(float* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
+
+PODLINE_INLINE Floats select(Ints mask, Floats if_set, Floats if_clear) {
+  return Floats((mask & Ints(if_set)) | (~mask & Ints(if_clear)));
+}
+
+PODLINE_INLINE Floats max(Floats a, Floats b) { return select(a > b, a, b); }
+
+template <size_t... kLane>
+PODLINE_INLINE Ints lane_numbers(std::index_sequence<kLane...>) {
+  return Ints{kLane...};
+}
+
+// a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], ...
+template <int kFirst, size_t... kLane>
+PODLINE_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
+  return Floats{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
+}
+
+PODLINE_INLINE float max_of_lanes(Floats vector) {
+  float result = vector[0];
+  for (int lane = 1; lane < kLanes; ++lane) result = std::max(result, float{vector[lane]});
+  return result;
+}
+
+PODLINE_INLINE float sum_of_lanes(Floats vector) {
+  float result = 0;
+  for (int lane = 0; lane < kLanes; ++lane) result += vector[lane];
+  return result;
+}
+
+// 2^x for x <= 0, within 3e-7. It is exactly 1 at 0, and exactly 0 below -100, so that no
+// product with it is subnormal and slow.
+PODLINE_INLINE Floats exp2(Floats x) {
+  constexpr float kRounder = 3 << 22;  // Adding it leaves the nearest integer in the low bits.
+  constexpr float kTaylor[] = {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
+                               2.4022651e-1f, 6.9314718e-1f, 1.0f};
+  const Floats rounded = x + kRounder;
+  const Floats fraction = x - (rounded - kRounder);
+  Floats power = splat(kTaylor[0]);
+  PODLINE_UNROLL
+  for (int term = 1; term < 7; ++term) power = multiply_add(power, fraction, splat(kTaylor[term]));
+  return select(x < -100.0f, Floats{}, power * Floats((Words(rounded) + 127) << 23));
+}
+
+PODLINE_INLINE void prefetch(const void* start, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + offset);
+  }
+}
+
+// A block of a matrix product that lives in registers.
+template <int kRows, int kVectors>
+struct Tile {
+  Floats sums[kRows][kVectors] = {};
+
+  // Adds the outer product of a matrix's column and `vectors`.
+  PODLINE_INLINE void accumulate(const float* column, int64_t stride, const Floats (&vectors)[kVectors]) {
+    PODLINE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats factor = splat(column[row * stride]);
+      PODLINE_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(factor, vectors[v], sums[row][v]);
+    }
+  }
+
+  PODLINE_INLINE void read(const float* source, int64_t stride) {
+    PODLINE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      PODLINE_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = load(source + row * stride + v * kLanes);
+    }
+  }
+
+  PODLINE_INLINE void write(float* target, int64_t stride) const {
+    PODLINE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      PODLINE_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(target + row * stride + v * kLanes, sums[row][v]);
+    }
+  }
+};
+
+template <int kHeight = kTileRows, typename Body>
+PODLINE_INLINE void with_height(int64_t height, int64_t first, const Body& body) {
+  if (height == kHeight) return body(std::integral_constant<int, kHeight>{}, first);
+  if constexpr (kHeight > 1) with_height<kHeight - 1>(height, first, body);
+}
+
+// Calls `body(height, first_row)` for each tile of `rows`, with the height as a compile-time constant.
+// Tiles are of nearly equal height, since a low one has too few sums to hide the FMA's latency.
+template <typename Body>
+PODLINE_INLINE void for_each_tile(int64_t rows, const Body& body) {
+  for (int64_t tiles = ceil_div(rows, kTileRows), first = 0; tiles > 0; --tiles) {
+    const int64_t height = ceil_div(rows - first, tiles);
+    with_height(height, first, body);
+    first += height;
+  }
+}

@@ -1,0 +1,61 @@
+"""Loads the native CPU kernels, which setup.py builds from kernels/cpu when there is a compiler."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+
+import jax
+
+MATMUL = "podline_matmul"
+ATTEND = "podline_attend"
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+logger = logging.getLogger(__name__)
+
+
+def available() -> bool:
+    """Whether the kernels were built and load. Once true, their FFI targets are registered."""
+    return _load() is not None
+
+
+def require() -> ctypes.CDLL:
+    library = _load()
+    if library is None:
+        raise RuntimeError("The native CPU kernels are missing: reinstall podline with a C++17 compiler")
+    return library
+
+
+def instruction_set() -> str:
+    """The one in use: by default, the last of `INSTRUCTION_SETS` that this CPU can run."""
+    return require().podline_instruction_set().decode()
+
+
+def use_instruction_set(name: str) -> bool:
+    """Switch every kernel to `name`, or return False if this CPU cannot run it."""
+    return require().podline_use_instruction_set(name.encode())
+
+
+def set_threads(count: int | None) -> None:
+    """Set the threads that a kernel runs on. None, the default, is one for each CPU the process may use."""
+    if count is not None and count < 1:
+        raise ValueError(f"A kernel needs at least one thread, not {count}")
+    require().podline_set_threads(count or 0)
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec("podline.kernels._cpu")
+    if spec is None:
+        return None
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        logger.warning("The native CPU kernels do not load: %s", error)
+        return None
+    library.podline_instruction_set.restype = ctypes.c_char_p
+    library.podline_use_instruction_set.restype = ctypes.c_bool
+    library.podline_set_threads.restype = None
+    for target in (MATMUL, ATTEND):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
+    return library
