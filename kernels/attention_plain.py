@@ -21,7 +21,7 @@ def attend(
     queries: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, rows: Rows, *, scale: float
 ) -> tuple[jax.Array, jax.Array]:
     """See `podline.kernels.attention.attend`."""
-    pages = store(keys, values, pages, rows)
+    pages = _store(keys, values, pages, rows)
     tokens = len(queries)
     prefill_block = min(tokens, _PREFILL_BLOCK_TOKENS)
     # A row's last block may reach past the last token, and a slice that doesn't fit would be shifted.
@@ -51,13 +51,18 @@ def attend(
     return lax.fori_loop(0, rows.count[0], attend_row, jnp.zeros_like(queries))[:tokens], pages
 
 
-def store(keys: jax.Array, values: jax.Array, pages: jax.Array, rows: Rows) -> jax.Array:
-    """Write each token's key and value to its place in `pages`. Padding writes nothing."""
-    pool_size, kv_heads, page_size, _ = pages.shape
-    token = jnp.arange(len(keys))
+def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
+    """Each token's row, and its position in that row's sequence. The row of padding is `rows.count`."""
+    token = jnp.arange(tokens)
     is_live = jnp.arange(len(rows.lengths)) < rows.count
     row = jnp.sum(is_live & (rows.bounds[1:] <= token[:, None]), axis=1)
-    position = rows.lengths[row] - (rows.bounds[row + 1] - token)
+    return row, rows.lengths[row] - (rows.bounds[row + 1] - token)
+
+
+def _store(keys: jax.Array, values: jax.Array, pages: jax.Array, rows: Rows) -> jax.Array:
+    """Write each token's key and value to its place in `pages`. Padding writes nothing."""
+    pool_size, kv_heads, page_size, _ = pages.shape
+    row, position = locate_tokens(rows, len(keys))
     page = rows.page_tables[rows.slots[row], position // page_size]
     page = jnp.where(row < rows.count, page, pool_size)
     entries = jnp.concatenate([keys, values], axis=-1).astype(pages.dtype)

@@ -5,9 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.pallas import tpu as pltpu
+from jax.sharding import NamedSharding, PartitionSpec
 
-from podline.kernels import attention_plain
+from podline.kernels import attention_pallas, attention_plain
 from podline.kernels.rows import Rows
+from support import tpu
 
 SCALE = 0.11
 MAX_ROWS = 8
@@ -129,3 +132,104 @@ def test_plain_memory_follows_neither_the_pool_nor_the_longest_context(dtype):
         jax.jit(partial(attention_plain.attend, scale=SCALE), donate_argnums=3).lower(*arguments).compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 8 << 20
+
+
+def interpreted(*arguments):
+    interpret = pltpu.InterpretParams(detect_races=True, on_race="raise")
+    return attention_pallas.attend(*arguments, scale=SCALE, interpret=interpret)
+
+
+@pytest.mark.parametrize(
+    ("spans", "tokens", "options", "tolerance"),
+    [
+        pytest.param(MIXED, 128, {"heads": 6}, 1e-5, id="mixed"),
+        pytest.param(
+            [(32, 5), (0, 40), (32, 1)], 128, {"heads": 6, "shared_pages": 2}, 1e-5, id="shared pages"
+        ),
+        pytest.param([], 128, {"heads": 6}, 0, id="empty"),
+        pytest.param(MIXED, 77, {"head_dim": 128, "dtype": jnp.bfloat16}, 2e-2, id="bf16 heads of 128"),
+        pytest.param([(1030, 1)], 1, {"page_size": 1024, "page_dtype": jnp.bfloat16}, 1e-5, id="large pages"),
+        pytest.param(
+            [(512, 1), (250, 290), (511, 1)],
+            1024,
+            {"heads": 7, "kv_heads": 1, "page_size": 64},
+            1e-5,
+            id="several blocks",
+        ),
+    ],
+)
+def test_pallas_equals_plain(spans, tokens, options, tolerance):
+    arguments = make_case(spans, tokens, **options).arguments
+    assert_matches(interpreted(*arguments), *attention_plain.attend(*arguments, scale=SCALE), tolerance)
+
+
+def test_pallas_keeps_one_rows_overflow_from_the_others():
+    case = make_case([(3, 1), (5, 1), (2, 1)], 128, heads=6)
+    values = case.arguments[2]
+    values[1] = np.inf
+    result, _ = interpreted(*case.arguments)
+    np.testing.assert_allclose(np.delete(result, 1, axis=0), np.delete(case.result, 1, axis=0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"head_dim": 96}, "head sizes"), ({"page_size": 8}, "multiple of 16")]
+)
+def test_pallas_refuses_shapes_that_it_cannot_tile(options, message):
+    with pytest.raises(ValueError, match=message):
+        interpreted(*make_case([], 16, **options).arguments)
+
+
+@pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "head_dim", "dtype"),
+    [(1024, 32, 8, 128, jnp.bfloat16), (1, 9, 3, 64, jnp.float32)],
+)
+def test_pallas_compiles_without_copying_the_pool(generation, tokens, heads, kv_heads, head_dim, dtype):
+    arguments = abstract_arguments(
+        tokens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype, pool_bytes=3 << 30
+    )
+    attend = partial(attention_pallas.attend, scale=SCALE)
+    memory = tpu.compile_for(tpu.mesh(generation), attend, *arguments, donate_argnums=3).memory_analysis()
+    assert memory.alias_size_in_bytes == 3 << 30
+    assert memory.temp_size_in_bytes < 64 << 20
+
+
+@pytest.mark.parametrize("form", [attention_plain, attention_pallas], ids=["plain", "pallas"])
+def test_compiles_on_a_shard_of_the_heads(form):
+    mesh, by_head = tpu.mesh("v6e", model=8), PartitionSpec(None, "model")
+    *arrays, rows = abstract_arguments(
+        16, heads=32, kv_heads=8, head_dim=128, dtype=jnp.bfloat16, pool_bytes=8 << 30
+    )
+    arrays = [array.update(sharding=NamedSharding(mesh, by_head)) for array in arrays]
+    attend = jax.shard_map(
+        partial(form.attend, scale=SCALE),
+        mesh=mesh,
+        in_specs=(*[by_head] * 4, PartitionSpec()),
+        out_specs=by_head,
+    )
+    memory = tpu.compile_for(mesh, attend, *arrays, rows, donate_argnums=3).memory_analysis()
+    assert memory.temp_size_in_bytes < 64 << 20
+
+
+def test_smallest_page_size():
+    assert attention_pallas.smallest_page_size(16, 100) == 16
+    assert attention_pallas.smallest_page_size(256, 8192) == 16
+    assert attention_pallas.smallest_page_size(256, 16384) == 32
+    assert attention_pallas.smallest_page_size(256, 131072) == 256
+
+
+@pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
+def test_the_largest_page_tables_allowed_fit_in_scalar_memory(generation):
+    slots, pages_per_slot = 256, 960
+    assert attention_pallas.smallest_page_size(slots, 16 * pages_per_slot) == 16
+    assert attention_pallas.smallest_page_size(slots, 16 * pages_per_slot + 1) == 32
+    arguments = abstract_arguments(
+        8192,
+        heads=1,
+        kv_heads=1,
+        head_dim=64,
+        dtype=jnp.bfloat16,
+        pool_bytes=1 << 30,
+        table=(slots, pages_per_slot),
+    )
+    tpu.compile_for(tpu.mesh(generation), partial(attention_pallas.attend, scale=SCALE), *arguments)

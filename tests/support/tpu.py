@@ -18,6 +18,7 @@ def devices(generation):
 
 def mesh(generation, **axis_sizes):
     """A mesh over the first devices, such as `mesh("v6e", data=2, model=4)`. One device by default."""
+    axis_sizes = axis_sizes or {"device": 1}  # a mesh with no axes would not say what it runs on
     shape = tuple(axis_sizes.values())
     return Mesh(np.reshape(devices(generation)[: math.prod(shape)], shape), tuple(axis_sizes))
 

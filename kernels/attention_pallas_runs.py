@@ -1,0 +1,49 @@
+"""Rows cut into runs: the units of work of the Pallas attention kernels.
+
+A kernel's grid walks the tokens in blocks of one size, and a run is a stretch of one row within one block.
+Runs depend only on `rows`, so XLA can compute them once for all the layers of a step.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import pallas as pl
+
+from podline.kernels.attention_plain import locate_tokens
+from podline.kernels.rows import Rows
+
+# Sixteen rows of bfloat16 fill a vector register. Copies and matmul operands start at multiples of it.
+TILE = 16
+
+
+class Runs(NamedTuple):
+    """Run r is tokens `bounds[r]:bounds[r + 1]`, and is never empty."""
+
+    block_bounds: jax.Array  # [blocks + 1]: block b holds runs `block_bounds[b]:block_bounds[b + 1]`
+    bounds: jax.Array  # [max_runs + 1]
+    positions: jax.Array  # [max_runs]: of each run's first token
+    slots: jax.Array  # [max_runs]
+
+
+def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, at_tiles: bool = False) -> Runs:
+    """Cut the rows where a block starts and, with `at_tiles`, where a tile of a page starts."""
+    tokens, max_rows = blocks * block_tokens, len(rows.lengths)
+    token = jnp.arange(tokens)
+    row, position = locate_tokens(rows, tokens)
+    starts_run = (token == rows.bounds[row]) | (token % block_tokens == 0)
+    max_runs = max_rows + blocks
+    if at_tiles:
+        starts_run |= position % TILE == 0
+        max_runs += max_rows + pl.cdiv(tokens, TILE)
+    is_live = row < rows.count
+    runs_so_far = jnp.cumsum(starts_run & is_live)
+    run = jnp.arange(min(max_runs, tokens) + 1)
+    bounds = jnp.sum(is_live & (runs_so_far <= run[:, None]), axis=1)
+    block_bounds = jnp.pad(runs_so_far[block_tokens - 1 :: block_tokens], (1, 0))
+    return Runs(block_bounds, bounds, position[bounds[:-1]], rows.slots[row[bounds[:-1]]])
+
+
+def block_size(tokens: int, limit: int) -> int:
+    """The largest power of two within `limit`, but no more than `tokens` needs and at least a tile."""
+    return max(TILE, min(pl.next_power_of_2(tokens), pl.next_power_of_2(limit + 1) // 2))
