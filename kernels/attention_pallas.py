@@ -20,7 +20,7 @@ from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.attention_pallas_runs import TILE, Runs, block_size, cut_rows
+from podline.kernels.attention_pallas_runs import TILE, Runs, aligned_slice, block_size, cut_rows
 from podline.kernels.attention_pallas_store import store
 from podline.kernels.rows import Rows
 
@@ -59,13 +59,8 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     """See `podline.kernels.attention.attend`. With `interpret`, the kernels are simulated on the CPU."""
     tokens, heads, head_dim = queries.shape
-    _, kv_heads, page_size, width = pages.shape
-    if head_dim not in HEAD_DIMS:
-        raise ValueError(f"The TPU attention kernel takes head sizes {HEAD_DIMS}, not {head_dim}")
-    if page_size % TILE:
-        raise ValueError(
-            f"The TPU attention kernel needs pages of a multiple of {TILE} tokens, not {page_size}"
-        )
+    _, kv_heads, _, width = pages.shape
+    _check_supported(queries, pages)
     pages = store(keys, values, pages, rows, interpret)
 
     group = heads // kv_heads
@@ -76,6 +71,9 @@ def attend(
 
     lines = jnp.pad(queries, ((0, -tokens % block_tokens), (0, 0), (0, _LANES - head_dim)))
     lines = lines.reshape(-1, kv_heads, group, _LANES).swapaxes(0, 1).reshape(kv_heads, -1, _LANES)
+    # Flat, or scalar memory would pad each line. Clipped, because a bounds check on every copy
+    # would be two thirds of the instructions that start it.
+    page_tables = rows.page_tables.ravel().clip(0, len(pages) - 1)
     block_shape = (kv_heads, block_tokens * group, _LANES)
     block_spec = pl.BlockSpec(block_shape, lambda block, *_: (0, block, 0))
     result = pl.pallas_call(
@@ -93,13 +91,25 @@ def attend(
                 [pltpu.VMEM(block_shape, jnp.float32)] * 3,
             ],
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=["arbitrary"], vmem_limit_bytes=_VMEM_BYTES),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=["arbitrary"], vmem_limit_bytes=_VMEM_BYTES, disable_bounds_checks=True
+        ),
         interpret=interpret,
         name="ragged_paged_attention",
-        # Scalar memory would pad each line of a two-dimensional table.
-    )(cut_rows(rows, blocks, block_tokens), rows.page_tables.ravel(), lines, pages)
+    )(cut_rows(rows, blocks, block_tokens), page_tables, lines, pages)
     result = result.reshape(kv_heads, -1, group, _LANES).swapaxes(0, 1).reshape(-1, heads, _LANES)
     return result[:tokens, :, -head_dim:], pages
+
+
+def _check_supported(queries: jax.Array, pages: jax.Array) -> None:
+    head_dim, page_size = queries.shape[2], pages.shape[2]
+    if head_dim not in HEAD_DIMS:
+        raise ValueError(f"TPU attention takes head sizes {HEAD_DIMS}, not {head_dim}")
+    if page_size % TILE:
+        raise ValueError(f"TPU attention needs pages of a multiple of {TILE} tokens, not {page_size}")
+    for dtype in (queries.dtype, pages.dtype):
+        if dtype not in (jnp.bfloat16, jnp.float32):
+            raise ValueError(f"TPU attention takes bfloat16 or float32, not {dtype}")
 
 
 def _attend_block(
@@ -119,9 +129,7 @@ def _attend_block(
 ) -> None:
     block = pl.program_id(0)
     kv_heads, block_lines, _ = queries.shape
-    prefill_lines = max(
-        lines for lines in range(TILE, _PREFILL_TILE_LINES + 1, TILE) if block_lines % lines == 0
-    )
+    prefill_lines = next(size for size in range(_PREFILL_TILE_LINES, 0, -TILE) if block_lines % size == 0)
     stream = _ContextStream(runs, page_tables, pages_per_slot, pages, buffers, semaphores, next_buffer)
     softmax = _OnlineSoftmax(*softmax_state)
 
@@ -142,9 +150,8 @@ def _attend_block(
             def attend_tiles(heads: slice | pl.Slice, tile_lines: int) -> None:
                 @pl.loop(start // tile_lines, pl.cdiv(end, tile_lines))
                 def attend_tile(tile: jax.Array) -> None:
-                    first_line = pl.multiple_of(tile * tile_lines, TILE)
-                    lines = heads, pl.ds(first_line, tile_lines)
-                    line = first_line + lax.broadcasted_iota(jnp.int32, (1, tile_lines, 1), 1)
+                    lines = heads, aligned_slice(tile, tile_lines)
+                    line = tile * tile_lines + lax.broadcasted_iota(jnp.int32, (1, tile_lines, 1), 1)
                     in_run = (start <= line) & (line < end)
                     # The first line that sees each position: comparing lines avoids a vector division.
                     ahead = distance + lax.broadcasted_iota(jnp.int32, (1, 1, stream.block_tokens), 2)
@@ -190,7 +197,7 @@ class _ContextStream:
         self._prefetch(0, 0, 0)
 
     def take(self, run: jax.Array, block: jax.Array) -> jax.Ref:
-        """Wait for a block, and return it with zeros past the context's end. Blocks must be taken in order."""
+        """Wait for a block, and return it with zeros past the context's end. Take blocks in order."""
         buffer = self.next_buffer[0]
         self.next_buffer[0] = 1 - buffer
         is_last = block + 1 == self.block_count(run)
@@ -201,7 +208,7 @@ class _ContextStream:
         # An unused position may hold NaN, which even a weight of zero would spread.
         @pl.loop(used // TILE, self.block_tokens // TILE)
         def clear_unused(index: jax.Array) -> None:
-            tile = context.at[:, pl.ds(pl.multiple_of(index * TILE, TILE), TILE)]
+            tile = context.at[:, aligned_slice(index, TILE)]
             is_used = index * TILE + lax.broadcasted_iota(jnp.int32, tile.shape, 1) < used
             tile[...] = jnp.where(is_used, tile[...], 0)
 
@@ -224,20 +231,17 @@ class _ContextStream:
     ) -> None:
         page_size = self.pages.shape[2]
         copy_tokens = math.gcd(page_size, self.block_tokens)  # a whole page, unless pages are very large
-        first_position = block * self.block_tokens
-        tokens = jnp.minimum(self._length(run) - first_position, self.block_tokens)
+        copies_per_page = page_size // copy_tokens
+        first_copy = block * (self.block_tokens // copy_tokens)
+        tokens = jnp.minimum(self._length(run) - block * self.block_tokens, self.block_tokens)
         page_table = self.runs.slots[run] * self.pages_per_slot
 
         @pl.loop(0, pl.cdiv(tokens, copy_tokens))
         def copy(index: jax.Array) -> None:
-            offset = pl.multiple_of(index * copy_tokens, copy_tokens)
-            page_index, page_offset = (
-                lax.div(first_position + offset, page_size),
-                lax.rem(first_position + offset, page_size),
-            )
-            page = self.page_tables[page_table + page_index]
-            source = self.pages.at[page, :, pl.ds(pl.multiple_of(page_offset, copy_tokens), copy_tokens)]
-            target = self.buffers.at[buffer, :, pl.ds(offset, copy_tokens)]
+            page = self.page_tables[page_table + lax.div(first_copy + index, copies_per_page)]
+            part = lax.rem(first_copy + index, copies_per_page)
+            source = self.pages.at[page, :, aligned_slice(part, copy_tokens)]
+            target = self.buffers.at[buffer, :, aligned_slice(index, copy_tokens)]
             action(pltpu.make_async_copy(source, target, self.semaphores.at[buffer]))
 
 

@@ -47,3 +47,8 @@ def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, at_tiles: bool = Fal
 def block_size(tokens: int, limit: int) -> int:
     """The largest power of two within `limit`, but no more than `tokens` needs and at least a tile."""
     return max(TILE, min(pl.next_power_of_2(tokens), pl.next_power_of_2(limit + 1) // 2))
+
+
+def aligned_slice(index: jax.Array, size: int) -> pl.Slice:
+    """Piece `index` of an axis divided into pieces of `size`, with the alignment known to the compiler."""
+    return pl.ds(pl.multiple_of(index * size, size), size)

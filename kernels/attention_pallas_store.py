@@ -10,9 +10,10 @@ from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.attention_pallas_runs import TILE, Runs, block_size, cut_rows
+from podline.kernels.attention_pallas_runs import TILE, Runs, aligned_slice, block_size, cut_rows
 from podline.kernels.rows import Rows
 
+_VMEM_BYTES = 32 << 20
 _TILE_BUFFER_BYTES = 4 << 20
 
 
@@ -44,7 +45,7 @@ def store(
             ],
         ),
         input_output_aliases={len(runs) + 2: 0},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=["arbitrary"], vmem_limit_bytes=32 << 20),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=["arbitrary"], vmem_limit_bytes=_VMEM_BYTES),
         interpret=interpret,
         name="store_keys_and_values",
     )(runs, run_pages, entries, pages)
@@ -65,8 +66,7 @@ def _store_block(
     for_each_run = pl.loop(first_run, runs.block_bounds[block + 1])
 
     def tile_in_pool(run: jax.Array) -> jax.Ref:
-        offset = pl.multiple_of(runs.positions[run] % page_size // TILE * TILE, TILE)
-        return pages.at[run_pages[run], :, pl.ds(offset, TILE)]
+        return pages.at[run_pages[run], :, aligned_slice(runs.positions[run] % page_size // TILE, TILE)]
 
     def tile_in_vmem(run: jax.Array) -> jax.Ref:
         return tiles.at[run - first_run]
@@ -75,8 +75,8 @@ def _store_block(
         return runs.bounds[run + 1] - runs.bounds[run]
 
     def entries_around(token: jax.Array) -> jax.Array:
-        offset = pl.multiple_of(token % block_tokens // TILE * TILE, TILE)
-        return entries[:, pl.ds(offset, TILE)].astype(jnp.float32)  # only 32-bit rows can be rolled
+        tile = entries[:, aligned_slice(token % block_tokens // TILE, TILE)]
+        return tile.astype(jnp.float32)  # only 32-bit rows can be rolled
 
     @for_each_run
     def start_reads(run: jax.Array) -> None:

@@ -43,7 +43,8 @@ def make_case(
     """
     rng = np.random.default_rng(0)
     page_dtype = page_dtype or dtype
-    pages_per_slot = max([-(-(cached + new) // page_size) for cached, new in spans], default=0) + 1
+    # The floor gives small cases the same shapes, so that they share a compiled program.
+    pages_per_slot = max([160, *map(sum, spans)]) // page_size + 1
     pool_size = MAX_ROWS * pages_per_slot
     page_tables = rng.permutation(pool_size).reshape(MAX_ROWS, pages_per_slot)
     page_tables[:, :shared_pages] = page_tables[0, :shared_pages]
@@ -172,9 +173,14 @@ def test_pallas_keeps_one_rows_overflow_from_the_others():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"head_dim": 96}, "head sizes"), ({"page_size": 8}, "multiple of 16")]
+    ("options", "message"),
+    [
+        ({"head_dim": 96}, "head sizes"),
+        ({"page_size": 8}, "multiple of 16"),
+        ({"page_dtype": jnp.float16}, "not float16"),
+    ],
 )
-def test_pallas_refuses_shapes_that_it_cannot_tile(options, message):
+def test_pallas_refuses_what_it_cannot_compile(options, message):
     with pytest.raises(ValueError, match=message):
         interpreted(*make_case([], 16, **options).arguments)
 
@@ -182,7 +188,7 @@ def test_pallas_refuses_shapes_that_it_cannot_tile(options, message):
 @pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
 @pytest.mark.parametrize(
     ("tokens", "heads", "kv_heads", "head_dim", "dtype"),
-    [(1024, 32, 8, 128, jnp.bfloat16), (1, 9, 3, 64, jnp.float32)],
+    [(256, 32, 8, 128, jnp.bfloat16), (1, 9, 3, 64, jnp.float32)],
 )
 def test_pallas_compiles_without_copying_the_pool(generation, tokens, heads, kv_heads, head_dim, dtype):
     arguments = abstract_arguments(
