@@ -1,4 +1,4 @@
-"""All that touches vLLM. Its internal interfaces change in every release, and an upgrade ends here."""
+"""All that touches vLLM. Its internal interfaces change in every release, so an upgrade starts here."""
 
 
 def platform_plugin() -> str:

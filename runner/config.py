@@ -1,0 +1,79 @@
+"""What is fixed about a stage before it starts."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from podline.runner.errors import SetupError
+from podline.runner.models.config import ModelConfig
+
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Slots and tokens are counted for one data-parallel rank."""
+
+    slots: int
+    step_tokens: int
+    max_model_len: int
+    page_size: int = 16
+    bucket_gap: int = 256
+    max_logprobs: int = 20
+
+    @property
+    def pages_per_slot(self) -> int:
+        return -(-self.max_model_len // self.page_size)
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    model: ModelConfig
+    layers: range
+    limits: Limits
+    dtype: str = "bfloat16"
+    tp: int = 1
+    dp: int = 1
+    drafts: int = 0
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+
+    @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == self.model.layers
+
+    @property
+    def window(self) -> int:
+        """How many positions of a row one step can sample."""
+        return self.drafts + 1
+
+    @property
+    def kv_heads_per_device(self) -> int:
+        return max(self.model.kv_heads // self.tp, 1)
+
+
+def split_layers(model: ModelConfig, stages: int) -> list[range]:
+    """Divide the layers so that the slowest stage is as fast as it can be, counting the output head."""
+    if stages > model.layers:
+        raise SetupError(f"{stages} pipeline stages are more than the model's {model.layers} layers.")
+    costs = [1.0] * stages
+    costs[-1] += model.head_parameters / model.layer_parameters
+    counts = [1] * stages
+    for _ in range(model.layers - stages):
+        lightest = costs.index(min(costs))
+        counts[lightest] += 1
+        costs[lightest] += 1
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
+
+
+def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
+    """Heads are never cut. With more devices than KV heads, each KV head is held by several."""
+    return [
+        size
+        for size in range(1, model.heads + 1)
+        if model.heads % size == 0
+        and model.hidden_size % size == 0
+        and (model.kv_heads % size == 0 or size % model.kv_heads == 0)
+    ]

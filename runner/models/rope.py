@@ -1,0 +1,77 @@
+"""The frequencies of rotary position embeddings, and the ways in which models stretch them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from podline.runner.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    theta: float
+    factor: float = 1.0
+    trained_length: int = 0
+    # Waves that turn fewer times than the first over `trained_length` are slowed by the whole
+    # factor, and those that turn more often than the second are left alone.
+    turns: tuple[float, float] = (0.0, 0.0)
+    round_ramp: bool = True
+    amplitude: float = 1.0
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> Self:
+        raw = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        kind = raw.get("rope_type") or raw.get("type") or "default"
+        theta = float(raw.get("rope_theta") or config.get("rope_theta") or 10_000)
+        trained = raw.get("original_max_position_embeddings") or config.get("max_position_embeddings", 0)
+        if (raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+            raise SetupError("A partial_rotary_factor other than 1 is not supported.")
+        try:
+            match kind:
+                case "default":
+                    return cls(kind, theta)
+                case "linear":
+                    return cls(kind, theta, raw["factor"])
+                case "llama3":
+                    turns = raw["low_freq_factor"], raw["high_freq_factor"]
+                    return cls(kind, theta, raw["factor"], trained, turns)
+                case "yarn":
+                    factor = raw.get("factor") or config["max_position_embeddings"] / trained
+                    turns = raw.get("beta_slow") or 1, raw.get("beta_fast") or 32
+                    amplitude = raw.get("attention_factor") or _yarn_amplitude(factor, raw)
+                    return cls(kind, theta, factor, trained, turns, raw.get("truncate", True), amplitude)
+        except KeyError as missing:
+            raise SetupError(f"The model's {kind} RoPE scaling lacks {missing}.") from None
+        raise SetupError(f"RoPE scaling of type {kind!r} is not supported. These are: linear, llama3, yarn.")
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        waves = np.arange(head_dim // 2)
+        plain = self.theta ** (-2 * waves / head_dim)
+        few, many = self.turns
+        slowed = np.ones_like(plain)
+        if self.kind == "llama3":
+            slowed = (many - plain * self.trained_length / math.tau) / (many - few)
+        elif self.kind == "yarn":
+            first, last = (
+                head_dim / 2 * math.log(self.trained_length / (turns * math.tau), self.theta)
+                for turns in (many, few)
+            )
+            if self.round_ramp:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, head_dim - 1)
+            slowed = (waves - first) / (last - first or 1e-3)
+        slowed = slowed.clip(0, 1)
+        return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
+
+
+def _yarn_amplitude(factor: float, raw: Mapping[str, Any]) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if raw.get("mscale") and raw.get("mscale_all_dim"):
+        return gain(raw["mscale"]) / gain(raw["mscale_all_dim"])
+    return gain(1)

@@ -1,0 +1,217 @@
+"""The last stage's part: from hidden states to tokens, logprobs and the next Frontier."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podline.runner import controls, sampling
+from podline.runner.batch import Padding, SampleBatch, ScoreChunk
+from podline.runner.buckets import Bucket
+from podline.runner.config import StageConfig
+from podline.runner.controls import ControlState
+from podline.runner.history import History
+from podline.runner.logprobs import reduce_logits
+from podline.runner.models.dense import Head
+from podline.runner.plan import Admission, Logprobs, Masks, Samples, Sampling, Scores, StepPlan, StepResult
+from podline.runner.programs import Flat, Programs
+from podline.runner.sharding import describe, fetch, join_shards
+from podline.runner.tensors import Frontier, JaxIntermediateTensors, describe_frontier
+
+_NOBODY = Admission(slot=-1, tokens=np.zeros(0, np.int32), prompt_length=0, sampling=Sampling())
+
+
+class Windows(NamedTuple):
+    """The last token of each row, and its drafts. Position j chooses the token after the j-th of these."""
+
+    hidden: jax.Array  # [rows, window, hidden_size]
+    lengths: jax.Array  # of the sequence, without drafts
+    drafts: jax.Array
+
+    def chosen_positions(self, rows: jax.Array) -> jax.Array:
+        return self.lengths[rows, None] + jnp.arange(self.hidden.shape[1])
+
+
+@dataclass
+class PendingResult:
+    """A step's outputs, which the devices may still be computing."""
+
+    sampled_slots: list[np.ndarray]
+    outcome: jax.Array | None = None  # [rows, 2 * window]: count, tokens, next drafts
+    logprobs: Logprobs[jax.Array] | None = None
+    scores: list[tuple[ScoreChunk, Logprobs[jax.Array]]] = field(default_factory=list)
+
+    def wait(self) -> StepResult:
+        samples, scores = [], []
+        logprobs = _fetch_logprobs(self.logprobs) if self.logprobs else {}
+        for rank, outcome in (fetch(self.outcome) if self.outcome is not None else {}).items():
+            slots = self.sampled_slots[rank]
+            counts, tokens, drafts = np.split(outcome[: len(slots)], [1, 1 + outcome.shape[1] // 2], axis=1)
+            reduced = _first(logprobs[rank], len(slots)) if logprobs else None
+            samples.append(Samples(slots, tokens, counts[:, 0], drafts, reduced))
+        for chunk, pending in self.scores:
+            for rank, reduced in _fetch_logprobs(pending).items():
+                count = chunk.count[rank]
+                mine = slice(rank * len(reduced.ranks), rank * len(reduced.ranks) + count)
+                scores.append(Scores(chunk.slots[mine], chunk.positions[mine], _first(reduced, count)))
+        return StepResult(tuple(samples), tuple(scores))
+
+
+def _fetch_logprobs(logprobs: Logprobs[jax.Array]) -> dict[int, Logprobs[np.ndarray]]:
+    tokens, values, ranks = map(fetch, logprobs)
+    return {rank: Logprobs(tokens[rank], values[rank], ranks[rank]) for rank in ranks}
+
+
+def _first(logprobs: Logprobs[np.ndarray], count: int) -> Logprobs[np.ndarray]:
+    return Logprobs(*(column[:count] for column in logprobs))
+
+
+class Outlet:
+    """Each optional feature is a program of its own, which a step that doesn't need it skips."""
+
+    def __init__(self, config: StageConfig, programs: Programs, head: Head, zeros: Callable[[Any], Any]):
+        self._config = config
+        self._head = Flat(head)
+
+        def per_slot(line: Any) -> Any:
+            slots = config.limits.slots
+            return zeros(jax.tree.map(lambda x: describe(programs.mesh, (slots, *x.shape), x.dtype), line))
+
+        self.frontier: Frontier = zeros(describe_frontier(config, programs.mesh))
+        self._history: History = per_slot(History.initial_line(_NOBODY, config))
+        self._controls: ControlState = per_slot(controls.initial_line(_NOBODY, config.model.vocab_size))
+
+        define = programs.define
+        self._run_write_history = define(_write_line, donate=(0,), name="write_history")
+        self._run_write_controls = define(_write_line, donate=(0,), name="write_controls")
+        self._run_windows = define(self._windows)
+        self._run_logits = define(self._logits)
+        self._run_masks = define(sampling.apply_masks)
+        self._run_adjust = define(_adjust, donate=(0,))
+        self._run_sample = define(self._sample, donate=(0,))
+        self._run_logprobs = define(self._logprobs)
+        self._run_excerpt = define(_excerpt)
+        self._run_score = define(self._score)
+
+    @property
+    def resident(self) -> list[Any]:
+        return [*self._head.arrays, *self._history, *self._controls]
+
+    def run(
+        self,
+        plan: StepPlan,
+        padding: Padding,
+        bucket: Bucket,
+        tensors: JaxIntermediateTensors,
+        masks: Masks | None,
+    ) -> PendingResult:
+        for request in (_NOBODY,) if bucket.rehearsal else plan.admissions:
+            self._admit(request, bucket.rehearsal)
+        result = PendingResult(padding.sampled_slots)
+        if plan.samples or bucket.rehearsal:
+            windows = self._run_windows(bucket.tokens, tensors)
+            result.outcome, result.logprobs = self._choose_tokens(windows, padding, bucket, masks)
+        for chunk in padding.score_chunks(at_least=bucket.rehearsal):
+            hidden = self._run_excerpt(bucket.tokens, tensors, chunk.rows, chunk.offsets)
+            scores = self._run_score(0, self._head.arrays, hidden, chunk.targets, chunk.count)
+            result.scores.append((chunk, scores))
+        return result
+
+    def _admit(self, request: Admission, rehearsal: bool) -> None:
+        config = self._config
+        rank, slot = divmod(request.slot, config.limits.slots)
+        slots = np.where(np.arange(config.dp) == rank, slot, config.limits.slots).astype(np.int32)
+
+        def for_each_rank(line: Any) -> Any:
+            return jax.tree.map(lambda x: np.repeat(x[None], config.dp, axis=0), line)
+
+        lines = for_each_rank(History.initial_line(request, config))
+        self._history = self._run_write_history(0, self._history, slots, lines)
+        if request.sampling.controls or rehearsal:
+            lines = for_each_rank(controls.initial_line(request, config.model.vocab_size))
+            self._controls = self._run_write_controls(0, self._controls, slots, lines)
+
+    def _choose_tokens(
+        self, windows: Windows, padding: Padding, bucket: Bucket, masks: Masks | None
+    ) -> tuple[jax.Array, Logprobs[jax.Array] | None]:
+        size, batch = bucket.sampled_rows, padding.sample_batch(bucket.sampled_rows)
+        options = [sampling for rank in padding.samplings for sampling in rank]
+        logits = raw = self._run_logits(size, self._head.arrays, windows, batch.rows, batch.slots)
+        if masks or bucket.rehearsal:
+            logits = self._run_masks(size, logits, padding.masks(masks, size))
+        if any(option.controls for option in options) or bucket.rehearsal:
+            arguments = logits, self._history, windows, batch, padding.controlled(size)
+            self._controls, logits = self._run_adjust(size, self._controls, *arguments)
+        self._history, self.frontier, outcome, processed = self._run_sample(
+            size, self._history, self.frontier, logits, windows, batch
+        )
+        if any(option.logprobs for option in options) or bucket.rehearsal:
+            return outcome, self._run_logprobs(size, raw if processed is None else processed, outcome)
+        return outcome, None
+
+    def _windows(self, tensors: JaxIntermediateTensors) -> Windows:
+        extents = tensors.extents
+        firsts = extents.bounds[1:] - 1 - extents.drafts
+        index = jnp.maximum(firsts, 0)[:, None] + jnp.arange(self._config.window)
+        hidden = tensors.hidden.at[index].get(mode="clip")
+        return Windows(join_shards(hidden), extents.lengths - extents.drafts, extents.drafts)
+
+    def _logits(
+        self, arrays: list[jax.Array], windows: Windows, rows: jax.Array, slots: jax.Array
+    ) -> jax.Array:
+        window = self._config.window
+        ends = jnp.arange(len(rows)) * window + 1 + windows.drafts[rows]
+        live = jnp.where(slots < self._config.limits.slots, ends, 0).max(keepdims=True)
+        hidden = windows.hidden[rows].reshape(len(rows) * window, -1)
+        return self._head.rebuild(arrays)(hidden, live).reshape(len(rows), window, -1)
+
+    def _sample(
+        self, history: History, frontier: Frontier, logits: jax.Array, windows: Windows, batch: SampleBatch
+    ) -> tuple[History, Frontier, jax.Array, jax.Array | None]:
+        """Verifying is sampling: a draft is accepted if its position draws that very token."""
+        positions = windows.chosen_positions(batch.rows)
+        drawn = sampling.draw(logits, positions, batch)
+        drafted = history.read(batch.slots[:, None], positions[:, :-1])
+        agree = (drawn.tokens[:, :-1] == drafted) & (
+            jnp.arange(self._config.drafts) < windows.drafts[batch.rows, None]
+        )
+        accepted = jnp.cumprod(agree, axis=1).sum(axis=1, keepdims=True, dtype=jnp.int32)
+        history = history.write(batch.slots, positions[:, 0], drawn.tokens)
+
+        last = positions[:, :1] + accepted
+        drafts = jnp.full_like(drafted, -1)
+        lines = jnp.concatenate([last, jnp.take_along_axis(drawn.tokens, accepted, axis=1), drafts], axis=1)
+        frontier = Frontier(frontier.table.at[batch.slots].set(lines, mode="drop"))
+        outcome = jnp.concatenate([accepted + 1, drawn.tokens, drafts], axis=1)
+        processed = drawn.logits if self._config.logprobs_mode.startswith("processed") else None
+        return history, frontier, outcome, processed
+
+    def _logprobs(self, logits: jax.Array, outcome: jax.Array) -> Logprobs[jax.Array]:
+        return reduce_logits(logits, outcome[:, 1 : 1 + self._config.window], self._config)
+
+    def _score(
+        self, arrays: list[jax.Array], hidden: jax.Array, targets: jax.Array, live: jax.Array
+    ) -> Logprobs[jax.Array]:
+        return reduce_logits(self._head.rebuild(arrays)(hidden, live), targets, self._config)
+
+
+def _write_line(state: Any, slot: jax.Array, line: Any) -> Any:
+    return jax.tree.map(lambda field, value: field.at[slot].set(value, mode="drop"), state, line)
+
+
+def _adjust(
+    state: ControlState,
+    logits: jax.Array,
+    history: History,
+    windows: Windows,
+    batch: SampleBatch,
+    active: jax.Array,
+) -> tuple[ControlState, jax.Array]:
+    return controls.adjust(state, logits, history, batch.slots, windows.chosen_positions(batch.rows), active)
+
+
+def _excerpt(tensors: JaxIntermediateTensors, rows: jax.Array, offsets: jax.Array) -> jax.Array:
+    return join_shards(tensors.hidden[tensors.extents.bounds[rows] + offsets])

@@ -1,0 +1,113 @@
+"""What the scheduler tells the stages about a step, and what the last stage answers. NumPy only."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+# vLLM's own limit on the tokens in all of a request's bad words.
+MAX_BAD_WORD_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The options that change a request's logits before it is sampled."""
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_tokens: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    logprobs: bool = False
+    score_prompt: bool = False
+    controls: Controls | None = None
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A request takes a slot. After a preemption or a migration, `tokens` includes its output so far."""
+
+    slot: int
+    tokens: np.ndarray
+    prompt_length: int
+    sampling: Sampling
+
+
+class PlannedRows(NamedTuple):
+    """One entry for each request in the step. Rank r has the r-th run of `Limits.slots` slots."""
+
+    slots: np.ndarray
+    starts: np.ndarray  # for a row that continues from the Frontier, only an upper bound
+    counts: np.ndarray  # tokens, without drafts
+    drafts: np.ndarray  # the most drafts that the scheduler made room for
+    samples: np.ndarray  # 0 for a chunk that doesn't reach the end of its prompt
+
+    @classmethod
+    def of(cls, rows: list[tuple[int, int, int, int, int]]) -> "PlannedRows":
+        return cls(*np.array(rows, np.int32).reshape(-1, 5).T)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """The default is the empty plan, which is valid in every bucket."""
+
+    step: int = -1
+    rows: PlannedRows = field(default_factory=lambda: PlannedRows.of([]))
+    admissions: tuple[Admission, ...] = ()
+    new_pages: tuple[tuple[int, int, list[int]], ...] = ()  # slot, first index in its table, page ids
+    frontier_step: int = -1  # the first stage starts from the Frontier of this step
+    masked: bool = False  # grammar masks follow, and the last stage waits for them
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.rows.samples.any())
+
+
+class Masks(NamedTuple):
+    """The tokens that grammars allow, one bit each."""
+
+    slots: np.ndarray
+    bits: np.ndarray  # int32 [slots, window, ceil(vocabulary / 32)]
+
+
+class Logprobs[Array](NamedTuple):
+    """Column 0 is the position's own token, and the best tokens follow."""
+
+    tokens: Array  # [..., 1 + max_logprobs]
+    values: Array
+    ranks: Array  # [...]: the own token's, from 1
+
+
+class Samples(NamedTuple):
+    slots: np.ndarray
+    tokens: np.ndarray  # [rows, window]
+    counts: np.ndarray  # how many of a row's tokens count: one more than its accepted drafts
+    drafts: np.ndarray  # [rows, window - 1] for the next step; -1 where there is none
+    logprobs: Logprobs[np.ndarray] | None
+
+
+class Scores(NamedTuple):
+    """Logprobs of the prompt tokens at `positions`."""
+
+    slots: np.ndarray
+    positions: np.ndarray
+    logprobs: Logprobs[np.ndarray]
+
+
+class StepResult(NamedTuple):
+    """One host's part of the answer: an entry for each rank, and for each chunk of scores."""
+
+    samples: tuple[Samples, ...] = ()
+    scores: tuple[Scores, ...] = ()

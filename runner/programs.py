@@ -1,0 +1,88 @@
+"""Compiled programs. Each is compiled when first met, until the table is frozen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from podline.runner.sharding import BY_RANK, put
+
+
+class Flat[Module: nnx.Module]:
+    """A module taken apart once, since walking its tree on every call would cost more than a step."""
+
+    def __init__(self, module: Module) -> None:
+        self.arrays, self._tree = jax.tree.flatten(module)
+
+    def rebuild(self, arrays: list[jax.Array]) -> Module:
+        return jax.tree.unflatten(self._tree, arrays)
+
+
+class Programs:
+    """The table of one stage.
+
+    An abstract table compiles and runs nothing: it returns descriptions of the results. That is how
+    memory is measured before the KV pool exists, and how a stage is compiled for a TPU that isn't here.
+    """
+
+    def __init__(self, mesh: Mesh, abstract: bool = False) -> None:
+        self.mesh = mesh
+        self.abstract = abstract
+        self.frozen = False
+        self.compiled: dict[tuple[str, int], jax.stages.Compiled] = {}
+
+    def define(
+        self,
+        function: Callable[..., Any],
+        outputs: Any = BY_RANK,
+        donate: tuple[int, ...] = (),
+        name: str = "",
+    ) -> Callable[..., Any]:
+        """`function` is written for one device. The result is called with its size, then its arguments.
+
+        Arrays keep their own sharding, and NumPy arguments are split by rank.
+        """
+        name = name or function.__name__.lstrip("_")
+        spans_hosts = not self.abstract and self.mesh.is_multi_process
+
+        def call(size: int, *arguments: Any) -> Any:
+            if (program := self.compiled.get((name, size))) is None:
+                if self.frozen:
+                    raise LookupError(f"{name}[{size}] was not compiled at warm-up")
+                program = self.compiled[name, size] = self._compile(function, arguments, outputs, donate)
+            if self.abstract:
+                return program.out_info
+            if spans_hosts:
+                arguments = jax.tree.map(self._put_if_on_host, arguments)
+            return program(*arguments)
+
+        return call
+
+    def scratch_bytes(self) -> int:
+        """What one step needs on each device besides weights and pages, if all of its programs overlap."""
+        needs: dict[str, int] = {}
+        for (name, _), program in self.compiled.items():
+            memory: Any = program.memory_analysis()
+            need = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+            needs[name] = max(needs.get(name, 0), need)
+        return sum(needs.values())
+
+    def _put_if_on_host(self, leaf: Any) -> Any:
+        return put(self.mesh, leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    def _describe(self, leaf: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(self.mesh, BY_RANK) if isinstance(leaf, np.ndarray) else leaf.sharding
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    def _compile(
+        self, function: Callable[..., Any], arguments: Any, outputs: Any, donate: tuple[int, ...]
+    ) -> jax.stages.Compiled:
+        described = jax.tree.map(self._describe, arguments)
+        inputs = jax.tree.map(lambda leaf: leaf.sharding.spec, described)
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), outputs)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.jit(mapped, donate_argnums=donate, out_shardings=shardings).lower(*described).compile()

@@ -1,0 +1,74 @@
+"""A stage's device mesh, and the collectives that run on it.
+
+Every program is written for one device and runs under `shard_map`. Weights are split along MODEL.
+Whatever belongs to requests is split along DATA, by its first axis.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+DATA, MODEL = "data", "model"
+BY_RANK = P(DATA)
+BY_RANK_AND_SHARD = P(DATA, MODEL)
+
+
+def make_mesh(devices: Sequence[Any], dp: int, tp: int) -> Mesh:
+    """On a TPU, neighbours along MODEL are neighbours in the chips' own network."""
+    grid = mesh_utils.create_device_mesh((dp, tp), devices, allow_split_physical_axes=True)
+    return Mesh(grid, (DATA, MODEL))
+
+
+def sum_shards(partial: jax.Array) -> jax.Array:
+    return lax.psum(partial, MODEL) if lax.axis_size(MODEL) > 1 else partial
+
+
+def join_shards(columns: jax.Array) -> jax.Array:
+    if lax.axis_size(MODEL) == 1:
+        return columns
+    return lax.all_gather(columns, MODEL, axis=columns.ndim - 1, tiled=True)
+
+
+def own_shard(whole: jax.Array) -> jax.Array:
+    width = whole.shape[-1] // lax.axis_size(MODEL)
+    return lax.dynamic_slice_in_dim(whole, lax.axis_index(MODEL) * width, width, axis=-1)
+
+
+def describe(mesh: Mesh, local_shape: Sequence[int], dtype: Any, spec: P = BY_RANK) -> jax.ShapeDtypeStruct:
+    """The global array of which each device holds `local_shape`."""
+    shape = list(local_shape)
+    for axis, name in enumerate(spec):
+        shape[axis] *= mesh.shape[name] if name else 1
+    return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=NamedSharding(mesh, spec))
+
+
+def zeros(specs: Any) -> Any:
+    """Arrays for a tree of descriptions. Nothing is compiled, and no host holds more than its shards."""
+
+    def make(spec: jax.ShapeDtypeStruct) -> jax.Array:
+        shape = spec.sharding.shard_shape(spec.shape)
+        return jax.make_array_from_callback(spec.shape, spec.sharding, lambda _: np.zeros(shape, spec.dtype))
+
+    return jax.tree.map(make, specs)
+
+
+def put(mesh: Mesh, stacked: np.ndarray) -> jax.Array:
+    """Give each rank its part of an array that every host has whole."""
+    return jax.make_array_from_callback(stacked.shape, NamedSharding(mesh, BY_RANK), stacked.__getitem__)
+
+
+def fetch(array: jax.Array) -> dict[int, np.ndarray]:
+    """The parts, by rank, that this host answers for. Each rank has exactly one such host."""
+    if len(array.sharding.device_set) == 1:
+        return {0: np.asarray(array)}
+    return {
+        (shard.index[0].start or 0) // shard.data.shape[0]: np.asarray(shard.data)
+        for shard in array.addressable_shards
+        if shard.replica_id == 0
+    }

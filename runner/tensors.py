@@ -1,0 +1,78 @@
+"""The values that pass between stages. Shapes in the comments are one rank's."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from podline.runner.config import StageConfig
+from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, describe
+
+
+class Extents(NamedTuple):
+    """Where each row's tokens really are, which only the device knows while drafts are in flight."""
+
+    counts: jax.Array  # [rows], with drafts
+    lengths: jax.Array  # of the sequence, up to the row's last token
+    drafts: jax.Array
+
+    @property
+    def bounds(self) -> jax.Array:
+        return jnp.pad(jnp.cumsum(self.counts), (1, 0))
+
+    def locate(self, tokens: int) -> tuple[jax.Array, jax.Array]:
+        """The row of each token, and its offset in that row. Padding falls to the last row."""
+        index, bounds = jnp.arange(tokens), self.bounds
+        rows = jnp.sum(index[:, None] >= bounds[1:-1], axis=1)
+        return rows, index - bounds[rows]
+
+    def positions(self, tokens: int) -> jax.Array:
+        rows, offsets = self.locate(tokens)
+        return (self.lengths - self.counts)[rows] + offsets
+
+
+class JaxIntermediateTensors(NamedTuple):
+    """Flows forward. Each device sends only its own columns of the hidden states."""
+
+    hidden: Any  # [tokens, hidden_size]
+    packed_extents: Any  # [rows, 3], as one array because each array is a transfer of its own
+
+    @property
+    def extents(self) -> Extents:
+        return Extents(*self.packed_extents.T)
+
+
+TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK)
+
+
+class Frontier(NamedTuple):
+    """Flows from the last stage to the first: where every slot stands after a step."""
+
+    table: Any  # [slots, 1 + window]
+
+    @property
+    def positions(self) -> jax.Array:
+        return self.table[:, 0]
+
+    @property
+    def tokens(self) -> jax.Array:
+        """The token at that position, and the drafts after it, which are -1 where there is none."""
+        return self.table[:, 1:]
+
+
+def activation_dtype(config: StageConfig, mesh: Mesh) -> jnp.dtype:
+    """A CPU has no fast 16-bit arithmetic, so there only weights and pages are narrow."""
+    return jnp.dtype("float32" if mesh.devices.flat[0].platform == "cpu" else config.dtype)
+
+
+def describe_tensors(config: StageConfig, mesh: Mesh, tokens: int) -> JaxIntermediateTensors:
+    width = config.model.hidden_size // config.tp
+    return JaxIntermediateTensors(
+        describe(mesh, (tokens, width), activation_dtype(config, mesh), TENSORS_SHARDING.hidden),
+        describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32),
+    )
+
+
+def describe_frontier(config: StageConfig, mesh: Mesh) -> Frontier:
+    return Frontier(describe(mesh, (config.limits.slots, 1 + config.window), jnp.int32))

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from podline.kernels.backend import Backend
+from support.models import random_prompt, reference_logits, save_tiny_model
+from support.stages import Ring
+
+THETA = {"rope_theta": 500.0}
+STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases-sharded-files": {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
+    "llama3-rope": {
+        "rope_parameters": STRETCHED
+        | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+    "linear-rope": {"rope_parameters": THETA | {"rope_type": "linear", "factor": 4.0}},
+    "yarn-rope": {"rope_parameters": STRETCHED | {"rope_type": "yarn"}, "max_position_embeddings": 128},
+    "mistral": {"family": "Mistral"},
+    "qwen2": {"family": "Qwen2"},
+    "qwen3": {"family": "Qwen3", "head_dim": 32},
+}
+
+
+def assert_matches_transformers(folder, ring, tolerance=2e-4, slot=0):
+    prompt = random_prompt(0, 40)
+    output, logits = ring.generate(prompt, 4, slot=slot, chunk=24)
+    expected = reference_logits(folder, prompt + output[:-1])[len(prompt) - 1 :]
+    np.testing.assert_allclose(logits, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(tmp_path, family):
+    folder = save_tiny_model(tmp_path, **FAMILIES[family])
+    assert_matches_transformers(folder, Ring(folder))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stages": 3}, {"backend": Backend.PLAIN}, {"tp": 2, "stages": 2}, {"tp": 4}, {"tp": 2, "dp": 2}],
+    ids=str,
+)
+def test_layouts_give_the_same_logits(tmp_path, options):
+    folder = save_tiny_model(tmp_path, tie_word_embeddings=True, attention_bias=True, intermediate_size=98)
+    last_slot = 4 * options.get("dp", 1) - 1
+    assert_matches_transformers(folder, Ring(folder, **options), slot=last_slot)
+
+
+def test_bfloat16_is_close(tiny_model):
+    assert_matches_transformers(tiny_model, Ring(tiny_model, dtype="bfloat16"), tolerance=0.2)

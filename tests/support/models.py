@@ -1,0 +1,85 @@
+"""Tiny real checkpoints, and the one oracle: transformers in float32."""
+
+import functools
+import json
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+from podline.runner.models.config import parse_model_config
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 330  # Neither a multiple of 32 nor of 4, so masks and shards both have a ragged end.
+EOS = 0
+TINY = {
+    "num_hidden_layers": 3,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 512,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+}
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1GB", seed=0, **overrides):
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{family}Config")(**TINY | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        # Large enough that every weight, bias and position matters to the logits.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    if with_tokenizer:
+        _save_tokenizer(folder)
+    return folder
+
+
+def _save_tokenizer(folder):
+    tokenizer = ByteLevelBPETokenizer()
+    text = [json.__doc__, functools.__doc__, np.linalg.__doc__]
+    tokenizer.train_from_iterator(text, VOCABULARY, special_tokens=["<|end|>"], show_progress=False)
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer, eos_token="<|end|>")
+    wrapped.chat_template = CHAT_TEMPLATE
+    wrapped.save_pretrained(folder)
+
+
+def config_of(folder):
+    return parse_model_config(json.loads((folder / "config.json").read_text()))
+
+
+@functools.cache
+def _reference(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def reference_logits(model, tokens):
+    """Row i chooses the token after `tokens[i]`."""
+    with torch.no_grad():
+        return _reference(str(model))(torch.tensor([list(tokens)])).logits[0].numpy()
+
+
+def reference_logprobs(model, tokens):
+    return torch.tensor(reference_logits(model, tokens)).log_softmax(-1).numpy()
+
+
+def assert_greedy(model, prompt, output, tolerance=2e-3):
+    """Each token is the reference's best, or ties with it."""
+    assert len(output) > 0
+    logits = reference_logits(model, [*prompt, *output[:-1]])[len(prompt) - 1 :]
+    behind = logits.max(-1) - logits[np.arange(len(output)), output]
+    assert behind.max() <= tolerance, f"token {behind.argmax()} is {behind.max():.3f} behind the best"
+
+
+def random_prompt(seed, length):
+    return np.random.default_rng(seed).integers(1, VOCABULARY, length).tolist()

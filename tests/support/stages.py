@@ -1,0 +1,71 @@
+"""Drives real stages in this process, with a plan written by hand in place of the scheduler's."""
+
+import jax
+import numpy as np
+
+from podline.kernels import native
+from podline.kernels.backend import Backend
+from podline.runner.checkpoint import Checkpoint
+from podline.runner.config import Limits, StageConfig, split_layers
+from podline.runner.plan import Admission, PlannedRows, Sampling, StepPlan
+from podline.runner.sharding import make_mesh, zeros
+from podline.runner.stage import Stage
+from podline.runner.tensors import describe_frontier
+from support.models import VOCABULARY, config_of
+
+CPU_BACKEND = Backend.NATIVE if native.available() else Backend.PLAIN
+LIMITS = Limits(slots=4, step_tokens=64, max_model_len=128, max_logprobs=VOCABULARY)
+
+
+class Ring:
+    def __init__(self, folder, stages=1, backend=CPU_BACKEND, limits=LIMITS, **options):
+        model = config_of(folder)
+        options = {"dtype": "float32", "logprobs_mode": "raw_logits"} | options
+        configs = [StageConfig(model, layers, limits, **options) for layers in split_layers(model, stages)]
+        dp, tp = configs[0].dp, configs[0].tp
+        mesh = make_mesh(jax.devices()[: dp * tp], dp, tp)
+        self.stages = [Stage(config, mesh, backend, Checkpoint(folder)) for config in configs]
+        for stage in self.stages:
+            stage.allocate(1 + limits.slots * limits.pages_per_slot)
+        self.frontier = zeros(describe_frontier(configs[0], mesh))
+        self.limits = limits
+        self.drafts = configs[0].drafts
+
+    def pages_of(self, slot):
+        """Backwards, so that a page's id never equals its place."""
+        first = 1 + slot % self.limits.slots * self.limits.pages_per_slot
+        return list(range(first, first + self.limits.pages_per_slot))[::-1]
+
+    def step(self, rows, admissions=(), masks=None):
+        pages = tuple((request.slot, 0, self.pages_of(request.slot)) for request in admissions)
+        plan = StepPlan(0, PlannedRows.of(rows), tuple(admissions), pages)
+        flow = self.frontier
+        for stage in self.stages:
+            flow = stage.forward(plan, stage.buckets.pick(plan), flow)
+        self.frontier, pending = stage.sample(plan, stage.buckets.pick(plan), flow, masks)
+        return pending.wait()
+
+    def generate(self, prompt, count, sampling=None, slot=0, chunk=64):
+        """The output, and the logits that each of its tokens was chosen from."""
+        sampling = sampling or Sampling(logprobs=True)
+        admissions = [Admission(slot, np.array(prompt, np.int32), len(prompt), sampling)]
+        for start in range(0, len(prompt), chunk):
+            size = min(chunk, len(prompt) - start)
+            result = self.step([(slot, start, size, 0, start + size == len(prompt))], admissions)
+            admissions = []
+        output, logits = [], []
+        while True:
+            (samples,) = (samples for samples in result.samples if len(samples.slots))
+            output += samples.tokens[0, : samples.counts[0]].tolist()
+            if samples.logprobs:
+                logits += list(dense(samples.logprobs)[0, : samples.counts[0]])
+            if len(output) >= count:
+                return output[:count], np.array(logits[:count])
+            result = self.step([(slot, len(prompt) + len(output) - 1, 1, self.drafts, 1)])
+
+
+def dense(logprobs):
+    """With max_logprobs at the vocabulary's size, the best tokens are all tokens."""
+    values = np.empty_like(logprobs.values[..., 1:])
+    np.put_along_axis(values, logprobs.tokens[..., 1:], logprobs.values[..., 1:], axis=-1)
+    return values
