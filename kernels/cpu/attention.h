@@ -52,51 +52,60 @@ struct Chunk {
       spans[span] = problem.span(block.row, block.kv_head, std::min(start + span * kSpanLength, end - 1));
     }
   }
+
+  const Stored* key(uint64_t index) const { return spans[index / kSpanLength] + index % kSpanLength; }
 };
 
-// scores = queries · keys. With `fetch_values`, it loads the cache for `add_values` on the way.
+// scores = queries · keys. On the way, it fetches the values, which lie right behind the keys.
 template <int kRows, typename Stored>
-__attribute__((noinline)) void score_keys(const float* queries, const Chunk<Stored>& chunk, int64_t head_dim,
-                                          float* scores, bool fetch_values) {
+PODLINE_OUTLINE void score_keys(const float* queries, const Chunk<Stored>& chunk, int64_t head_dim,
+                                float* scores) {
+  constexpr bool kOneSpan = 2 * kLanes <= kSpanLength;
+  const int64_t to_values = kSpanLength * head_dim;
   for (int64_t first = 0; first < chunk.length; first += 2 * kLanes) {
-    const int64_t second = first + kLanes;
-    const Stored* spans[] = {chunk.spans[first / kSpanLength], chunk.spans[second / kSpanLength]};
-    const Stored* keys[] = {spans[0] + first % kSpanLength, spans[1] + second % kSpanLength};
-    if (fetch_values) {
-      prefetch(spans[0] + (kSpanLength + first % kSpanLength) * head_dim, kLanes * head_dim * sizeof(Stored));
-      prefetch(spans[1] + (kSpanLength + second % kSpanLength) * head_dim, kLanes * head_dim * sizeof(Stored));
-    }
+    const Stored *keys = chunk.key(first), *more_keys = chunk.key(first + kLanes);
     Tile<kRows, 2> tile;
     PODLINE_PRAGMA(GCC unroll 2)
-    for (int64_t d = 0; d < head_dim; ++d) {
-      tile.accumulate(queries + d, head_dim, {load(keys[0] + d * kSpanLength), load(keys[1] + d * kSpanLength)});
+    for (int64_t d = 0; d < head_dim; ++d, keys += kSpanLength, more_keys += kSpanLength) {
+      Floats vectors[2];
+      prefetch<1>(keys + to_values);
+      if constexpr (kOneSpan) {
+        load_pair(keys, vectors);
+      } else {
+        prefetch<1>(more_keys + to_values);
+        vectors[0] = load(keys);
+        vectors[1] = load(more_keys);
+      }
+      tile.accumulate(queries + d, head_dim, vectors);
     }
+    if constexpr (kOneSpan) tile.template restore_order<Stored>();
     tile.write(scores + first, kChunkLength);
   }
 }
 
-// sums += weights · values, for kVectors vectors of the head from `column` on. It stops at the chunk's
-// length, since zero times an unused position's NaN is NaN. It fetches as much of `next`'s keys.
+// sums = sums * decays + weights · values, for one or two vectors of the head from `column` on. It stops
+// at the chunk's length, since an unused position may hold NaN. On the way, it fetches `next`'s keys.
 template <int kRows, int kVectors, typename Stored>
-__attribute__((noinline)) void add_values(const float* weights, const Chunk<Stored>& chunk, int64_t head_dim,
-                                          int64_t column, float* sums, const Chunk<Stored>* next) {
+PODLINE_OUTLINE void add_values(const float* weights, const float* decays, const Chunk<Stored>& chunk,
+                                const Chunk<Stored>& next, int64_t head_dim, int64_t column, float* sums) {
   Tile<kRows, kVectors> tile;
-  tile.read(sums + column, head_dim);
   for (int64_t first = 0; first < chunk.length; first += kSpanLength) {
-    if (next && first < next->length) {
-      prefetch(next->spans[first / kSpanLength] + column * kSpanLength,
-               kVectors * kLanes * kSpanLength * sizeof(Stored));
-    }
-    const Stored* value = chunk.spans[first / kSpanLength] + kSpanLength * head_dim + column;
+    const Stored* value = chunk.key(first) + kSpanLength * head_dim + column;
+    const Stored* ahead = next.key(first) + kSpanLength * column;
     const int64_t end = std::min(first + kSpanLength, chunk.length);
-    for (int64_t key = first; key < end; ++key, value += head_dim) {
+    for (int64_t key = first; key < end; ++key, value += head_dim, ahead += kVectors * kLanes) {
       Floats vectors[kVectors];
-      PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) vectors[v] = load(value + v * kLanes);
+      prefetch<kVectors * kLanes>(ahead);
+      if constexpr (kVectors == 2) {
+        load_pair(value, vectors);
+      } else {
+        vectors[0] = load(value);
+      }
       tile.accumulate(weights + key, kChunkLength, vectors);
     }
   }
-  tile.write(sums + column, head_dim);
+  if constexpr (kVectors == 2) tile.template restore_order<Stored>();
+  tile.add_to(sums + column, head_dim, decays);
 }
 
 // One query's softmax so far, in base 2.
@@ -109,7 +118,7 @@ struct Softmax {
   PODLINE_INLINE float absorb(float* scores, int length, int visible) {
     const Floats hidden = splat(-std::numeric_limits<float>::infinity());
     for (int key = visible / kLanes * kLanes; key < length; key += kLanes) {
-      store(scores + key, select(lane_numbers(Lanes{}) + key < visible, load(scores + key), hidden));
+      store(scores + key, lane_numbers(Lanes{}) + key < visible ? load(scores + key) : hidden);
     }
     Floats peaks = splat(peak);
     for (int key = 0; key < length; key += kLanes) peaks = max(peaks, load(scores + key));
@@ -140,7 +149,8 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
   const int64_t first_position = problem.position(block.row, block.first_token);
   const int64_t end = first_position + block.tokens;
   const auto offset_of = [&](int64_t query) {
-    return ((block.first_token + query / group) * problem.heads + block.kv_head * group + query % group) * head_dim;
+    const int64_t token = block.first_token + query / group, head = block.kv_head * group + query % group;
+    return (token * problem.heads + head) * head_dim;
   };
 
   std::vector<float> queries(count * head_dim), sums(count * head_dim);
@@ -153,23 +163,24 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
     const Chunk<Stored> next(problem, block, chunk.start + kChunkLength, end);
     for_each_tile(count, [&](auto height, int64_t first) {
       constexpr int kRows = decltype(height)::value;
-      const bool cold = first == 0;  // Later tiles find the chunk in the cache.
       alignas(kCacheLine) float scores[kRows][kChunkLength];
-      score_keys<kRows>(&queries[first * head_dim], chunk, head_dim, scores[0], cold);
+      score_keys<kRows>(&queries[first * head_dim], chunk, head_dim, scores[0]);
 
-      for (int64_t query = first; query < first + kRows; ++query) {
-        const int64_t seen = first_position + query / group + 1 - chunk.start;
-        const float decay =
-            softmaxes[query].absorb(scores[query - first], chunk.length, std::clamp<int64_t>(seen, 0, chunk.length));
-        if (decay != 1) scale(&sums[query * head_dim], decay, &sums[query * head_dim], head_dim);
+      float decays[kRows];
+      for (int row = 0; row < kRows; ++row) {
+        const int64_t position = first_position + (first + row) / group;
+        const int64_t visible = std::clamp<int64_t>(position + 1 - chunk.start, 0, chunk.length);
+        decays[row] = softmaxes[first + row].absorb(scores[row], chunk.length, visible);
       }
 
       float* tile_sums = &sums[first * head_dim];
       int64_t column = 0;
       for (; column + 2 * kLanes <= head_dim; column += 2 * kLanes) {
-        add_values<kRows, 2>(scores[0], chunk, head_dim, column, tile_sums, cold ? &next : nullptr);
+        add_values<kRows, 2>(scores[0], decays, chunk, next, head_dim, column, tile_sums);
       }
-      if (column < head_dim) add_values<kRows, 1>(scores[0], chunk, head_dim, column, tile_sums, cold ? &next : nullptr);
+      if (column < head_dim) {
+        add_values<kRows, 1>(scores[0], decays, chunk, next, head_dim, column, tile_sums);
+      }
     });
     chunk = next;
   }

@@ -125,7 +125,11 @@ Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Indi
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul,
-                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Arg<Indices>().Ret<Matrix>());
+                              ffi::Ffi::Bind()
+                                  .Arg<Matrix>()          // x
+                                  .Arg<ffi::AnyBuffer>()  // packed
+                                  .Arg<Indices>()         // live
+                                  .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                               ffi::Ffi::Bind()

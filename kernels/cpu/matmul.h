@@ -18,51 +18,21 @@ struct Prefetcher {
   int64_t step;
 };
 
-// A word of two BFloat16 splits into floats with one instruction each. The price is that a pair of
-// vectors holds the even and the odd outputs, which `restore_order` undoes.
-PODLINE_INLINE void load_pair(const BFloat16* source, Floats* pair) {
-  Words words;
-  std::memcpy(&words, source, sizeof words);
-  pair[0] = Floats(words << 16);
-  pair[1] = Floats(words & 0xffff0000);
-}
-
-PODLINE_INLINE void load_pair(const float* source, Floats* pair) {
-  pair[0] = load(source);
-  pair[1] = load(source + kLanes);
-}
-
-template <int kRows, int kVectors>
-PODLINE_INLINE void restore_order(Tile<kRows, kVectors>& tile) {
-  PODLINE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    PODLINE_UNROLL
-    for (int v = 0; v < kVectors; v += 2) {
-      const Floats even = tile.sums[row][v], odd = tile.sums[row][v + 1];
-      tile.sums[row][v] = interleave<0>(even, odd, Lanes{});
-      tile.sums[row][v + 1] = interleave<kLanes / 2>(even, odd, Lanes{});
-    }
-  }
-}
-
 template <int kRows, int kVectors, typename Weight>
-__attribute__((noinline)) void multiply_tile(const float* x, const Weight* weights, int64_t inputs,
-                                             float* result, Prefetcher& prefetcher) {
+PODLINE_OUTLINE void multiply_tile(const float* x, const Weight* weights, int64_t inputs, float* result,
+                                   Prefetcher& prefetcher) {
   Tile<kRows, kVectors> tile;
   auto [ahead, step] = prefetcher;
   PODLINE_PRAGMA(GCC unroll 2)
   for (int64_t input = 0; input < inputs; ++input, ahead += step) {
-    PODLINE_UNROLL
-    for (size_t line = 0; line < kVectors * kLanes * sizeof(Weight); line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
-    }
+    prefetch<kVectors * kLanes>(reinterpret_cast<const Weight*>(ahead));
     Floats vectors[kVectors];
     PODLINE_UNROLL
     for (int v = 0; v < kVectors; v += 2) load_pair(weights + input * kPanelWidth + v * kLanes, vectors + v);
     tile.accumulate(x + input, inputs, vectors);
   }
   prefetcher.address = ahead;
-  if constexpr (std::is_same_v<Weight, BFloat16>) restore_order(tile);
+  tile.template restore_order<Weight>();
   tile.write(result, kPanelWidth);
 }
 
@@ -88,7 +58,7 @@ void multiply_panel(const Matmul<Weight>& problem, int64_t panel, int64_t first_
     for (int row = 0; row < kRows; ++row) {
       float* target = problem.result + (token + row) * outputs + panel * kPanelWidth;
       if (width == kPanelWidth) {
-        for (int column = 0; column < kPanelWidth; column += kLanes) store(target + column, load(sums[row] + column));
+        for (int lane = 0; lane < kPanelWidth; lane += kLanes) store(target + lane, load(sums[row] + lane));
       } else {
         std::copy_n(sums[row], width, target);
       }
@@ -96,12 +66,39 @@ void multiply_panel(const Matmul<Weight>& problem, int64_t panel, int64_t first_
   });
 }
 
+// One token is bound by memory, and a core reads two streams a third faster than it reads one.
+template <typename Weight>
+void multiply_one_token(const Matmul<Weight>& problem, int64_t first_panel) {
+  constexpr int kVectors = kPanelWidth / kLanes;
+  const int64_t panel_size = problem.inputs * kPanelWidth;
+  const Weight* weights = problem.panels + first_panel * panel_size;
+  Tile<1, 2 * kVectors> tile;
+  for (int64_t input = 0; input < problem.inputs; ++input, weights += kPanelWidth) {
+    Floats vectors[2 * kVectors];
+    PODLINE_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      load_pair(weights + v * kLanes, vectors + v);
+      load_pair(weights + panel_size + v * kLanes, vectors + kVectors + v);
+    }
+    tile.accumulate(problem.x + input, 0, vectors);
+  }
+  tile.template restore_order<Weight>();
+  tile.write(problem.result + first_panel * kPanelWidth, 0);
+}
+
 template <typename Weight>
 void matmul(const Matmul<Weight>& problem) {
+  const int64_t panels = ceil_div(problem.outputs, kPanelWidth);
+  if (problem.tokens == 1) {
+    const int64_t pairs = problem.outputs / (2 * kPanelWidth);
+    return parallel_for(panels - pairs, [&](int64_t task) {
+      task < pairs ? multiply_one_token(problem, 2 * task) : multiply_panel(problem, pairs + task, 0, 1);
+    });
+  }
+
   const int64_t token_bytes = std::max<int64_t>(problem.inputs, 1) * sizeof(float);
   const int64_t block = std::max(kMinTokenBlock, kTokenBlockBytes / token_bytes / kTileRows * kTileRows);
   const int64_t blocks = ceil_div(problem.tokens, block);
-  const int64_t panels = ceil_div(problem.outputs, kPanelWidth);
   parallel_for(blocks * panels, [&](int64_t task) {
     const int64_t first = problem.tokens * (task / panels) / blocks;
     const int64_t end = problem.tokens * (task / panels + 1) / blocks;

@@ -14,13 +14,23 @@ PODLINE_INLINE Floats load(const float* source) {
   return vector;
 }
 
-PODLINE_INLINE void store(float* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
-
-PODLINE_INLINE Floats select(Ints mask, Floats if_set, Floats if_clear) {
-  return Floats((mask & Ints(if_set)) | (~mask & Ints(if_clear)));
+// A word of two BFloat16 splits into floats with one instruction each. The price is that a pair of
+// vectors holds the even and the odd outputs, which `restore_order` undoes.
+PODLINE_INLINE void load_pair(const BFloat16* source, Floats* pair) {
+  Words words;
+  std::memcpy(&words, source, sizeof words);
+  pair[0] = Floats(words << 16);
+  pair[1] = Floats(words & 0xffff0000);
 }
 
-PODLINE_INLINE Floats max(Floats a, Floats b) { return select(a > b, a, b); }
+PODLINE_INLINE void load_pair(const float* source, Floats* pair) {
+  pair[0] = load(source);
+  pair[1] = load(source + kLanes);
+}
+
+PODLINE_INLINE void store(float* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
+
+PODLINE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 template <size_t... kLane>
 PODLINE_INLINE Ints lane_numbers(std::index_sequence<kLane...>) {
@@ -56,12 +66,14 @@ PODLINE_INLINE Floats exp2(Floats x) {
   Floats power = splat(kTaylor[0]);
   PODLINE_UNROLL
   for (int term = 1; term < 7; ++term) power = multiply_add(power, fraction, splat(kTaylor[term]));
-  return select(x < -100.0f, Floats{}, power * Floats((Words(rounded) + 127) << 23));
+  return x < -100.0f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
 }
 
-PODLINE_INLINE void prefetch(const void* start, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(static_cast<const char*>(start) + offset);
+template <int kCount, typename Element>
+PODLINE_INLINE void prefetch(const Element* elements) {
+  PODLINE_UNROLL
+  for (int index = 0; index < kCount; index += kCacheLine / sizeof(Element)) {
+    __builtin_prefetch(elements + index);
   }
 }
 
@@ -80,11 +92,19 @@ struct Tile {
     }
   }
 
-  PODLINE_INLINE void read(const float* source, int64_t stride) {
-    PODLINE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
+  // For sums over vectors that `load_pair` made from this type.
+  template <typename Element>
+  PODLINE_INLINE void restore_order() {
+    if constexpr (std::is_same_v<Element, BFloat16>) {
       PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = load(source + row * stride + v * kLanes);
+      for (int row = 0; row < kRows; ++row) {
+        PODLINE_UNROLL
+        for (int v = 0; v < kVectors; v += 2) {
+          const Floats even = sums[row][v], odd = sums[row][v + 1];
+          sums[row][v] = interleave<0>(even, odd, Lanes{});
+          sums[row][v + 1] = interleave<kLanes / 2>(even, odd, Lanes{});
+        }
+      }
     }
   }
 
@@ -93,6 +113,18 @@ struct Tile {
     for (int row = 0; row < kRows; ++row) {
       PODLINE_UNROLL
       for (int v = 0; v < kVectors; ++v) store(target + row * stride + v * kLanes, sums[row][v]);
+    }
+  }
+
+  // Each row of `target` is multiplied by its own factor first.
+  PODLINE_INLINE void add_to(float* target, int64_t stride, const float* factors) const {
+    PODLINE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      PODLINE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        float* address = target + row * stride + v * kLanes;
+        store(address, multiply_add(load(address), splat(factors[row]), sums[row][v]));
+      }
     }
   }
 };

@@ -18,13 +18,27 @@ namespace {
 // Long enough to bridge the gap between two kernels of a step, which is shorter than a wake-up.
 constexpr std::chrono::microseconds kSpinTime{100};
 
-int usable_cpus() {
 #ifdef __linux__
+int usable_cpus() {
   cpu_set_t mask;
-  if (sched_getaffinity(getpid(), sizeof mask, &mask) == 0) return CPU_COUNT(&mask);
-#endif
-  return std::max(1u, std::thread::hardware_concurrency());
+  return sched_getaffinity(getpid(), sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : 1;
 }
+
+int current_cpu() { return sched_getcpu(); }
+
+// With no idle CPU, Linux tends to wake a thread on its waker's, where it is of no help.
+void move_off(int cpu) {
+  cpu_set_t allowed;
+  if (cpu < 0 || cpu != current_cpu() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int usable_cpus() { return std::max(1u, std::thread::hardware_concurrency()); }
+int current_cpu() { return -1; }
+void move_off(int) {}
+#endif
 
 void relax() {
 #if defined(__x86_64__)
@@ -94,6 +108,7 @@ class ThreadPool {
       shares_[thread].next.store(count * thread / threads, std::memory_order_relaxed);
       shares_[thread].end = count * (thread + 1) / threads;
     }
+    owner_cpu_.store(current_cpu(), std::memory_order_relaxed);
     open_job_ = ++last_job_;
     job_posted_.notify();
     drain(0);
@@ -130,6 +145,7 @@ class ThreadPool {
         return (job != kNoJob && job != done) || stopping_;
       });
       if (stopping_) return;
+      move_off(owner_cpu_.load(std::memory_order_relaxed));
       // Checking after signing in means that either the owner waits for us, or we see its job closed.
       ++busy_workers_;
       if (open_job_ == job) drain(thread);
@@ -155,6 +171,7 @@ class ThreadPool {
   uint64_t last_job_ = kNoJob;
 
   alignas(64) std::atomic<uint64_t> open_job_{kNoJob};
+  std::atomic<int> owner_cpu_{-1};
   std::atomic<int> busy_workers_{0};
   std::atomic<bool> stopping_{false};
   Signal job_posted_;
