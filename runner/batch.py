@@ -45,7 +45,6 @@ class ScoreChunk(NamedTuple):
     offsets: Any
     targets: Any
     slots: Any
-    positions: Any
 
 
 class Padding:
@@ -120,13 +119,13 @@ class Padding:
 
     def _tokens_to_score(self, rows: PlannedRows) -> np.ndarray:
         """A chunk's last hidden state scores the first token of the next chunk."""
-        tables = [np.zeros((5, 0), np.int32)]
+        tables = [np.zeros((4, 0), np.int32)]
         for row, slot in enumerate(rows.slots.tolist()):
             request = self._slots.requests[slot]
             if request.sampling.score_prompt:
                 first = rows.starts[row] + 1
                 positions = np.arange(first, min(first + rows.counts[row], request.prompt_length))
-                columns = row, positions - first, request.tokens[positions], slot, positions
+                columns = row, positions - first, request.tokens[positions], slot
                 tables.append(np.stack(np.broadcast_arrays(*columns)))
         return np.concatenate(tables, axis=1)
 

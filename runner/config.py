@@ -1,6 +1,7 @@
 """What is fixed about a stage before it starts."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from podline.runner.errors import SetupError
@@ -25,6 +26,21 @@ class Limits:
         return -(-self.max_model_len // self.page_size)
 
 
+# The numbers of pages that are copied at once. Any count is a sum of these, so no padding travels.
+PAGE_CHUNKS = (16, 4, 1)
+
+
+@dataclass(frozen=True)
+class PageCuts:
+    """Where pages are cut for travel, so that each part lies on one device in both layouts."""
+
+    layers: tuple[int, ...]  # every stage boundary of either side
+    heads: int  # KV heads in a part
+
+    def within(self, layers: range) -> list[range]:
+        return [range(first, end) for first, end in pairwise(self.layers) if first in layers]
+
+
 @dataclass(frozen=True)
 class StageConfig:
     model: ModelConfig
@@ -35,6 +51,7 @@ class StageConfig:
     dp: int = 1
     drafts: int = 0
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    cuts: PageCuts | None = None  # only where pages travel
 
     @property
     def is_first(self) -> bool:
@@ -52,6 +69,10 @@ class StageConfig:
     @property
     def kv_heads_per_device(self) -> int:
         return max(self.model.kv_heads // self.tp, 1)
+
+    def kv_heads_of(self, shard: int) -> range:
+        first = shard * self.model.kv_heads // self.tp
+        return range(first, first + self.kv_heads_per_device)
 
 
 def split_layers(model: ModelConfig, stages: int) -> list[range]:

@@ -56,7 +56,7 @@ class PendingResult:
             for rank, reduced in _fetch_logprobs(pending).items():
                 count = chunk.count[rank]
                 mine = slice(rank * len(reduced.ranks), rank * len(reduced.ranks) + count)
-                scores.append(Scores(chunk.slots[mine], chunk.positions[mine], _first(reduced, count)))
+                scores.append(Scores(chunk.slots[mine], _first(reduced, count)))
         return StepResult(tuple(samples), tuple(scores))
 
 

@@ -99,10 +99,9 @@ class Samples(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Logprobs of the prompt tokens at `positions`."""
+    """Logprobs of prompt tokens, each slot's in the order of its prompt."""
 
     slots: np.ndarray
-    positions: np.ndarray
     logprobs: Logprobs[np.ndarray]
 
 

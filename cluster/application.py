@@ -1,0 +1,67 @@
+"""The Ray Serve application: one ingress deployment, and one deployment for each pool."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+
+from podline.cluster.autoscaling import scale_to_load
+from podline.cluster.config import Scale, ServeConfig, parse_config
+from podline.cluster.ingress import Ingress
+from podline.cluster.replica import Replica
+from podline.cluster.topology import Topology
+from podline.runner.errors import SetupError
+from podline.workers.environment import VLLM_ENVIRONMENT
+
+_CLOSE_SECONDS = 20
+# The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.
+_UNBOUNDED = 1_000_000
+
+
+def build_app(settings: Mapping[str, Any]) -> serve.Application:
+    """The application for `serve.run` or a Serve config. `settings` has the flags of `podline serve` as keys."""
+    config = parse_config(settings)
+    if theirs := sorted(config.model_fields_set & {"host", "port", "address"}):
+        raise SetupError(f"Here {theirs[0]} is Ray Serve's to set, in its own config or in serve.start.")
+    return assemble(config, Topology.of(config))
+
+
+def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
+    common = {
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}},
+        "health_check_period_s": 2,
+        "health_check_timeout_s": config.failure_timeout,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "graceful_shutdown_timeout_s": config.drain_timeout + _CLOSE_SECONDS,
+        "logging_config": {"enable_access_log": False},
+    }
+    pools = [
+        serve.deployment(
+            Replica, name=f"{role}-replica", **common, **_scaling(topology.scales[role], config)
+        ).bind(blueprint, topology.fingerprint, config.drain_timeout)
+        for role, blueprint in topology.blueprints.items()
+    ]
+    ingress = serve.deployment(
+        Ingress,
+        name="ingress",
+        num_replicas=config.ingress_replicas,
+        max_ongoing_requests=_UNBOUNDED,
+        **common,
+    )
+    return ingress.bind(config, topology, *pools)
+
+
+def _scaling(scale: Scale, config: ServeConfig) -> dict[str, Any]:
+    if scale.least == scale.most:
+        return {"num_replicas": scale.least}
+    return {
+        "autoscaling_config": {
+            "min_replicas": scale.least,
+            "max_replicas": scale.most,
+            "upscale_delay_s": config.upscale_delay,
+            "downscale_delay_s": config.downscale_delay,
+            "metrics_interval_s": 1,
+            "look_back_period_s": 5,
+            "policy": {"policy_function": scale_to_load},
+        }
+    }

@@ -1,0 +1,25 @@
+"""What Ray Serve's autoscaler scales a pool by. Serve applies the bounds and the delays."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from podline.workers.blueprint import Blueprint
+    from podline.workers.protocol import Status
+
+LOAD = "podline_load"
+_TARGET_SHARE = 0.75
+_TARGET_PREFILL_STEPS = 4
+
+
+def load_of(status: "Status", blueprint: "Blueprint") -> float:
+    """How many replicas this one's work would keep at their target."""
+    ranks, limits = blueprint.last.dp, blueprint.limits
+    if blueprint.role == "prefill":
+        return status.waiting_tokens / (_TARGET_PREFILL_STEPS * ranks * limits.step_tokens)
+    return max((status.running + status.waiting) / (ranks * limits.slots), status.kv_usage) / _TARGET_SHARE
+
+
+def scale_to_load(context: Any) -> tuple[int, dict[str, Any]]:
+    loads = (context.aggregated_metrics or {}).get(LOAD)
+    return math.ceil(sum(loads.values())) if loads else context.target_num_replicas, {}

@@ -1,0 +1,162 @@
+"""The one typed config behind the flags, the YAML file and Ray Serve's own config file."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from podline.runner.errors import SetupError
+from podline.workers.blueprint import Role
+from podline.workers.options import EngineOptions, option
+
+
+class Scale(BaseModel):
+    """A number of replicas, written N, or a range to scale within, written MIN:MAX."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    least: PositiveInt = 1
+    most: PositiveInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: Any) -> Any:
+        if isinstance(value, Mapping | Scale):
+            return value
+        if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip())):
+            raise ValueError(f"expected N or MIN:MAX, not {value!r}")
+        least, most = int(match[1]), int(match[2] or match[1])
+        if not 1 <= least <= most:
+            raise ValueError(f"expected 1 <= MIN <= MAX, not {value!r}")
+        return {"least": least, "most": most}
+
+
+class Pool(BaseModel):
+    """What a prefill or decode pool does differently from the top-level options."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    replicas: Scale = Scale()
+    pp: PositiveInt | None = None
+    tp: PositiveInt | None = None
+    dp: PositiveInt | None = None
+    hosts: PositiveInt | None = None
+    tpu: str | None = None
+    max_num_seqs: PositiveInt | None = None
+    max_num_batched_tokens: PositiveInt | None = None
+    num_gpu_blocks_override: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            pairs = [item.partition("=") for item in value.split(",") if item.strip()]
+            if not all(equals for _, equals, _ in pairs):
+                raise ValueError(f"expected key=value pairs with commas between them, not {value!r}")
+            return _known_keys([(key, setting.strip()) for key, _, setting in pairs], cls.model_fields)
+        return _known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
+
+    def overrides(self) -> dict[str, Any]:
+        given = self.model_dump(exclude={"replicas"}, exclude_none=True)
+        return {_POOL_SHORTHANDS.get(key, key): value for key, value in given.items()}
+
+
+_POOL_SHORTHANDS = {
+    "pp": "pipeline_parallel_size",
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "hosts": "hosts_per_stage",
+}
+
+
+class ServeConfig(EngineOptions):
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(8000, "The HTTP port.", ge=1, le=65535)
+    address: str | None = option(None, "A running Ray cluster to join. Default: start one on this machine.")
+    api_key: list[str] = option(
+        [], "Keys, of which clients must show one. Default: $VLLM_API_KEY.", repr=False
+    )
+    replicas: Scale = option(Scale(), "N, or MIN:MAX to scale with the load.")
+    prefill: Pool | None = option(None, "A pool that runs prompts, such as replicas=1,pp=2,tp=4.")
+    decode: Pool | None = option(None, "A pool that generates, such as replicas=1:4,tp=4.")
+    prefill_threshold: int = option(
+        32, "A prompt goes through the prefill pool if it has more uncached tokens than this.", ge=0
+    )
+    ingress_replicas: PositiveInt = option(1, "Processes that tokenize, route and stream.")
+    routing: str = option("prefix", "prefix or round-robin.", pattern="^(prefix|round-robin)$")
+    max_queued_requests: int = option(
+        1024, "Sequences that may wait for a slot, for each ingress. Further requests get a 429.", ge=0
+    )
+    recovery_timeout: PositiveFloat = option(600, "Seconds that a request waits when no replica is ready.")
+    drain_timeout: float = option(20, "Seconds for a departing replica's requests to finish on it.", ge=0)
+    upscale_delay: float = option(10, "Seconds of high load before a pool grows.", ge=0)
+    downscale_delay: float = option(300, "Seconds of low load before a pool shrinks.", ge=0)
+
+    @model_validator(mode="after")
+    def _check_pools(self) -> Self:
+        if (self.prefill is None) != (self.decode is None):
+            raise ValueError("--prefill and --decode go together")
+        if self.prefill and self.replicas != Scale():
+            raise ValueError("with --prefill and --decode, give replicas= in each of them, and no --replicas")
+        if not all(self.api_key):
+            raise ValueError("--api-key is empty")
+        return self
+
+    def pools(self) -> dict[Role, tuple[EngineOptions, Scale]]:
+        """The keys stay behind: only the ingress needs them."""
+        shared = self.model_dump(include=set(EngineOptions.model_fields))
+        if self.prefill is None or self.decode is None:
+            return {Role.BOTH: (EngineOptions(**shared), self.replicas)}
+        pools = {Role.PREFILL: self.prefill, Role.DECODE: self.decode}
+        return {
+            role: (EngineOptions(**shared | pool.overrides()), pool.replicas) for role, pool in pools.items()
+        }
+
+
+def parse_config(settings: Mapping[str, Any]) -> ServeConfig:
+    try:
+        values = normalize_keys(settings)
+        for name, field in ServeConfig.model_fields.items():
+            if field.annotation == list[str] and isinstance(values.get(name), str):
+                values[name] = [values[name]]
+        return ServeConfig(**values)
+    except ValidationError as error:
+        raise SetupError("\n".join(map(_describe, error.errors()))) from None
+
+
+def normalize_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return _known_keys(settings.items(), ServeConfig.model_fields)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" The nearest is {nearest[0]}." if nearest else ""
+
+
+def _known_keys(pairs: Iterable[tuple[Any, Any]], fields: Iterable[str]) -> dict[str, Any]:
+    """Keys may be spelled with hyphens or with underscores."""
+    values = {}
+    for key, value in pairs:
+        name = str(key).strip().replace("-", "_")
+        if name not in fields:
+            spellings = (field.replace("_", "-") for field in fields)
+            raise ValueError(f"There is no option {key!r}.{suggest(name.replace('_', '-'), spellings)}")
+        if name in values:
+            raise ValueError(f"The option {key!r} is given twice.")
+        values[name] = value
+    return values
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if error["loc"] == ("model",) and error["type"] == "missing":
+        return "No model is given."
+    where = " ".join(map(str, error["loc"])).replace("_", "-")
+    if error["type"] != "value_error" and "key" not in where:
+        message += f", not {error['input']!r}"
+    return f"--{where}: {message}" if where else message

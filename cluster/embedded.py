@@ -1,0 +1,60 @@
+"""A private Ray on this machine, which listens on loopback only and contacts nothing outside."""
+
+import contextlib
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT
+
+_OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
+_EXIT_SECONDS = 5
+
+
+def prepare_environment() -> None:
+    """Call before Ray is first imported."""
+    os.environ.update(EMBEDDED_RAY_ENVIRONMENT)
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[None]:
+    import ray
+
+    with tempfile.TemporaryDirectory(prefix="podline-") as home:
+        strangers = set(psutil.Process().children(recursive=True))
+        try:
+            with _local_provider(Path(home)):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            yield
+        finally:
+            ours = set(psutil.Process().children(recursive=True)) - strangers
+            ray.shutdown()
+            for process in ours:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(list(ours), timeout=_EXIT_SECONDS)
+
+
+@contextlib.contextmanager
+def _local_provider(home: Path) -> Iterator[None]:
+    """Ray's head asks the clouds' metadata services where it is, unless a file in its HOME tells it."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    real_home = str(Path.home())
+    os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(home)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real_home

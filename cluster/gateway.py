@@ -1,0 +1,80 @@
+"""A replica's end of its links with the ingresses. It lasts as long as one pipeline does."""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from podline.workers.link import Link, LinkLost, Listener
+from podline.workers.protocol import Farewell, Status
+
+STATUS_SECONDS = 0.25
+_FAREWELL_SECONDS = 2
+
+
+class Served(Protocol):
+    def connect(self, client: int) -> None: ...
+    def disconnect(self, client: int) -> None: ...
+    def receive(self, client: int, message: Any) -> None: ...
+    def status(self) -> Status: ...
+
+
+class Gateway:
+    """Each ingress has its own outbox and thread, so one that reads slowly holds up no other."""
+
+    def __init__(self, ip: str, timeout: float, make_engine: Callable[[Callable[[int, Any], None]], Served]):
+        self._timeout = timeout
+        self._clients = itertools.count()
+        self._outboxes: dict[int, tuple[queue.SimpleQueue[Any], threading.Thread]] = {}
+        self._closed = threading.Event()
+        self.engine: Any = make_engine(self._send)
+        self.status = self.engine.status()
+        self._listener = Listener(ip, self._serve)
+        self.endpoint = self._listener.endpoint
+        threading.Thread(target=self._report, name="status", daemon=True).start()
+
+    def close(self, crashed: bool) -> None:
+        """Whatever the engine has produced is sent first."""
+        self._closed.set()
+        self._listener.close()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for outbox, writer in list(self._outboxes.values()):
+            outbox.put(Farewell(crashed))
+            writer.join(max(deadline - time.monotonic(), 0))
+
+    def _send(self, client: int, message: Any) -> None:
+        if entry := self._outboxes.get(client):
+            entry[0].put(message)
+
+    def _report(self) -> None:
+        while not self._closed.wait(STATUS_SECONDS):
+            self.status = self.engine.status()
+            for client in list(self._outboxes):
+                self._send(client, self.status)
+
+    def _serve(self, link: Link) -> None:
+        client = next(self._clients)
+        outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        link.set_timeout(self._timeout)
+        writer = threading.Thread(target=_write, args=(link, outbox), name="outbox", daemon=True)
+        writer.start()
+        self._outboxes[client] = outbox, writer
+        self.engine.connect(client)
+        try:
+            while not self._closed.is_set():
+                self.engine.receive(client, link.receive(patient=True))
+        finally:
+            self.engine.disconnect(client)
+            outbox.put(Farewell(crashed=False))
+            writer.join(_FAREWELL_SECONDS)
+            del self._outboxes[client]
+
+
+def _write(link: Link, outbox: queue.SimpleQueue[Any]) -> None:
+    with contextlib.closing(link), contextlib.suppress(LinkLost):
+        message = None
+        while not isinstance(message, Farewell):
+            link.send(message := outbox.get())

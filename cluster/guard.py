@@ -1,0 +1,118 @@
+"""What every HTTP request passes before it reaches vLLM's routes: key, size, options and room."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from podline.cluster.admission import Door
+from podline.workers.protocol import Refusal
+
+MAX_BODY_BYTES = 32 << 20
+OPEN_ROUTES = ("/health", "/metrics")
+_BODY_SECONDS = 120
+
+
+def error_response(refusal: Refusal) -> JSONResponse:
+    status = HTTPStatus(refusal.status)
+    kind = status.phrase.replace(" ", "") + "Error"
+    error = {"message": str(refusal), "type": kind, "param": refusal.parameter, "code": status.value}
+    headers = {"Retry-After": "1"} if status in (429, 503) else {}
+    # Lone surrogates from the client's own text would make the answer unencodable.
+    return JSONResponse(
+        json.loads(json.dumps({"error": error}, ensure_ascii=False).encode(errors="replace")), status, headers
+    )
+
+
+class Guard:
+    """`screen(method, path, body)` raises a Refusal, or says how many sequences the request generates."""
+
+    def __init__(self, app: ASGIApp, door: Door, screen: Callable[[str, str, bytes], int]) -> None:
+        self._app = app
+        self._door = door
+        self._screen = screen
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if path not in OPEN_ROUTES:
+                bearer = headers.get(b"authorization", b"")
+                self._door.check_key(
+                    bearer[7:] if bearer[:7].lower() == b"bearer " else headers.get(b"x-api-key")
+                )
+            body = await _read_body(receive, headers)
+            with self._door.enter(self._screen(scope["method"], path, body)):
+                return await self._app(scope, _replay(body, receive), _StreamStart(scope, receive, send))
+        except Refusal as refusal:
+            return await error_response(refusal)(scope, receive, send)
+
+
+async def _read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+    too_large = Refusal(f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body, more = bytearray(), True
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise Refusal("The client left before it had sent its request.")
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(f"The request's body did not arrive within {_BODY_SECONDS} s.", status=408) from None
+    return bytes(body)
+
+
+def _replay(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+class _StreamStart:
+    """Holds a stream's status line back until its first event.
+
+    vLLM checks some options only once it has begun to stream, and would report them under a 200.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._held: Message | None = None
+        self._answered = False
+
+    async def __call__(self, message: Message) -> None:
+        if self._answered:
+            return
+        if message["type"] == "http.response.start":
+            if dict(message["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"):
+                self._held = message
+                return
+        elif held := self._held:
+            self._held = None
+            if refusal := _refusal_in(message.get("body", b"")):
+                self._answered = True
+                await error_response(refusal)(self._scope, self._receive, self._send)
+                return
+            await self._send(held)
+        await self._send(message)
+
+
+def _refusal_in(event: bytes) -> Refusal | None:
+    if not event.startswith(b'data: {"error"'):
+        return None
+    error: dict[str, Any] = json.loads(event.removeprefix(b"data: "))["error"]
+    return Refusal(error["message"], error.get("param"), error["code"])

@@ -1,0 +1,48 @@
+"""Podline's own series on /metrics. Each exists from start-up, at 0."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from podline.cluster.fleet import Fleet
+from podline.cluster.registry import State
+from podline.workers.protocol import Status
+
+_COUNTERS = {
+    "compiles_after_warmup": "Programs that stages compiled while serving.",
+    "requests_migrated": "Requests that were moved because their replica was lost or left.",
+    "requests_rejected": "Requests that got a 429.",
+    "kv_transfers": "Prompts whose pages moved from a prefill replica to a decode replica.",
+    "kv_transfer_bytes": "Bytes of KV pages that decode replicas received.",
+    "kv_transfer_seconds": "Time from asking for a prompt's pages to having them, added up.",
+    "kv_transfer_fallbacks": "Prompts that a decode replica computed because their pages could not be had.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._totals = dict.fromkeys(_COUNTERS, 0.0)
+
+    def count(self, name: str, amount: float = 1) -> None:
+        self._totals[name] += amount
+
+    def absorb(self, before: Status, after: Status) -> None:
+        """A replica's counters start again with each epoch, and ours go on."""
+        for name, total in after.counters.items():
+            self.count(name, total - before.counters.get(name, 0))
+
+    def collect(self) -> Iterator[Metric]:
+        for name, description in _COUNTERS.items():
+            yield CounterMetricFamily(f"podline:{name}", description, self._totals[name])
+        statuses = [member.status for member in list(self._fleet.members.values())]
+        leases = sum(status.leases for status in statuses)
+        yield GaugeMetricFamily("podline:kv_leases_open", "Prompts whose pages wait to be pulled.", leases)
+        slots = sum(status.slots_used for status in statuses)
+        yield GaugeMetricFamily("podline:slots_used", "Slots that requests hold on the stages.", slots)
+        replicas = GaugeMetricFamily("podline:replicas", "Replicas in each state.", labels=["state"])
+        states = [replica["state"] for replica in self._fleet.describe()]
+        for state in State:
+            replicas.add_metric([state], states.count(state))
+        yield replicas

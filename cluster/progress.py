@@ -1,0 +1,44 @@
+"""Tells the console what changes in the replicas' records."""
+
+from collections.abc import Callable
+
+from podline.cluster.registry import Record, Registry, State
+from podline.cluster.topology import Topology
+from podline.runner.errors import SetupError
+
+
+class Progress:
+    def __init__(self, registry: Registry, say: Callable[[str], None]) -> None:
+        self._registry = registry
+        self._say = say
+        self._seen: dict[str, Record] = {}
+
+    def all_ready(self, topology: Topology) -> bool:
+        ready = [record.role for record in self._seen.values() if record.state == State.READY]
+        return all(ready.count(role) >= scale.least for role, scale in topology.scales.items())
+
+    def update(self, starting: bool) -> None:
+        """While the server starts, a failure ends it. Later ones are recovered from."""
+        records = {record.id: record for record in self._registry.read()}
+        for record in records.values():
+            before = self._seen.get(record.id)
+            if record.state == State.FAILED and starting:
+                raise SetupError(record.detail)
+            if record.epoch > (before.epoch if before else 0):
+                self._tell(record, f"failed: {record.last_failure}")
+            if before and (before.state, before.detail) == (record.state, record.detail):
+                continue
+            if record.state == State.STARTING:
+                self._tell(record, record.detail)
+            elif record.state == State.READY and record.role:
+                self._tell(record, f"ready, with room for {record.kv_tokens:,} tokens and {record.detail}")
+            elif record.state == State.DRAINING:
+                self._tell(record, "draining")
+        for record in self._seen.values():
+            if record.id not in records:
+                self._tell(record, "gone" if record.state == State.DRAINING else "stopped reporting")
+        self._seen = records
+
+    def _tell(self, record: Record, news: str) -> None:
+        kind = {None: "", "both": "replica "}.get(record.role, f"{record.role} replica ")
+        self._say(f"{kind}{record.id}: {news}")

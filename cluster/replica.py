@@ -1,0 +1,34 @@
+"""The Ray Serve deployment that holds one engine. Requests reach it over links, not through Serve."""
+
+import asyncio
+
+from ray import serve
+
+from podline.cluster.autoscaling import LOAD, load_of
+from podline.cluster.registry import Registry
+from podline.cluster.supervisor import Supervisor
+from podline.workers.blueprint import Blueprint
+
+
+class Replica:
+    async def __init__(self, blueprint: Blueprint, fingerprint: str, drain_seconds: float) -> None:  # type: ignore[misc]
+        context = serve.get_replica_context()
+        self._blueprint = blueprint
+        self._drain_seconds = drain_seconds
+        registry = Registry(context.app_name, fingerprint)
+        self._supervisor = Supervisor(context.replica_id.unique_id, blueprint, registry)
+        await asyncio.wrap_future(self._supervisor.first_start)
+
+    async def check_health(self) -> None:
+        """A failed pipeline is the supervisor's to rebuild, which is quicker than a new process."""
+        if not self._supervisor.alive:
+            raise RuntimeError("the replica's supervisor has ended")
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: load_of(self._supervisor.status, self._blueprint)}
+
+    async def __del__(self) -> None:
+        """Serve calls this on scale-down, on an update and when the replica's node drains."""
+        if self._supervisor.first_start.done() and self._supervisor.first_start.exception():
+            return  # Its record stays, to tell why.
+        await asyncio.to_thread(self._supervisor.drain, self._drain_seconds)

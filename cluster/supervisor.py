@@ -1,0 +1,173 @@
+"""Keeps one replica serving: builds its pipeline and engine, and builds them again when they fail."""
+
+import functools
+import gc
+import logging
+import os
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from podline.cluster.gateway import STATUS_SECONDS, Gateway
+from podline.cluster.placement import reserve
+from podline.cluster.registry import Record, Registry, State
+from podline.runner.errors import SetupError
+from podline.workers.blueprint import Blueprint
+from podline.workers.messages import HostId
+from podline.workers.pipeline import Pipeline, PipelineFailed
+from podline.workers.protocol import Status
+
+logger = logging.getLogger("ray.serve")
+
+BEAT_SECONDS = 1
+_LONGEST_BACKOFF = 30
+_CLOSE_SECONDS = 15
+
+
+class Supervisor:
+    def __init__(self, replica_id: str, blueprint: Blueprint, registry: Registry) -> None:
+        self._blueprint = blueprint
+        self._registry = registry
+        self._record = Record(replica_id, blueprint.role, pid=os.getpid())
+        self._publishing = threading.Lock()
+        self._progress: dict[int, str] = {}
+        self._pipeline: Pipeline | None = None
+        self._gateway: Gateway | None = None
+        self._leaving = threading.Event()
+        self._gone = threading.Event()
+        self.first_start: Future[None] = Future()
+        self._thread = threading.Thread(target=self._supervise, name="engine", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._beat, name="beat", daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive() or self._leaving.is_set()
+
+    @property
+    def status(self) -> Status:
+        return gateway.status if (gateway := self._gateway) else Status()
+
+    def drain(self, seconds: float) -> None:
+        """Take no new requests, and end when the others have. Those that outlast `seconds` migrate."""
+        self._leaving.set()
+        self._publish(state=State.DRAINING)
+        deadline = time.monotonic() + seconds
+        time.sleep(min(seconds, 4 * STATUS_SECONDS))  # For requests that are already on their way.
+        while self.status.holds_requests and time.monotonic() < deadline:
+            time.sleep(STATUS_SECONDS)
+        if self._pipeline:
+            self._pipeline.close()
+        self._thread.join(_CLOSE_SECONDS)
+        with self._publishing:
+            self._gone.set()
+            self._registry.remove(self._record.id)
+
+    def _supervise(self) -> None:
+        backoff = 0.0
+        while not self._leaving.wait(backoff):
+            try:
+                self._serve_one_epoch()
+            except Exception as error:
+                if self._leaving.is_set():
+                    return
+                was_serving = self._record.endpoint is not None
+                self._report(error)
+                if not self.first_start.done():
+                    self.first_start.set_exception(SetupError(self._record.detail))
+                    return
+                backoff = 0 if was_serving else min(2 * backoff + 1, _LONGEST_BACKOFF)
+            gc.unfreeze()  # vLLM froze the heap with the engine that has just ended in it.
+            gc.collect()
+
+    def _report(self, error: Exception) -> None:
+        expected = isinstance(error, SetupError | PipelineFailed)
+        cause = str(error) if expected else f"{type(error).__name__}: {error}"
+        logger.error("Replica %s failed: %s", self._record.id, cause, exc_info=None if expected else error)
+        epoch = self._record.epoch + 1
+        self._publish(
+            state=State.FAILED, detail=cause, last_failure=cause, endpoint=None, stages=[], epoch=epoch
+        )
+
+    def _serve_one_epoch(self) -> None:
+        blueprint = self._blueprint
+        self._progress.clear()
+        self._publish(state=State.STARTING, detail="placing stages")
+        with reserve(blueprint) as seats, ThreadPoolExecutor(1, "vllm-import") as background:
+            settings = background.submit(_vllm_settings, blueprint)  # As slow as loading a small model.
+            self._pipeline = pipeline = Pipeline(blueprint, self._note_progress)
+            try:
+                pipeline.start(seats)
+                self._publish(detail="starting the scheduler")
+                self._serve(pipeline, settings.result(blueprint.options.startup_timeout))
+            finally:
+                pipeline.close()
+
+    def _serve(self, pipeline: Pipeline, settings: Any) -> None:
+        from podline.workers.engine.core import Engine
+
+        blueprint, config = self._blueprint, self._blueprint.last
+        make_engine = functools.partial(Engine, settings, pipeline)
+        gateway = Gateway(ray.util.get_node_ip_address(), blueprint.options.failure_timeout, make_engine)
+        self._gateway = gateway
+        try:
+            self._publish(
+                state=State.READY,
+                detail=pipeline.reports[pipeline.hosts[0]].kernels,
+                endpoint=gateway.endpoint,
+                slots=config.dp * config.limits.slots,
+                kv_tokens=config.dp * (pipeline.pages - 1) * config.limits.page_size,
+                stages=_describe_stages(pipeline),
+            )
+            if not self.first_start.done():
+                self.first_start.set_result(None)
+            if not self._leaving.is_set():
+                gateway.engine.run()
+        finally:
+            self._gateway = None
+            gateway.close(crashed=not pipeline.failure.done() or pipeline.failure.result().crashed)
+            gateway.engine.structured_output_manager.executor.shutdown(wait=False, cancel_futures=True)
+
+    def _note_progress(self, host: HostId, text: str) -> None:
+        if host.worker == 0:
+            self._progress[host.stage] = (
+                text if len(self._blueprint.stages) == 1 else f"stage {host.stage} {text}"
+            )
+            self._publish(detail=", ".join(text for _, text in sorted(self._progress.items())))
+
+    def _beat(self) -> None:
+        while not self._gone.wait(BEAT_SECONDS) and self.alive:
+            self._publish()
+
+    def _publish(self, **changes: Any) -> None:
+        with self._publishing:
+            if self._leaving.is_set():
+                changes["state"] = State.DRAINING
+            self._record = replace(self._record, beat=self._record.beat + 1, **changes)
+            if not self._gone.is_set():
+                self._registry.publish(self._record)
+
+
+def _vllm_settings(blueprint: Blueprint) -> Any:
+    import podline.workers.engine.core  # noqa: F401
+    from podline.workers.engine.config import vllm_settings
+
+    return vllm_settings(blueprint)[1]
+
+
+def _describe_stages(pipeline: Pipeline) -> list[dict[str, Any]]:
+    return [
+        {
+            "layers": [config.layers.start, config.layers.stop],
+            "hosts": [
+                {"node": report.node, "pid": report.pid, "devices": list(report.devices)}
+                for host, report in pipeline.reports.items()
+                if host.stage == stage
+            ],
+        }
+        for stage, config in enumerate(pipeline.blueprint.stages)
+    ]

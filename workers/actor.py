@@ -1,0 +1,49 @@
+"""The Ray actor around a stage's host. Ray starts, places and ends it; steps go over a link."""
+
+import os
+import socket
+from typing import TYPE_CHECKING
+
+import ray
+
+from podline.workers.blueprint import Blueprint
+from podline.workers.link import Endpoint, Link
+from podline.workers.messages import HostId, HostReport, Outlets
+from podline.workers.tpu_host import has_tpu_chips
+
+if TYPE_CHECKING:
+    from podline.workers.stage_worker import StageWorker
+
+
+@ray.remote(num_cpus=0, max_restarts=0)
+class StageActor:
+    _worker: "StageWorker"
+
+    def locate(self) -> tuple[str, int]:
+        """This host's address, and a free port in case it is to coordinate its stage."""
+        ip = ray.util.get_node_ip_address()
+        with socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+            return ip, probe.getsockname()[1]
+
+    def load(
+        self,
+        blueprint: Blueprint,
+        host: HostId,
+        environment: dict[str, str],
+        driver: Endpoint,
+        coordinator: str,
+        neighbours: int,
+    ) -> HostReport:
+        os.environ.update(environment)
+        if not has_tpu_chips():
+            os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+        from podline.workers.stage_worker import StageWorker  # JAX reads the environment on import.
+
+        link = Link.connect(driver)
+        link.set_timeout(blueprint.options.step_timeout)
+        link.send(host)
+        self._worker = StageWorker(blueprint, host, ray.util.get_node_ip_address(), link)
+        return self._worker.load(coordinator, neighbours)
+
+    def warm_up(self, pages: int, upstream: Outlets) -> None:
+        self._worker.warm_up(pages, upstream)

@@ -1,0 +1,72 @@
+"""Sets JAX up in a stage's process, and says what its devices can do."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from podline.kernels import native
+from podline.kernels.attention_pallas import HEAD_DIMS
+from podline.kernels.backend import Backend
+from podline.runner.errors import SetupError
+from podline.workers.blueprint import Blueprint, tpu_page_size
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+@dataclass
+class CompileCounter:
+    """Counts what XLA compiles or loads from its cache in this process, whoever asks for it."""
+
+    count: int = 0
+
+    def __call__(self, event: str, duration_secs: float, **details: Any) -> None:
+        self.count += event == _COMPILE_EVENT
+
+
+def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Device]:
+    """The devices of the stage's whole mesh. On the CPU they are virtual."""
+    options = blueprint.options
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    jax.config.update("jax_compilation_cache_dir", options.compile_cache or str(cache_home / "podline/xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_num_cpu_devices", blueprint.devices_per_host)
+    if blueprint.hosts_per_stage > 1:
+        jax.distributed.initialize(
+            coordinator,
+            blueprint.hosts_per_stage,
+            host,
+            cluster_detection_method="deactivate",
+            initialization_timeout=int(options.placement_timeout) + 1,
+            coordinator_bind_address=coordinator,
+        )
+    devices, wanted = jax.devices(), blueprint.last.tp * blueprint.last.dp
+    if len(devices) < wanted:
+        raise SetupError(f"A stage needs {wanted} devices (tp x dp), and JAX finds {len(devices)}.")
+    return devices[:wanted]
+
+
+def choose_backend(blueprint: Blueprint, platform: str) -> tuple[Backend, str]:
+    """The kernels to use, and how start-up describes them."""
+    head_dim, limits = blueprint.last.model.head_dim, blueprint.limits
+    if blueprint.options.kernels == "plain":
+        return Backend.PLAIN, "plain JAX kernels"
+    if platform == "tpu" and head_dim in HEAD_DIMS:
+        if limits.page_size < (needed := tpu_page_size(limits.slots, limits.max_model_len)):
+            raise SetupError(f"For the page tables to fit a TPU's scalar memory, use --block-size {needed}.")
+        return Backend.PALLAS, "Pallas kernels"
+    if platform == "tpu" or head_dim % 8:
+        return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {head_dim}"
+    if native.available():
+        return Backend.NATIVE, f"native CPU kernels ({native.instruction_set()})"
+    return Backend.PLAIN, "plain JAX kernels, which are slow: the install found no C++ compiler"
+
+
+def free_bytes(devices: list[jax.Device], neighbours: int) -> int:
+    """For each local device. CPU devices share their machine's memory with `neighbours` - 1 other hosts."""
+    if devices[0].platform == "cpu":
+        return psutil.virtual_memory().available // (len(devices) * neighbours)
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))

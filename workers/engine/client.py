@@ -1,0 +1,91 @@
+"""vLLM's AsyncLLM, with the cluster where its engine process would be."""
+
+import asyncio
+import copy
+import random
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.outputs import RequestError
+from vllm.renderers.inputs.preprocess import extract_prompt_components
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.metrics.stats import SchedulerStats
+
+from podline.workers.engine.executor import PipelineExecutor
+from podline.workers.engine.screening import check_params
+from podline.workers.protocol import Job, Source
+
+TASKS = ("generate",)
+_REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")
+
+
+class ClusterCore:
+    """What AsyncLLM needs of an engine core, and the sink for what the replicas send."""
+
+    def __init__(self, source: Source, engines: int, seed: int | None) -> None:
+        self._source = source
+        self._seeds = random.Random(seed)
+        self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+        self.engine_ranks_managed = list(range(engines))
+        self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return TASKS
+
+    async def add_request_async(self, request: EngineCoreRequest) -> None:
+        check_params(params := request.sampling_params)
+        if params.seed is None:
+            # With a seed, any replica continues the same text. The choices of one request share `params`.
+            request.sampling_params = copy.copy(params)
+            request.sampling_params.seed = self._seeds.getrandbits(63)
+        scores = params.prompt_logprobs is not None
+        self._source.submit(
+            Job(request.request_id, request, request.prompt_token_ids, request.cache_salt, scores)
+        )
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        self._source.abort(request_ids)
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        return await self._outputs.get()
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        self.resources.stop_requested = True
+
+    def deliver(self, engine_index: int, outputs: EngineCoreOutputs) -> None:
+        # While one replica replaces another, there can be more of them than of the metrics' labels.
+        outputs.engine_index = engine_index % len(self.engine_ranks_managed)
+        self._outputs.put_nowait(outputs)
+
+    def fail(self, request_id: str, message: str, retryable: bool) -> None:
+        error = RequestError("unavailable" if retryable else "internal_error", message, retryable)
+        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
+        self.deliver(0, EngineCoreOutputs(outputs=[output]))
+
+    def retire(self, engine_index: int) -> None:
+        """Its gauges would otherwise stay at their last values."""
+        self.deliver(engine_index, EngineCoreOutputs(scheduler_stats=SchedulerStats()))
+
+
+class ClusterLLM(AsyncLLM):
+    def __init__(self, config: VllmConfig, core: ClusterCore) -> None:
+        # AsyncLLM takes no core as an argument.
+        with mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core):
+            super().__init__(config, PipelineExecutor, log_stats=True, log_requests=False)
+
+    async def add_request(self, request_id: str, prompt: Any, params: SamplingParams, **options: Any) -> Any:
+        """vLLM parses a grammar in order to check it. On the event loop, that would stall every stream."""
+        if options.get("data_parallel_rank") is not None:
+            raise VLLMValidationError("The header X-data-parallel-rank is not supported.")
+        if params.structured_outputs is not None:
+            options["prompt_text"], _, _ = extract_prompt_components(self.model_config, prompt)
+            wanted = {key: value for key, value in options.items() if key not in _REPEATED_ARGUMENTS}
+            process = self.input_processor.process_inputs
+            prompt = await asyncio.to_thread(process, request_id, prompt, params, TASKS, **wanted)
+        return await super().add_request(request_id, prompt, params, **options)

@@ -1,0 +1,77 @@
+"""vLLM's configuration for a blueprint."""
+
+import json
+from argparse import Namespace
+from typing import Any, NoReturn
+
+import torch
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from podline.runner.errors import SetupError
+from podline.workers.blueprint import Blueprint, Role
+from podline.workers.engine.connector import PodlineConnector
+from podline.workers.engine.executor import PipelineExecutor
+from podline.workers.options import VllmOptions
+
+
+class _StagedModel(torch.nn.Module):
+    """Stands in for vLLM's torch model, which it would import in a subprocess to learn what it supports."""
+
+    supports_pp = True
+
+    def __init__(self, vllm_config: VllmConfig, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any, intermediate_tensors: Any) -> None: ...
+    def compute_logits(self, hidden_states: Any) -> None: ...
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(message)
+
+
+def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
+    ModelRegistry.register_model(blueprint.last.model.architecture, _StagedModel)
+    arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
+    arguments.distributed_executor_backend = PipelineExecutor
+    try:
+        validate_parsed_serve_args(arguments)
+        return arguments, AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        raise SetupError(f"vLLM refuses these options: {error}") from error
+
+
+def _command_line(blueprint: Blueprint) -> list[str]:
+    """vLLM isn't told of tp and dp: it sees one worker for each stage."""
+    options, limits = blueprint.options, blueprint.limits
+    flags = options.model_dump(include=set(VllmOptions.model_fields), exclude_none=True) | {
+        "model": str(blueprint.source.folder()),
+        "allowed_origins": json.dumps(options.allowed_origins),
+        "dtype": blueprint.last.dtype,
+        "max_model_len": limits.max_model_len,
+        "max_num_seqs": limits.slots,
+        "max_num_batched_tokens": limits.step_tokens,
+        "block_size": limits.page_size,
+        "pipeline_parallel_size": len(blueprint.stages),
+        "enforce_eager": True,
+    }
+    if blueprint.role != Role.BOTH:
+        flags["kv_transfer_config"] = {
+            "kv_connector": PodlineConnector.__name__,
+            "kv_connector_module_path": PodlineConnector.__module__,
+            "kv_role": "kv_producer" if blueprint.role == Role.PREFILL else "kv_consumer",
+            "kv_load_failure_policy": "recompute",
+        }
+    line = ["--served-model-name", *(flags.pop("served_model_name") or [options.model])]
+    for name, value in flags.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            line.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            line.append(f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return line

@@ -1,0 +1,58 @@
+"""vLLM's KV connector: tells the handoff what the scheduler decides, and the scheduler what there is to load."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    SupportsHMA,
+)
+from vllm.v1.request import Request, RequestStatus
+
+from podline.workers.kv_handoff import Handoff
+
+# In a request's kv_transfer_params, which only the engine sets: keep its pages when it has ended.
+KEEP_PAGES = "podline_keep_pages"
+TICKET = "podline_ticket"
+
+
+class _Nothing(KVConnectorMetadata):
+    """The handoff speaks to the stages itself, so that pages don't have to wait for a step."""
+
+
+class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
+    """Each data-parallel rank's scheduler makes one, and the engine then attaches it."""
+
+    _handoff: Handoff
+    _rank: int
+
+    def attach(self, handoff: Handoff, rank: int) -> None:
+        self._handoff, self._rank = handoff, rank
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        tokens = self._handoff.tokens_to_load(request.request_id, num_computed_tokens)
+        return tokens, tokens > 0
+
+    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        self._handoff.load(request.request_id, self._rank, blocks.get_block_ids()[0], num_external_tokens)
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._handoff.abandon(request.request_id, reason=None)
+        computed = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+        # A request that was preempted while its last step ran has its token, but no pages.
+        whole = request.num_computed_tokens >= request.num_prompt_tokens
+        if not (computed and whole and (request.kv_transfer_params or {}).get(KEEP_PAGES)):
+            return False, None
+        ticket = self._handoff.lease(request.request_id, self._rank, block_ids[0], request.num_prompt_tokens)
+        return True, {TICKET: ticket}
+
+    def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
+        return _Nothing()
+
+    # These belong to vLLM's workers, which Podline doesn't have.
+    def start_load_kv(self, *arguments: Any, **options: Any) -> None: ...
+    def wait_for_layer_load(self, *arguments: Any) -> None: ...
+    def save_kv_layer(self, *arguments: Any, **options: Any) -> None: ...
+    def wait_for_save(self) -> None: ...

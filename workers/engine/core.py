@@ -1,0 +1,255 @@
+"""vLLM's EngineCore, run as a loop over an inbox."""
+
+import contextlib
+import functools
+import logging
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.outputs import RequestError
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request
+
+from podline.workers.blueprint import Role
+from podline.workers.engine.connector import KEEP_PAGES, TICKET
+from podline.workers.engine.executor import PipelineExecutor
+from podline.workers.kv_handoff import Handoff
+from podline.workers.kv_plan import KVTicket
+from podline.workers.pipeline import Pipeline
+from podline.workers.protocol import (
+    Abandon,
+    Abort,
+    Outputs,
+    Prefill,
+    Prefilled,
+    Received,
+    Status,
+    Submit,
+    Wanted,
+)
+
+logger = logging.getLogger("ray.serve")
+
+# How often the scheduler is asked again while its requests wait for a grammar or for pages.
+_POLL_SECONDS = 0.01
+_IDLE_SECONDS = 0.5
+_GRAMMAR_THREADS = 8
+
+
+def _inner_id(client: int, request_id: str) -> str:
+    """A request can come back over a new link while steps of its former self are still in flight."""
+    return f"{client}/{request_id}"
+
+
+def _outer_id(inner_id: str) -> tuple[int, str]:
+    client, _, request_id = inner_id.partition("/")
+    return int(client), request_id
+
+
+class Engine(EngineCore):
+    """`run` has a thread to itself. Other threads reach the scheduler only through the inbox.
+
+    A client is one link from an ingress. `send(client, message)` must not block.
+    """
+
+    def __init__(self, config: VllmConfig, pipeline: Pipeline, send: Callable[[int, Any], None]) -> None:
+        self._pipeline = pipeline
+        self._role = pipeline.blueprint.role
+        self._send = send
+        self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+        self._resuming: dict[str, Request] = {}
+        self._clients: set[int] = set()
+        self._last_stats: Any = None
+        self._has_served = False
+        self.handoff = None if self._role == Role.BOTH else Handoff(pipeline, self._tell)
+        executor = functools.partial(PipelineExecutor, pipeline=pipeline, handoff=self.handoff)
+        super().__init__(config, executor, collect_stats=True)
+        # vLLM's own pool has one thread on a small machine, where a slow grammar would hold up the rest.
+        self.structured_output_manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
+        pipeline.failure.add_done_callback(self._wake)
+        if handoff := self.handoff:
+            for rank, scheduler in enumerate(self.ranks):
+                scheduler.connector.attach(handoff, rank)
+            pipeline.on_message = lambda host, pulled: self._later(handoff.note_pulled, host, pulled)
+
+    def connect(self, client: int) -> None:
+        self._later(self._clients.add, client)
+
+    def disconnect(self, client: int) -> None:
+        self._later(self._forget, client)
+
+    def receive(self, client: int, message: Any) -> None:
+        """Called on the client's own thread, which so does the hashing of its prompts."""
+        inner = functools.partial(_inner_id, client)
+        match message:
+            case Submit(request, earlier_output, ticket):
+                self._prepare(client, request, earlier_output, ticket)
+            case Prefill(request):
+                keep_pages = {"kv_transfer_params": {KEEP_PAGES: True}}
+                request.sampling_params = SamplingParams(temperature=0, max_tokens=1, extra_args=keep_pages)
+                self._prepare(client, request)
+            case Abort(request_ids):
+                self._later(self._abort, list(map(inner, request_ids)))
+            case Wanted(request_id, order) if self.handoff:
+                self._later(self.handoff.offer, inner(request_id), order)
+            case Received(request_id, whole) if self.handoff:
+                self._later(self.handoff.release, inner(request_id), whole)
+            case Abandon(request_id) if self.handoff:
+                self._later(
+                    self.handoff.abandon, inner(request_id), "its prefill replica no longer has its pages"
+                )
+
+    def status(self) -> Status:
+        """Safe from any thread."""
+        requests = [request for request in self._requests() if not request.is_finished()]
+        running, _ = self.scheduler.get_request_counts()
+        compiles = sum(pulse.compiles_after_warmup for pulse in self._pipeline.pulses.values())
+        return Status(
+            running=running,
+            waiting=max(len(requests) - running, 0),
+            waiting_tokens=sum(max(r.num_prompt_tokens - r.num_computed_tokens, 0) for r in requests),
+            kv_usage=sum(rank.kv_cache_manager.usage for rank in self.ranks) / len(self.ranks),
+            slots_used=len(self.model_executor.translator.tenants),
+            leases=len(self.handoff.leases) if self.handoff else 0,
+            has_served=self._has_served,
+            counters={"compiles_after_warmup": compiles}
+            | dict(self.handoff.counters if self.handoff else {}),
+        )
+
+    def run(self) -> None:
+        """Ends by raising what the pipeline failed with."""
+        idle_steps = 0
+        while True:
+            busy = self.scheduler.has_requests() or self.batch_queue or self._resuming
+            # A few empty steps in a row are only the rhythm of the pipeline, or news working its way through.
+            stalled = idle_steps > 2 * self.batch_queue_size
+            if self._read_inbox(_IDLE_SECONDS if not busy else _POLL_SECONDS if stalled else 0):
+                idle_steps = 0
+            self.model_executor.check_health()
+            self._resume_those_ready()
+            outputs, executed = self.step_fn()
+            self.post_step(executed)
+            idle_steps = 0 if executed else idle_steps + 1
+            self._publish(outputs or {}, quiet=idle_steps > 0)
+
+    def _later(self, action: Callable[..., Any], *arguments: Any) -> None:
+        self._inbox.put(functools.partial(action, *arguments))
+
+    def _wake(self, _: object) -> None:
+        self._inbox.put(lambda: None)
+
+    def _read_inbox(self, seconds: float) -> bool:
+        try:
+            first = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        for action in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+            action()
+        return True
+
+    def _handle_inputs_while_waiting(self, future: Future[Any], stop_on_add: bool = False) -> bool:
+        """vLLM's hook. Pages move while a step runs, and a new request can enter a stage that is free."""
+        if future.done() or not (stop_on_add or self.handoff):
+            return False
+        future.add_done_callback(self._wake)
+        known = self.scheduler.get_num_unfinished_requests()
+        while not future.done():
+            self._read_inbox(_IDLE_SECONDS)
+            if stop_on_add and self.scheduler.get_num_unfinished_requests() > known:
+                return True
+        return False
+
+    def log_error_detail(self, scheduler_output: Any) -> contextlib.AbstractContextManager[None]:
+        """vLLM would log the step's requests. The replica logs the cause, once."""
+        return contextlib.nullcontext()
+
+    def _requests(self) -> list[Request]:
+        tables = [rank.requests for rank in self.ranks] + [self._resuming]
+        return [request for table in tables for request in list(table.values())]
+
+    def _prepare(
+        self,
+        client: int,
+        sent: EngineCoreRequest,
+        output: tuple[int, ...] = (),
+        ticket: KVTicket | None = None,
+    ) -> None:
+        sent.client_index, sent.request_id = client, _inner_id(client, sent.request_id)
+        try:
+            request, _ = self.preprocess_add_request(sent)
+        except Exception as error:
+            logger.exception("A request could not be admitted")
+            self._refuse(sent.request_id, f"{type(error).__name__}: {error}")
+            return
+        if output:
+            request.append_output_token_ids(list(output))
+            request.prefill_stats = None  # The ingress has counted this prompt already.
+        self._later(self._admit, request, ticket)
+
+    def _admit(self, request: Request, ticket: KVTicket | None) -> None:
+        self._has_served = True
+        if ticket and self.handoff:
+            self.handoff.expect(request.request_id, ticket)
+        if request.num_output_tokens and request.use_structured_output:
+            self._resuming[request.request_id] = request
+        else:
+            self.add_request(request)
+
+    def _resume_those_ready(self) -> None:
+        """A grammar has to be compiled before it can be led through the earlier output."""
+        accept = self.structured_output_manager.accept_tokens
+        for request in list(self._resuming.values()):
+            if (grammar := request.structured_output_request.grammar) is None:
+                continue
+            del self._resuming[request.request_id]
+            if not isinstance(grammar, Exception) and accept(request, list(request.output_token_ids)):
+                self.add_request(request)
+            else:
+                self._refuse(request.request_id, "its grammar could not be resumed")
+
+    def _abort(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self._resuming.pop(request_id, None)
+            if self.handoff:
+                self.handoff.release(request_id, received=False)
+        self.abort_requests(request_ids)
+
+    def _forget(self, client: int) -> None:
+        self._clients.discard(client)
+        self._abort([request.request_id for request in self._requests() if request.client_index == client])
+
+    def _tell(self, message: Any) -> None:
+        client, request_id = _outer_id(message.request_id)
+        self._send(client, message._replace(request_id=request_id))
+
+    def _refuse(self, inner_id: str, reason: str) -> None:
+        client, request_id = _outer_id(inner_id)
+        error = RequestError(
+            code="internal_error", message=f"The replica could not take the request: {reason}"
+        )
+        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
+        self._send(client, Outputs(EngineCoreOutputs(outputs=[output])))
+
+    def _publish(self, by_client: dict[int, EngineCoreOutputs], quiet: bool) -> None:
+        """The scheduler's figures go to one client, so that they are counted once."""
+        stats = next((part.scheduler_stats for part in by_client.values() if part.scheduler_stats), None)
+        if quiet and stats == self._last_stats:
+            stats = None
+        self._last_stats = stats or self._last_stats
+        for client in sorted(self._clients):
+            part = by_client.get(client) or EngineCoreOutputs()
+            part.scheduler_stats, stats = stats, None
+            if self._role == Role.PREFILL:
+                for output in part.outputs:
+                    self._tell(Prefilled(output.request_id, (output.kv_transfer_params or {}).get(TICKET)))
+                part.outputs = []
+            for output in part.outputs:
+                _, output.request_id = _outer_id(output.request_id)
+            if part.outputs or part.scheduler_stats:
+                self._send(client, Outputs(part))

@@ -1,0 +1,118 @@
+"""vLLM's Executor, over a pipeline that is already running."""
+
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+
+from podline.runner.plan import StepResult
+from podline.workers.engine.translate import Translator
+from podline.workers.kv_handoff import Handoff
+from podline.workers.pipeline import Pipeline
+
+
+class PipelineExecutor(Executor):
+    supports_pp = True
+
+    def __init__(self, vllm_config: VllmConfig, pipeline: Pipeline, handoff: Handoff | None) -> None:
+        self._handoff = handoff
+        self._pipeline = pipeline
+        self.translator = Translator(pipeline.blueprint.last, vllm_config.max_concurrent_batches)
+        self._sampled: Future[ModelRunnerOutput] = Future()
+        self._owes_masks = False
+        super().__init__(vllm_config)
+
+    def _init_executor(self) -> None:
+        self.cache_config.num_gpu_blocks_override = self._pipeline.pages
+
+    @classmethod
+    def supports_async_scheduling(cls) -> bool:
+        return True
+
+    def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        """The stages have their pool and are warm before vLLM starts, so it has little to ask of them."""
+        stages = self._pipeline.blueprint.stages
+        match method:
+            case "get_supported_tasks":
+                return [("generate",)]
+            case "get_kv_cache_layer_configs":
+                layer = FullAttentionManager.layer_config(self._attention_spec())
+                return [{f"layers.{index}.attention": layer for index in stage.layers} for stage in stages]
+            case "get_supported_kv_cache_layouts":
+                return [["LBHNC"]] * len(stages)
+            case "determine_available_memory":
+                layer_bytes = self._pipeline.pages * self._attention_spec().page_size_bytes
+                return [layer_bytes * len(stage.layers) for stage in stages]
+            case (
+                "set_kv_cache_layout"
+                | "initialize_from_config"
+                | "compile_or_warm_up_model"
+                | "get_kv_connector_handshake_metadata"
+                | "notify_kv_cache_ready"
+                | "shutdown"
+            ):
+                return []
+        raise NotImplementedError(f"the stages don't answer {method}")
+
+    def _attention_spec(self) -> AttentionSpec:
+        config = self._pipeline.blueprint.last
+        return AttentionSpec(
+            block_size=config.limits.page_size,
+            num_kv_heads=config.model.kv_heads,
+            head_size=config.model.head_dim,
+            dtype=getattr(torch, config.dtype),
+        )
+
+    def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Future[Any]:
+        """Sends the whole step. Only grammar masks wait for `sample_tokens`."""
+        step = self.translator.plan(getattr(scheduler_output, "ranks", [scheduler_output]))
+        transfers = self._transfer_news()
+        if step is None:
+            return _finished(ModelRunnerOutput(req_ids=[], kv_connector_output=transfers))
+        sampled: Future[ModelRunnerOutput] = Future()
+
+        def translate(results: Future[list[StepResult]]) -> None:
+            try:
+                output = self.translator.output(step, results.result())
+                output.kv_connector_output = transfers
+                sampled.set_result(output)
+            except Exception as error:
+                sampled.set_exception(error)
+
+        self._sampled, self._owes_masks = sampled, step.plan.masked
+        self._pipeline.submit(step.plan, translate)
+        return _finished(None)
+
+    def _transfer_news(self) -> KVConnectorOutput | None:
+        if self._handoff is None:
+            return None
+        released, loaded, failed = self._handoff.take_news()
+        return KVConnectorOutput(finished_sending=released, finished_recving=loaded, failed_recving=failed)
+
+    def init_kv_output_aggregator(self, connector: Any) -> None:
+        """The handoff has already heard from every host."""
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None, non_block: bool = False) -> Any:
+        if self._owes_masks:
+            self._pipeline.send_masks(self.translator.masks(grammar_output))
+        return self._sampled if non_block else self._sampled.result()
+
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        tenants = list(self.translator.tenants.values())
+        return DraftTokenIds([t.request_id for t in tenants], [list(t.drafts) for t in tenants])
+
+    def check_health(self) -> None:
+        if self._pipeline.failure.done():
+            raise self._pipeline.failure.result()
+
+
+def _finished(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future

@@ -1,0 +1,51 @@
+"""vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from fastapi import FastAPI
+from starlette.middleware import Middleware
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+
+from podline.workers.blueprint import Blueprint
+from podline.workers.engine.client import TASKS, ClusterCore, ClusterLLM
+from podline.workers.engine.config import vllm_settings
+from podline.workers.engine.screening import SERVED_ROUTES, Screen
+from podline.workers.protocol import Source
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    app: FastAPI
+    llm: ClusterLLM
+    sink: ClusterCore
+    screen: Screen
+
+    def add_inner_middleware(self, middleware: Any, **options: Any) -> None:
+        """Inside vLLM's own, so that its answers too get CORS headers and are counted."""
+        self.app.user_middleware.append(Middleware(middleware, **options))
+
+
+async def build_front_end(blueprint: Blueprint, source: Source, engines: int) -> FrontEnd:
+    arguments, config = vllm_settings(blueprint)
+    core = ClusterCore(source, engines, blueprint.options.seed)
+    llm = ClusterLLM(config, core)
+    app = build_app(arguments, TASKS, config.model_config)
+    app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
+    # Podline's own check of keys covers every route, and vLLM's only some.
+    app.user_middleware[:] = [m for m in app.user_middleware if m.cls.__name__ != "AuthenticationMiddleware"]
+    await init_app_state(llm, app.state, arguments, TASKS)
+    screen = Screen(_body_fields(app), has_priorities=blueprint.options.scheduling_policy == "priority")
+    return FrontEnd(app, llm, core, screen)
+
+
+def _body_fields(app: Any) -> dict[str, set[str]]:
+    fields = {}
+    for route in app.routes:
+        if body := getattr(route, "body_field", None):
+            models = get_args(body.field_info.annotation) or [body.field_info.annotation]
+            fields[route.path] = {
+                field.alias or name for m in models for name, field in m.model_fields.items()
+            }
+    return fields

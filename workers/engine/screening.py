@@ -1,0 +1,201 @@
+"""Every route that vLLM mounts and every option that it takes is listed here, as served or as refused."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+
+from podline.runner.plan import MAX_BAD_WORD_TOKENS
+from podline.workers.protocol import Refusal
+
+MAX_N = 256
+MAX_PROMPTS = 1024
+MAX_SEQUENCES = 4096  # prompts times n
+MAX_GRAMMAR_BYTES = 256 << 10
+
+GENERATING_ROUTES = {
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/completions",
+    "/v1/messages",
+    "/v1/responses",
+}
+SERVED_ROUTES = GENERATING_ROUTES | {
+    "/detokenize",
+    "/docs",
+    "/docs/oauth2-redirect",
+    "/metrics",
+    "/openapi.json",
+    "/redoc",
+    "/tokenize",
+    "/v1/messages/count_tokens",
+    "/v1/models",
+    "/version",
+}
+REPLACED_ROUTES = {"/health"}
+REFUSED_ROUTES = {
+    "/generative_scoring",
+    "/health_generate",
+    "/inference/v1/abort_requests",
+    "/inference/v1/generate",
+    "/invocations",
+    "/is_scaling_elastic_ep",
+    "/kv_event_sources",
+    "/load",
+    "/ping",
+    "/scale_elastic_ep",
+    "/v1/chat/completions/derender",
+    "/v1/chat/completions/render",
+    "/v1/completions/derender",
+    "/v1/completions/render",
+    "/v1/decisions",
+    "/v1/messages/render",
+    "/v1/responses/render",
+    "/v1/responses/{response_id}",
+    "/v1/responses/{response_id}/cancel",
+    "/v1/systemone",
+}
+
+# Fields of SamplingParams, by who acts on them.
+ON_THE_DEVICE = {
+    "allowed_token_ids",
+    "bad_words",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "min_p",
+    "min_tokens",
+    "presence_penalty",
+    "prompt_logprobs",
+    "repetition_penalty",
+    "seed",
+    "structured_outputs",
+    "temperature",
+    "top_k",
+    "top_p",
+}
+IN_VLLM = {
+    "detokenize",
+    "flat_logprobs",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "max_tokens",
+    "n",
+    "output_kind",
+    "output_text_buffer_length",
+    "repetition_detection",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "stop",
+    "stop_token_ids",
+    "stream_interval",
+}
+REFUSED_PARAMS = {
+    "extra_args",
+    "logprob_token_ids",
+    "prompt_logprob_start",
+    "prompt_logprob_token_ids",
+    "routed_experts_prompt_start",
+    "thinking_token_budget",
+    "trace_decode_token_ids",
+    "watermarking",
+}
+# Fields of a request's body that would have no effect here. Empty values are let through.
+REFUSED_FIELDS = (REFUSED_PARAMS - {"extra_args"}) | {
+    "background",
+    "ec_transfer_params",
+    "guided_decoding_backend",
+    "kv_transfer_params",  # A client must never choose an address that a worker connects to.
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "previous_response_id",
+    "prompt_embeds",
+    "return_mm_kwargs",
+    "suffix",
+    "vllm_xargs",
+}
+_GRAMMAR_FIELDS = ("structured_outputs", "response_format", "text", "output_config")
+
+
+class Screen:
+    """Looks at a request's body before vLLM does, which would ignore what it doesn't know."""
+
+    def __init__(self, fields: Mapping[str, set[str]], has_priorities: bool) -> None:
+        self._fields = fields
+        self._has_priorities = has_priorities
+
+    def __call__(self, method: str, path: str, raw: bytes) -> int:
+        """How many sequences the request generates."""
+        if path in REFUSED_ROUTES or path.startswith("/v1/responses/"):
+            raise Refusal(f"The route {path} is not supported.", status=404)
+        if method != "POST" or path not in self._fields:
+            return 0
+        try:
+            body = json.loads(raw, parse_constant=_refuse_constant)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"The request's body is not valid JSON: {error}") from None
+        if not isinstance(body, dict):
+            raise Refusal("The request's body must be a JSON object.")
+        for name, value in body.items():
+            self._check(path, name, value)
+        return _count_sequences(path, body) if path in GENERATING_ROUTES else 0
+
+    def _check(self, path: str, name: str, value: Any) -> None:
+        if value is None or (name == "best_of" and value == 1):
+            return
+        if name not in self._fields[path]:
+            raise Refusal(f"{path} has no option {name[:100]!r}.", name[:100])
+        if name == "best_of" or (name in REFUSED_FIELDS and (value or name in _REFUSED_EVEN_IF_EMPTY)):
+            raise Refusal(f"The option {name!r} is not supported.", name)
+        if name == "priority" and value and not self._has_priorities:
+            raise Refusal("The option 'priority' needs a server with --scheduling-policy priority.", name)
+        if name in _GRAMMAR_FIELDS:
+            check_grammar_size(value, name)
+
+
+_REFUSED_EVEN_IF_EMPTY = ("kv_transfer_params", "thinking_token_budget")
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
+def check_grammar_size(grammar: Any, name: str) -> None:
+    if len(json.dumps(grammar, default=vars)) > MAX_GRAMMAR_BYTES:
+        raise Refusal(f"{name!r} is larger than {MAX_GRAMMAR_BYTES >> 10} KiB.", name)
+
+
+def _count_sequences(path: str, body: dict[str, Any]) -> int:
+    name = "messages" if path.endswith("/batch") else "prompt"
+    inputs = body.get(name)
+    several = isinstance(inputs, list) and inputs and isinstance(inputs[0], str | list)
+    prompts = len(body[name]) if several else 1
+    try:
+        n = max(int(float(body.get("n") or 1)), 1)
+    except (TypeError, ValueError, OverflowError):
+        raise Refusal("'n' must be a whole number.", "n") from None
+    if n > MAX_N:
+        raise Refusal(f"'n' is {n}, and the most is {MAX_N}.", "n")
+    if prompts > MAX_PROMPTS:
+        raise Refusal(f"{name!r} has {prompts} prompts, and the most is {MAX_PROMPTS}.", name)
+    if prompts * n > MAX_SEQUENCES:
+        raise Refusal(f"{prompts} prompts times 'n' is more than {MAX_SEQUENCES} sequences.", "n")
+    return prompts * n
+
+
+def check_params(params: SamplingParams) -> None:
+    """The last look, whichever route the request came by."""
+    for name, problem in _problems(params):
+        raise VLLMValidationError(problem, parameter=name)
+
+
+def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
+    for name in sorted(REFUSED_PARAMS):
+        if (value := getattr(params, name)) is not None and (name == "thinking_token_budget" or value):
+            yield name, f"The option {name!r} is not supported."
+    if sum(map(len, params.bad_words_token_ids or ())) > MAX_BAD_WORD_TOKENS:
+        yield "bad_words", f"'bad_words' has more than {MAX_BAD_WORD_TOKENS} tokens."

@@ -1,0 +1,196 @@
+"""Turns vLLM's scheduler output into a StepPlan, and the stages' results into vLLM's runner output."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+
+from podline.runner.config import StageConfig
+from podline.runner.plan import (
+    Admission,
+    Controls,
+    Logprobs,
+    Masks,
+    PlannedRows,
+    Sampling,
+    Scores,
+    StepPlan,
+    StepResult,
+)
+
+
+@dataclass
+class _Tenant:
+    """A request, for as long as it holds a slot."""
+
+    request_id: str
+    admission: Admission
+    params: SamplingParams
+    pages: int = 0
+    last_sampled_step: int = -1
+    scores: list[Logprobs[np.ndarray]] | None = None
+    drafts: list[int] = field(default_factory=list)
+
+
+class PlannedStep(NamedTuple):
+    """Its tenants are kept with the step, since a slot may have a new one before the result is in."""
+
+    plan: StepPlan
+    tenants: dict[int, _Tenant]
+
+
+class Translator:
+    def __init__(self, config: StageConfig, steps_in_flight: int) -> None:
+        self._config = config
+        self._steps_in_flight = steps_in_flight
+        self._step = 0
+        self.tenants: dict[str, _Tenant] = {}
+        slots = config.limits.slots
+        self._free_slots = [list(range(rank * slots, (rank + 1) * slots)) for rank in range(config.dp)]
+
+    def plan(self, ranks: list[SchedulerOutput]) -> PlannedStep | None:
+        """None if no rank has anything to run."""
+        admissions, new_pages, rows, tenants = [], [], [], {}
+        # A step that has left vLLM's queue is finished, so waiting for its Frontier costs nothing.
+        frontier_step = self._step - self._steps_in_flight
+        for rank, scheduled in enumerate(ranks):
+            self._release(rank, scheduled.finished_req_ids | (scheduled.preempted_req_ids or set()))
+            if scheduled.new_block_ids_to_zero or scheduled.kv_cache_block_copies:
+                raise NotImplementedError("the scheduler asked for pages to be zeroed or copied")
+            admissions += [self._admit(rank, request) for request in scheduled.scheduled_new_reqs]
+            cached = scheduled.scheduled_cached_reqs
+            for request_id, start, blocks in [
+                *zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True),
+                *(
+                    (new.req_id, new.num_computed_tokens, new.block_ids)
+                    for new in scheduled.scheduled_new_reqs
+                ),
+            ]:
+                tenant = self.tenants[request_id]
+                slot = tenant.admission.slot
+                tenants[slot] = tenant
+                if blocks and blocks[0]:
+                    new_pages.append((slot, tenant.pages, blocks[0]))
+                    tenant.pages += len(blocks[0])
+                drafts = len(scheduled.scheduled_spec_decode_tokens.get(request_id, ()))
+                count = scheduled.num_scheduled_tokens[request_id] - drafts
+                samples = start + count >= len(tenant.admission.tokens)
+                rows.append((slot, start, count, drafts, samples))
+                frontier_step = max(frontier_step, tenant.last_sampled_step)
+                if samples:
+                    tenant.last_sampled_step = self._step
+        if not rows:
+            return None
+        masked = any(scheduled.has_structured_output_requests for scheduled in ranks)
+        plan = StepPlan(
+            self._step, PlannedRows.of(rows), tuple(admissions), tuple(new_pages), frontier_step, masked
+        )
+        self._step += 1
+        return PlannedStep(plan, tenants)
+
+    def masks(self, grammar: GrammarOutput | None) -> Masks:
+        """Every request with a grammar may have ended since the step was planned."""
+        if grammar is None:
+            return Masks(np.zeros(0, np.int32), np.zeros((0, 0, 0), np.int32))
+        ids, window = grammar.structured_output_request_ids, self._config.window
+        slots = np.array([self.tenants[request_id].admission.slot for request_id in ids], np.int32)
+        return Masks(slots, grammar.grammar_bitmask[: len(ids) * window].reshape(len(ids), window, -1))
+
+    def output(self, step: PlannedStep, results: list[StepResult]) -> ModelRunnerOutput:
+        """Steps must come in order."""
+        for result in results:
+            for scores in result.scores:
+                _keep_scores(step, scores)
+        request_ids, tokens, logprobs, prompt_logprobs = [], [], [], {}
+        for samples in (samples for result in results for samples in result.samples):
+            for slot, window, count, drafts in zip(*(column.tolist() for column in samples[:4]), strict=True):
+                tenant = step.tenants[slot]
+                request_ids.append(tenant.request_id)
+                tokens.append(window[:count])
+                tenant.drafts = [token for token in drafts if token >= 0]
+                if tenant.scores is not None:
+                    prompt_logprobs[tenant.request_id] = _take_prompt_logprobs(tenant)
+            if samples.logprobs is not None:
+                logprobs.append(samples.logprobs)
+        if len(request_ids) != step.plan.rows.samples.sum():
+            raise RuntimeError(f"step {step.plan.step} lacks the tokens of some of its requests")
+        for slot in step.plan.rows.slots[step.plan.rows.samples == 0].tolist():
+            request_ids.append(step.tenants[slot].request_id)
+            tokens.append([])
+        return ModelRunnerOutput(
+            req_ids=request_ids,
+            sampled_token_ids=tokens,
+            logprobs=self._sample_logprobs(step, logprobs, len(request_ids)) if logprobs else None,
+            prompt_logprobs_dict=prompt_logprobs,
+        )
+
+    def _sample_logprobs(
+        self, step: PlannedStep, parts: list[Logprobs[np.ndarray]], rows: int
+    ) -> LogprobsLists:
+        width = 1 + max(tenant.params.num_logprobs or 0 for tenant in step.tenants.values())
+        tokens, values, ranks = (np.concatenate(column) for column in zip(*parts, strict=True))
+        tokens, values = (table.reshape(ranks.size, -1)[:, :width] for table in (tokens, values))
+        firsts = [row * self._config.window for row in range(rows + 1)]
+        return LogprobsLists(tokens, values, ranks.ravel(), firsts)
+
+    def _admit(self, rank: int, request: NewRequestData) -> Admission:
+        tokens, params = np.array(request.prefill_token_ids[:], np.int32), request.sampling_params
+        prompt_length = len(request.prompt_token_ids)
+        # A request with output has had its prompt's scores, which go out with the first token.
+        score_prompt = params.prompt_logprobs is not None and len(tokens) == prompt_length
+        sampling = _sampling(params, score_prompt, self._config.model.vocab_size)
+        admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling)
+        self.tenants[request.req_id] = _Tenant(
+            request.req_id, admission, params, scores=[] if score_prompt else None
+        )
+        return admission
+
+    def _release(self, rank: int, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if tenant := self.tenants.pop(request_id, None):
+                self._free_slots[rank].append(tenant.admission.slot)
+
+
+def _sampling(params: SamplingParams, score_prompt: bool, vocabulary: int) -> Sampling:
+    controls = Controls(
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=params.repetition_penalty,
+        logit_bias=params.logit_bias or {},
+        allowed_tokens=tuple(params.allowed_token_ids or ()),
+        bad_words=tuple(map(tuple, params.bad_words_token_ids or ())),
+        min_tokens=params.min_tokens,
+        stop_tokens=tuple(params.all_stop_token_ids) if params.min_tokens else (),
+    )
+    return Sampling(
+        temperature=params.temperature,
+        top_k=params.top_k if 0 < params.top_k < vocabulary else 0,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        seed=(params.seed or 0) % 2**64,
+        logprobs=params.num_logprobs is not None,
+        score_prompt=score_prompt,
+        controls=None if controls == Controls() else controls,
+    )
+
+
+def _keep_scores(step: PlannedStep, scores: Scores) -> None:
+    """A scoring request reads no cached prefix, so its positions arrive in order from the first."""
+    for slot in np.unique(scores.slots).tolist():
+        tenant, mine = step.tenants[slot], scores.slots == slot
+        tokens, values, ranks = scores.logprobs
+        width = 1 + tenant.params.prompt_logprobs
+        assert tenant.scores is not None
+        tenant.scores.append(Logprobs(tokens[mine, :width], values[mine, :width], ranks[mine]))
+
+
+def _take_prompt_logprobs(tenant: _Tenant) -> LogprobsTensors:
+    parts, tenant.scores = tenant.scores, None
+    if not parts:
+        return LogprobsTensors.empty_cpu(0, 1 + tenant.params.prompt_logprobs)
+    return LogprobsTensors(*(torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True)))

@@ -1,0 +1,19 @@
+"""Environment variables that other projects read when a process starts."""
+
+# Nothing is reported to anyone, and vLLM's own log keeps to what went wrong.
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "OMP_NUM_THREADS": "1",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
+
+EMBEDDED_RAY_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for a node that listens on loopback only.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages make weights faster to read.
+}

@@ -1,0 +1,189 @@
+"""A driver's books on pages that leave its replica, and on pages that come to it.
+
+Pages in flight are copies, on both sides. Each side keeps them within a window, which is left free when
+the pool is sized, and other transfers wait their turn. All of this runs on the engine's thread.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from podline.workers.kv_plan import (
+    DropPages,
+    Geometry,
+    KVTicket,
+    OfferPages,
+    Order,
+    PlacePages,
+    Pulled,
+    PullPages,
+    WithdrawPages,
+    plan_order,
+)
+from podline.workers.messages import Holder, HostId
+from podline.workers.pipeline import Pipeline
+from podline.workers.protocol import LeaseEnded, Received, Wanted
+
+logger = logging.getLogger("ray.serve")
+
+
+@dataclass
+class _Lease:
+    page_ids: list[int]
+    deadline: float
+    order: Order | None = None
+    offered: bool = False
+
+
+@dataclass
+class _Load:
+    rank: int
+    page_ids: list[int]
+    order: Order
+    deadline: float
+    asked_at: float | None = None
+    bytes_by_host: dict[HostId, int] = field(default_factory=dict)
+
+
+class Handoff:
+    """`tell(message)` sends a message to the ingress of the request that it names."""
+
+    def __init__(self, pipeline: Pipeline, tell: Callable[[Any], None]) -> None:
+        blueprint, config = pipeline.blueprint, pipeline.blueprint.last
+        assert config.cuts is not None
+        self._pipeline = pipeline
+        self._tell = tell
+        self._seconds = blueprint.options.kv_transfer_timeout
+        self._window = blueprint.transfer_window
+        kernels = pipeline.reports[pipeline.hosts[0]].backend
+        self._geometry = Geometry(
+            blueprint.model_id,
+            config.dtype,
+            kernels,
+            config.limits.page_size,
+            config.model.head_dim,
+            config.cuts,
+        )
+        self.leases: dict[str, _Lease] = {}
+        self.loads: dict[str, _Load] = {}
+        self.counters: Counter[str] = Counter()
+        self._tickets: dict[str, KVTicket] = {}
+        self._released: set[str] = set()
+        self._loaded: set[str] = set()
+        self._failed: set[str] = set()
+
+    def take_news(self) -> tuple[set[str], set[str], set[str]]:
+        """Since the last call: leases that have ended, loads that have ended, and those of them that failed."""
+        now = time.monotonic()
+        for request_id in [key for key, lease in self.leases.items() if lease.deadline < now]:
+            self.release(request_id, received=False)
+            self._tell(LeaseEnded(request_id))
+        for request_id in [key for key, load in self.loads.items() if load.deadline < now]:
+            self.abandon(request_id, f"its pages did not arrive within {self._seconds:g} s")
+        news = self._released, self._loaded, self._failed
+        self._released, self._loaded, self._failed = set(), set(), set()
+        return news
+
+    def _holders(self, rank: int) -> tuple[Holder, ...]:
+        reports = self._pipeline.reports.values()
+        return tuple(holder for report in reports for holder in report.holders if holder.rank == rank)
+
+    # The prefill side.
+
+    def lease(self, request_id: str, rank: int, page_ids: list[int], tokens: int) -> KVTicket:
+        self.leases[request_id] = _Lease(page_ids, time.monotonic() + self._seconds)
+        return KVTicket(self._geometry, self._holders(rank), tokens)
+
+    def offer(self, request_id: str, order: Order) -> None:
+        if lease := self.leases.get(request_id):
+            lease.order, lease.deadline = order, time.monotonic() + self._seconds
+            self._offer_what_fits()
+
+    def release(self, request_id: str, received: bool) -> None:
+        if lease := self.leases.pop(request_id, None):
+            if lease.order and not received:
+                self._pipeline.broadcast(WithdrawPages(lease.order))
+            self._released.add(request_id)
+            self._offer_what_fits()
+
+    def _offer_what_fits(self) -> None:
+        ordered = [(lease, lease.order) for lease in self.leases.values() if lease.order]
+        room = self._window - sum(order.pages for lease, order in ordered if lease.offered)
+        for lease, order in ordered:
+            if not lease.offered:
+                if (room := room - order.pages) < 0:
+                    return
+                lease.offered = True
+                self._pipeline.broadcast(OfferPages(order, lease.page_ids[order.first_page :][: order.pages]))
+
+    # The decode side.
+
+    def expect(self, request_id: str, ticket: KVTicket) -> None:
+        self._tickets[request_id] = ticket
+        if ticket.geometry != self._geometry:
+            self.abandon(request_id, f"its pages are {ticket.geometry}, and ours {self._geometry}")
+
+    def tokens_to_load(self, request_id: str, cached: int) -> int:
+        """The prompt's last token is computed here in any case."""
+        ticket = self._tickets.get(request_id)
+        return ticket.tokens - cached if ticket and ticket.tokens - cached > 1 else 0
+
+    def load(self, request_id: str, rank: int, page_ids: list[int], tokens: int) -> None:
+        """Called once the request has its pages. `tokens` is what `tokens_to_load` said."""
+        if (ticket := self._tickets.pop(request_id, None)) is None:
+            return
+        if not tokens:
+            self._tell(Received(request_id, whole=True))
+            return
+        order = plan_order(ticket, self._holders(rank), (ticket.tokens - tokens) // self._geometry.page_size)
+        wanted = page_ids[order.first_page :][: order.pages]
+        self.loads[request_id] = _Load(rank, wanted, order, time.monotonic() + self._seconds)
+        self._pull_what_fits()
+
+    def note_pulled(self, host: HostId, pulled: Pulled) -> None:
+        for request_id, load in list(self.loads.items()):
+            if load.order.transfer != pulled.transfer:
+                continue
+            load.bytes_by_host[host] = pulled.bytes
+            if pulled.error:
+                self.abandon(request_id, pulled.error)
+            elif len(load.bytes_by_host) == len(self._pipeline.hosts):
+                # Stages run what they are sent in order, so any later step finds the pages in place.
+                self._pipeline.broadcast(PlacePages(load.order, load.rank, load.page_ids))
+                self.counters["kv_transfers"] += 1
+                self.counters["kv_transfer_bytes"] += sum(load.bytes_by_host.values())
+                self.counters["kv_transfer_seconds"] += time.monotonic() - (load.asked_at or 0)  # type: ignore[assignment]
+                self._end_load(request_id, whole=True)
+
+    def abandon(self, request_id: str, reason: str | None) -> None:
+        """Without a reason the request itself has ended. With one, it computes its own prompt."""
+        if self._tickets.pop(request_id, None):
+            self._tell(Received(request_id, whole=False))
+        elif load := self.loads.get(request_id):
+            self._pipeline.broadcast(DropPages(load.order.transfer))
+            self._failed.add(request_id)
+            self._end_load(request_id, whole=False)
+        else:
+            return
+        if reason:
+            self.counters["kv_transfer_fallbacks"] += 1
+            logger.warning("Computing a prompt here after all: %s", reason)
+
+    def _end_load(self, request_id: str, whole: bool) -> None:
+        del self.loads[request_id]
+        self._loaded.add(request_id)
+        self._tell(Received(request_id, whole))
+        self._pull_what_fits()
+
+    def _pull_what_fits(self) -> None:
+        room = self._window
+        for request_id, load in self.loads.items():
+            if (room := room - load.order.pages) < 0:
+                return
+            if load.asked_at is None:
+                load.asked_at = time.monotonic()
+                self._tell(Wanted(request_id, load.order))
+                self._pipeline.broadcast(PullPages(load.order))

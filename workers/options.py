@@ -1,0 +1,92 @@
+"""The options of one replica. Each field is a flag of `podline serve`."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from podline.runner.config import LogprobsMode
+
+
+def option(default: Any, description: str, **constraints: Any) -> Any:
+    return Field(default, description=description, **constraints)
+
+
+class VllmOptions(BaseModel):
+    """vLLM's flags that vLLM itself acts on. They are passed on as they are."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    served_model_name: list[str] = option([], "Names that clients may use for the model. Default: MODEL.")
+    tokenizer: str | None = option(None, "A name or folder to take the tokenizer from. Default: MODEL.")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    default_chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
+    generation_config: str = option(
+        "auto", "Where sampling defaults come from: auto (the model's), vllm (none) or a folder."
+    )
+    override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults of your own.")
+    hf_overrides: dict[str, Any] | None = option(None, "Keys that replace those of the model's config.json.")
+    enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
+    tool_call_parser: str | None = option(None, "vLLM's parser for the model's tool calls.")
+    reasoning_parser: str | None = option(None, "vLLM's parser for the model's reasoning.")
+    structured_outputs_config: dict[str, Any] | None = option(None, "vLLM's grammar backend and its options.")
+    enable_prompt_tokens_details: bool = option(False, "Report cached tokens in a response's usage.")
+    enable_force_include_usage: bool = option(False, "Report usage in every stream.")
+    enable_request_id_headers: bool = option(False, "Send X-Request-Id with each response.")
+    return_tokens_as_token_ids: bool = option(False, "Spell the tokens in logprobs as token_id:N.")
+    allowed_origins: list[str] = option([], "Origins from which browsers may call the server.")
+    stream_interval: PositiveInt = option(1, "Tokens in each streamed chunk.")
+    enable_prefix_caching: bool = option(True, "Reuse the KV pages of prompts that begin alike.")
+    enable_chunked_prefill: bool = option(True, "Divide long prompts among steps.")
+    async_scheduling: bool = option(True, "Schedule a step before the one before it has finished.")
+    scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "The order in which requests are served.")
+    long_prefill_token_threshold: NonNegativeInt = option(0, "The most tokens of one prompt in a step.")
+    max_logprobs: NonNegativeInt = option(20, "The most logprobs that a request may ask for at a position.")
+    logprobs_mode: LogprobsMode = option(
+        "raw_logprobs", "Logprobs or logits, from before or after penalties, temperature and filters."
+    )
+
+
+class EngineOptions(VllmOptions):
+    """With the options that Podline acts on. Those that vLLM also has are spelled as in vLLM."""
+
+    model: str = Field(description="A Hugging Face name or a folder.", min_length=1)
+    revision: str | None = option(None, "The model's branch, tag or commit.")
+    dtype: Literal["auto", "bfloat16", "float32"] = option(
+        "auto", "The type of weights and KV pages. auto is bfloat16."
+    )
+    seed: int | None = option(None, "Seeds the seeds that are given to requests without one.")
+    max_model_len: PositiveInt | None = option(None, "The longest sequence. Default: the model's own.")
+    max_num_seqs: PositiveInt | None = option(
+        None, "Running requests for each data-parallel rank. Default: 64, or 256 with --tpu."
+    )
+    max_num_batched_tokens: PositiveInt | None = option(
+        None, "Tokens in a step for each data-parallel rank. Default: 512, or 2048 with --tpu."
+    )
+    block_size: PositiveInt | None = option(
+        None, "Tokens in a KV page. Default: 16, or more where a TPU's page tables need it.", multiple_of=16
+    )
+    gpu_memory_utilization: float = option(0.9, "The share of free device memory to use.", gt=0, le=1)
+    kv_cache_memory_bytes: PositiveInt | None = option(None, "The size of the KV pool on each device.")
+    num_gpu_blocks_override: PositiveInt | None = option(None, "The size of the KV pool, in pages.")
+    pipeline_parallel_size: PositiveInt = option(1, "Stages in a replica.")
+    tensor_parallel_size: PositiveInt | None = option(
+        None, "Devices that share each weight. Default: 1, or with --tpu a slice's devices divided by dp."
+    )
+    data_parallel_size: PositiveInt = option(1, "Ranks in a stage's mesh, each with requests of its own.")
+    hosts_per_stage: PositiveInt | None = option(
+        None, "Processes that run a stage's mesh. Default: 1, or with --tpu a slice's hosts."
+    )
+    tpu: str | None = option(None, "The type of slice to reserve for stages, such as v6e-16.")
+    enforce_eager: bool = option(False, "Compile each program on first use, and not at start-up.")
+    bucket_gap: PositiveInt = option(
+        256, "Compiled step sizes double until they are this many tokens apart.", multiple_of=16
+    )
+    kernels: Literal["auto", "plain"] = option("auto", "The device's own kernels, or plain JAX.")
+    compile_cache: str | None = option(
+        None, "Where compiled programs are kept. Default: ~/.cache/podline/xla on each host."
+    )
+    placement_timeout: PositiveFloat = option(600, "Seconds to wait for a stage's hosts.")
+    startup_timeout: PositiveFloat = option(3600, "Seconds for a replica to download, load and compile.")
+    step_timeout: PositiveFloat = option(300, "Seconds after which a step counts as hung.")
+    failure_timeout: float = option(10, "Seconds of silence after which a process counts as lost.", ge=1)
+    kv_transfer_timeout: PositiveFloat = option(30, "Seconds for a prompt's pages to move between replicas.")

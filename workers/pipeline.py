@@ -1,0 +1,192 @@
+"""The driver's view of a replica's stages: starts them, sends them steps, and watches them."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from podline.runner.errors import SetupError
+from podline.runner.plan import Masks, StepPlan, StepResult
+from podline.workers.actor import StageActor
+from podline.workers.blueprint import Blueprint
+from podline.workers.link import Link, LinkLost, LinkSilent, Listener
+from podline.workers.messages import Failure, HostId, HostReport, Progress, Pulse
+
+
+class PipelineFailed(RuntimeError):
+    """A pipeline fails whole, and is never used again."""
+
+    def __init__(self, reason: str, crashed: bool = False) -> None:
+        super().__init__(reason)
+        self.crashed = crashed  # as against going silent or being closed, which no request can cause
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one host's actor goes, and the environment that it gets there."""
+
+    ray_options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class _Step:
+    deadline: float
+    future: Future[list[StepResult]] = field(default_factory=Future)
+    parts: dict[HostId, StepResult] = field(default_factory=dict)
+
+
+class Pipeline:
+    def __init__(self, blueprint: Blueprint, on_progress: Callable[[HostId, str], None]) -> None:
+        self.blueprint = blueprint
+        self.hosts = blueprint.hosts
+        self.pages = 0
+        self.reports: dict[HostId, HostReport] = {}
+        self.pulses = dict.fromkeys(self.hosts, Pulse())
+        self.failure: Future[PipelineFailed] = Future()
+        self.on_message: Callable[[HostId, Any], None] = lambda host, message: None
+        self._on_progress = on_progress
+        self._last_hosts = self.hosts[-blueprint.hosts_per_stage :]
+        self._actors: dict[HostId, Any] = {}
+        self._links: dict[HostId, Link] = {}
+        self._in_flight: deque[_Step] = deque()
+        self._lock = threading.RLock()
+        self._listener = Listener(ray.util.get_node_ip_address(), self._listen)
+
+    def start(self, seats: Mapping[HostId, Seat] | None = None) -> None:
+        """All stages load at the same time, and then all compile at the same time."""
+        blueprint, options = self.blueprint, self.blueprint.options
+        seats = seats or dict.fromkeys(self.hosts, Seat())
+        for host in self.hosts:
+            self._actors[host] = StageActor.options(**seats[host].ray_options).remote()  # type: ignore[attr-defined]
+        places = self._on_every_host(
+            "start", options.placement_timeout, lambda _, actor: actor.locate.remote()
+        )
+        sharing = Counter(ip for ip, _ in places.values())
+
+        def load(host: HostId, actor: Any) -> Any:
+            ip, port = places[HostId(host.stage, 0)]
+            coordinator = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+            environment, neighbours = seats[host].environment, sharing[places[host][0]]
+            return actor.load.remote(
+                blueprint, host, environment, self._listener.endpoint, coordinator, neighbours
+            )
+
+        def warm_up(host: HostId, actor: Any) -> Any:
+            upstream = HostId((host.stage - 1) % len(blueprint.stages), host.worker)
+            return actor.warm_up.remote(self.pages, self.reports[upstream].outlets)
+
+        started = time.monotonic()
+        self.reports = self._on_every_host("load", options.startup_timeout, load)
+        self.pages = min(report.pages for report in self.reports.values())
+        self._on_every_host("compile", options.startup_timeout - (time.monotonic() - started), warm_up)
+        for link in self._links.values():
+            link.set_timeout(options.failure_timeout)
+
+    def submit(self, plan: StepPlan, on_done: Callable[[Future[list[StepResult]]], None]) -> None:
+        """`on_done` is called for steps in their order, and within the step timeout."""
+        step = _Step(time.monotonic() + self.blueprint.options.step_timeout)
+        step.future.add_done_callback(on_done)
+        with self._lock:
+            if self.failure.done():
+                raise self.failure.result()
+            self._in_flight.append(step)
+        self.broadcast(plan)
+
+    def send_masks(self, masks: Masks) -> None:
+        self.broadcast(masks, self._last_hosts)
+
+    def broadcast(self, message: Any, hosts: list[HostId] | None = None) -> None:
+        for host in hosts or self.hosts:
+            try:
+                self._links[host].send(message)
+            except LinkLost as error:
+                self._lose(host, error)
+
+    def close(self) -> None:
+        self._fail(PipelineFailed("the pipeline was closed"))
+        self._listener.close()
+        for link in list(self._links.values()):
+            link.close()
+        for actor in self._actors.values():
+            ray.kill(actor)
+
+    def _on_every_host(
+        self, task: str, seconds: float, call: Callable[[HostId, Any], Any]
+    ) -> dict[HostId, Any]:
+        deadline = time.monotonic() + seconds
+        waiting = {call(host, actor): host for host, actor in self._actors.items()}
+        answers = {}
+        while waiting:
+            if self.failure.done():
+                raise self.failure.result()
+            if time.monotonic() > deadline:
+                missing = "; ".join(map(self._name, waiting.values()))
+                raise PipelineFailed(f"{missing} did not {task} within {seconds:.0f} s")
+            for done in ray.wait(list(waiting), timeout=0.2)[0]:
+                host = waiting.pop(done)
+                try:
+                    answers[host] = ray.get(done, timeout=seconds)
+                except ray.exceptions.RayError as error:
+                    cause = getattr(error, "cause", None) or error
+                    if isinstance(cause, SetupError):
+                        raise cause from None
+                    raise PipelineFailed(f"{self._name(host)} could not {task}: {cause}") from error
+        return {host: answers[host] for host in self.hosts}
+
+    def _listen(self, link: Link) -> None:
+        host: HostId = link.receive()
+        link.set_timeout(self.blueprint.options.startup_timeout)
+        self._links[host] = link
+        try:
+            while True:
+                match message := link.receive():
+                    case StepResult():
+                        self._deliver(host, message)
+                    case Pulse():
+                        self.pulses[host] = message
+                        self._check_deadline()
+                    case Progress(text):
+                        self._on_progress(host, text)
+                    case Failure(reason):
+                        self._fail(PipelineFailed(f"{self._name(host)} failed: {reason}", crashed=True))
+                    case _:
+                        self.on_message(host, message)
+        except LinkLost as error:
+            self._lose(host, error)
+
+    def _deliver(self, host: HostId, result: StepResult) -> None:
+        with self._lock:
+            if self.failure.done():
+                return
+            step = next(step for step in self._in_flight if host not in step.parts)
+            step.parts[host] = result
+            if len(step.parts) == len(self._last_hosts):
+                self._in_flight.popleft().future.set_result(list(step.parts.values()))
+
+    def _check_deadline(self) -> None:
+        with self._lock:
+            if self._in_flight and time.monotonic() > self._in_flight[0].deadline:
+                behind = self._name(min(self.hosts, key=lambda host: self.pulses[host].steps_finished))
+                seconds = self.blueprint.options.step_timeout
+                self._fail(PipelineFailed(f"{behind} did not finish a step in {seconds:g} s", crashed=True))
+
+    def _lose(self, host: HostId, error: LinkLost) -> None:
+        self._fail(PipelineFailed(f"{self._name(host)} {error}", crashed=not isinstance(error, LinkSilent)))
+
+    def _fail(self, error: PipelineFailed) -> None:
+        """The first failure is the cause. Those that follow from it are dropped."""
+        with self._lock:
+            if not self.failure.done():
+                self.failure.set_result(error)
+                while self._in_flight:
+                    self._in_flight.popleft().future.set_exception(error)
+
+    def _name(self, host: HostId) -> str:
+        report = self.reports.get(host)
+        return f"{host} (pid {report.pid} on {report.node})" if report else str(host)

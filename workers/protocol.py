@@ -1,0 +1,120 @@
+"""What an ingress and a replica say to each other. vLLM's own objects travel inside, unopened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from podline.workers.kv_plan import KVTicket, Order
+
+
+class Submit(NamedTuple):
+    request: Any  # vLLM's EngineCoreRequest
+    earlier_output: tuple[int, ...] = ()  # what a replica that is gone had generated for it
+    ticket: KVTicket | None = None
+
+
+class Abort(NamedTuple):
+    """Also ends the requests' leases."""
+
+    request_ids: list[str]
+
+
+class Outputs(NamedTuple):
+    """One step's news for all of an ingress's requests."""
+
+    outputs: Any  # vLLM's EngineCoreOutputs
+
+
+@dataclass(frozen=True)
+class Status:
+    """Sent a few times a second, so that silence means trouble."""
+
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0
+    kv_usage: float = 0.0
+    slots_used: int = 0
+    leases: int = 0
+    has_served: bool = False
+    counters: dict[str, float] = field(default_factory=dict)  # totals since the engine started
+
+    @property
+    def holds_requests(self) -> bool:
+        return bool(self.running or self.waiting or self.leases)
+
+
+class Farewell(NamedTuple):
+    """The replica's last word on a link. Its unfinished requests are the ingress's to move."""
+
+    crashed: bool
+
+
+# A prompt's way through the prefill pool. The ingress relays what the two replicas tell each other.
+
+
+class Prefill(NamedTuple):
+    """Run this request's prompt, and keep its pages."""
+
+    request: Any
+
+
+class Prefilled(NamedTuple):
+    request_id: str
+    ticket: KVTicket | None
+
+
+class Wanted(NamedTuple):
+    """From the decode replica: it has made room for these pages, and is pulling them."""
+
+    request_id: str
+    order: Order
+
+
+class Received(NamedTuple):
+    """From the decode replica: it needs the lease no more."""
+
+    request_id: str
+    whole: bool  # False if offers may be left that nobody will pull
+
+
+class LeaseEnded(NamedTuple):
+    """From the prefill replica: the pages are gone."""
+
+    request_id: str
+
+
+class Abandon(NamedTuple):
+    """To the decode replica: the pages won't come."""
+
+    request_id: str
+
+
+# Between the part of an ingress that is vLLM's and the part that is ours.
+
+
+class Job(NamedTuple):
+    id: str
+    request: Any
+    prompt: Sequence[int]
+    cache_salt: str | None
+    scores_prompt: bool
+
+
+class Source(Protocol):
+    def submit(self, job: Job) -> None: ...
+    def abort(self, request_ids: list[str]) -> None: ...
+
+
+class Sink(Protocol):
+    def deliver(self, engine_index: int, outputs: Any) -> None: ...
+    def fail(self, request_id: str, message: str, retryable: bool) -> None: ...
+    def retire(self, engine_index: int) -> None: ...
+
+
+class Refusal(Exception):
+    """A request that is turned away, with the HTTP status that says why."""
+
+    def __init__(self, message: str, parameter: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+        self.status = status

@@ -1,0 +1,160 @@
+"""One host of a stage: loads its share, then launches whatever the driver sends, in order."""
+
+import contextlib
+import gc
+import os
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from podline.runner.buckets import Bucket
+from podline.runner.budget import Budget
+from podline.runner.errors import SetupError
+from podline.runner.models.audit import tensors_of
+from podline.runner.outlet import PendingResult
+from podline.runner.plan import Masks, StepPlan
+from podline.runner.sharding import make_mesh
+from podline.runner.stage import Stage
+from podline.runner.tensors import JaxIntermediateTensors
+from podline.workers.blueprint import Blueprint, Role
+from podline.workers.devices import CompileCounter, choose_backend, free_bytes, start_jax
+from podline.workers.kv_mover import KVMover
+from podline.workers.link import Link, LinkLost
+from podline.workers.messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
+from podline.workers.transport import Ring
+
+PULSE_SECONDS = 0.25
+# A CPU's memory is not ours alone, so there a replica's pool stays at this unless a flag says otherwise.
+CPU_POOL_BYTES = 1 << 30
+
+
+class StageWorker:
+    def __init__(self, blueprint: Blueprint, host: HostId, ip: str, driver: Link) -> None:
+        self._blueprint = blueprint
+        self._config = blueprint.stages[host.stage]
+        self._host = host
+        self._ip = ip
+        self._driver = driver
+        self._compiles = CompileCounter()
+        self._steps_finished = 0
+        self._mover: KVMover | None = None
+        self._launched: queue.SimpleQueue[tuple[JaxIntermediateTensors, PendingResult | None]] = (
+            queue.SimpleQueue()
+        )
+        self._spawn(self._pulse)
+
+    def load(self, coordinator: str, neighbours: int) -> HostReport:
+        config, source = self._config, self._blueprint.source
+        devices = start_jax(self._blueprint, self._host.worker, coordinator)
+        mesh = make_mesh(devices, config.dp, config.tp)
+        backend, kernels = choose_backend(self._blueprint, devices[0].platform)
+        pages = self._size_pool(
+            Stage(config, mesh, backend, None), free_bytes(mesh.local_devices, neighbours)
+        )
+
+        tensors = tensors_of(config.model, config.layers)
+        if missing := source.missing_files(tensors):
+            self._driver.send(Progress(f"downloading {', '.join(missing)}"))
+        checkpoint = source.checkpoint(tensors)
+        self._driver.send(Progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}"))
+        self._stage = Stage(config, mesh, backend, checkpoint)
+        self._ring = Ring(self._stage, self._ip)
+        names = tuple(f"{device.platform}:{device.id}" for device in mesh.local_devices)
+        if config.cuts:
+            self._mover = KVMover(self._stage, self._host, self._ip, self._driver.send)
+        holders = self._mover.holders if self._mover else ()
+        return HostReport(self._ip, os.getpid(), names, backend, kernels, pages, self._ring.outlets, holders)
+
+    def _size_pool(self, abstract: Stage, free: int) -> int:
+        options, limits, page = self._blueprint.options, self._config.limits, abstract.layout.bytes
+        least = limits.pages_per_slot + 1
+        chosen = options.num_gpu_blocks_override
+        if chosen is None and options.kv_cache_memory_bytes:
+            chosen = options.kv_cache_memory_bytes // page
+            if chosen < least:
+                raise SetupError(
+                    f"--kv-cache-memory-bytes is too little for one sequence of {limits.max_model_len} "
+                    f"tokens, which needs {least * page}. Raise it, or lower --max-model-len."
+                )
+        most = chosen
+        if most is None and abstract.mesh.local_devices[0].platform == "cpu":
+            everywhere = page // len(self._config.layers) * self._config.model.layers * abstract.mesh.size
+            most = max(least, min(CPU_POOL_BYTES // everywhere, 2 * limits.slots * least))
+        self._driver.send(Progress("measuring memory"))
+        usable = int(free * options.gpu_memory_utilization) - self._blueprint.transfer_window * page
+        budget = Budget.measure(abstract, usable, most)
+        budget.require(chosen or least)
+        return min(budget.pages, most or budget.pages)
+
+    def warm_up(self, pages: int, upstream: Outlets) -> None:
+        self._ring.connect(upstream)
+        self._stage.allocate(pages)
+        if not self._blueprint.options.enforce_eager:
+            buckets = self._stage.buckets.all()
+            for number, bucket in enumerate(buckets, 1):
+                self._driver.send(Progress(f"compiling {number} of {len(buckets)}"))
+                self._stage.rehearse(bucket)
+            if self._mover:
+                self._mover.rehearse(sends=self._blueprint.role == Role.PREFILL)
+            self._stage.programs.frozen = True
+        jax.monitoring.register_event_duration_secs_listener(self._compiles)
+        gc.collect()
+        gc.freeze()  # A full collection would otherwise stall a step for as long as it takes to walk JAX.
+        self._spawn(self._launch)
+        self._spawn(self._finish)
+        if self._mover:
+            self._spawn(self._mover.watch)
+
+    def _launch(self) -> None:
+        """Nothing here waits for a device, so several steps can be in flight."""
+        while True:
+            match message := self._driver.receive(patient=True):
+                case StepPlan():
+                    plan, bucket = message, self._stage.buckets.pick(message)
+                    tensors = self._stage.forward(plan, bucket, self._ring.take(plan, bucket))
+                    if not self._config.is_last:
+                        self._ring.offer(plan, tensors)
+                        self._launched.put((tensors, None))
+                    elif not plan.masked:
+                        self._sample(plan, bucket, tensors, None)
+                case Masks():
+                    self._sample(plan, bucket, tensors, message)
+                case _ if self._mover:
+                    self._mover.handle(message)
+
+    def _sample(
+        self, plan: StepPlan, bucket: Bucket, tensors: JaxIntermediateTensors, masks: Masks | None
+    ) -> None:
+        frontier, result = self._stage.sample(plan, bucket, tensors, masks)
+        if plan.samples:
+            self._ring.offer(plan, frontier)
+        self._launched.put((tensors, result))
+
+    def _finish(self) -> None:
+        while True:
+            tensors, result = self._launched.get()
+            if result is None or result.outcome is None:
+                tensors.hidden.block_until_ready()
+            if result is not None:
+                self._driver.send(result.wait())
+            self._steps_finished += 1
+
+    def _pulse(self) -> None:
+        while True:
+            self._driver.send(Pulse(self._compiles.count, self._steps_finished))
+            time.sleep(PULSE_SECONDS)
+
+    def _spawn(self, loop: Callable[[], Any]) -> None:
+        def guarded() -> None:
+            try:
+                loop()
+            except Exception as error:
+                with contextlib.suppress(LinkLost):  # Ray ends this process when its driver is gone.
+                    self._driver.send(Failure("".join(traceback.format_exception(error, limit=-3)).strip()))
+
+        threading.Thread(target=guarded, name=loop.__name__, daemon=True).start()
