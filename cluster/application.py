@@ -19,9 +19,9 @@ _UNBOUNDED = 1_000_000
 
 
 def build_app(settings: Mapping[str, Any]) -> serve.Application:
-    """The application for `serve.run` or a Serve config. `settings` has the flags of `podline serve` as keys."""
+    """The application for `serve.run` or a Serve config. The keys are the flags of `podline serve`."""
     config = parse_config(settings)
-    if theirs := sorted(config.model_fields_set & {"host", "port", "address"}):
+    if theirs := sorted(config.model_fields_set & {"host", "port", "grpc_port", "address"}):
         raise SetupError(f"Here {theirs[0]} is Ray Serve's to set, in its own config or in serve.start.")
     return assemble(config, Topology.of(config))
 

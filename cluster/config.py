@@ -74,6 +74,7 @@ _POOL_SHORTHANDS = {
 class ServeConfig(EngineOptions):
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The HTTP port.", ge=1, le=65535)
+    grpc_port: int | None = option(None, "The gRPC port. Default: no gRPC.", ge=1, le=65535)
     address: str | None = option(None, "A running Ray cluster to join. Default: start one on this machine.")
     api_key: list[str] = option(
         [], "Keys, of which clients must show one. Default: $VLLM_API_KEY.", repr=False
@@ -100,6 +101,8 @@ class ServeConfig(EngineOptions):
             raise ValueError("--prefill and --decode go together")
         if self.prefill and self.replicas != Scale():
             raise ValueError("with --prefill and --decode, give replicas= in each of them, and no --replicas")
+        if self.grpc_port == self.port:
+            raise ValueError("--grpc-port and --port must differ")
         if not all(self.api_key):
             raise ValueError("--api-key is empty")
         return self

@@ -109,7 +109,7 @@ class Dispatcher:
                 flight.prefiller = router.choose(prefillers, length, flight.keys)
                 self._assign(flight, flight.prefiller, Prefill(job.request), length)
                 return True
-            self._metrics.count("kv_transfer_fallbacks")
+            self._metrics.count("prefills_skipped")
         flight.replica, flight.may_use_prefill_pool = replica, False
         if since is not None:
             self._trials[replica] = flight
@@ -167,7 +167,7 @@ class Dispatcher:
         if flight.replica:
             flight.replica.link.send(Abandon(flight.job.id))
         else:
-            self._metrics.count("kv_transfer_fallbacks")
+            self._metrics.count("prefills_skipped")
             self._wait(flight)
 
     def _release_lease(self, flight: Flight, received: bool) -> None:

@@ -22,9 +22,13 @@ def prepare_environment() -> None:
 
 
 @contextlib.contextmanager
-def embedded_ray() -> Iterator[None]:
+def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
+    """`host` is where the gRPC port for clients goes."""
     import ray
 
+    from podline.cluster import loopback
+
+    os.environ[loopback.HOST_VARIABLE] = host
     with tempfile.TemporaryDirectory(prefix="podline-") as home:
         strangers = set(psutil.Process().children(recursive=True))
         try:
@@ -33,6 +37,7 @@ def embedded_ray() -> Iterator[None]:
                     address="local",
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env={"worker_process_setup_hook": f"{loopback.__name__}.confine"},
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )

@@ -32,14 +32,15 @@ def say(text: str) -> None:
 def serve_until_stopped(config: ServeConfig) -> int:
     if config.address is None:
         prepare_environment()
-        _require_free_port(config.host, config.port)
+        for port in filter(None, (config.port, config.grpc_port)):
+            _require_free_port(config.host, port)
     _stop_on_signals()
     with contextlib.suppress(_Stop):
         topology = Topology.of(config)
         if config.address is None or topology.generating.source.commit is None:
             _check_weights(topology)
         say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
-        with embedded_ray() if config.address is None else _joined_ray(config.address):
+        with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
             _run(config, topology)
     return 0
@@ -101,7 +102,15 @@ def _run(config: ServeConfig, topology: Topology) -> None:
     registry = Registry(APPLICATION, topology.fingerprint)
     registry.clear()
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    serve.start(http_options={"host": config.host, "port": config.port}, proxy_location="HeadOnly")
+    grpc = {"port": config.grpc_port, "grpc_servicer_functions": ["podline.cluster.grpc_api.add_servicer"]}
+    try:
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": config.host, "port": config.port},
+            grpc_options=grpc if config.grpc_port else None,
+        )
+    except (RuntimeError, serve.exceptions.RayServeException) as error:
+        raise SetupError(f"Ray Serve could not start: {getattr(error, 'cause', error)}") from None
     target = serve.RunTarget(assemble(config, topology), name=APPLICATION)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 

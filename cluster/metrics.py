@@ -1,7 +1,10 @@
-"""Podline's own series on /metrics. Each exists from start-up, at 0."""
+"""The /metrics page: vLLM's series, and ours, each of which exists from start-up, at 0."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,11 +16,14 @@ _COUNTERS = {
     "compiles_after_warmup": "Programs that stages compiled while serving.",
     "requests_migrated": "Requests that were moved because their replica was lost or left.",
     "requests_rejected": "Requests that got a 429.",
+    "prefills_skipped": "Long prompts that the prefill pool was down for, or failed to run.",
     "kv_transfers": "Prompts whose pages moved from a prefill replica to a decode replica.",
     "kv_transfer_bytes": "Bytes of KV pages that decode replicas received.",
     "kv_transfer_seconds": "Time from asking for a prompt's pages to having them, added up.",
     "kv_transfer_fallbacks": "Prompts that a decode replica computed because their pages could not be had.",
 }
+# The rest of ours describe the replicas, and are the same on every ingress.
+_COUNTED_BY_EACH_INGRESS = ("podline:requests_migrated", "podline:requests_rejected", "podline:prefills_skipped")
 
 
 class Metrics(Collector):
@@ -33,6 +39,9 @@ class Metrics(Collector):
         for name, total in after.counters.items():
             self.count(name, total - before.counters.get(name, 0))
 
+    def page(self) -> bytes:
+        return generate_latest(REGISTRY) + generate_latest(self)
+
     def collect(self) -> Iterator[Metric]:
         for name, description in _COUNTERS.items():
             yield CounterMetricFamily(f"podline:{name}", description, self._totals[name])
@@ -46,3 +55,16 @@ class Metrics(Collector):
         for state in State:
             replicas.add_metric([state], states.count(state))
         yield replicas
+
+
+def merge_pages(pages: Mapping[str, bytes]) -> bytes:
+    """Several ingresses' pages as one, with a label that tells their series apart."""
+    families: dict[str, Metric] = {}
+    for ingress, page in sorted(pages.items()):
+        for family in text_string_to_metric_families(page.decode()):
+            if family.name.startswith("podline:") and family.name not in _COUNTED_BY_EACH_INGRESS:
+                families.setdefault(family.name, family)
+                continue
+            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            merged.samples += [s._replace(labels=s.labels | {"ingress": ingress}) for s in family.samples]
+    return generate_latest(SimpleNamespace(collect=families.values))

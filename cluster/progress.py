@@ -30,7 +30,7 @@ class Progress:
                 continue
             if record.state == State.STARTING:
                 self._tell(record, record.detail)
-            elif record.state == State.READY and record.role:
+            elif record.state == State.READY and record.role is not None:
                 self._tell(record, f"ready, with room for {record.kv_tokens:,} tokens and {record.detail}")
             elif record.state == State.DRAINING:
                 self._tell(record, "draining")

@@ -34,6 +34,7 @@ class Record:
     slots: int = 0
     kv_tokens: int = 0
     stages: list[dict[str, Any]] = field(default_factory=list)
+    metrics: bytes = b""  # an ingress's page, for its peers
 
 
 class Registry:

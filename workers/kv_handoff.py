@@ -76,7 +76,7 @@ class Handoff:
         self._failed: set[str] = set()
 
     def take_news(self) -> tuple[set[str], set[str], set[str]]:
-        """Since the last call: leases that have ended, loads that have ended, and those of them that failed."""
+        """Since the last call: the leases and the loads that have ended, and the loads that failed."""
         now = time.monotonic()
         for request_id in [key for key, lease in self.leases.items() if lease.deadline < now]:
             self.release(request_id, received=False)

@@ -28,7 +28,8 @@ def signature(specs: Any) -> str:
     """A transfer moves shard buffers in order and checks nothing, so both ends compare this first."""
 
     def spell(spec: jax.ShapeDtypeStruct) -> str:
-        return f"{spec.dtype}{spec.shape}{list(spec.sharding.addressable_devices_indices_map(spec.shape).values())}"
+        shards = spec.sharding.addressable_devices_indices_map(spec.shape)
+        return f"{spec.dtype}{spec.shape}{list(shards.values())}"
 
     return str(jax.tree.map(spell, specs))
 

@@ -15,6 +15,7 @@ from podline.runner.errors import SetupError
 from podline.workers.blueprint import Blueprint, Role
 from podline.workers.engine.connector import PodlineConnector
 from podline.workers.engine.executor import PipelineExecutor
+from podline.workers.engine.ranks import RANKS, RankedScheduler
 from podline.workers.options import VllmOptions
 
 
@@ -39,6 +40,8 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
     ModelRegistry.register_model(blueprint.last.model.architecture, _StagedModel)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor
+    if blueprint.last.dp > 1:
+        arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: blueprint.last.dp}
     try:
         validate_parsed_serve_args(arguments)
         return arguments, AsyncEngineArgs.from_cli_args(arguments).create_engine_config()

@@ -1,4 +1,4 @@
-"""vLLM's KV connector: tells the handoff what the scheduler decides, and the scheduler what there is to load."""
+"""vLLM's KV connector: the scheduler's side of the handoff of pages between replicas."""
 
 from typing import Any
 

@@ -108,7 +108,7 @@ class Engine(EngineCore):
     def status(self) -> Status:
         """Safe from any thread."""
         requests = [request for request in self._requests() if not request.is_finished()]
-        running, _ = self.scheduler.get_request_counts()
+        running = sum(len(rank.running) for rank in self.ranks)
         compiles = sum(pulse.compiles_after_warmup for pulse in self._pipeline.pulses.values())
         return Status(
             running=running,

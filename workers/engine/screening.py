@@ -26,7 +26,6 @@ SERVED_ROUTES = GENERATING_ROUTES | {
     "/detokenize",
     "/docs",
     "/docs/oauth2-redirect",
-    "/metrics",
     "/openapi.json",
     "/redoc",
     "/tokenize",
@@ -34,7 +33,7 @@ SERVED_ROUTES = GENERATING_ROUTES | {
     "/v1/models",
     "/version",
 }
-REPLACED_ROUTES = {"/health"}
+REPLACED_ROUTES = {"/health", "/metrics"}
 REFUSED_ROUTES = {
     "/generative_scoring",
     "/health_generate",

@@ -1,0 +1,60 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+URL ?= http://127.0.0.1:8000
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+# A uv that runs, or else one of our own. pyenv's shims can exist and fail, hence the test.
+ifeq ($(shell uv --version >/dev/null 2>&1 && echo found),found)
+UV := uv
+else
+UV := .tools/bin/uv
+OWN_UV := $(UV)
+endif
+
+.PHONY: install serve test test-slow test-cluster soak bench lint pins proto
+
+install: $(INSTALLED)
+
+serve: install
+	@exec $(BIN)/podline serve $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-cluster: install
+	$(BIN)/pytest -m cluster $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.throughput $(URL) $(PEER) $(ARGS)
+
+# mypy knows nothing of setuptools' package-dir, so it is shown the package as a folder of links.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing/podline
+	for part in cluster kernels runner workers; do ln -sfn ../../../$$part build/typing/podline/$$part; done
+	MYPYPATH=build/typing $(BIN)/mypy -p podline -p benchmarks -p examples
+
+pins: | $(OWN_UV)
+	$(UV) pip compile --quiet --no-header --no-annotate --extra tpu --extra dev pyproject.toml -o requirements.txt
+
+proto: install
+	mkdir -p build/proto
+	$(BIN)/python -m grpc_tools.protoc -Ipodline/cluster=cluster --python_out=build/proto cluster/generate.proto
+	cp build/proto/podline/cluster/generate_pb2.py cluster/
+
+$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard kernels/cpu/*) | $(OWN_UV)
+	$(UV) venv --allow-existing --python 3.12 .venv
+	$(UV) pip install --python .venv --compile-bytecode --constraints requirements.txt \
+		--reinstall-package podline --editable '.[tpu,dev]'
+	touch $@
+
+# From the root folder, where no .python-version makes pyenv ask for a Python that it may not have.
+.tools/bin/uv:
+	cd / && python3 -m pip install --quiet --disable-pip-version-check --target "$(CURDIR)/.tools" uv
