@@ -16,6 +16,8 @@ from podline.workers.environment import VLLM_ENVIRONMENT
 _CLOSE_SECONDS = 20
 # The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.
 _UNBOUNDED = 1_000_000
+# The ingress holds what requests need to survive the loss of a slice, so it must not live on one.
+_ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
 
 
 def build_app(settings: Mapping[str, Any]) -> serve.Application:
@@ -27,8 +29,9 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
 
 
 def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
+    actor = {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}}
     common = {
-        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}},
+        "ray_actor_options": actor,
         "health_check_period_s": 2,
         "health_check_timeout_s": config.failure_timeout,
         "graceful_shutdown_wait_loop_s": 0.2,
@@ -46,7 +49,7 @@ def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
         name="ingress",
         num_replicas=config.ingress_replicas,
         max_ongoing_requests=_UNBOUNDED,
-        **common,
+        **common | {"ray_actor_options": actor | _ON_THE_HEAD},
     )
     return ingress.bind(config, topology, *pools)
 
