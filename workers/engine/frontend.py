@@ -25,6 +25,7 @@ class FrontEnd:
     def add_inner_middleware(self, middleware: Any, **options: Any) -> None:
         """Inside vLLM's own, so that its answers too get CORS headers and are counted."""
         self.app.user_middleware.append(Middleware(middleware, **options))
+        self.app.middleware_stack = None  # vLLM has built it already, and Starlette would keep that one.
 
 
 async def build_front_end(blueprint: Blueprint, source: Source, engines: int) -> FrontEnd:
