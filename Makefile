@@ -42,7 +42,7 @@ lint: install
 	MYPYPATH=build/typing $(BIN)/mypy -p podline -p benchmarks -p examples
 
 pins: | $(OWN_UV)
-	$(UV) pip compile --quiet --no-header --no-annotate --extra tpu --extra dev pyproject.toml -o requirements.txt
+	$(UV) pip compile --quiet --no-header --no-annotate --all-extras pyproject.toml -o requirements.txt
 
 proto: install
 	mkdir -p build/proto
@@ -52,7 +52,7 @@ proto: install
 $(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard kernels/cpu/*) | $(OWN_UV)
 	$(UV) venv --allow-existing --python 3.12 .venv
 	$(UV) pip install --python .venv --compile-bytecode --constraints requirements.txt \
-		--reinstall-package podline --editable '.[tpu,dev]'
+		--reinstall-package podline --editable '.[tpu,gcp,dev]'
 	touch $@
 
 # From the root folder, where no .python-version makes pyenv ask for a Python that it may not have.
