@@ -1,6 +1,8 @@
 """The `podline` command. Each subcommand imports what it needs, so that --help and mistakes are quick."""
 
+import os
 import sys
+from pathlib import Path
 
 from podline.cluster.flags import Parser, add_config_flags, config_from, parse_flags
 from podline.runner.errors import SetupError
@@ -10,6 +12,11 @@ def build_parser() -> Parser:
     parser = Parser(prog="podline", description="An LLM serving cluster for TPU pods and for laptops.")
     commands = parser.add_subparsers(dest="command", required=True)
     add_config_flags(commands.add_parser("serve", help="Serve a model until Ctrl-C."))
+    plan = commands.add_parser("plan", help="Say whether a model fits a TPU slice, without needing one.")
+    plan.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+    plan.add_argument("--emit", type=Path, metavar="DIR", help="Write a `ray up` file and a Serve config.")
+    add_config_flags(plan)
+    commands.add_parser("selftest", help="Check and time the kernels and a transfer on this host's devices.")
     status = commands.add_parser("status", help="Show a running server's replicas and stages.")
     status.add_argument("url", nargs="?", default="http://127.0.0.1:8000")
     status.add_argument("--api-key", help="Default: $VLLM_API_KEY.")
@@ -23,7 +30,16 @@ def main(words: list[str] | None = None) -> int:
             from podline.cluster.status import show_status
 
             return show_status(arguments.url, arguments.api_key)
+        if arguments.command == "selftest":
+            from podline.cluster.selftest import selftest
+
+            return selftest()
         config = config_from(arguments)
+        if arguments.command == "plan":
+            os.environ["JAX_PLATFORMS"] = "cpu"  # Chips that this host may have stay free for a server.
+            from podline.cluster.plan_report import show_plan
+
+            return show_plan(config, arguments.json, arguments.emit)
         from podline.cluster.launch import serve_until_stopped
 
         return serve_until_stopped(config)

@@ -15,6 +15,7 @@ from types import FrameType
 from podline.cluster.config import ServeConfig
 from podline.cluster.embedded import embedded_ray, prepare_environment
 from podline.cluster.topology import Topology
+from podline.cluster.tpu_discovery import discover
 from podline.runner.errors import SetupError
 
 APPLICATION = "podline"
@@ -37,6 +38,8 @@ def serve_until_stopped(config: ServeConfig) -> int:
     _stop_on_signals()
     with contextlib.suppress(_Stop):
         topology = Topology.of(config)
+        if config.address is None:
+            _use_local_chips(topology)
         if config.address is None or topology.generating.source.commit is None:
             _check_weights(topology)
         say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
@@ -64,6 +67,14 @@ def _require_free_port(host: str, port: int) -> None:
         raise SetupError(
             f"Can't listen on {host}:{port}: {reason}. Choose another --host or --port."
         ) from None
+
+
+def _use_local_chips(topology: Topology) -> None:
+    host = discover()
+    topology.require_room_on(host.slice_type if host else None)
+    if host:
+        say(f"This is {host}")
+        os.environ.update(host.environment)
 
 
 def _check_weights(topology: Topology) -> None:

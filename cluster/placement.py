@@ -1,13 +1,188 @@
-"""Decides where each host of each stage runs, and holds those places for as long as a pipeline lives."""
+"""Decides where each host of each stage runs, and holds those places for as long as a pipeline lives.
+
+Every place is a bundle of a placement group, which Ray also frees if the replica's process dies.
+"""
 
 import contextlib
+import os
+import time
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.tpu import SlicePlacementGroup
+
+from podline.cluster.topology import footprint_of
+from podline.cluster.tpu import Footprint, SliceType, alone_on
+from podline.cluster.tpu_discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, discover
+from podline.runner.errors import SetupError
 from podline.workers.blueprint import Blueprint
 from podline.workers.messages import HostId
 from podline.workers.pipeline import Seat
 
+# Enough to keep a stage off a node that offers no CPUs, and too little to keep anything else off a node.
+_TOKEN_CPU = 0.001
+_POLL_SECONDS = 0.5
+
 
 @contextlib.contextmanager
 def reserve(blueprint: Blueprint) -> Iterator[dict[HostId, Seat]]:
-    yield dict.fromkeys(blueprint.hosts, Seat({"scheduling_strategy": "SPREAD"}))
+    options, stages = blueprint.options, len(blueprint.stages)
+    with contextlib.ExitStack() as held:
+        placer = _Placer(held, options.placement_timeout)
+        slice_type = SliceType.parse(options.tpu) if options.tpu else _slice_type_of_cluster(placer.seconds)
+        if slice_type is None:
+            seats = placer.on_cpus(len(blueprint.hosts))
+        elif (footprint := footprint_of(blueprint, slice_type)).hosts == 1:
+            seats = placer.on_chips(footprint, stages, by_label=bool(options.tpu))
+        else:
+            seats = placer.on_slices(slice_type, stages)
+        yield dict(zip(blueprint.hosts, seats, strict=True))
+
+
+class _Placer:
+    """Whatever it reserves goes on `held` at once, so that a failure half-way releases it too."""
+
+    def __init__(self, held: contextlib.ExitStack, seconds: float) -> None:
+        self.seconds = seconds
+        self._held = held
+        self._deadline = time.monotonic() + seconds
+
+    def on_cpus(self, hosts: int) -> list[Seat]:
+        group = _request(self._held, [{"CPU": _TOKEN_CPU}] * hosts, strategy="SPREAD")
+        if not self._granted(group):
+            raise SetupError(f"No node of the Ray cluster had a free CPU within {self.seconds:g} s.")
+        return [_seat(group, index, {}) for index in range(hosts)]
+
+    def on_chips(self, footprint: Footprint, stages: int, by_label: bool) -> list[Seat]:
+        """Packed, so that neighbouring stages share a host and other hosts stay whole."""
+        slice_type = footprint.slice_type
+        chips = {"TPU": footprint.chips * int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", 1))}
+        selectors = [{SLICE_TYPE.label: slice_type.ray_name}] * stages if by_label else None
+        group = _request(self._held, [chips] * stages, strategy="PACK", bundle_label_selector=selectors)
+        if not self._granted(group):
+            raise self._shortage(f"{footprint.chips} chips for each of {stages} stages", slice_type)
+        environment = {} if footprint.is_whole_slice else alone_on(footprint.chips)
+        return [_seat(group, index, environment) for index in range(stages)]
+
+    def on_slices(self, slice_type: SliceType, stages: int) -> list[Seat]:
+        seats = []
+        for stage in range(stages):
+            if (taken := self._take_slice(slice_type)) is None:
+                raise self._shortage(
+                    f"a whole slice for each of {stages} stages, and got {stage}", slice_type
+                )
+            for worker in range(slice_type.hosts):
+                seats.append(_seat(taken.slice_placement_group, worker, taken.get_jax_env_vars(worker)))
+        return seats
+
+    def _take_slice(self, slice_type: SliceType) -> SlicePlacementGroup | None:
+        """Ray offers any slice whose worker 0 is free, even one that lacks other hosts.
+
+        So each offer stays claimed while the next is asked for, and the first to be whole wins: a slice
+        may lack a host because it has lost one, or because it is still starting.
+        """
+        offers: dict[SlicePlacementGroup, contextlib.ExitStack] = {}
+        with contextlib.ExitStack() as unused:
+            head = None
+            while time.monotonic() < self._deadline:
+                if head is None:
+                    claim = unused.enter_context(contextlib.ExitStack())
+                    head = _request(claim, [{slice_type.head_resource: 1}])
+                if _ready(head, _POLL_SECONDS):
+                    offers[_request_slice(claim, slice_type, head)], head = claim, None
+                for offer, its_claim in offers.items():
+                    if _ready(offer.slice_placement_group, _POLL_SECONDS):
+                        self._held.enter_context(its_claim.pop_all())
+                        return offer
+        return None
+
+    def _granted(self, group: PlacementGroup) -> bool:
+        return _ready(group, self._deadline - time.monotonic())
+
+    def _shortage(self, needs: str, slice_type: SliceType) -> SetupError:
+        return SetupError(
+            f"Too few free {slice_type} slices after {self.seconds:g} s: a replica needs {needs}. "
+            f"The cluster has {_describe_slices()}. Add slices, use fewer stages or replicas, or raise "
+            "--placement-timeout if slices are still starting."
+        )
+
+
+def _ready(group: PlacementGroup, seconds: float) -> bool:
+    return bool(ray.wait([group.ready()], timeout=max(seconds, 0))[0])
+
+
+def _request(held: contextlib.ExitStack, bundles: list[Any], **options: Any) -> PlacementGroup:
+    group = ray.util.placement_group(bundles, **options)
+    held.callback(ray.util.remove_placement_group, group)
+    return group
+
+
+def _request_slice(
+    held: contextlib.ExitStack, slice_type: SliceType, head: PlacementGroup
+) -> SlicePlacementGroup:
+    """Bundle i lies on worker i of the slice that `head` is on."""
+    node_id = ray.util.placement_group_table(head)["bundles_to_node_id"][0]
+    name = next(node["Labels"][SLICE_NAME.label] for node in ray.nodes() if node["NodeID"] == node_id)
+    group = SlicePlacementGroup(
+        slice_type.topology,
+        slice_type.generation.ray_name,
+        resources_per_bundle={"CPU": 0},
+        bundle_label_selector=[{SLICE_NAME.label: name}] * slice_type.hosts,
+    )
+    held.callback(group.shutdown)
+    return group
+
+
+def _seat(group: PlacementGroup, bundle: int, environment: dict[str, str]) -> Seat:
+    """An actor that holds chips is shown only those, by Ray's TPU_VISIBLE_CHIPS."""
+    options = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
+    if chips := group.bundle_specs[bundle].get("TPU"):
+        options["resources"] = {"TPU": chips}
+    return Seat(options, environment)
+
+
+def _tpu_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("TPU")]
+
+
+def _slice_type_of_cluster(seconds: float) -> SliceType | None:
+    found = {_slice_type_of(node, seconds) for node in _tpu_nodes()}
+    if len(found) > 1:
+        names = ", ".join(sorted(map(str, found)))
+        raise SetupError(f"The cluster has slices of several types: {names}. Choose one with --tpu.")
+    return found.pop() if found else None
+
+
+def _slice_type_of(node: dict[str, Any], seconds: float) -> SliceType:
+    """A node without Ray's label is asked, since its environment and metadata can be read only there."""
+    if name := node["Labels"].get(SLICE_TYPE.label):
+        return SliceType.parse(name)
+    there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    asking = ray.remote(num_cpus=0, scheduling_strategy=there)(discover).remote(node["Labels"])
+    try:
+        if host := ray.get(asking, timeout=seconds):
+            return host.slice_type
+        reason = "it has no chips"
+    except ray.exceptions.RayError as error:
+        reason = str(getattr(error, "cause", error))
+    raise SetupError(f"The node {node['NodeManagerAddress']} offers TPUs of no known type: {reason}")
+
+
+def _describe_slices() -> str:
+    workers = defaultdict(set)
+    for labels in (node["Labels"] for node in _tpu_nodes()):
+        kind, name = labels.get(SLICE_TYPE.label, "unknown type"), labels.get(SLICE_NAME.label, "a slice")
+        workers[name, kind].add(labels.get(WORKER_ID.label))
+
+    def describe(name: str, kind: str) -> str:
+        with contextlib.suppress(SetupError):
+            slice_type = SliceType.parse(kind)
+            missing = [str(id) for id in range(slice_type.hosts) if str(id) not in workers[name, kind]]
+            kind = f"{slice_type}, without worker {', '.join(missing)}" if missing else str(slice_type)
+        return f"{name} ({kind})"
+
+    return ", ".join(describe(*key) for key in sorted(workers)) or "no TPUs"

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from podline.cluster.config import Scale, ServeConfig
-from podline.workers.blueprint import Blueprint, Role, draw_blueprint, pair_up
+from podline.cluster.tpu import Footprint, SliceType
+from podline.runner.config import tensor_parallel_sizes
+from podline.runner.errors import SetupError
+from podline.runner.models.config import ModelConfig
+from podline.workers.blueprint import Blueprint, Role, draw_blueprint, pair_up, read_model
 from podline.workers.hub import ModelSource
+from podline.workers.options import EngineOptions
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,7 @@ class Topology:
     @classmethod
     def of(cls, config: ServeConfig) -> Self:
         source, pools = ModelSource.find(config.model, config.revision), config.pools()
-        blueprints = {role: draw_blueprint(options, source, role) for role, (options, _) in pools.items()}
+        blueprints = {role: _draw(options, source, role) for role, (options, _) in pools.items()}
         if Role.PREFILL in blueprints:
             blueprints = {blueprint.role: blueprint for blueprint in pair_up(*blueprints.values())}
         return cls(blueprints, {role: scale for role, (_, scale) in pools.items()})
@@ -31,9 +36,62 @@ class Topology:
     def most_replicas(self) -> int:
         return sum(scale.most for scale in self.scales.values())
 
+    def require_room_on(self, slice_type: SliceType | None) -> None:
+        """For a Ray of one host, which has chips of this type or none. No other host will ever join."""
+        advice = "Join a cluster with --address, or try the layout with `podline plan`."
+        for wanted in filter(None, (blueprint.options.tpu for blueprint in self.blueprints.values())):
+            if SliceType.parse(wanted) != slice_type:
+                found = f"is part of a {slice_type}" if slice_type else "has no TPU chips"
+                raise SetupError(f"--tpu asks for a {wanted}, and this machine {found}. {advice}")
+        if slice_type:
+            chips = sum(
+                footprint_of(blueprint, slice_type).chips * len(blueprint.stages) * self.scales[role].least
+                for role, blueprint in self.blueprints.items()
+            )
+            if chips > (here := slice_type.chips_per_host):
+                raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
+
     @property
     def fingerprint(self) -> str:
         """An ingress uses only replicas that can run every request that it admits."""
         blueprint, limits = self.generating, self.generating.limits
         facts = blueprint.model_id, limits.max_model_len, limits.max_logprobs, blueprint.last.logprobs_mode
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _draw(options: EngineOptions, source: ModelSource, role: Role) -> Blueprint:
+    try:
+        return draw_blueprint(_fit_to_slice(options, source), source, role)
+    except SetupError as error:
+        raise error if role == Role.BOTH else SetupError(f"In the {role} pool: {error}") from None
+
+
+def _fit_to_slice(options: EngineOptions, source: ModelSource) -> EngineOptions:
+    """By default a stage takes its whole slice, with a process on each host."""
+    if options.tpu is None:
+        return options
+    slice_type, dp = SliceType.parse(options.tpu), options.data_parallel_size
+    if (tp := options.tensor_parallel_size) is None:
+        if slice_type.devices % dp:
+            raise SetupError(
+                f"--data-parallel-size {dp} can't divide a {slice_type}'s {slice_type.devices} devices."
+            )
+        tp, model = slice_type.devices // dp, read_model(options, source)
+        if tp != (widest := widest_split(model, tp)):
+            raise SetupError(
+                f"This model's {model.heads} heads and {model.kv_heads} KV heads can't be divided among {tp} "
+                f"devices. To fill a {slice_type}, use -tp {widest} -dp {slice_type.devices // widest}."
+            )
+    hosts = Footprint.of(slice_type, tp * dp, options.hosts_per_stage).hosts
+    return options.model_copy(
+        update={"tpu": str(slice_type), "tensor_parallel_size": tp, "hosts_per_stage": hosts}
+    )
+
+
+def widest_split(model: ModelConfig, devices: int) -> int:
+    """The largest tensor-parallel size that suits both the model and the devices."""
+    return max(size for size in tensor_parallel_sizes(model) if devices % size == 0)
+
+
+def footprint_of(blueprint: Blueprint, slice_type: SliceType) -> Footprint:
+    return Footprint.of(slice_type, blueprint.last.tp * blueprint.last.dp, blueprint.hosts_per_stage)

@@ -154,3 +154,17 @@ class Footprint:
 
     def slices_for(self, stages: int) -> int:
         return math.ceil(stages * self.chips / self.slice_type.chips)
+
+
+def alone_on(chips: int) -> dict[str, str]:
+    """Has libtpu treat some of a host's chips as a slice of their own. It knows two names for each bound."""
+    bounds = ",".join(map(str, CHIP_BOUNDS[chips]))
+    return {
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
+        "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_WORKER_ID": "0",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }

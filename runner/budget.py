@@ -1,8 +1,13 @@
 """Divides a device's memory among weights, the programs' scratch space and KV pages."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cache
 
+import jax
+from jax.sharding import Mesh
+
+from podline.kernels.backend import Backend
+from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.stage import Stage
 
@@ -19,29 +24,52 @@ class Budget:
     resident: int
     scratch: int
     page: int
-    least_pages: int  # for one sequence of the greatest length, and the null page
-
-    @classmethod
-    def measure(cls, stage: Stage, usable: int, trial_pages: int | None = None) -> Self:
-        """Compiles an abstract stage's largest programs, unless its weights alone are too large."""
-        least, scratch = stage.config.limits.pages_per_slot + 1, 0
-        if stage.resident_bytes + least * stage.layout.bytes <= usable:
-            room = (usable - stage.resident_bytes) // stage.layout.bytes
-            stage.allocate(min(trial_pages or least, room))
-            stage.rehearse(stage.buckets.all()[0])
-            scratch = stage.programs.scratch_bytes()
-        return cls(usable, stage.resident_bytes, scratch, stage.layout.bytes, least)
 
     @property
     def pages(self) -> int:
         return (self.usable - self.resident - self.scratch) // self.page
 
+    def needed(self, pages: int) -> int:
+        return self.resident + self.scratch + pages * self.page
+
     def require(self, pages: int) -> None:
-        needed = self.resident + self.scratch + pages * self.page
-        if needed > self.usable:
+        if (needed := self.needed(pages)) > self.usable:
             raise SetupError(
                 f"Too little memory: each device needs {format_bytes(needed)} "
                 f"({format_bytes(self.resident)} of weights, {format_bytes(self.scratch)} of scratch space "
                 f"and {format_bytes(pages * self.page)} of KV pages), and has {format_bytes(self.usable)}. "
                 "Use more stages (--pipeline-parallel-size), a lower --max-model-len or a smaller KV pool."
             )
+
+
+def measure_scratch(stage: Stage, pages: int) -> int:
+    """Compiles the largest programs of a stage like this one, with a pool of this size.
+
+    A layer reuses the scratch space of the one before it, so on a TPU, where every layer adds to a long
+    compile, two stand for all. On the CPU, warm-up finds this very program in the compile cache.
+    """
+    on_cpu = stage.mesh.devices.flat[0].platform == "cpu"
+    return _scratch(stage.config if on_cpu else _shallow(stage.config), stage.mesh, stage.backend, pages)
+
+
+def _shallow(config: StageConfig) -> StageConfig:
+    first = 0 if config.is_first else 1
+    layers = range(first, first + min(len(config.layers), 2))
+    model = replace(config.model, layers=layers.stop + (not config.is_last))
+    return replace(config, model=model, layers=layers, cuts=None)
+
+
+@cache
+def _scratch(config: StageConfig, mesh: Mesh, backend: Backend, pages: int) -> int:
+    stage = Stage(config, mesh, backend, None)
+    stage.allocate(pages)
+    try:
+        stage.rehearse(stage.buckets.all()[0])
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise SetupError(
+            "The largest step is too large for a device. Lower --max-num-batched-tokens or --max-num-seqs. "
+            f"The compiler says: {str(error).splitlines()[0]}"
+        ) from None
+    return stage.programs.scratch_bytes()

@@ -1,6 +1,5 @@
 """The Ray actor around a stage's host. Ray starts, places and ends it; steps go over a link."""
 
-import os
 import socket
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ import ray
 from podline.workers.blueprint import Blueprint
 from podline.workers.link import Endpoint, Link
 from podline.workers.messages import HostId, HostReport, Outlets
-from podline.workers.tpu_host import has_tpu_chips
+from podline.workers.tpu_host import prepare_for_jax
 
 if TYPE_CHECKING:
     from podline.workers.stage_worker import StageWorker
@@ -34,9 +33,7 @@ class StageActor:
         coordinator: str,
         neighbours: int,
     ) -> HostReport:
-        os.environ.update(environment)
-        if not has_tpu_chips():
-            os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+        prepare_for_jax(environment)
         from podline.workers.stage_worker import StageWorker  # JAX reads the environment on import.
 
         link = Link.connect(driver)

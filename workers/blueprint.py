@@ -56,8 +56,12 @@ class Blueprint:
         return 0 if self.role == Role.BOTH else self.limits.pages_per_slot
 
 
+def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
+    return parse_model_config(source.read_config() | (options.hf_overrides or {}))
+
+
 def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> Blueprint:
-    model = parse_model_config(source.read_config() | (options.hf_overrides or {}))
+    model = read_model(options, source)
     tp, dp = options.tensor_parallel_size or 1, options.data_parallel_size
     hosts = options.hosts_per_stage or 1
     if tp not in (sizes := tensor_parallel_sizes(model)):

@@ -13,8 +13,6 @@ from typing import Any
 import jax
 
 from podline.runner.buckets import Bucket
-from podline.runner.budget import Budget
-from podline.runner.errors import SetupError
 from podline.runner.models.audit import tensors_of
 from podline.runner.outlet import PendingResult
 from podline.runner.plan import Masks, StepPlan
@@ -26,11 +24,10 @@ from podline.workers.devices import CompileCounter, choose_backend, free_bytes, 
 from podline.workers.kv_mover import KVMover
 from podline.workers.link import Link, LinkLost
 from podline.workers.messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
+from podline.workers.pool import PoolSize
 from podline.workers.transport import Ring
 
 PULSE_SECONDS = 0.25
-# A CPU's memory is not ours alone, so there a replica's pool stays at this unless a flag says otherwise.
-CPU_POOL_BYTES = 1 << 30
 
 
 class StageWorker:
@@ -53,9 +50,10 @@ class StageWorker:
         devices = start_jax(self._blueprint, self._host.worker, coordinator)
         mesh = make_mesh(devices, config.dp, config.tp)
         backend, kernels = choose_backend(self._blueprint, devices[0].platform)
-        pages = self._size_pool(
-            Stage(config, mesh, backend, None), free_bytes(mesh.local_devices, neighbours)
-        )
+        self._driver.send(Progress("measuring memory"))
+        free = free_bytes(mesh.local_devices, neighbours)
+        pool = PoolSize.measure(self._blueprint, Stage(config, mesh, backend, None), free)
+        pool.budget.require(pool.least)
 
         tensors = tensors_of(config.model, config.layers)
         if missing := source.missing_files(tensors):
@@ -68,28 +66,9 @@ class StageWorker:
         if config.cuts:
             self._mover = KVMover(self._stage, self._host, self._ip, self._driver.send)
         holders = self._mover.holders if self._mover else ()
-        return HostReport(self._ip, os.getpid(), names, backend, kernels, pages, self._ring.outlets, holders)
-
-    def _size_pool(self, abstract: Stage, free: int) -> int:
-        options, limits, page = self._blueprint.options, self._config.limits, abstract.layout.bytes
-        least = limits.pages_per_slot + 1
-        chosen = options.num_gpu_blocks_override
-        if chosen is None and options.kv_cache_memory_bytes:
-            chosen = options.kv_cache_memory_bytes // page
-            if chosen < least:
-                raise SetupError(
-                    f"--kv-cache-memory-bytes is too little for one sequence of {limits.max_model_len} "
-                    f"tokens, which needs {least * page}. Raise it, or lower --max-model-len."
-                )
-        most = chosen
-        if most is None and abstract.mesh.local_devices[0].platform == "cpu":
-            everywhere = page // len(self._config.layers) * self._config.model.layers * abstract.mesh.size
-            most = max(least, min(CPU_POOL_BYTES // everywhere, 2 * limits.slots * least))
-        self._driver.send(Progress("measuring memory"))
-        usable = int(free * options.gpu_memory_utilization) - self._blueprint.transfer_window * page
-        budget = Budget.measure(abstract, usable, most)
-        budget.require(chosen or least)
-        return min(budget.pages, most or budget.pages)
+        return HostReport(
+            self._ip, os.getpid(), names, backend, kernels, pool.pages, self._ring.outlets, holders
+        )
 
     def warm_up(self, pages: int, upstream: Outlets) -> None:
         self._ring.connect(upstream)

@@ -1,5 +1,6 @@
 """Compiling for a TPU with libtpu alone. Nothing compiled here can run."""
 
+import json
 import math
 from functools import cache
 
@@ -7,6 +8,9 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from podline.cluster.config import parse_config
+from podline.cluster.topology import Topology
 
 TOPOLOGIES = {"v5e": "v5e:2x4", "v6e": "v6e:2x4", "7x": "tpu7x:2x2x1"}  # eight devices each
 
@@ -31,3 +35,31 @@ def compile_for(mesh, function, *arguments, **jit_options):
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.jit(function, **jit_options).lower(*jax.tree.map(place, arguments)).compile()
+
+
+def _llama(layers, hidden_size, mlp_size, heads):
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": hidden_size,
+        "intermediate_size": mlp_size,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rope_theta": 500000.0,
+    }
+
+
+LLAMA_8B, LLAMA_70B = _llama(32, 4096, 14336, 32), _llama(80, 8192, 28672, 64)
+LLAMA_70B_PARAMETERS = 70_553_706_496
+
+
+def save_config(folder, config, **overrides):
+    """A model folder with no weights and no tokenizer."""
+    (folder / "config.json").write_text(json.dumps(config | overrides))
+    return str(folder)
+
+
+def topology_of(model, **settings):
+    return Topology.of(parse_config({"model": model, **settings}))

@@ -1,0 +1,188 @@
+"""Works out what a layout holds and how fast it could be, by compiling its stages for absent TPUs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from podline.cluster.config import ServeConfig
+from podline.cluster.plan_roofline import Roofline
+from podline.cluster.topology import footprint_of, widest_split
+from podline.cluster.tpu import Footprint, SliceType
+from podline.cluster.tpu_compiler import absent_devices
+from podline.runner.config import StageConfig
+from podline.runner.errors import SetupError
+from podline.runner.models.dense import load_model
+from podline.runner.sharding import make_mesh
+from podline.runner.stage import Stage
+from podline.runner.weights import Weights
+from podline.workers.blueprint import Blueprint, draw_blueprint, read_model
+from podline.workers.devices import choose_backend
+from podline.workers.hub import ModelSource
+from podline.workers.pool import PoolSize
+
+
+@dataclass(frozen=True)
+class Layout:
+    tpu: str
+    pp: int
+    tp: int
+    dp: int
+    hosts_per_stage: int
+    slices: int  # for one replica
+
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> Self:
+        footprint, config, stages = _footprint(blueprint), blueprint.last, len(blueprint.stages)
+        tpu = str(footprint.slice_type)
+        return cls(tpu, stages, config.tp, config.dp, footprint.hosts, footprint.slices_for(stages))
+
+    @property
+    def flags(self) -> str:
+        return f"--tpu {self.tpu} -pp {self.pp} -tp {self.tp} -dp {self.dp}"
+
+
+@dataclass(frozen=True)
+class ChipMemory:
+    """Bytes on one chip."""
+
+    usable: int
+    weights: int
+    state: int  # what the sampler keeps for each slot
+    scratch: int
+    kv: int  # in a stage that doesn't fit, the least that it would start with
+    shortfall: int
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    layers: tuple[int, int]
+    weight_bytes: int  # over all chips, with whatever is replicated counted once
+    per_chip: ChipMemory
+    kv_tokens: int
+    full_length_requests: int
+    estimate: Roofline | None
+
+
+@dataclass(frozen=True)
+class ReplicaPlan:
+    layout: Layout
+    kernels: str
+    max_model_len: int
+    stages: list[StagePlan]
+
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> Self:
+        stages, footprint = _abstract_stages(blueprint), _footprint(blueprint)
+        free = footprint.slice_type.generation.hbm_bytes
+        pools = [PoolSize.assuming(blueprint, stage, free, scratch=0) for stage in stages]
+        if not any(pool.shortfall for pool in pools):
+            pools = [PoolSize.measure(blueprint, stage, free) for stage in stages]
+        # A page has the same id in every stage, so all stages have as many as the one with the fewest.
+        pages = None if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
+        plans = [
+            _plan_stage(stage, pool, pages, footprint) for stage, pool in zip(stages, pools, strict=True)
+        ]
+        _, kernels = choose_backend(blueprint, "tpu")
+        return cls(Layout.of(blueprint), kernels, blueprint.limits.max_model_len, plans)
+
+    @property
+    def shortfall(self) -> int:
+        return max(stage.per_chip.shortfall for stage in self.stages)
+
+
+def choose_layout(config: ServeConfig) -> ServeConfig:
+    """Unless flags say how to fill a slice, weights are split as far as they go, and ranks do the rest."""
+    if not all(options.tpu for options, _ in config.pools().values()):
+        raise SetupError("A plan is for a type of slice. Give one, such as --tpu v6e-16.")
+    if config.prefill or config.tensor_parallel_size or "data_parallel_size" in config.model_fields_set:
+        return config
+    devices = SliceType.parse(str(config.tpu)).devices
+    tp = widest_split(read_model(config, ModelSource.find(config.model, config.revision)), devices)
+    return config.model_copy(update={"tensor_parallel_size": tp, "data_parallel_size": devices // tp})
+
+
+def smallest_layouts(blueprint: Blueprint) -> list[Layout]:
+    """Those with the fewest chips that fit, and the shortest pipeline of the slices that were asked for."""
+    asked = _footprint(blueprint).slice_type
+    layouts = []
+    for slice_type in asked.generation.slices:
+        tp = widest_split(blueprint.last.model, slice_type.devices)
+        if tp < slice_type.devices and slice_type != asked:
+            continue  # Ranks hold a copy of the weights each, so they make nothing fit.
+        if fitting := next(filter(_has_room, _pipelines(blueprint, slice_type, tp)), None):
+            layouts.append(Layout.of(fitting))
+    layouts.sort(key=lambda layout: (layout.slices * SliceType.parse(layout.tpu).chips, layout.pp))
+    return [layout for place, layout in enumerate(layouts) if place < 3 or layout.tpu == str(asked)]
+
+
+def _pipelines(blueprint: Blueprint, slice_type: SliceType, tp: int) -> Iterator[Blueprint]:
+    """From the shortest that could hold the weights."""
+    model, itemsize = blueprint.last.model, jnp.dtype(blueprint.last.dtype).itemsize
+    weights = model.layers * model.layer_parameters * itemsize
+    room = tp * slice_type.generation.hbm_bytes * blueprint.options.gpu_memory_utilization
+    layout = {
+        "tpu": str(slice_type),
+        "tensor_parallel_size": tp,
+        "data_parallel_size": slice_type.devices // tp,
+        "hosts_per_stage": slice_type.hosts,
+    }
+    for stages in range(math.ceil(weights / room), model.layers + 1):
+        options = blueprint.options.model_copy(update=layout | {"pipeline_parallel_size": stages})
+        yield draw_blueprint(options, blueprint.source, blueprint.role)
+
+
+def _has_room(blueprint: Blueprint) -> bool:
+    free = _footprint(blueprint).slice_type.generation.hbm_bytes
+    return not any(
+        PoolSize.assuming(blueprint, stage, free, scratch_allowance(stage.config)).shortfall
+        for stage in _abstract_stages(blueprint)
+    )
+
+
+def scratch_allowance(config: StageConfig) -> int:
+    """More than a stage's programs are seen to need. A search can't afford to compile each candidate."""
+    model, limits = config.model, config.limits
+    activations = limits.step_tokens * (model.hidden_size + model.mlp_size // config.tp)
+    logits = limits.slots * config.window * model.vocab_size if config.is_last else 0
+    return 4 * (4 * activations + 20 * logits) + (64 << 20)
+
+
+def _footprint(blueprint: Blueprint) -> Footprint:
+    return footprint_of(blueprint, SliceType.parse(str(blueprint.options.tpu)))
+
+
+def _abstract_stages(blueprint: Blueprint) -> list[Stage]:
+    dp, tp = blueprint.last.dp, blueprint.last.tp
+    devices = absent_devices(_footprint(blueprint))[: dp * tp]
+    mesh, (backend, _) = make_mesh(devices, dp, tp), choose_backend(blueprint, "tpu")
+    return [Stage(config, mesh, backend, None) for config in blueprint.stages]
+
+
+def _plan_stage(stage: Stage, pool: PoolSize, pages: int | None, footprint: Footprint) -> StagePlan:
+    config, budget, limits = stage.config, pool.budget, stage.config.limits
+    distinct, on_device = _weight_bytes(stage)
+    kv = (pages or pool.least) * budget.page
+    memory = budget.usable, on_device, budget.resident - on_device, budget.scratch, kv, pool.shortfall
+    usable_pages = pages - 1 if pages else 0  # Page 0 takes what padding writes.
+    rank_tokens = usable_pages * limits.page_size
+    return StagePlan(
+        layers=(config.layers.start, config.layers.stop),
+        weight_bytes=distinct,
+        per_chip=ChipMemory(*(count * stage.mesh.size // footprint.chips for count in memory)),
+        kv_tokens=config.dp * rank_tokens,
+        full_length_requests=config.dp * (usable_pages // limits.pages_per_slot),
+        estimate=Roofline.of(config, footprint.slice_type.generation, rank_tokens) if pages else None,
+    )
+
+
+def _weight_bytes(stage: Stage) -> tuple[int, int]:
+    """Of the tensors that the stage loads, and of the shards that one device gets."""
+    config = stage.config
+    weights = Weights(stage.mesh, config.dtype, stage.backend)
+    arrays = {id(array): array for array in jax.tree.leaves(load_model(weights, config.model, config.layers))}
+    shards = (math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays.values())
+    return sum(map(math.prod, weights.requested.values())) * jnp.dtype(config.dtype).itemsize, sum(shards)

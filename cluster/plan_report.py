@@ -1,0 +1,108 @@
+"""`podline plan`: prints a plan for people or for scripts, and writes the files that deploy it."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from podline.cluster.config import ServeConfig
+from podline.cluster.plan import Layout, ReplicaPlan, StagePlan, choose_layout, smallest_layouts
+from podline.cluster.topology import Topology
+from podline.runner.budget import format_bytes
+from podline.runner.errors import SetupError
+from podline.workers.blueprint import Role
+
+
+def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
+    """Raises a SetupError, after printing the plan, if a pool doesn't fit."""
+    config = choose_layout(config)
+    topology = Topology.of(config)
+    if sys.stderr.isatty():
+        print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
+    plans = {role: ReplicaPlan.of(blueprint) for role, blueprint in topology.blueprints.items()}
+    remedies = {role: smallest_layouts(topology.blueprints[role]) for role in plans if plans[role].shortfall}
+    written = []
+    if folder and not remedies:
+        from podline.cluster.emit import write_deployment
+
+        written = write_deployment(folder, config, topology)
+
+    if as_json:
+        pools = [_as_json(role, plan, remedies.get(role, [])) for role, plan in plans.items()]
+        report = {
+            "model": config.model,
+            "fits": not remedies,
+            "pools": pools,
+            "files": list(map(str, written)),
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        for role, plan in plans.items():
+            print("\n".join(_describe(_subject(config, role), plan)), end="\n\n")
+        if not remedies:
+            print("Speeds are roofline estimates: upper bounds from the chips' peaks, and not measurements.")
+        for path in written:
+            print(f"Wrote {path}")
+    if remedies:
+        refusals = (_refusal(_subject(config, role), plans[role], found) for role, found in remedies.items())
+        raise SetupError("\n".join(refusals))
+    return 0
+
+
+def _subject(config: ServeConfig, role: Role) -> str:
+    return config.model if role == Role.BOTH else f"The {role} pool of {config.model}"
+
+
+def _as_json(role: Role, plan: ReplicaPlan, remedies: list[Layout]) -> dict[str, Any]:
+    return {
+        "role": role,
+        "weight_bytes": sum(stage.weight_bytes for stage in plan.stages),
+        "kv_tokens": plan.stages[0].kv_tokens,
+        "shortfall_bytes_per_chip": plan.shortfall,
+        **asdict(plan),
+        "layouts_that_fit": list(map(asdict, remedies)),
+    }
+
+
+def _describe(subject: str, plan: ReplicaPlan) -> Iterator[str]:
+    layout = plan.layout
+    yield f"{subject} {'does not fit' if plan.shortfall else 'fits'} {layout.slices} x {layout.tpu}"
+    yield f"  {layout.flags} --hosts-per-stage {layout.hosts_per_stage}, with {plan.kernels}"
+    for number, stage in enumerate(plan.stages):
+        first, end = stage.layers
+        yield f"\nStage {number}: layers {first} to {end - 1}, {format_bytes(stage.weight_bytes)} of weights"
+        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, plan.max_model_len))
+
+
+def _rows(stage: StagePlan, max_model_len: int) -> Iterator[tuple[str, str]]:
+    chip = stage.per_chip
+    yield "usable per chip", format_bytes(chip.usable)
+    yield "  weights", format_bytes(chip.weights)
+    if chip.state:
+        yield "  sampler state", format_bytes(chip.state)
+    yield "  scratch", format_bytes(chip.scratch) if chip.scratch else "not measured"
+    yield "  KV", format_bytes(chip.kv) + ("" if stage.estimate else " at the least")
+    if chip.shortfall:
+        yield "  short by", format_bytes(chip.shortfall)
+    if bound := stage.estimate:
+        requests = f"{stage.full_length_requests:,} requests of {max_model_len:,}"
+        yield "KV capacity", f"{stage.kv_tokens:,} tokens, or {requests}"
+        prompts = f"for prompts of {bound.context_tokens:,}"
+        yield "prefill estimate", f"at most {bound.prefill_tokens_per_second:,.0f} tokens/s {prompts}"
+        batch = (
+            f"for {bound.decode_requests:,} such requests, {bound.decode_step_seconds * 1e3:.1f} ms a step"
+        )
+        yield "decode estimate", f"at most {bound.decode_tokens_per_second:,.0f} tokens/s {batch}"
+
+
+def _refusal(subject: str, plan: ReplicaPlan, remedies: list[Layout]) -> str:
+    chip = max((stage.per_chip for stage in plan.stages), key=lambda chip: chip.shortfall)
+    amount = format_bytes(chip.shortfall) if chip.scratch else f"at least {format_bytes(chip.shortfall)}"
+    lines = [f"{subject} is too large for {plan.layout.slices} x {plan.layout.tpu} by {amount} on each chip."]
+    if chip.shortfall < chip.kv:
+        lines.append("The weights fit, so a lower --max-model-len or a smaller KV pool may be enough.")
+    lines.append("The smallest layouts that fit:" if remedies else "No layout of this generation fits.")
+    lines += (f"  {layout.flags}  ({layout.slices} x {layout.tpu})" for layout in remedies)
+    return "\n".join(lines)

@@ -1,0 +1,108 @@
+"""Times the kernels on one device, against the least time that its peaks allow."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podline.cluster.selftest_checks import activations
+from podline.cluster.tpu import Generation
+from podline.kernels.attention import attend
+from podline.kernels.backend import Backend
+from podline.kernels.matmul import matmul, packed_shape
+from podline.kernels.rows import Rows
+
+_ROUNDS, _CALLS = 3, 4
+_HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128  # Llama-3.1-8B's
+
+
+class Peaks(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+    source: str
+
+    @classmethod
+    def of(cls, generation: Generation) -> Self:
+        return cls(
+            generation.bytes_per_second, generation.flops_per_second, f"the peaks of {generation.name}"
+        )
+
+    @classmethod
+    def measure(cls) -> Self:
+        """A CPU states no peaks. What XLA reaches stands in, so a kernel may do better."""
+        stream, square = jnp.ones((8192, 8192)), jnp.ones((1024, 1024))
+        read, multiply = jax.jit(partial(jnp.sum, axis=1)), jax.jit(jnp.matmul)
+        bandwidth = stream.nbytes / _seconds(partial(read, stream))
+        flops = 2 * len(square) ** 3 / _seconds(partial(multiply, square, square))
+        return cls(bandwidth, flops, "as XLA reaches here")
+
+    def __str__(self) -> str:
+        rates = f"{self.bytes_per_second / 1e9:,.0f} GB/s and {self.flops_per_second / 1e9:,.0f} GFLOP/s"
+        return f"{rates}, {self.source}"
+
+
+class Timing(NamedTuple):
+    name: str
+    seconds: float
+    bytes: int
+    flops: int
+
+    def describe(self, peaks: Peaks) -> str:
+        reading, computing = self.bytes / peaks.bytes_per_second, self.flops / peaks.flops_per_second
+        share, limit = max(reading, computing) / self.seconds, "memory" if reading > computing else "compute"
+        return f"{self.name:<42}{self.seconds * 1e3:8.2f} ms {share:5.0%} of the {limit} bound"
+
+
+def timings(backend: Backend) -> Iterator[Timing]:
+    """On a TPU the work is larger, or launching it would take longer than doing it."""
+    on_tpu = backend == Backend.PALLAS
+    outputs, prompt, context, page_size = (57344, 2048, 8192, 128) if on_tpu else (8192, 128, 1024, 16)
+    yield _time_matmul(backend, 1, outputs)
+    yield _time_matmul(backend, prompt, outputs)
+    yield _time_attention(backend, 16, 1, context, page_size)
+    yield _time_attention(backend, 1, prompt, context, page_size)
+
+
+def _time_matmul(backend: Backend, tokens: int, outputs: int) -> Timing:
+    inputs = _HEADS * _HEAD_DIM
+    weight = jnp.ones(packed_shape(outputs, inputs, backend), jnp.bfloat16)
+    x = activations((tokens, inputs), "bfloat16", np.random.default_rng(0))
+    multiply = jax.jit(partial(matmul, outputs=outputs, backend=backend))
+    seconds = _seconds(partial(multiply, x, weight, jnp.array([tokens], jnp.int32)))
+    return Timing(
+        f"matmul, {tokens} x {inputs} x {outputs}", seconds, weight.nbytes, 2 * tokens * weight.size
+    )
+
+
+def _time_attention(backend: Backend, requests: int, new: int, context: int, page_size: int) -> Timing:
+    random = np.random.default_rng(0)
+    tables = random.permutation(requests * context // page_size).reshape(requests, -1)
+    fields = [requests], np.arange(requests + 1) * new, [context] * requests, range(requests), tables
+    rows = Rows(*(jnp.asarray(np.array(field, np.int32)) for field in fields))
+    shapes = ((requests * new, heads, _HEAD_DIM) for heads in (_HEADS, _KV_HEADS, _KV_HEADS))
+    inputs = [activations(shape, "bfloat16", random) for shape in shapes]
+    pages = jnp.ones((tables.size, _KV_HEADS, page_size, 2 * _HEAD_DIM), jnp.bfloat16)
+    kernel = jax.jit(partial(attend, scale=_HEAD_DIM**-0.5, backend=backend), donate_argnums=3)
+
+    def step() -> jax.Array:
+        nonlocal pages
+        result, pages = kernel(*inputs, pages, rows)
+        return result
+
+    flops = 4 * requests * new * (context - new // 2) * _HEADS * _HEAD_DIM
+    return Timing(f"attention, {requests} x {new} tokens over {context}", _seconds(step), pages.nbytes, flops)
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    """The best round's time for a call. Calls in a round are launched back to back, as steps are."""
+    jax.block_until_ready(call())
+    rounds = []
+    for _ in range(_ROUNDS):
+        started = time.perf_counter()
+        jax.block_until_ready([call() for _ in range(_CALLS)])
+        rounds.append(time.perf_counter() - started)
+    return min(rounds) / _CALLS

@@ -1,0 +1,85 @@
+"""Finds out which slice a host belongs to: from Ray's labels, the environment, or the metadata service."""
+
+import http.client
+import os
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from podline.cluster.tpu import SliceType
+from podline.runner.errors import SetupError
+from podline.workers.tpu_host import PCI_DEVICES, count_tpu_chips
+
+
+class Fact(NamedTuple):
+    label: str
+    variable: str
+    attribute: str
+
+
+SLICE_TYPE = Fact("ray.io/tpu-pod-type", "TPU_ACCELERATOR_TYPE", "accelerator-type")
+SLICE_NAME = Fact("ray.io/tpu-slice-name", "TPU_NAME", "instance-id")
+WORKER_ID = Fact("ray.io/tpu-worker-id", "TPU_WORKER_ID", "agent-worker-number")
+
+
+@dataclass(frozen=True)
+class TpuHost:
+    slice_type: SliceType
+    slice_name: str
+    worker: int
+
+    def __str__(self) -> str:
+        return f"worker {self.worker} of the {self.slice_type} named {self.slice_name}"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """With all four of these Ray asks no metadata service, which it would do with no timeout."""
+        return {
+            SLICE_TYPE.variable: self.slice_type.cloud_name,
+            SLICE_NAME.variable: self.slice_name,
+            WORKER_ID.variable: str(self.worker),
+            "TPU_TOPOLOGY": self.slice_type.topology,
+        }
+
+
+@dataclass(frozen=True)
+class Metadata:
+    url: str = "http://metadata.google.internal/computeMetadata/v1/instance/attributes"
+    timeout: float = 5
+
+    def read(self, fact: Fact) -> str:
+        url = f"{self.url}/{fact.attribute}"
+        request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(request, timeout=self.timeout) as response:
+                if answer := response.read().decode().strip():
+                    return answer
+            reason = "the answer is empty"
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            reason = str(error)
+        raise SetupError(f"This host has TPU chips, but {url} can't be read: {reason}. Set {fact.variable}.")
+
+
+def discover(
+    labels: Mapping[str, str] | None = None, pci: Path = PCI_DEVICES, metadata: Metadata | None = None
+) -> TpuHost | None:
+    """This host's place in its slice, or None if it has no chips. `labels` are those of its Ray node."""
+    labels = labels or {}
+    has_chips = count_tpu_chips(pci) > 0
+    if not has_chips and SLICE_TYPE.label not in labels:
+        return None
+
+    def look_up(fact: Fact) -> str:
+        if known := labels.get(fact.label) or os.environ.get(fact.variable):
+            return known
+        if not has_chips:
+            raise SetupError(f"A TPU node has neither the label {fact.label} nor {fact.variable}.")
+        return (metadata or Metadata()).read(fact)
+
+    slice_type, name, worker = SliceType.parse(look_up(SLICE_TYPE)), look_up(SLICE_NAME), look_up(WORKER_ID)
+    if not worker.isdecimal() or int(worker) >= slice_type.hosts:
+        raise SetupError(f"A {slice_type} has workers 0 to {slice_type.hosts - 1}, and none is {worker!r}.")
+    return TpuHost(slice_type, name, int(worker))

@@ -1,0 +1,60 @@
+"""How many KV pages a stage gets. Serving and `podline plan` both ask here."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from podline.runner.budget import Budget, measure_scratch
+from podline.runner.errors import SetupError
+from podline.runner.stage import Stage
+from podline.workers.blueprint import Blueprint
+
+# A CPU's memory is not ours alone, so there a replica's pool stays at this unless a flag says otherwise.
+CPU_POOL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    budget: Budget
+    least: int  # pages without which the stage doesn't start
+    most: int | None
+
+    @classmethod
+    def measure(cls, blueprint: Blueprint, abstract: Stage, free: int) -> Self:
+        """`free` is the bytes on each device before anything is loaded. What can't fit isn't compiled."""
+        bare = cls.assuming(blueprint, abstract, free, scratch=0)
+        if bare.shortfall:
+            return bare
+        trial_pages = bare.pages if bare.most else bare.least
+        return cls.assuming(blueprint, abstract, free, measure_scratch(abstract, trial_pages))
+
+    @classmethod
+    def assuming(cls, blueprint: Blueprint, abstract: Stage, free: int, scratch: int) -> Self:
+        config, page = abstract.config, abstract.layout.bytes
+        sequence = config.limits.pages_per_slot + 1  # with the null page
+        most = chosen = _chosen_by_flags(blueprint, page)
+        if most is None and abstract.mesh.devices.flat[0].platform == "cpu":
+            everywhere = page // len(config.layers) * config.model.layers * abstract.mesh.size
+            most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
+        usable = int(free * blueprint.options.gpu_memory_utilization) - blueprint.transfer_window * page
+        return cls(Budget(usable, abstract.resident_bytes, scratch, page), chosen or sequence, most)
+
+    @property
+    def shortfall(self) -> int:
+        """The bytes that each device lacks, or 0."""
+        return max(self.budget.needed(self.least) - self.budget.usable, 0)
+
+    @property
+    def pages(self) -> int:
+        return min(self.budget.pages, self.most or self.budget.pages)
+
+
+def _chosen_by_flags(blueprint: Blueprint, page: int) -> int | None:
+    options, limits = blueprint.options, blueprint.limits
+    if options.num_gpu_blocks_override or not options.kv_cache_memory_bytes:
+        return options.num_gpu_blocks_override
+    if options.kv_cache_memory_bytes < (least := (limits.pages_per_slot + 1) * page):
+        raise SetupError(
+            f"--kv-cache-memory-bytes is too little for one sequence of {limits.max_model_len} "
+            f"tokens, which needs {least}. Raise it, or lower --max-model-len."
+        )
+    return options.kv_cache_memory_bytes // page
