@@ -1,0 +1,117 @@
+"""Writes the `ray up` file and the Serve config that deploy a config on Google Cloud."""
+
+import re
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from podline.cluster.config import Scale, ServeConfig
+from podline.cluster.emit_templates import CACHE, CLUSTER, FOLDER_NOTE, SERVE, SLICES
+from podline.cluster.topology import Topology
+from podline.cluster.tpu import Footprint, SliceType
+from podline.runner.errors import SetupError
+
+# The TPU VM image of each generation that Ray's launcher can start.
+_RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5e": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+_NOT_ARGUMENTS = {"host", "port", "grpc_port", "address"}
+_LONGEST_NAME = 35  # Ray makes a VM's name of it, and Google Cloud allows that 63 characters.
+
+
+def write_deployment(
+    folder: Path, config: ServeConfig, topology: Topology, *, spot: bool = False
+) -> list[Path]:
+    """Writes both files or neither. The cluster is named after the folder."""
+    texts = {
+        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), topology, spot),
+        folder / "serve.yaml": _serve_file(config),
+    }
+    try:
+        for path, text in texts.items():
+            if path.exists() and path.read_bytes() != text.encode():
+                raise SetupError(f"{path} exists and would change. Remove it, or choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, text in texts.items():
+            path.write_bytes(text.encode())
+    except OSError as error:
+        raise SetupError(f"Could not write {error.filename or folder}: {error.strerror}.") from None
+    return list(texts)
+
+
+def _cluster_name(folder: Path) -> str:
+    words = re.findall("[a-z0-9]+", folder.resolve().name.lower())
+    return "-".join(["podline", *words])[:_LONGEST_NAME].rstrip("-")
+
+
+def _cluster_file(name: str, topology: Topology, spot: bool) -> str:
+    least, most = _count_slices(topology)
+    node_types = (
+        SLICES.format(
+            name=slice_type,
+            least=least[slice_type],
+            most=most[slice_type],
+            chips=slice_type.chips_per_host,
+            accelerator=slice_type.cloud_name,
+            runtime=_runtime(slice_type),
+            spot=str(spot).lower(),
+        )
+        for slice_type in most
+    )
+    return CLUSTER.format(name=name, workers=most.total(), slices="".join(node_types), cache=CACHE)
+
+
+def _count_slices(topology: Topology) -> tuple[Counter[SliceType], Counter[SliceType]]:
+    """How many slices of each type the pools need at their smallest, and at their largest."""
+    least: Counter[SliceType] = Counter()
+    most: Counter[SliceType] = Counter()
+    for role, blueprint in topology.blueprints.items():
+        if blueprint.options.tpu is None:
+            raise SetupError("A deployment needs a type of slice for every pool, such as --tpu v6e-16.")
+        slice_type, scale = SliceType.parse(blueprint.options.tpu), topology.scales[role]
+        footprint = Footprint.of(slice_type, blueprint.last.tp * blueprint.last.dp)
+        least[slice_type] += footprint.slices_for(len(blueprint.stages) * scale.least)
+        most[slice_type] += footprint.slices_for(len(blueprint.stages) * scale.most)
+    return least, most
+
+
+def _runtime(slice_type: SliceType) -> str:
+    if slice_type.generation.name not in _RUNTIMES:
+        raise SetupError(f"`ray up` can't start a {slice_type}. Use KubeRay on GKE: see docs/deployment.md.")
+    return _RUNTIMES[slice_type.generation.name]
+
+
+def _serve_file(config: ServeConfig) -> str:
+    config = config.model_copy(update={"compile_cache": config.compile_cache or f"{CACHE}/xla"})
+    arguments = {"model": config.model} | _as_typed(config)
+    host = config.host if "host" in config.model_fields_set else "0.0.0.0"
+    proxy = {"proxy_location": "HeadOnly", "http_options": {"host": host, "port": config.port}}
+    return SERVE.format(
+        note=FOLDER_NOTE if Path(config.model).expanduser().is_dir() else "",
+        proxy=_to_yaml(proxy),
+        arguments=textwrap.indent(_to_yaml(arguments), " " * 6),
+    )
+
+
+def _as_typed(value: Any) -> Any:
+    """As a user would write it: with hyphens and without defaults. Fields kept out of reprs are secrets."""
+    if isinstance(value, Scale):
+        return value.least if value.least == value.most else f"{value.least}:{value.most}"
+    if not isinstance(value, BaseModel):
+        return value
+    return {
+        name.replace("_", "-"): _as_typed(getattr(value, name))
+        for name, field in type(value).model_fields.items()
+        if field.repr and name not in _NOT_ARGUMENTS and getattr(value, name) != field.default
+    }
+
+
+def _to_yaml(settings: dict[str, Any]) -> str:
+    return str(yaml.safe_dump(settings, sort_keys=False)).rstrip("\n")

@@ -1,0 +1,97 @@
+# For `ray up`, run from the root of a Podline checkout. docs/deployment.md has the steps.
+cluster_name: podline-one-host
+
+provider:
+  type: gcp
+  project_id: YOUR-PROJECT-ID
+  availability_zone: us-east5-b
+  region: any  # Since each node names its network, Ray uses this only in the SSH key's name.
+
+auth:
+  ssh_user: ubuntu
+auth_mode: token
+
+max_workers: 1
+idle_timeout_minutes: 10
+head_node_type: head
+
+# One worker is a whole slice. Its resources are those of each of its hosts.
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      machineType: n2-standard-16
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 200
+            sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
+      networkInterfaces:
+        - network: global/networks/default
+          accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
+  v6e-8:
+    min_workers: 1
+    max_workers: 1
+    resources: {TPU: 8}
+    node_config:
+      acceleratorType: v6e-8
+      runtimeVersion: v2-alpha-tpuv6e
+      networkConfig: {network: default, enableExternalIps: true}
+      schedulingConfig: {spot: false}
+
+# Named one by one, because Ray reads every file under a mount, and would read all of .venv.
+file_mounts:
+  ~/podline/cluster: cluster
+  ~/podline/kernels: kernels
+  ~/podline/runner: runner
+  ~/podline/workers: workers
+  ~/podline/README.md: README.md
+  ~/podline/pyproject.toml: pyproject.toml
+  ~/podline/requirements.txt: requirements.txt
+  ~/podline/setup.py: setup.py
+  # (umask 077; declare -p HF_TOKEN VLLM_API_KEY > ~/.podline.env)
+  ~/.podline.env: ~/.podline.env
+rsync_exclude: [__pycache__, "*.so"]
+
+initialization_commands:
+  # A new VM's own updates hold apt's locks for a while.
+  - >-
+    for try in $(seq 60); do sudo apt-get update -q && sudo DEBIAN_FRONTEND=noninteractive
+    apt-get install -qy python3-pip nfs-kernel-server && exit; sleep 10; done; exit 1
+  - sudo install -d -o "$USER" /var/cache/podline /mnt/weights
+
+setup_commands:
+  - python3 -m pip install --upgrade --target ~/podline/.tools uv==0.13.15
+  - cd ~/podline && .tools/bin/uv venv --allow-existing --python 3.12 .venv
+  - >-
+    cd ~/podline && rm -rf build && .tools/bin/uv pip install --python .venv --compile-bytecode
+    --constraints requirements.txt --reinstall-package podline '.[tpu,gcp]'
+  - grep -q podline/.venv ~/.bashrc || echo 'PATH=~/podline/.venv/bin:$PATH' >> ~/.bashrc
+
+# The compile cache lives on the head, where it outlasts any slice and all hosts of a stage can read it.
+head_setup_commands:
+  - echo "/var/cache/podline 10.0.0.0/8(rw,all_squash,anonuid=$UID,no_subtree_check)" | sudo tee /etc/exports
+  - sudo exportfs -ra
+
+worker_setup_commands:
+  - mountpoint -q /var/cache/podline || sudo mount -t nfs "$RAY_HEAD_IP:/var/cache/podline" /var/cache/podline
+  # A TPU host has far more memory than disk.
+  - mountpoint -q /mnt/weights || sudo mount -t tmpfs weights /mnt/weights
+
+# Ray's first autoscaler is used because the second counts each host of a slice as a worker.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; set -a; source ~/.podline.env;
+    HF_HUB_CACHE=/mnt/weights RAY_USAGE_STATS_ENABLED=0 RAY_enable_autoscaler_v2=0
+    ray start --head --port=6379 --num-cpus=0 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; set -a; source ~/.podline.env;
+    HF_HUB_CACHE=/mnt/weights RAY_USAGE_STATS_ENABLED=0
+    ray start --address="$RAY_HEAD_IP:6379"

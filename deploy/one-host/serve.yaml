@@ -1,0 +1,15 @@
+# For `serve deploy` and `serve run`. The args are the flags of `podline serve`.
+# HF_TOKEN and VLLM_API_KEY come from the environment that Ray was started in.
+proxy_location: HeadOnly
+http_options:
+  host: 0.0.0.0
+  port: 8000
+applications:
+  - name: podline
+    import_path: podline.cluster.application:build_app
+    args:
+      model: meta-llama/Llama-3.1-8B-Instruct
+      max-model-len: 32768
+      tpu: v6e-8
+      compile-cache: /var/cache/podline/xla
+      placement-timeout: 1800.0

@@ -1,0 +1,16 @@
+# For `serve deploy` and `serve run`. The args are the flags of `podline serve`.
+# HF_TOKEN and VLLM_API_KEY come from the environment that Ray was started in.
+proxy_location: HeadOnly
+http_options:
+  host: 0.0.0.0
+  port: 8000
+applications:
+  - name: podline
+    import_path: podline.cluster.application:build_app
+    args:
+      model: meta-llama/Llama-3.3-70B-Instruct
+      max-model-len: 32768
+      pipeline-parallel-size: 2
+      tpu: v6e-16
+      compile-cache: /var/cache/podline/xla
+      placement-timeout: 1800.0

@@ -1,0 +1,251 @@
+"""Every file in deploy/, as far as it can be checked without Google Cloud, Kubernetes or Docker."""
+
+import functools
+import json
+import re
+import subprocess
+import tomllib
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+import ray
+import yaml
+from googleapiclient.discovery_cache import get_static_doc
+from ray.autoscaler._private.gcp.node_provider import GCPNodeProvider
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+
+from podline.cluster import application
+from podline.cluster.config import parse_config
+from podline.cluster.emit import write_deployment
+from podline.cluster.fleet import Fleet
+from podline.cluster.metrics import Metrics
+from podline.cluster.registry import Registry
+from podline.cluster.topology import Topology
+from podline.cluster.tpu import SliceType
+from podline.runner.errors import SetupError
+from support.deploy import DEPLOY, dashboard_series
+
+ROOT = DEPLOY.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+# With the fewest and the most slices of each type.
+EXAMPLES = {
+    "one-host": {"v6e-8": (1, 1)},
+    "pipeline": {"v6e-16": (2, 2)},
+    "disaggregated": {"v6e-16": (3, 6)},
+}
+LLAMA_70B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def topology_of(tmp_path):
+    """Slices depend on a model's shape and not on its name, so nothing is downloaded."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    return lambda settings: Topology.of(parse_config(settings | {"model": str(tmp_path)}))
+
+
+@pytest.fixture
+def emit(tmp_path, topology_of):
+    def write(settings, folder="out", **options):
+        config = parse_config({"model": "org/model"} | settings)
+        return write_deployment(tmp_path / folder, config, topology_of(settings), **options)
+
+    return write
+
+
+def load(path):
+    return yaml.safe_load(path.read_text())
+
+
+@functools.cache
+def google_schemas(api):
+    return json.loads(get_static_doc(*api.split()))["schemas"]
+
+
+def assert_google_takes(value, api, schema):
+    schema = google_schemas(api).get(schema.get("$ref"), schema)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            assert_google_takes(item, api, schema["properties"][key])
+    elif isinstance(value, list):
+        for item in value:
+            assert_google_takes(item, api, schema["items"])
+    else:
+        assert value in schema.get("enum", [value])
+
+
+def checked_cluster(path):
+    """Ray's validator takes any slice type and any node_config, so those are ours to check."""
+    validate_config(cluster := prepare_config(load(path)))
+    assert re.fullmatch("[a-z][a-z0-9-]{0,33}[a-z0-9]", cluster["cluster_name"])
+    head = cluster["available_node_types"]["head"]["node_config"]
+    assert_google_takes(head, "compute v1", {"$ref": "Instance"})
+    for node in slice_nodes(GCPNodeProvider.fillout_available_node_types_resources(cluster)).values():
+        assert_google_takes(node["node_config"], "tpu v2alpha1", {"$ref": "Node"})
+        slice_type = SliceType.parse(accelerator := node["node_config"]["acceleratorType"])
+        assert accelerator == slice_type.cloud_name
+        assert node["resources"] == {"TPU": slice_type.chips_per_host, slice_type.head_resource: 1}
+    return cluster
+
+
+def slice_nodes(cluster):
+    return {name: node for name, node in cluster["available_node_types"].items() if name != "head"}
+
+
+def slice_counts(path):
+    nodes = slice_nodes(checked_cluster(path))
+    return {name: (node["min_workers"], node["max_workers"]) for name, node in nodes.items()}
+
+
+def checked_arguments(serve_config):
+    assert set(serve_config) <= set(ServeDeploySchema.model_fields)  # Serve ignores other keys.
+    [app] = ServeDeploySchema.model_validate(serve_config).applications
+    assert app.import_path == f"{application.__name__}:{application.build_app.__name__}"
+    assert not parse_config(app.args).model_fields_set & {"host", "port", "grpc_port", "address", "api_key"}
+    return app.args
+
+
+def assert_installable(paths):
+    folders = PROJECT["tool"]["setuptools"]["package-dir"].values()
+    needed = {*folders, PROJECT["project"]["readme"], "pyproject.toml", "requirements.txt", "setup.py"}
+    assert set(paths) == needed
+    assert all((ROOT / path).exists() for path in paths)
+
+
+def assert_extras_exist(text):
+    [extras] = re.findall(r"'\.\[(.*?)\]'", text)
+    assert {"tpu"} <= set(extras.split(",")) <= set(PROJECT["project"]["optional-dependencies"])
+
+
+def test_no_file_goes_unchecked():
+    found = {str(path.relative_to(DEPLOY)) for path in DEPLOY.rglob("*") if path.is_file()}
+    pairs = {f"{example}/{name}.yaml" for example in EXAMPLES for name in ("cluster", "serve")}
+    assert found == {*pairs, "Dockerfile", "grafana/dashboard.json", "kuberay/rayservice.yaml"}
+
+
+@pytest.mark.parametrize(("example", "slices"), EXAMPLES.items())
+def test_an_example_is_valid_and_is_what_emit_writes(emit, example, slices):
+    assert slice_counts(DEPLOY / example / "cluster.yaml") == slices
+    arguments = checked_arguments(load(DEPLOY / example / "serve.yaml"))
+    for path in emit(arguments, example, spot=example == "disaggregated"):
+        assert path.read_text() == (DEPLOY / example / path.name).read_text()
+
+
+def test_set_up_installs_the_checkout():
+    cluster = checked_cluster(DEPLOY / "pipeline/cluster.yaml")
+    assert_installable([path for path in cluster["file_mounts"].values() if path != "~/.podline.env"])
+    assert_extras_exist("\n".join(cluster["setup_commands"]))
+    for command in (command for key in cluster if key.endswith("_commands") for command in cluster[key]):
+        subprocess.run(["bash", "-n", "-c", f"({command})"], check=True, timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("settings", "slices"),
+    [
+        ({"tpu": "v6e-8", "tensor-parallel-size": 2, "pipeline-parallel-size": 4}, {"v6e-8": (1, 1)}),
+        ({"tpu": "v6e-8", "tensor-parallel-size": 4, "replicas": "1:5"}, {"v6e-8": (1, 3)}),
+        ({"tpu": "v5e-16", "pipeline-parallel-size": 2, "replicas": 2}, {"v5e-16": (4, 4)}),
+        (
+            {"tpu": "v6e-16", "prefill": "tpu=v5p-8,pp=2", "decode": "replicas=1:3"},
+            {"v5p-8": (2, 2), "v6e-16": (1, 3)},
+        ),
+    ],
+)
+def test_emit_asks_for_the_slices_that_the_pools_need(emit, settings, slices):
+    assert slice_counts(emit(settings)[0]) == slices
+
+
+def test_emit_keeps_settings_as_they_are_and_leaves_out_keys(emit):
+    settings = {
+        "tpu": "v6e-8",
+        "replicas": "1:4",
+        "tokenizer": "0123",
+        "served-model-name": ["no", "1e3", "a: b # {c}", "模型"],
+        "chat-template": "{% for m in messages %}\n\n  {{ m.content }} $(id)\n{% endfor %}\n",
+        "override-generation-config": {"temperature": 1e-5},
+        "enable-prefix-caching": False,
+        "compile-cache": "/shared/xla",
+    }
+    cluster, serve = emit(settings | {"api-key": "hunter2", "port": 9000}, folder="My Models: " + "é_x" * 30)
+    checked_cluster(cluster)
+    assert checked_arguments(load(serve)) == {"model": "org/model"} | settings
+    assert load(serve)["http_options"] == {"host": "0.0.0.0", "port": 9000}
+    assert "hunter2" not in cluster.read_text() + serve.read_text()
+
+
+def test_emit_says_that_a_folder_stays_behind(emit, tmp_path):
+    assert "Put it on every host" in emit({"model": str(tmp_path), "tpu": "v6e-8"})[1].read_text()
+
+
+def test_emit_overwrites_nothing(emit):
+    cluster, serve = emit({"tpu": "v6e-8"})
+    assert emit({"tpu": "v6e-8"}) == [cluster, serve]
+    cluster.unlink()
+    serve.write_text("mine")
+    with pytest.raises(SetupError, match=r"serve\.yaml exists"):
+        emit({"tpu": "v6e-8"})
+    assert serve.read_text() == "mine"
+    assert not cluster.exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "folder", "message"),
+    [
+        ({}, "out", "needs a type of slice"),
+        ({"tpu": "tpu7x-16"}, "out", "Use KubeRay"),
+        ({"tpu": "v6e-8"}, "config.json", "Could not write"),
+    ],
+)
+def test_emit_refuses_with_the_cause(emit, settings, folder, message):
+    with pytest.raises(SetupError, match=message):
+        emit(settings, folder)
+
+
+def test_the_ray_service_has_the_slices_that_its_serve_config_needs(emit):
+    claim, service = yaml.safe_load_all((DEPLOY / "kuberay/rayservice.yaml").read_text())
+    arguments = checked_arguments(yaml.safe_load(service["spec"]["serveConfigV2"]))
+    cluster = service["spec"]["rayClusterConfig"]
+    assert cluster["rayVersion"] == ray.__version__
+
+    [group] = cluster["workerGroupSpecs"]
+    pod, slice_type = group["template"]["spec"], SliceType.parse(arguments["tpu"])
+    [container] = pod["containers"]
+    assert slice_counts(emit(arguments)[0]) == {str(slice_type): (group["minReplicas"], group["maxReplicas"])}
+    assert group["numOfHosts"] == slice_type.hosts
+    assert pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == slice_type.topology
+    assert int(container["resources"]["limits"]["google.com/tpu"]) == slice_type.chips_per_host
+
+    mounts = {Path(mount["mountPath"]): mount["name"] for mount in container["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    cache = volumes[mounts[Path(arguments["compile-cache"]).parent]]
+    assert cache["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+
+def test_the_dockerfile_installs_the_checkout():
+    text = (DEPLOY / "Dockerfile").read_text()
+    assert_installable(" ".join(re.findall(r"^COPY (\w.*) \S+$", text, re.MULTILINE)).split())
+    assert_extras_exist(text)
+    python = (ROOT / ".python-version").read_text().strip()
+    assert set(re.findall(r"^FROM python:([\d.]+)", text, re.MULTILINE)) == {python}
+
+
+def test_the_dashboard_asks_only_for_series_that_exist(topology_of):
+    metrics = Metrics(Fleet(Registry("podline", "unused"), topology_of({})))
+    ours = {sample.name for family in metrics.collect() for sample in family.samples}
+    source = distribution("vllm").locate_file("vllm/v1/metrics/loggers.py").read_text()  # Slow to import.
+    suffixes = {"gauge": "", "counter": "_total", "histogram": "_bucket"}
+    vllms = {name + suffixes[kind] for kind, name in re.findall(r'_(\w+)_cls\(\s*name="(vllm:\w+)"', source)}
+    assert dashboard_series() & ours
+    assert dashboard_series() & vllms
+    assert dashboard_series() <= ours | vllms
