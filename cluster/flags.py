@@ -1,8 +1,10 @@
 """Makes command-line flags of the config's fields, and reads the same keys from a YAML file."""
 
 import argparse
+import contextlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -12,6 +14,7 @@ from podline.cluster.config import Scale, ServeConfig, normalize_keys, parse_con
 from podline.runner.errors import SetupError
 
 _SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
+_NUMERIC_OPTIONS = {"override_generation_config", "hf_overrides"}  # In these, "0.5" too is a number.
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,39 +65,74 @@ def parse_flags(parser: argparse.ArgumentParser, words: Iterable[str]) -> argpar
 
 
 def config_from(arguments: argparse.Namespace) -> ServeConfig:
-    from_file = normalize_keys(read_config_file(Path(arguments.config))) if arguments.config else {}
+    from_file = read_config_file(Path(arguments.config)) if arguments.config else {}
     flags = {name: value for name, value in vars(arguments).items() if name in ServeConfig.model_fields}
     return parse_config(from_file | flags)
 
 
-class _Loader(yaml.SafeLoader):
-    """Keeps a scalar that YAML would misread as text: to YAML, `1:4` is 64 and `0123` is 83."""
-
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        try:
-            return json.loads(node.value)
-        except ValueError:
-            return node.value
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        if repeated := next((key for key in keys if keys.count(key) > 1), None):
-            raise yaml.YAMLError(f"the key {repeated!r} is given twice")
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-
-
 def read_config_file(path: Path) -> dict[str, Any]:
+    """Values stay text until the config gives them their types. To YAML, `1:4` is 64 and `0123` is 83."""
     try:
-        with path.open("rb") as file:  # As bytes, so that a byte order mark chooses the encoding.
-            settings = yaml.load(file, _Loader)
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))  # By the byte order mark, if there is one.
+        if space := re.search(r"^ *\xa0|^[\w -]+:\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, space.start()) + 1
+            raise SetupError(f"{path}, line {line}: a no-break space stands where YAML needs a plain one.")
+        settings = yaml.load(text, _Loader)
     except OSError as error:
         raise SetupError(f"Could not read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not UTF-8 text.") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        raise SetupError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
     except yaml.YAMLError as error:
         raise SetupError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict | None):
         raise SetupError(f"{path} must hold `key: value` lines.")
-    return settings or {}
+    return {name: _resolve(name, value) for name, value in normalize_keys(settings or {}).items()}
+
+
+def _resolve(name: str, value: Any) -> Any:
+    """An option that takes JSON has no types to go by, so there the spelling decides."""
+    if dict[str, Any] not in get_args(ServeConfig.model_fields[name].annotation):
+        return _map_scalars(value, str)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    quoting_counts = name not in _NUMERIC_OPTIONS
+    return _map_scalars(value, lambda text: text if quoting_counts and type(text) is str else _literal(text))
+
+
+def _map_scalars(value: Any, convert: Callable[[str], Any]) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _map_scalars(item, convert) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_scalars(item, convert) for item in value]
+    return convert(value) if isinstance(value, str) else value
+
+
+def _literal(text: str) -> Any:
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return yaml.SafeLoader.bool_values.get(text.lower(), str(text))
+
+
+class _Unquoted(str):
+    """Text that may be meant as a number or a truth value."""
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        text = self.construct_scalar(node)
+        return text if node.style else _Unquoted(text)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+for _kind in ("str", "int", "float", "bool", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_text)

@@ -1,0 +1,150 @@
+"""Flags and config files, as people type them."""
+
+import pytest
+
+from podline.cluster.config import Pool, Scale
+from podline.cluster.flags import Parser, add_config_flags, config_from, parse_flags
+from podline.runner.errors import SetupError
+
+CLEAN = """\
+model: org/model
+port: 8001
+max-model-len: 4096
+gpu-memory-utilization: 0.85
+enable-prefix-caching: false
+replicas: 1:4
+served-model-name:
+  - llama
+  - chat
+override-generation-config:
+  temperature: 0.5
+"""
+FLAGS = (
+    "org/model --port 8001 --max-model-len 4096 --gpu-memory-utilization 0.85 --no-enable-prefix-caching "
+    '--replicas 1:4 --served-model-name llama chat --override-generation-config {"temperature":0.5}'
+)
+
+
+def from_flags(line):
+    add_config_flags(parser := Parser(prog="podline serve"))
+    return config_from(parse_flags(parser, line.split()))
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def read(content, flags=""):
+        (path := tmp_path / "config.yaml").write_bytes(content.encode() if type(content) is str else content)
+        return from_flags(f"--config {path} {flags}")
+
+    return read
+
+
+def test_flags_give_typed_values():
+    config = from_flags(FLAGS)
+    assert (config.model, config.port, config.max_model_len) == ("org/model", 8001, 4096)
+    assert (config.gpu_memory_utilization, config.enable_prefix_caching) == (0.85, False)
+    assert config.replicas == Scale(least=1, most=4)
+    assert config.served_model_name == ["llama", "chat"]
+    assert config.override_generation_config == {"temperature": 0.5}
+
+
+def test_flags_have_vllms_other_spellings():
+    assert from_flags("m --max_model_len=64 -pp 2 -tp 4") == from_flags(
+        "m --max-model-len 64 --pipeline-parallel-size 2 --tensor-parallel-size 4"
+    )
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "comments": "---\n# Модель\xa0№ 1\n" + CLEAN.replace("\n", "  # why: because\n"),
+    "underscores": CLEAN.replace("max-model-len", "max_model_len").replace("-generation-", "_generation_"),
+    "quoted numbers": CLEAN.replace("4096", '"4096"').replace("0.85", "'0.85'").replace("0.5", '"0.5"'),
+    "short numbers": CLEAN.replace("0.85", ".85").replace("0.5", "5e-1"),
+    "capitals": CLEAN.replace("false", "False"),
+    "json as text": CLEAN.replace("\n  temperature: 0.5", """ '{"temperature": 0.5}'"""),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_file_means_what_its_flags_mean(from_file, spelling):
+    assert from_file(SPELLINGS[spelling]) == from_flags(FLAGS)
+
+
+def test_flags_win_over_the_file(from_file):
+    config = from_file(CLEAN, "other/model --max_model_len 128")
+    assert (config.model, config.max_model_len, config.port) == ("other/model", 128, 8001)
+
+
+@pytest.mark.parametrize("text", ["1234567", "0123", "12e4567", "1.10", "no", "2025-01-31"])
+def test_text_that_looks_like_something_else_stays_text(from_file, text):
+    config = from_file(f"model: m\nrevision: {text}\napi-key: {text}\nserved-model-name: [{text}]")
+    assert (config.revision, config.api_key, config.served_model_name) == (text, [text], [text])
+
+
+def test_quotes_count_in_a_templates_variables(from_file):
+    config = from_file("model: m\ndefault-chat-template-kwargs: {think: false, year: '2025', depth: 2, a: b}")
+    assert config.default_chat_template_kwargs == {"think": False, "year": "2025", "depth": 2, "a": "b"}
+
+
+def test_a_pool_is_a_line_or_a_mapping(from_file):
+    config = from_file("model: m\nprefill: pp=2, max-num-seqs=8\ndecode:\n  replicas: 1:4\n  tp: 2")
+    assert config == from_flags("m --prefill pp=2,max_num_seqs=8 --decode replicas=1:4,tp=2")
+    assert config.prefill == Pool(pp=2, max_num_seqs=8)
+    assert config.decode == Pool(replicas=Scale(least=1, most=4), tp=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model: m\nmax-model-length: 1", "no option 'max-model-length'. The nearest is max-model-len"),
+        ("model: m\nprefill: {replica: 1}\ndecode: tp=1", "no option 'replica'. The nearest is replicas"),
+        ("model: m\nport: 1\nport: 2", "line 3: port is given twice"),
+        ("model: m\nmax-model-len: 1\nmax_model_len: 2", "'max_model_len' is given twice"),
+        ("model: m\nmax-model-len: true", "--max-model-len: .*integer, not 'true'"),
+        ("model: m\nport:", "--port: .*integer"),
+        ("model: m\nhf-overrides: nonsense", "--hf-overrides: .*dictionary"),
+        ("model: m\nport:\xa08001", "line 2: a no-break space"),
+        ("model: m\nprefill:\n\tpp: 2", r"line 3: found character '\\t'"),
+        ("```yaml\nmodel: m\n```", "line 1: found character '`'"),
+        ("model: m  # café".encode("latin-1"), "is not UTF-8"),
+        ("- model", "must hold `key: value` lines"),
+        ("", "No model is given"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(from_file, content, message):
+    with pytest.raises(SetupError, match=message):
+        from_file(content)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--cpu-offload-gb 4", "--cpu-offload-gb is not supported"),
+        ("--trust_remote_code", "--trust-remote-code is not supported"),
+        ("--max-model 64", "The nearest is --max-model-len"),
+        ("--port 70000", "--port: .*65535, not '70000'"),
+        ("--max-num-seqs 0", "--max-num-seqs: .*greater than 0"),
+        ("--gpu-memory-utilization nan", "--gpu-memory-utilization: .*finite"),
+        ("--dtype float16", "--dtype: .*'bfloat16'"),
+        ("--replicas 4:1", "--replicas: expected 1 <= MIN <= MAX"),
+        ("--replicas many", "--replicas: expected N or MIN:MAX"),
+        ("--prefill pp=2", "--prefill and --decode go together"),
+        ("--prefill 2 --decode tp=1", "--prefill: expected key=value"),
+        ("--hf-overrides {", "--hf-overrides"),
+        ("--config /nowhere.yaml", "Could not read /nowhere.yaml"),
+        ("second", "unexpected argument 'second'"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(flags, message):
+    with pytest.raises(SetupError, match=message):
+        from_flags(f"m {flags}")
+
+
+@pytest.mark.parametrize("line", ["api-key: 'hunter2", "api-key: hunter2: x", "api-key: {hunter2: x}"])
+def test_no_message_repeats_a_key(from_file, line):
+    with pytest.raises(SetupError) as refusal:
+        from_file(f"model: m\n{line}")
+    assert "hunter2" not in str(refusal.value)
