@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from podline.cluster.config import ServeConfig
+from podline.cluster.emit import write_deployment
 from podline.cluster.plan import Layout, ReplicaPlan, StagePlan, choose_layout, smallest_layouts
 from podline.cluster.topology import Topology
 from podline.runner.budget import format_bytes
@@ -23,27 +24,20 @@ def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
         print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
     plans = {role: ReplicaPlan.of(blueprint) for role, blueprint in topology.blueprints.items()}
     remedies = {role: smallest_layouts(topology.blueprints[role]) for role in plans if plans[role].shortfall}
-    written = []
-    if folder and not remedies:
-        from podline.cluster.emit import write_deployment
 
-        written = write_deployment(folder, config, topology)
+    def emit() -> list[str]:
+        return list(map(str, write_deployment(folder, config, topology))) if folder and not remedies else []
 
     if as_json:
         pools = [_as_json(role, plan, remedies.get(role, [])) for role, plan in plans.items()]
-        report = {
-            "model": config.model,
-            "fits": not remedies,
-            "pools": pools,
-            "files": list(map(str, written)),
-        }
+        report = {"model": config.model, "fits": not remedies, "pools": pools, "files": emit()}
         print(json.dumps(report, indent=2))
     else:
         for role, plan in plans.items():
-            print("\n".join(_describe(_subject(config, role), plan)), end="\n\n")
+            print("\n".join(_describe(_subject(config, role), plan)), end="\n\n", flush=True)
         if not remedies:
             print("Speeds are roofline estimates: upper bounds from the chips' peaks, and not measurements.")
-        for path in written:
+        for path in emit():
             print(f"Wrote {path}")
     if remedies:
         refusals = (_refusal(_subject(config, role), plans[role], found) for role, found in remedies.items())

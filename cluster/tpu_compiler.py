@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from functools import cache
 from typing import Any
 
 from jax.experimental import topologies
@@ -10,7 +11,8 @@ from podline.cluster.tpu import CHIP_BOUNDS, Footprint
 from podline.runner.errors import SetupError
 
 
-def absent_devices(footprint: Footprint) -> list[Any]:
+@cache
+def absent_devices(footprint: Footprint) -> tuple[Any, ...]:
     if importlib.util.find_spec("libtpu") is None:
         raise SetupError("Compiling for a TPU needs libtpu, on Linux: pip install 'podline[tpu]'.")
     slice_type, generation = footprint.slice_type, footprint.slice_type.generation
@@ -24,4 +26,4 @@ def absent_devices(footprint: Footprint) -> list[Any]:
     options: dict[str, Any] = {"chips_per_host_bounds": bounds}
     if generation.devices_per_chip < generation.cores_per_chip:
         options["chip_config_name"] = "megacore"
-    return topologies.get_topology_desc(f"{generation.name}:{shape}", "tpu", **options).devices
+    return tuple(topologies.get_topology_desc(f"{generation.name}:{shape}", "tpu", **options).devices)

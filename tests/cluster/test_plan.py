@@ -1,0 +1,112 @@
+"""`podline plan`, which compiles real stages with libtpu."""
+
+import json
+
+import pytest
+
+from podline.cluster.cli import main
+from podline.cluster.plan import scratch_allowance
+from podline.cluster.plan_roofline import Roofline
+from podline.cluster.tpu import SliceType
+from support.tpu import LLAMA_8B, LLAMA_70B, LLAMA_70B_PARAMETERS, save_config, topology_of
+
+V6E = SliceType.parse("v6e-1").generation
+SMALL = {
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 512,
+    "max_position_embeddings": 256,
+}
+SMALL_FLAGS = ("--tpu", "v6e-4", "--max-num-seqs", "4", "--max-num-batched-tokens", "16")
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*words):
+        code = main(["plan", *words])
+        out, errors = capsys.readouterr()
+        return code, json.loads(out) if "--json" in words else out, errors
+
+    return run
+
+
+@pytest.fixture
+def llama_70b(tmp_path):
+    return save_config(tmp_path, LLAMA_70B)
+
+
+@pytest.fixture
+def small(tmp_path):
+    return save_config(tmp_path, LLAMA_8B, **SMALL)
+
+
+def test_llama_70b_does_not_fit_v6e_4_and_the_refusal_names_what_does(plan, llama_70b, tmp_path):
+    code, report, errors = plan(llama_70b, "--tpu", "v6e-4", "--json", "--emit", str(tmp_path / "out"))
+    (pool,) = report["pools"]
+    chip = pool["stages"][0]["per_chip"]
+    assert (code, report["fits"], (tmp_path / "out").exists()) == (1, False, False)
+    assert pool["weight_bytes"] == 2 * LLAMA_70B_PARAMETERS
+    assert chip["weights"] == pytest.approx(2 * LLAMA_70B_PARAMETERS / 4, rel=0.01)
+    assert pool["shortfall_bytes_per_chip"] == chip["weights"] + chip["state"] + chip["kv"] - chip["usable"]
+    assert f"by at least {chip['shortfall'] / 2**30:.2f} GiB on each chip" in errors
+    assert "--tpu v6e-8 -pp 1 -tp 8" in errors
+    assert "--tpu v6e-4 -pp 2 -tp 4" in errors
+
+
+@pytest.mark.slow
+def test_llama_70b_fits_v6e_16(plan, llama_70b):
+    code, report, _ = plan(llama_70b, "--tpu", "v6e-16", "--json")
+    (pool,) = report["pools"]
+    assert (code, report["fits"], pool["layout"]["tp"]) == (0, True, 16)
+    assert pool["weight_bytes"] == 2 * LLAMA_70B_PARAMETERS
+    assert pool["stages"][0]["full_length_requests"] >= 1
+    allowance = scratch_allowance(topology_of(llama_70b, tpu="v6e-16").generating.last)
+    assert 0 < pool["stages"][0]["per_chip"]["scratch"] < allowance
+
+
+def test_the_pool_takes_what_weights_and_scratch_leave(plan, small):
+    code, report, _ = plan(small, *SMALL_FLAGS, "--json")
+    (pool,) = report["pools"]
+    (stage,) = pool["stages"]
+    chip, page = stage["per_chip"], 2 * 16 * 256 * 2  # layers, tokens, one head's key and value, bytes
+    assert code == 0
+    assert pool["layout"] == {"tpu": "v6e-4", "pp": 1, "tp": 2, "dp": 2, "hosts_per_stage": 1, "slices": 1}
+    assert chip["usable"] == int(0.9 * V6E.hbm_bytes)
+    assert chip["scratch"] > 0
+    assert 0 <= chip["usable"] - chip["weights"] - chip["state"] - chip["scratch"] - chip["kv"] < page
+    assert stage["kv_tokens"] == 2 * 16 * (chip["kv"] // page - 1)
+
+
+def test_the_plan_is_told_to_people_and_written_as_a_deployment(plan, small, tmp_path):
+    code, text, _ = plan(small, *SMALL_FLAGS, "--emit", str(tmp_path / "out"))
+    assert code == 0
+    assert "fits 1 x v6e-4" in text
+    assert "decode estimate" in text
+    assert "not measurements" in text
+    assert "acceleratorType: v6e-4" in (tmp_path / "out/cluster.yaml").read_text()
+    assert "data-parallel-size: 2" in (tmp_path / "out/serve.yaml").read_text()
+
+
+def test_each_pool_is_planned_and_the_one_that_does_not_fit_is_named(plan, small):
+    pools = "--prefill", "tp=2,dp=2", "--decode", "tp=2,dp=2,num-gpu-blocks-override=2000000"
+    code, report, errors = plan(small, *SMALL_FLAGS, *pools, "--json")
+    assert code == 1
+    assert [pool["shortfall_bytes_per_chip"] > 0 for pool in report["pools"]] == [False, True]
+    assert "The decode pool" in errors
+    assert "a smaller KV pool may be enough" in errors
+
+
+def test_a_plan_needs_a_slice_type(plan, small):
+    code, _, errors = plan(small)
+    assert code == 1
+    assert "such as --tpu v6e-16" in errors
+
+
+def test_the_roofline_is_compute_for_prefill_and_memory_for_a_lone_decode(llama_70b):
+    bound = Roofline.of(topology_of(llama_70b, tpu="v6e-16").generating.last, V6E, kv_tokens=1024)
+    weight_bytes = flops_per_token = 2 * LLAMA_70B_PARAMETERS / 16
+    assert bound.prefill_tokens_per_second == pytest.approx(V6E.flops_per_second / flops_per_token, rel=0.05)
+    assert bound.decode_step_seconds == pytest.approx(weight_bytes / V6E.bytes_per_second, rel=0.05)

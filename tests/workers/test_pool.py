@@ -1,0 +1,49 @@
+"""The size of the KV pool on the CPU, and the flags that set it."""
+
+import jax
+import pytest
+
+from podline.kernels.backend import Backend
+from podline.runner.errors import SetupError
+from podline.runner.sharding import make_mesh
+from podline.runner.stage import Stage
+from podline.workers.pool import CPU_POOL_BYTES, PoolSize
+from support.tpu import LLAMA_8B, save_config, topology_of
+
+PAGE = 32 * 8 * 16 * 256 * 2  # layers, KV heads, tokens, a key and a value, bytes
+SEQUENCE = 1024 // 16 + 1
+
+
+@pytest.fixture
+def size_pool(tmp_path):
+    def size(free, **settings):
+        blueprint = topology_of(save_config(tmp_path, LLAMA_8B), max_model_len=1024, **settings).generating
+        stage = Stage(blueprint.last, make_mesh(jax.devices()[:1], 1, 1), Backend.PLAIN, None)
+        return PoolSize.assuming(blueprint, stage, free, scratch=0)
+
+    return size
+
+
+@pytest.mark.parametrize(
+    "settings, pages",
+    [
+        ({}, CPU_POOL_BYTES // PAGE),
+        ({"max_num_seqs": 1}, 2 * SEQUENCE),
+        ({"kv_cache_memory_bytes": 1000 * PAGE + 1}, 1000),
+        ({"num_gpu_blocks_override": 70, "kv_cache_memory_bytes": 1}, 70),
+    ],
+)
+def test_with_memory_to_spare_the_flags_decide(size_pool, settings, pages):
+    assert size_pool(64 << 30, **settings).pages == pages
+
+
+def test_a_pool_too_small_for_one_sequence_is_refused(size_pool):
+    with pytest.raises(SetupError, match=f"which needs {SEQUENCE * PAGE}"):
+        size_pool(64 << 30, kv_cache_memory_bytes=SEQUENCE * PAGE - 1)
+
+
+def test_a_model_too_large_for_its_devices_is_told_to_use_more_stages(size_pool):
+    pool = size_pool(8 << 30)
+    assert pool.shortfall > 0
+    with pytest.raises(SetupError, match=r"Too little memory.*--pipeline-parallel-size"):
+        pool.budget.require(pool.least)
