@@ -16,7 +16,6 @@ from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from support.tpu import LLAMA_8B, LLAMA_70B
 
-POOL_BYTES = 4 << 30
 SMALL_STEPS = Limits(slots=4, step_tokens=16, max_model_len=1024)
 SERVING = Limits(slots=256, step_tokens=2048, max_model_len=8192)
 COLLECTIVE = re.compile(
@@ -25,13 +24,13 @@ COLLECTIVE = re.compile(
 )
 
 
-def two_stages(raw, tpu, tp, limits, layers=None):
+def two_stages(raw, tpu, tp, limits, layers=None, pool_bytes=4 << 30):
     model = parse_model_config(raw | {"num_hidden_layers": layers or raw["num_hidden_layers"]})
     halves = [range(layers // 2), range(layers // 2, layers)] if layers else split_layers(model, 2)
     mesh = make_mesh(absent_devices(Footprint.of(SliceType.parse(tpu), tp))[:tp], 1, tp)
     stages = [Stage(StageConfig(model, half, limits, tp=tp), mesh, Backend.PALLAS, None) for half in halves]
     for stage in stages:
-        stage.allocate(POOL_BYTES // stage.layout.bytes)
+        stage.allocate(pool_bytes // stage.layout.bytes)
     return stages
 
 
@@ -48,8 +47,9 @@ def new_bytes(program):
 
 def assert_pool_stays_in_place(stage, program):
     """A copy of even one layer's pages would show."""
-    assert program.memory_analysis().alias_size_in_bytes >= POOL_BYTES - stage.layout.bytes
-    assert new_bytes(program) < POOL_BYTES / len(stage.config.layers) / 2
+    pool_bytes = sum(pages.size * pages.dtype.itemsize for pages in stage.pages) // stage.mesh.size
+    assert program.memory_analysis().alias_size_in_bytes >= pool_bytes
+    assert new_bytes(program) < pool_bytes / len(stage.config.layers) / 2
 
 
 def sizes(shallow, *, limits=SERVING):
@@ -68,7 +68,7 @@ def test_the_first_stage_of_llama_8b_does_not_copy_its_cache(tpu, layers, limits
 
 @sizes(shallow=2)
 def test_llama_70b_on_two_slices_has_two_all_reduces_a_layer_and_gathers_no_weights_or_pages(layers, limits):
-    for stage in two_stages(LLAMA_70B, "v6e-16", 16, limits, layers):
+    for stage in two_stages(LLAMA_70B, "v6e-16", 16, limits, layers, pool_bytes=16 << 30):
         program, config = compile_layers(stage), stage.config
         found = COLLECTIVE.findall(program.as_text())
         sums = [shape for shape, kind in found if kind in ("all-reduce", "reduce-scatter")]
