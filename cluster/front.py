@@ -36,10 +36,16 @@ class Front:
         """The ASGI application, for the running event loop."""
         from podline.workers.engine.frontend import build_front_end
 
-        front_end = await build_front_end(self._topology.generating, self.dispatcher, self._topology.most_replicas)
+        front_end = await build_front_end(
+            self._topology.generating, self.dispatcher, self._topology.most_replicas
+        )
         self.dispatcher.sink = front_end.sink
         front_end.add_inner_middleware(Guard, door=self.door, screen=front_end.screen)
-        for path, answer in {"/health": self._health, "/cluster": self._cluster, "/metrics": self._page}.items():
+        for path, answer in {
+            "/health": self._health,
+            "/cluster": self._cluster,
+            "/metrics": self._page,
+        }.items():
             front_end.app.add_api_route(path, answer, methods=["GET"])
         self.tasks.append(asyncio.create_task(self.fleet.watch()))
         if self._config.ingress_replicas > 1:
@@ -51,7 +57,9 @@ class Front:
 
     async def _cluster(self) -> Response:
         fleet = self.fleet
-        return JSONResponse({"model": self._config.model, "healthy": fleet.healthy, "replicas": fleet.describe()})
+        return JSONResponse(
+            {"model": self._config.model, "healthy": fleet.healthy, "replicas": fleet.describe()}
+        )
 
     async def _page(self) -> Response:
         page = self._metrics.page()
@@ -63,6 +71,8 @@ class Front:
     async def _share_metrics(self) -> None:
         """A scrape reaches any one ingress, so each has to be able to answer for all."""
         for beat in itertools.count():
-            record = Record(self._id, None, State.READY, beat=beat, pid=os.getpid(), metrics=self._metrics.page())
+            record = Record(
+                self._id, None, State.READY, beat=beat, pid=os.getpid(), metrics=self._metrics.page()
+            )
             await asyncio.to_thread(self._registry.publish, record)
             await asyncio.sleep(_SHARE_SECONDS)

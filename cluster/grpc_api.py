@@ -37,7 +37,9 @@ def add_servicer(servicer: Any, server: Any) -> None:
 async def generate(app: ASGIApp, request: Any, context: Any, stream: bool) -> AsyncGenerator[Any]:
     """A refusal is left in `context`. Serve cancels this when the client does, or its deadline passes."""
     metadata = context.invocation_metadata()
-    headers = [(key.encode(), value.encode()) for key, value in metadata if key in ("authorization", "x-api-key")]
+    headers = [
+        (key.encode(), value.encode()) for key, value in metadata if key in ("authorization", "x-api-key")
+    ]
     try:
         async with contextlib.aclosing(_post(app, _completion_request(request, stream), headers)) as answers:
             async for answer in answers:
@@ -63,7 +65,9 @@ def _completion_request(request: Any, stream: bool) -> dict[str, Any]:
         if field.name in _GRAMMARS:
             body["structured_outputs"] = {_GRAMMARS[field.name]: value}
         else:
-            body[field.name] = dict(value) if field.message_type else list(value) if field.is_repeated else value
+            body[field.name] = (
+                dict(value) if field.message_type else list(value) if field.is_repeated else value
+            )
     return body
 
 
@@ -93,7 +97,9 @@ def _logprobs(table: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-async def _post(app: ASGIApp, body: dict[str, Any], headers: list[tuple[bytes, bytes]]) -> AsyncGenerator[Any]:
+async def _post(
+    app: ASGIApp, body: dict[str, Any], headers: list[tuple[bytes, bytes]]
+) -> AsyncGenerator[Any]:
     """The JSON that the route answers with, or each event of its stream."""
     scope = {
         "type": "http",

@@ -78,12 +78,14 @@ def _use_local_chips(topology: Topology) -> None:
 
 
 def _check_weights(topology: Topology) -> None:
-    from podline.runner.models.audit import audit
+    from podline.runner.models.audit import audit, audit_draft
 
     blueprint = topology.generating
     if missing := blueprint.source.missing_files():
         say(f"Downloading {blueprint.source.name}: {', '.join(missing)}")
     audit(blueprint.source.checkpoint(), blueprint.last.model)
+    if blueprint.draft_source and blueprint.last.eagle:
+        audit_draft(blueprint.draft_source.checkpoint(), blueprint.last.eagle)
 
 
 @contextlib.contextmanager

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 
 from prometheus_client import REGISTRY, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from podline.cluster.fleet import Fleet
@@ -23,7 +23,11 @@ _COUNTERS = {
     "kv_transfer_fallbacks": "Prompts that a decode replica computed because their pages could not be had.",
 }
 # The rest of ours describe the replicas, and are the same on every ingress.
-_COUNTED_BY_EACH_INGRESS = ("podline:requests_migrated", "podline:requests_rejected", "podline:prefills_skipped")
+_COUNTED_BY_EACH_INGRESS = (
+    "podline:requests_migrated",
+    "podline:requests_rejected",
+    "podline:prefills_skipped",
+)
 
 
 class Metrics(Collector):

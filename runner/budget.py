@@ -56,6 +56,8 @@ def _shallow(config: StageConfig) -> StageConfig:
     first = 0 if config.is_first else 1
     layers = range(first, first + min(len(config.layers), 2))
     model = replace(config.model, layers=layers.stop + (not config.is_last))
+    if eagle := config.eagle:
+        config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
     return replace(config, model=model, layers=layers, cuts=None)
 
 

@@ -12,6 +12,7 @@ from podline.runner.errors import SetupError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_INTEGERS = ("I64", "I32")
 _FLOATS = ("F32", "F16", "BF16")
 
 
@@ -52,14 +53,14 @@ class Checkpoint:
     def names(self) -> set[str]:
         return set(self._paths)
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
+    def require(self, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
         if name not in self._headers:
             raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
         found, dtype = self._headers[name]
         if found != shape:
             raise SetupError(f"{name} has the shape {found}, but the model's config.json implies {shape}.")
-        if dtype not in _FLOATS:
-            raise SetupError(f"{name} is stored as {dtype}. Only {', '.join(_FLOATS)} can be loaded.")
+        if dtype not in (kinds := _INTEGERS if integers else _FLOATS):
+            raise SetupError(f"{name} is stored as {dtype}. Only {', '.join(kinds)} can be loaded.")
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         # A file that stayed mapped would count against the process for as long as it loads.

@@ -6,6 +6,7 @@ from typing import Literal
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
+from podline.runner.spec.config import EagleConfig, NgramConfig
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
@@ -50,6 +51,7 @@ class StageConfig:
     tp: int = 1
     dp: int = 1
     drafts: int = 0
+    drafter: NgramConfig | EagleConfig | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     cuts: PageCuts | None = None  # only where pages travel
 
@@ -65,6 +67,19 @@ class StageConfig:
     def window(self) -> int:
         """How many positions of a row one step can sample."""
         return self.drafts + 1
+
+    @property
+    def eagle(self) -> EagleConfig | None:
+        return self.drafter if isinstance(self.drafter, EagleConfig) else None
+
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        return self.eagle.aux_layers if self.eagle else ()
+
+    @property
+    def cache_layers(self) -> range:
+        """The layers that have pages here. A draft model's comes after the target's last."""
+        return range(self.layers.start, self.layers.stop + bool(self.eagle and self.is_last))
 
     @property
     def kv_heads_per_device(self) -> int:

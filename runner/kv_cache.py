@@ -27,7 +27,7 @@ class PageLayout:
     @classmethod
     def of(cls, config: StageConfig) -> Self:
         heads, size = config.kv_heads_per_device, config.limits.page_size
-        return cls(len(config.layers), heads, size, config.model.head_dim, config.dtype)
+        return cls(len(config.cache_layers), heads, size, config.model.head_dim, config.dtype)
 
     @property
     def shape(self) -> tuple[int, int, int]:

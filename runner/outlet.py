@@ -40,6 +40,7 @@ class PendingResult:
     """A step's outputs, which the devices may still be computing."""
 
     sampled_slots: list[np.ndarray]
+    batch: SampleBatch | None = None
     outcome: jax.Array | None = None  # [rows, 2 * window]: count, tokens, next drafts
     logprobs: Logprobs[jax.Array] | None = None
     scores: list[tuple[ScoreChunk, Logprobs[jax.Array]]] = field(default_factory=list)
@@ -81,7 +82,7 @@ class Outlet:
             return zeros(jax.tree.map(lambda x: describe(programs.mesh, (slots, *x.shape), x.dtype), line))
 
         self.frontier: Frontier = zeros(describe_frontier(config, programs.mesh))
-        self._history: History = per_slot(History.initial_line(_NOBODY, config))
+        self.history: History = per_slot(History.initial_line(_NOBODY, config))
         self._controls: ControlState = per_slot(controls.initial_line(_NOBODY, config.model.vocab_size))
 
         define = programs.define
@@ -92,13 +93,14 @@ class Outlet:
         self._run_masks = define(sampling.apply_masks)
         self._run_adjust = define(_adjust, donate=(0,))
         self._run_sample = define(self._sample, donate=(0,))
+        self._run_adopt = define(_adopt_drafts, donate=(0,))
         self._run_logprobs = define(self._logprobs)
         self._run_excerpt = define(_excerpt)
         self._run_score = define(self._score)
 
     @property
     def resident(self) -> list[Any]:
-        return [*self._head.arrays, *self._history, *self._controls]
+        return [*self._head.arrays, *self.history, *self._controls]
 
     def run(
         self,
@@ -113,12 +115,20 @@ class Outlet:
         result = PendingResult(padding.sampled_slots)
         if plan.samples or bucket.rehearsal:
             windows = self._run_windows(bucket.tokens, tensors)
-            result.outcome, result.logprobs = self._choose_tokens(windows, padding, bucket, masks)
+            result.batch = batch = padding.sample_batch(bucket.sampled_rows)
+            result.outcome, result.logprobs = self._choose_tokens(windows, batch, padding, bucket, masks)
         for chunk in padding.score_chunks(at_least=bucket.rehearsal):
             hidden = self._run_excerpt(bucket.tokens, tensors, chunk.rows, chunk.offsets)
             scores = self._run_score(0, self._head.arrays, hidden, chunk.targets, chunk.count)
             result.scores.append((chunk, scores))
         return result
+
+    def adopt(self, drafts: jax.Array, bucket: Bucket, result: PendingResult) -> None:
+        """The next step of each row verifies these."""
+        assert result.batch is not None
+        self.history, self.frontier, result.outcome = self._run_adopt(
+            bucket.sampled_rows, self.history, self.frontier, result.outcome, result.batch.slots, drafts
+        )
 
     def _admit(self, request: Admission, rehearsal: bool) -> None:
         config = self._config
@@ -129,24 +139,24 @@ class Outlet:
             return jax.tree.map(lambda x: np.repeat(x[None], config.dp, axis=0), line)
 
         lines = for_each_rank(History.initial_line(request, config))
-        self._history = self._run_write_history(0, self._history, slots, lines)
+        self.history = self._run_write_history(0, self.history, slots, lines)
         if request.sampling.controls or rehearsal:
             lines = for_each_rank(controls.initial_line(request, config.model.vocab_size))
             self._controls = self._run_write_controls(0, self._controls, slots, lines)
 
     def _choose_tokens(
-        self, windows: Windows, padding: Padding, bucket: Bucket, masks: Masks | None
+        self, windows: Windows, batch: SampleBatch, padding: Padding, bucket: Bucket, masks: Masks | None
     ) -> tuple[jax.Array, Logprobs[jax.Array] | None]:
-        size, batch = bucket.sampled_rows, padding.sample_batch(bucket.sampled_rows)
+        size = bucket.sampled_rows
         options = [sampling for rank in padding.samplings for sampling in rank]
         logits = raw = self._run_logits(size, self._head.arrays, windows, batch.rows, batch.slots)
         if masks or bucket.rehearsal:
             logits = self._run_masks(size, logits, padding.masks(masks, size))
         if any(option.controls for option in options) or bucket.rehearsal:
-            arguments = logits, self._history, windows, batch, padding.controlled(size)
+            arguments = logits, self.history, windows, batch, padding.controlled(size)
             self._controls, logits = self._run_adjust(size, self._controls, *arguments)
-        self._history, self.frontier, outcome, processed = self._run_sample(
-            size, self._history, self.frontier, logits, windows, batch
+        self.history, self.frontier, outcome, processed = self._run_sample(
+            size, self.history, self.frontier, logits, windows, batch
         )
         if any(option.logprobs for option in options) or bucket.rehearsal:
             return outcome, self._run_logprobs(size, raw if processed is None else processed, outcome)
@@ -200,6 +210,15 @@ class Outlet:
 
 def _write_line(state: Any, slot: jax.Array, line: Any) -> Any:
     return jax.tree.map(lambda field, value: field.at[slot].set(value, mode="drop"), state, line)
+
+
+def _adopt_drafts(
+    history: History, frontier: Frontier, outcome: jax.Array, slots: jax.Array, drafts: jax.Array
+) -> tuple[History, Frontier, jax.Array]:
+    last = -drafts.shape[1]
+    history = history.write(slots, frontier.positions.at[slots].get(mode="clip") + 1, drafts)
+    frontier = Frontier(frontier.table.at[slots, last:].set(drafts, mode="drop"))
+    return history, frontier, outcome.at[:, last:].set(drafts)
 
 
 def _adjust(

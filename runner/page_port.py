@@ -21,7 +21,7 @@ class PagePort:
         self._config = config
         self._mesh = programs.mesh
         self._layout = PageLayout.of(config)
-        self._segments = cuts.within(config.layers)
+        self._segments = cuts.within(config.cache_layers)
         self._heads = cuts.heads
         self._run_gather = programs.define(self._gather_pages, BY_RANK_AND_SHARD)
         self._run_scatter = programs.define(self._scatter_pages, BY_RANK_AND_SHARD, donate=(0,))

@@ -15,13 +15,18 @@ from podline.runner.buckets import Bucket, Buckets
 from podline.runner.checkpoint import Checkpoint
 from podline.runner.config import StageConfig
 from podline.runner.kv_cache import KVCache, PageLayout
-from podline.runner.models.dense import load_model
+from podline.runner.models.dense import load_embedding, load_model
+from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.models.layers import Context, Rotation
 from podline.runner.outlet import Outlet, PendingResult
 from podline.runner.plan import Masks, StepPlan
 from podline.runner.programs import Flat, Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, join_shards, own_shard, put, zeros
 from podline.runner.slots import Slots
+from podline.runner.spec.config import NgramConfig
+from podline.runner.spec.drafter import Drafter, VerifiedStep
+from podline.runner.spec.eagle import EagleDrafter
+from podline.runner.spec.ngram import NgramDrafter
 from podline.runner.tensors import (
     TENSORS_SHARDING,
     Frontier,
@@ -38,7 +43,14 @@ Inflow = Frontier | JaxIntermediateTensors
 class Stage:
     """Without a checkpoint the stage is abstract: warming it up compiles its programs and runs none."""
 
-    def __init__(self, config: StageConfig, mesh: Mesh, backend: Backend, checkpoint: Checkpoint | None):
+    def __init__(
+        self,
+        config: StageConfig,
+        mesh: Mesh,
+        backend: Backend,
+        checkpoint: Checkpoint | None,
+        draft_checkpoint: Checkpoint | None = None,
+    ) -> None:
         self.config = config
         self.mesh = mesh
         self.backend = backend
@@ -55,11 +67,23 @@ class Stage:
         self._page_tables: Any = None
         self._run_layers = self.programs.define(self._layers, (TENSORS_SHARDING, BY_RANK_AND_SHARD), (1,))
         self._outlet = Outlet(config, self.programs, head, self._zeros) if head else None
+        self.drafter: Drafter | None = None
+        if head and isinstance(config.drafter, NgramConfig):
+            self.drafter = NgramDrafter(config.drafter, config.drafts, self.programs)
+        elif head and (eagle := config.eagle):
+            draft_weights = Weights(mesh, config.dtype, backend, draft_checkpoint)
+            borrowed = None
+            if not draft_weights.has(f"{OWN_EMBEDDING}.weight"):
+                held = head.vocabulary if config.model.tied_embeddings else trunk.embedding
+                borrowed = held or load_embedding(weights, config.model)
+            self.drafter = EagleDrafter(config, eagle, Eagle3(draft_weights, eagle, borrowed), self.programs)
 
     @property
     def resident_bytes(self) -> int:
         """What each device holds for good, pages aside."""
-        held = self._trunk.arrays + (self._outlet.resident if self._outlet else [])
+        held = self._trunk.arrays + [
+            a for part in (self._outlet, self.drafter) if part for a in part.resident
+        ]
         distinct = {id(array): array for array in held}.values()
         sizes = (jax.ShapeDtypeStruct(a.sharding.shard_shape(a.shape), a.dtype) for a in distinct)
         return sum(size.size * size.dtype.itemsize for size in sizes)
@@ -70,7 +94,7 @@ class Stage:
     def describe_inflow(self, bucket: Bucket) -> Inflow:
         if self.config.is_first:
             return describe_frontier(self.config, self.mesh)
-        return describe_tensors(self.config, self.mesh, bucket.tokens)
+        return describe_tensors(self.config, self.mesh, bucket.tokens, self.config.layers.start)
 
     def rehearse(self, bucket: Bucket) -> None:
         """Send the empty plan down the path that every step takes."""
@@ -87,9 +111,10 @@ class Stage:
             tables = self._slots.page_tables.copy()  # On the CPU, the device would see later changes.
             self._page_tables = tables if self.programs.abstract else put(self.mesh, tables)
         self._padding = Padding(plan, self._slots, self.config)
-        batch = self._padding.batch(bucket.tokens)
-        tensors, self.pages = self._run_layers(
-            bucket.tokens, self._trunk.arrays, self.pages, batch, self._page_tables, inflow
+        self._batch = self._padding.batch(bucket.tokens)
+        own = slice(len(self.config.layers))
+        tensors, self.pages[own] = self._run_layers(
+            bucket.tokens, self._trunk.arrays, self.pages[own], self._batch, self._page_tables, inflow
         )
         return tensors
 
@@ -97,9 +122,18 @@ class Stage:
         self, plan: StepPlan, bucket: Bucket, tensors: JaxIntermediateTensors, masks: Masks | None
     ) -> tuple[Frontier, PendingResult]:
         """Launches the rest of the step that `forward` began."""
-        assert self._outlet is not None, "only the last stage samples"
-        result = self._outlet.run(plan, self._padding, bucket, tensors, masks)
-        return self._outlet.frontier, result
+        outlet = self._outlet
+        assert outlet is not None, "only the last stage samples"
+        result = outlet.run(plan, self._padding, bucket, tensors, masks)
+        if self.drafter:
+            step = VerifiedStep(
+                bucket, self._batch, self._page_tables, tensors, outlet.history, outlet.frontier, result.batch
+            )
+            drafters = slice(len(self.config.layers), None)
+            proposal, self.pages[drafters] = self.drafter.propose(step, self.pages[drafters])
+            if proposal:
+                outlet.adopt(proposal.tokens, bucket, result)
+        return outlet.frontier, result
 
     def _layers(
         self, arrays: list[jax.Array], pages: KVCache, batch: Batch, page_tables: jax.Array, inflow: Any
@@ -113,8 +147,9 @@ class Stage:
         rows = Rows(batch.count, extents.bounds, extents.lengths, batch.slots, page_tables)
         rotation = Rotation.at(extents.positions(len(hidden)), model)
         context = Context(rows, rotation, live=rows.bounds[-1:])
-        written = []
-        for block, layer_pages in zip(trunk.blocks, pages, strict=True):
+        aux, written = () if self.config.is_first else inflow.aux, []
+        for layer, block, layer_pages in zip(self.config.layers, trunk.blocks, pages, strict=True):
+            aux += (own_shard(hidden),) * self.config.aux_layers.count(layer)
             hidden, layer_pages = block(hidden, layer_pages, context)
             written.append(layer_pages)
-        return JaxIntermediateTensors(own_shard(hidden), jnp.stack(extents, axis=1)), written
+        return JaxIntermediateTensors(own_shard(hidden), jnp.stack(extents, axis=1), aux), written

@@ -37,13 +37,14 @@ class JaxIntermediateTensors(NamedTuple):
 
     hidden: Any  # [tokens, hidden_size]
     packed_extents: Any  # [rows, 3], as one array because each array is a transfer of its own
+    aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
 
     @property
     def extents(self) -> Extents:
         return Extents(*self.packed_extents.T)
 
 
-TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK)
+TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, BY_RANK_AND_SHARD)
 
 
 class Frontier(NamedTuple):
@@ -66,12 +67,12 @@ def activation_dtype(config: StageConfig, mesh: Mesh) -> jnp.dtype:
     return jnp.dtype("float32" if mesh.devices.flat[0].platform == "cpu" else config.dtype)
 
 
-def describe_tensors(config: StageConfig, mesh: Mesh, tokens: int) -> JaxIntermediateTensors:
+def describe_tensors(config: StageConfig, mesh: Mesh, tokens: int, layer: int) -> JaxIntermediateTensors:
+    """As they flow into `layer`."""
     width = config.model.hidden_size // config.tp
-    return JaxIntermediateTensors(
-        describe(mesh, (tokens, width), activation_dtype(config, mesh), TENSORS_SHARDING.hidden),
-        describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32),
-    )
+    hidden = describe(mesh, (tokens, width), activation_dtype(config, mesh), TENSORS_SHARDING.hidden)
+    extents = describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32)
+    return JaxIntermediateTensors(hidden, extents, tuple(hidden for aux in config.aux_layers if aux < layer))
 
 
 def describe_frontier(config: StageConfig, mesh: Mesh) -> Frontier:

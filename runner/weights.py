@@ -46,6 +46,7 @@ Tensors = dict[str, tuple[Axis, ...]]
 
 class Weights:
     """Without a checkpoint it gives abstract arrays, which are enough to compile with.
+    On an abstract mesh it does too, once it has checked that the checkpoint holds what was asked for.
 
     Tensors that are asked for together are joined along their first axis, within each shard.
     """
@@ -63,6 +64,12 @@ class Weights:
         self._mesh = mesh
         self._dtype = jnp.dtype(dtype)
         self._checkpoint = checkpoint
+
+    def has(self, name: str) -> bool:
+        return self._checkpoint is None or name in self._checkpoint.names
+
+    def integers(self, name: str, size: int) -> Any:
+        return self._load({name: (Axis(size),)}, (size,), np.dtype(np.int32), lambda vector: vector)
 
     def vector(self, tensors: Tensors) -> Any:
         return self._load(tensors, self.shard_shape(tensors), np.dtype(np.float32), lambda vector: vector)
@@ -90,7 +97,9 @@ class Weights:
         if (checkpoint := self._checkpoint) is None:
             return spec
         for name, shape in shapes.items():
-            checkpoint.require(name, shape)
+            checkpoint.require(name, shape, integers=dtype.kind == "i")
+        if isinstance(self._mesh, AbstractMesh):
+            return spec
 
         @lru_cache(maxsize=1)
         def read(shard: int) -> np.ndarray:

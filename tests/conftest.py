@@ -1,12 +1,17 @@
-"""Shared fixtures. The environment is set first, since JAX, Ray and libtpu read it on import."""
+"""Shared fixtures. The environment is set first, since JAX, Ray, vLLM and libtpu read it on import."""
 
 import os
 
-os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
+
+os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT
+os.environ |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TOKENIZERS_PARALLELISM": "false"}
+os.environ.pop("VLLM_API_KEY", None)
 
 import jax
 import pytest
 
+pytest.register_assert_rewrite("support")
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -15,3 +20,43 @@ def tiny_model(tmp_path_factory):
     from support.models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), with_tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def compile_cache(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("xla"))
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from podline.cluster.embedded import embedded_ray
+
+    with embedded_ray():
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_model, compile_cache):
+    """Small enough that ordinary tests meet chunked prompts, full batches and preemption."""
+    return {
+        "model": str(tiny_model),
+        "dtype": "float32",
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 32,
+        "num_gpu_blocks_override": 40,
+        "compile_cache": compile_cache,
+    }
+
+
+@pytest.fixture(scope="session")
+def start_cluster(ray_cluster, tiny_settings):
+    from support.cluster import local_cluster
+
+    return lambda **settings: local_cluster(tiny_settings | settings)
+
+
+@pytest.fixture(scope="session")
+def tiny_eagle(tiny_model, tmp_path_factory):
+    from support.eagle import fit_tiny_eagle
+
+    return fit_tiny_eagle(tiny_model, tmp_path_factory.mktemp("eagle"))

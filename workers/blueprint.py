@@ -10,6 +10,7 @@ from podline.runner.models.config import ModelConfig, parse_model_config
 from podline.workers.hub import ModelSource
 from podline.workers.messages import HostId
 from podline.workers.options import EngineOptions
+from podline.workers.speculation import Speculation
 
 
 class Role(StrEnum):
@@ -25,6 +26,7 @@ class Blueprint:
     stages: tuple[StageConfig, ...]
     hosts_per_stage: int = 1
     role: Role = Role.BOTH
+    draft_source: ModelSource | None = None
 
     @property
     def last(self) -> StageConfig:
@@ -73,16 +75,22 @@ def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Rol
         raise SetupError(f"A stage's {tp * dp} devices (tp x dp) can't be divided among {hosts} hosts.")
     dtype = "bfloat16" if options.dtype == "auto" else options.dtype
     limits = _limits(options, model)
+    drafts, drafter, draft_source = 0, None, None
+    if options.speculative_config is not None:
+        speculation = Speculation.parse(options.speculative_config)
+        drafts, (drafter, draft_source) = speculation.num_speculative_tokens, speculation.drafter(model, tp)
+        if limits.step_tokens <= drafts:
+            raise SetupError(f"--max-num-batched-tokens must be more than the {drafts} speculative tokens.")
     stages = tuple(
-        StageConfig(model, layers, limits, dtype, tp, dp, logprobs_mode=options.logprobs_mode)
+        StageConfig(model, layers, limits, dtype, tp, dp, drafts, drafter, options.logprobs_mode)
         for layers in split_layers(model, options.pipeline_parallel_size)
     )
-    return Blueprint(options, source, stages, hosts, role)
+    return Blueprint(options, source, stages, hosts, role, draft_source)
 
 
 def pair_up(*pools: Blueprint) -> list[Blueprint]:
     """Give a prefill and a decode pool the same size of page, and cuts that suit both."""
-    boundaries = {0, *(stage.layers.stop for pool in pools for stage in pool.stages)}
+    boundaries = {0, *(stage.cache_layers.stop for pool in pools for stage in pool.stages)}
     cuts = PageCuts(tuple(sorted(boundaries)), math.gcd(*(pool.last.kv_heads_per_device for pool in pools)))
     page_size = max(pool.limits.page_size for pool in pools)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.experimental import transfer
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from podline.runner.config import PAGE_CHUNKS
 from podline.runner.page_port import PagePort, Parts
@@ -18,7 +18,7 @@ from podline.workers.kv_plan import DropPages, OfferPages, Order, PlacePages, Pu
 from podline.workers.messages import Holder, HostId
 from podline.workers.transport import start_server
 
-_TRANSPORTS = 4
+TRANSPORTS = 4
 _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1
 _WITHDRAWN = datetime.timedelta(seconds=10)
@@ -34,7 +34,7 @@ class KVMover:
         self._report = report
         self._port = PagePort(stage.config, stage.config.cuts, stage.programs)
         # A server of its own, so that pages never queue ahead of a step's hidden states.
-        self._server = start_server(ip, _TRANSPORTS)
+        self._server = start_server(ip, TRANSPORTS)
         self._connections: dict[str, Any] = {}
         self._devices = {device.id: device for device in stage.mesh.local_devices}
         self._specs = {size: self._port.describe(size) for size in PAGE_CHUNKS}
@@ -48,7 +48,12 @@ class KVMover:
         config = self._stage.config
         return tuple(
             Holder(
-                self._host, self._server.address(), device.id, rank, config.layers, config.kv_heads_of(shard)
+                self._host,
+                self._server.address(),
+                device.id,
+                rank,
+                config.cache_layers,
+                config.kv_heads_of(shard),
             )
             for rank, devices in enumerate(self._stage.mesh.devices)
             for shard, device in enumerate(devices)
@@ -94,7 +99,7 @@ class KVMover:
             for part_id, (sender, _, layer, _) in pieces:
                 if sender.host == self._host:
                     error = transfer.make_error_array(self._spec(chunk, layer, sender), "the lease has ended")
-                    self._server.await_pull(part_id, error, timeout=_WITHDRAWN)
+                    self._server.await_pull(part_id, error, timeout=datetime.datetime.now() + _WITHDRAWN)
 
     def _pull(self, order: Order) -> None:
         pulled = self._pulled[order.transfer] = {}
@@ -130,7 +135,7 @@ class KVMover:
 
     def _spec(self, chunk: slice, layer: int, holder: Holder) -> jax.ShapeDtypeStruct:
         spec = self._specs[chunk.stop - chunk.start][layer, 0]
-        sharding = SingleDeviceSharding(self._devices[holder.device])
+        sharding = make_single_device_sharding(self._devices[holder.device])
         return jax.ShapeDtypeStruct(spec.sharding.shard_shape(spec.shape), spec.dtype, sharding=sharding)
 
     def watch(self) -> None:

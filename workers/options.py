@@ -27,6 +27,9 @@ class VllmOptions(BaseModel):
     hf_overrides: dict[str, Any] | None = option(None, "Keys that replace those of the model's config.json.")
     enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(None, "vLLM's parser for the model's tool calls.")
+    tool_strict_level: Literal["auto", "function", "parameter"] | None = option(
+        None, "How much of a tool call a grammar enforces when the tool isn't marked strict."
+    )
     reasoning_parser: str | None = option(None, "vLLM's parser for the model's reasoning.")
     structured_outputs_config: dict[str, Any] | None = option(None, "vLLM's grammar backend and its options.")
     enable_prompt_tokens_details: bool = option(False, "Report cached tokens in a response's usage.")
@@ -77,6 +80,9 @@ class EngineOptions(VllmOptions):
         None, "Processes that run a stage's mesh. Default: 1, or with --tpu a slice's hosts."
     )
     tpu: str | None = option(None, "The type of slice to reserve for stages, such as v6e-16.")
+    speculative_config: dict[str, Any] | None = option(
+        None, 'A drafter, such as {"method": "ngram", "num_speculative_tokens": 3}.'
+    )
     enforce_eager: bool = option(False, "Compile each program on first use, and not at start-up.")
     bucket_gap: PositiveInt = option(
         256, "Compiled step sizes double until they are this many tokens apart.", multiple_of=16

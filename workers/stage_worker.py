@@ -55,12 +55,13 @@ class StageWorker:
         pool = PoolSize.measure(self._blueprint, Stage(config, mesh, backend, None), free)
         pool.budget.require(pool.least)
 
-        tensors = tensors_of(config.model, config.layers)
+        tensors = tensors_of(config)
         if missing := source.missing_files(tensors):
             self._driver.send(Progress(f"downloading {', '.join(missing)}"))
         checkpoint = source.checkpoint(tensors)
         self._driver.send(Progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}"))
-        self._stage = Stage(config, mesh, backend, checkpoint)
+        draft = self._blueprint.draft_source if config.is_last else None
+        self._stage = Stage(config, mesh, backend, checkpoint, draft.checkpoint() if draft else None)
         self._ring = Ring(self._stage, self._ip)
         names = tuple(f"{device.platform}:{device.id}" for device in mesh.local_devices)
         if config.cuts:

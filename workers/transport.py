@@ -44,17 +44,20 @@ class Ring:
         self._server = None if self._alone else start_server(ip)
         self._upstream: Any = None
         self._frontier_spec = describe_frontier(config, mesh)
-        self._tensors_specs = {size: describe_tensors(config, mesh, size) for size in stage.buckets.tokens}
+        self._inflow_specs, self._outflow_specs = (
+            {size: describe_tensors(config, mesh, size, layer) for size in stage.buckets.tokens}
+            for layer in (config.layers.start, config.layers.stop)
+        )
         self._frontier: Frontier = zeros(self._frontier_spec)
         self._coming: deque[tuple[int, Frontier]] = deque()
 
     @property
     def outlets(self) -> Outlets:
-        sent = self._frontier_spec if self._config.is_last else self._tensors_specs
+        sent = self._frontier_spec if self._config.is_last else self._outflow_specs
         return Outlets(self._server.address() if self._server else "", signature(sent))
 
     def connect(self, upstream: Outlets) -> None:
-        expected = signature(self._frontier_spec if self._config.is_first else self._tensors_specs)
+        expected = signature(self._frontier_spec if self._config.is_first else self._inflow_specs)
         if upstream.signature != expected:
             raise SetupError(f"Stages disagree: one sends {upstream.signature}, the next expects {expected}.")
         if self._server:
@@ -63,7 +66,7 @@ class Ring:
     def take(self, plan: StepPlan, bucket: Bucket) -> Inflow:
         """Returns at once, with arrays that arrive later."""
         if not self._config.is_first:
-            return self._upstream.pull(plan.step, self._tensors_specs[bucket.tokens])
+            return self._upstream.pull(plan.step, self._inflow_specs[bucket.tokens])
         while self._coming and self._coming[0][0] <= plan.frontier_step:
             _, self._frontier = self._coming.popleft()
         if plan.samples and not self._alone:

@@ -18,13 +18,16 @@ LIMITS = Limits(slots=4, step_tokens=64, max_model_len=128, max_logprobs=VOCABUL
 
 
 class Ring:
-    def __init__(self, folder, stages=1, backend=CPU_BACKEND, limits=LIMITS, **options):
+    def __init__(self, folder, stages=1, backend=CPU_BACKEND, limits=LIMITS, draft=None, **options):
         model = config_of(folder)
         options = {"dtype": "float32", "logprobs_mode": "raw_logits"} | options
         configs = [StageConfig(model, layers, limits, **options) for layers in split_layers(model, stages)]
         dp, tp = configs[0].dp, configs[0].tp
         mesh = make_mesh(jax.devices()[: dp * tp], dp, tp)
-        self.stages = [Stage(config, mesh, backend, Checkpoint(folder)) for config in configs]
+        self.stages = [
+            Stage(config, mesh, backend, Checkpoint(folder), draft and Checkpoint(draft))
+            for config in configs
+        ]
         for stage in self.stages:
             stage.allocate(1 + limits.slots * limits.pages_per_slot)
         self.frontier = zeros(describe_frontier(configs[0], mesh))

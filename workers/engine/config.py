@@ -18,6 +18,8 @@ from podline.workers.engine.executor import PipelineExecutor
 from podline.workers.engine.ranks import RANKS, RankedScheduler
 from podline.workers.options import VllmOptions
 
+_DRAFT_ARCHITECTURES = ("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM")
+
 
 class _StagedModel(torch.nn.Module):
     """Stands in for vLLM's torch model, which it would import in a subprocess to learn what it supports."""
@@ -37,7 +39,8 @@ class _Parser(FlexibleArgumentParser):
 
 
 def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
-    ModelRegistry.register_model(blueprint.last.model.architecture, _StagedModel)
+    for architecture in (blueprint.last.model.architecture, *_DRAFT_ARCHITECTURES):
+        ModelRegistry.register_model(architecture, _StagedModel)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor
     if blueprint.last.dp > 1:
@@ -63,6 +66,11 @@ def _command_line(blueprint: Blueprint) -> list[str]:
         "pipeline_parallel_size": len(blueprint.stages),
         "enforce_eager": True,
     }
+    if speculation := options.speculative_config:
+        draft = {"model": str(blueprint.draft_source.folder())} if blueprint.draft_source else {}
+        flags["speculative_config"] = draft | {
+            key: speculation[key] for key in ("method", "num_speculative_tokens")
+        }
     if blueprint.role != Role.BOTH:
         flags["kv_transfer_config"] = {
             "kv_connector": PodlineConnector.__name__,

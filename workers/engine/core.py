@@ -134,9 +134,15 @@ class Engine(EngineCore):
             self.model_executor.check_health()
             self._resume_those_ready()
             outputs, executed = self.step_fn()
-            self.post_step(executed)
+            self._hand_over_drafts(outputs or {})
             idle_steps = 0 if executed else idle_steps + 1
             self._publish(outputs or {}, quiet=idle_steps > 0)
+
+    def _hand_over_drafts(self, outputs: dict[int, EngineCoreOutputs]) -> None:
+        """vLLM's post_step would also give old drafts to requests whose step is still in another stage."""
+        if self.use_spec_decode and not self.async_scheduling:
+            ids = [output.request_id for part in outputs.values() for output in part.outputs]
+            self.scheduler.update_draft_token_ids(self.model_executor.take_draft_token_ids(ids))
 
     def _later(self, action: Callable[..., Any], *arguments: Any) -> None:
         self._inbox.put(functools.partial(action, *arguments))

@@ -1,5 +1,6 @@
 """vLLM's Executor, over a pipeline that is already running."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -43,12 +44,14 @@ class PipelineExecutor(Executor):
                 return [("generate",)]
             case "get_kv_cache_layer_configs":
                 layer = FullAttentionManager.layer_config(self._attention_spec())
-                return [{f"layers.{index}.attention": layer for index in stage.layers} for stage in stages]
+                return [
+                    {f"layers.{index}.attention": layer for index in stage.cache_layers} for stage in stages
+                ]
             case "get_supported_kv_cache_layouts":
                 return [["LBHNC"]] * len(stages)
             case "determine_available_memory":
                 layer_bytes = self._pipeline.pages * self._attention_spec().page_size_bytes
-                return [layer_bytes * len(stage.layers) for stage in stages]
+                return [layer_bytes * len(stage.cache_layers) for stage in stages]
             case (
                 "set_kv_cache_layout"
                 | "initialize_from_config"
@@ -103,9 +106,10 @@ class PipelineExecutor(Executor):
             self._pipeline.send_masks(self.translator.masks(grammar_output))
         return self._sampled if non_block else self._sampled.result()
 
-    def take_draft_token_ids(self) -> DraftTokenIds:
-        tenants = list(self.translator.tenants.values())
-        return DraftTokenIds([t.request_id for t in tenants], [list(t.drafts) for t in tenants])
+    def take_draft_token_ids(self, request_ids: Iterable[str] | None = None) -> DraftTokenIds:
+        tenants = self.translator.tenants
+        ids = list(tenants if request_ids is None else filter(tenants.__contains__, request_ids))
+        return DraftTokenIds(ids, [list(tenants[request_id].drafts) for request_id in ids])
 
     def check_health(self) -> None:
         if self._pipeline.failure.done():

@@ -1,5 +1,6 @@
 """vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -7,6 +8,7 @@ from fastapi import FastAPI
 from starlette.middleware import Middleware
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.exceptions import VLLMClientError
 
 from podline.workers.blueprint import Blueprint
 from podline.workers.engine.client import TASKS, ClusterCore, ClusterLLM
@@ -25,11 +27,13 @@ class FrontEnd:
     def add_inner_middleware(self, middleware: Any, **options: Any) -> None:
         """Inside vLLM's own, so that its answers too get CORS headers and are counted."""
         self.app.user_middleware.append(Middleware(middleware, **options))
-        self.app.middleware_stack = None  # vLLM has built it already, and Starlette would keep that one.
+        self.app.middleware_stack = None  # vLLM has already built it once.
 
 
 async def build_front_end(blueprint: Blueprint, source: Source, engines: int) -> FrontEnd:
     arguments, config = vllm_settings(blueprint)
+    for handler in logging.getLogger("vllm").handlers:
+        handler.addFilter(_is_not_the_clients_fault)
     core = ClusterCore(source, engines, blueprint.options.seed)
     llm = ClusterLLM(config, core)
     app = build_app(arguments, TASKS, config.model_config)
@@ -39,6 +43,11 @@ async def build_front_end(blueprint: Blueprint, source: Source, engines: int) ->
     await init_app_state(llm, app.state, arguments, TASKS)
     screen = Screen(_body_fields(app), has_priorities=blueprint.options.scheduling_policy == "priority")
     return FrontEnd(app, llm, core, screen)
+
+
+def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
+    """The client is told of its own mistakes, and their messages may quote its text."""
+    return not (record.exc_info and isinstance(record.exc_info[1], VLLMClientError))
 
 
 def _body_fields(app: Any) -> dict[str, set[str]]:

@@ -50,7 +50,11 @@ class RankedScheduler:
     def add_request(self, request: Request) -> None:
         def cost(rank: Scheduler) -> float:
             _, cached, _ = rank.kv_cache_manager.get_computed_blocks(request)
-            return rank.get_num_unfinished_requests() + rank.kv_cache_manager.usage - cached / _TOKENS_PER_REQUEST
+            return (
+                rank.get_num_unfinished_requests()
+                + rank.kv_cache_manager.usage
+                - cached / _TOKENS_PER_REQUEST
+            )
 
         min(self.ranks, key=cost).add_request(request)
 
@@ -65,7 +69,9 @@ class RankedScheduler:
                 masks.append(grammar.grammar_bitmask.copy())  # The next rank fills the same buffer.
         return GrammarOutput(ids, np.concatenate(masks)) if ids else None
 
-    def update_from_output(self, step: RankedOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
+    def update_from_output(
+        self, step: RankedOutput, output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
         by_client: dict[int, EngineCoreOutputs] = defaultdict(EngineCoreOutputs)
         stats = []
         for rank, scheduled in zip(self.ranks, step.ranks, strict=True):
@@ -117,7 +123,9 @@ def _add_up(values: list[Any]) -> Any:
     first = values[0]
     if dataclasses.is_dataclass(first):
         counts = (field.name for field in dataclasses.fields(first) if field.name != "num_spec_tokens")
-        return dataclasses.replace(first, **{name: _add_up([getattr(v, name) for v in values]) for name in counts})  # type: ignore[type-var]
+        return dataclasses.replace(
+            first, **{name: _add_up([getattr(v, name) for v in values]) for name in counts}
+        )  # type: ignore[type-var]
     if isinstance(first, dict):
         return {key: _add_up([value.get(key) for value in values]) for each in values for key in each}
     if isinstance(first, list):

@@ -107,11 +107,16 @@ class Translator:
             for scores in result.scores:
                 _keep_scores(step, scores)
         request_ids, tokens, logprobs, prompt_logprobs = [], [], [], {}
+        verified: list[int] = []
+        room_for_drafts = dict(
+            zip(step.plan.rows.slots.tolist(), step.plan.rows.drafts.tolist(), strict=True)
+        )
         for samples in (samples for result in results for samples in result.samples):
             for slot, window, count, drafts in zip(*(column.tolist() for column in samples[:4]), strict=True):
                 tenant = step.tenants[slot]
                 request_ids.append(tenant.request_id)
                 tokens.append(window[:count])
+                verified.append(min(len(tenant.drafts), room_for_drafts.get(slot, 0)))
                 tenant.drafts = [token for token in drafts if token >= 0]
                 if tenant.scores is not None:
                     prompt_logprobs[tenant.request_id] = _take_prompt_logprobs(tenant)
@@ -127,6 +132,9 @@ class Translator:
             sampled_token_ids=tokens,
             logprobs=self._sample_logprobs(step, logprobs, len(request_ids)) if logprobs else None,
             prompt_logprobs_dict=prompt_logprobs,
+            # The scheduler would count the room that it made, whether or not there was a draft for it.
+            num_drafted_tokens_per_req=verified,
+            num_verified_tokens_per_req=verified,
         )
 
     def _sample_logprobs(

@@ -1,0 +1,51 @@
+"""One array from one process to another by `jax.experimental.transfer`, with nothing around it."""
+
+import contextlib
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+
+import jax
+import numpy as np
+
+from podline.workers.kv_mover import TRANSPORTS
+from podline.workers.transport import start_server
+
+
+def _send(orders: Connection) -> None:
+    server = start_server("127.0.0.1", TRANSPORTS)
+    orders.send(server.address())
+    while True:
+        transfer_id, size = orders.recv()
+        server.await_pull(transfer_id, jax.device_put(np.ones(size, np.uint8)).block_until_ready())
+        orders.send("offered")
+
+
+@contextlib.contextmanager
+def bare_transfer() -> Iterator[Callable[[int], float]]:
+    """Gives a function that moves so many bytes, and returns the seconds that the pull took."""
+    ours, theirs = multiprocessing.Pipe()
+    sender = multiprocessing.get_context("spawn").Process(target=_send, args=(theirs,), daemon=True)
+    sender.start()
+    server = start_server("127.0.0.1", TRANSPORTS)
+    connection = server.connect(ours.recv())
+
+    def move(size: int) -> float:
+        transfer_id = time.monotonic_ns()
+        ours.send((transfer_id, size))
+        ours.recv()
+        spec = jax.ShapeDtypeStruct(
+            (size,), np.uint8, sharding=jax.sharding.make_single_device_sharding(jax.devices()[0])
+        )
+        start = time.perf_counter()
+        connection.pull(transfer_id, spec).block_until_ready()
+        return time.perf_counter() - start
+
+    try:
+        yield move
+    finally:
+        sender.kill()

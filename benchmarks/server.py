@@ -1,0 +1,45 @@
+"""Runs `podline serve` on loopback for as long as a measurement or a test needs it."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_START_SECONDS, _STOP_SECONDS = 900, 90
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    console: Path
+
+
+@contextlib.contextmanager
+def podline_serve(model: str, *flags: str) -> Iterator[Server]:
+    port = free_port()
+    command = [sys.executable, "-m", "podline.cluster.cli", "serve", model, "--port", str(port), *flags]
+    with tempfile.NamedTemporaryFile(prefix="podline-console-") as console:
+        process = subprocess.Popen(command, stdout=console, stderr=subprocess.STDOUT)
+        server = Server(f"http://127.0.0.1:{port}", process, Path(console.name))
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while "\nServing " not in (said := server.console.read_text()):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"The server did not start:\n{said}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.terminate()
+            process.wait(_STOP_SECONDS)

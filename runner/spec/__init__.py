@@ -1,0 +1,1 @@
+"""Drafters: they guess the next tokens, which the following step verifies."""

@@ -1,0 +1,58 @@
+"""What is fixed about a drafter."""
+
+from dataclasses import dataclass
+
+from podline.runner.errors import SetupError
+from podline.runner.models.config import FAMILIES, Json, ModelConfig
+
+_UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output", "quantization_config", "attention_bias")
+
+
+@dataclass(frozen=True)
+class NgramConfig:
+    shortest: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class EagleConfig:
+    model: ModelConfig
+    draft_vocab_size: int
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs the draft reads
+    norm_before_residual: bool
+
+
+def parse_eagle_config(raw: Json, target: ModelConfig) -> EagleConfig:
+    """Takes the original form of an Eagle3 config.json, and that of the speculators library."""
+    speculators = "transformer_layer_config" in raw
+    settings = {**raw.get("transformer_layer_config", {}), **raw, **(raw.get("eagle_config") or {})}
+    layer = raw.get("transformer_layer_config", raw)
+    if (kind := settings.get("speculators_model_type", "eagle3")) != "eagle3":
+        raise SetupError(f"The draft model is of the kind {kind!r}, and not eagle3.")
+    for key in filter(settings.get, _UNSUPPORTED):
+        raise SetupError(f"A draft model with {key} is not supported.")
+    family = "Qwen3ForCausalLM" if layer.get("model_type") == "qwen3" else "LlamaForCausalLM"
+    model = FAMILIES[family](
+        {"max_position_embeddings": target.context_length, **layer, "architectures": [family]}
+    )
+    if model.layers != 1:
+        raise SetupError(f"An Eagle3 draft model has one layer, and this one has {model.layers}.")
+    # Its pages are one more layer of the target's, so they must have the same shape.
+    for name in ("hidden_size", "vocab_size", "kv_heads", "head_dim"):
+        if (ours := getattr(model, name)) != (theirs := getattr(target, name)):
+            raise SetupError(f"The draft model doesn't match the target: its {name} is {ours}, not {theirs}.")
+    aux_layers = settings.get("eagle_aux_hidden_state_layer_ids") or (
+        2,
+        target.layers // 2,
+        target.layers - 3,
+    )
+    if not all(0 <= layer < target.layers for layer in aux_layers):
+        raise SetupError(
+            f"The draft model reads layers {list(aux_layers)}, and the target has {target.layers}."
+        )
+    return EagleConfig(
+        model,
+        draft_vocab_size=settings.get("draft_vocab_size") or model.vocab_size,
+        aux_layers=tuple(sorted(aux_layers)),
+        norm_before_residual=settings.get("norm_before_residual", speculators),
+    )

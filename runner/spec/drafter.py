@@ -1,0 +1,35 @@
+"""What a drafter is given, and what it gives back."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from podline.runner.batch import Batch, SampleBatch
+from podline.runner.buckets import Bucket
+from podline.runner.history import History
+from podline.runner.kv_cache import KVCache
+from podline.runner.tensors import Frontier, JaxIntermediateTensors
+
+
+class VerifiedStep(NamedTuple):
+    """A step whose tokens are in the history and the Frontier. None of it has been read to the host."""
+
+    bucket: Bucket
+    batch: Batch
+    page_tables: Any
+    tensors: JaxIntermediateTensors
+    history: History
+    frontier: Frontier
+    sampled: SampleBatch | None  # None if the step only ran chunks of prompts
+
+
+class Proposal(NamedTuple):
+    tokens: jax.Array  # [sampled rows, drafts]; -1 from where there is no guess
+    logits: jax.Array | None = None  # over the draft's own vocabulary
+
+
+class Drafter(Protocol):
+    resident: list[Any]
+
+    def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
+        """`pages` are the drafter's own."""

@@ -1,0 +1,113 @@
+"""Drafts with an Eagle3 model. Its position p reads the target's hidden states at p and the token at p + 1.
+
+So it keeps the target's rows and page tables. What it stores for rejected tokens lies past the sequence's
+true length, and is overwritten.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from podline.kernels.rows import Rows
+from podline.runner.config import StageConfig
+from podline.runner.history import History
+from podline.runner.kv_cache import KVCache
+from podline.runner.models.eagle3 import Eagle3
+from podline.runner.models.layers import Context, Rotation
+from podline.runner.programs import Flat, Programs
+from podline.runner.sampling import best
+from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, join_shards
+from podline.runner.spec.config import EagleConfig
+from podline.runner.spec.drafter import Proposal, VerifiedStep
+from podline.runner.tensors import Frontier, JaxIntermediateTensors
+
+
+class EagleDrafter:
+    def __init__(self, config: StageConfig, eagle: EagleConfig, model: Eagle3, programs: Programs) -> None:
+        self._config = config
+        self._shape = eagle.model
+        self._model = Flat(model)
+        self._run_extend = programs.define(self._extend, (BY_RANK, BY_RANK_AND_SHARD), donate=(1,))
+        self._run_draft = programs.define(self._draft, (BY_RANK, BY_RANK_AND_SHARD), donate=(1,))
+        self.resident = self._model.arrays
+
+    def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
+        arrays, shared = self._model.arrays, (step.page_tables, step.frontier)
+        hidden, cache = self._run_extend(
+            step.bucket.tokens,
+            arrays,
+            *pages,
+            *shared,
+            step.tensors,
+            step.history,
+            step.batch.count,
+            step.batch.slots,
+        )
+        if step.sampled is None:
+            return None, [cache]
+        proposal, cache = self._run_draft(
+            step.bucket.sampled_rows, arrays, cache, *shared, hidden, step.sampled.rows, step.sampled.slots
+        )
+        return proposal, [cache]
+
+    def _extend(
+        self,
+        arrays: list[jax.Array],
+        pages: jax.Array,
+        page_tables: jax.Array,
+        frontier: Frontier,
+        tensors: JaxIntermediateTensors,
+        history: History,
+        count: jax.Array,
+        slots: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Runs over the step's tokens, and returns each row's state at the last one that was accepted."""
+        model, extents, size = self._model.rebuild(arrays), tensors.extents, len(tensors.hidden)
+        rows = Rows(count, extents.bounds, extents.lengths, slots, page_tables)
+        positions = extents.positions(size)
+        context = Context(rows, Rotation.at(positions, self._shape), live=rows.bounds[-1:])
+        combined = model.combine(
+            jnp.concatenate([join_shards(aux) for aux in tensors.aux], axis=-1), context.live
+        )
+        tokens = history.read(slots[extents.locate(size)[0]], positions + 1)
+        hidden, pages = model(tokens, combined, pages, context)
+        accepted = rows.bounds[1:] - 1 - (extents.lengths - frontier.positions[slots])
+        return hidden[accepted.clip(0, size - 1)], pages
+
+    def _draft(
+        self,
+        arrays: list[jax.Array],
+        pages: jax.Array,
+        page_tables: jax.Array,
+        frontier: Frontier,
+        hidden: jax.Array,
+        rows: jax.Array,
+        slots: jax.Array,
+    ) -> tuple[Proposal, jax.Array]:
+        model, limits = self._model.rebuild(arrays), self._config.limits
+        is_live = slots < limits.slots
+        slots, live = jnp.where(is_live, slots, 0), is_live.sum(keepdims=True, dtype=jnp.int32)
+        bounds = jnp.minimum(jnp.arange(len(rows) + 1), live)
+
+        def guess(hidden: jax.Array) -> Proposal:
+            logits = model.logits(hidden, live)
+            return Proposal(model.to_target(best(logits)), logits)
+
+        def go_on(carry: tuple[jax.Array, ...], offset: jax.Array) -> tuple[tuple[jax.Array, ...], Proposal]:
+            tokens, hidden, pages = carry
+            # Past the greatest length there is no page, and no draft will be asked for.
+            positions = jnp.minimum(frontier.positions[slots] + offset, limits.max_model_len - 1)
+            one_each = Rows(live, bounds, jnp.where(is_live, positions + 1, 0), slots, page_tables)
+            hidden, pages = model(
+                tokens, hidden, pages, Context(one_each, Rotation.at(positions, self._shape), live)
+            )
+            proposal = guess(hidden)
+            return (proposal.tokens, hidden, pages), proposal
+
+        first = guess(hidden[rows])
+        carry = first.tokens, hidden[rows], pages
+        (_, _, pages), rest = lax.scan(go_on, carry, jnp.arange(self._config.drafts - 1))
+        joined = jax.tree.map(
+            lambda one, more: jnp.concatenate([one[None], more]).swapaxes(0, 1), first, rest
+        )
+        return joined, pages

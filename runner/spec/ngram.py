@@ -1,0 +1,44 @@
+"""Guesses that the text goes on as it did when its last few tokens first appeared."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from podline.runner.history import History
+from podline.runner.kv_cache import KVCache
+from podline.runner.programs import Programs
+from podline.runner.sampling import best
+from podline.runner.spec.config import NgramConfig
+from podline.runner.spec.drafter import Proposal, VerifiedStep
+from podline.runner.tensors import Frontier
+
+
+class NgramDrafter:
+    def __init__(self, config: NgramConfig, drafts: int, programs: Programs) -> None:
+        self._config = config
+        self._drafts = drafts
+        self._run_lookup = programs.define(self._lookup)
+        self.resident: list[Any] = []
+
+    def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
+        if step.sampled is None:
+            return None, pages
+        size = step.bucket.sampled_rows
+        return Proposal(self._run_lookup(size, step.history, step.frontier, step.sampled.slots)), pages
+
+    def _lookup(self, history: History, frontier: Frontier, slots: jax.Array) -> jax.Array:
+        lines, lasts = (table.at[slots].get(mode="clip") for table in (history.tokens, frontier.positions))
+        return jax.vmap(self._continuation)(lines, lasts)
+
+    def _continuation(self, line: jax.Array, last: jax.Array) -> jax.Array:
+        """After the longest match, and of those the earliest, which has the most tokens after it."""
+        matching = jnp.arange(len(line)) < last
+        lengths = jnp.zeros(len(line), jnp.int32)
+        for back in range(self._config.longest):
+            shifted = jnp.pad(line, (back, 0), constant_values=-1)[: len(line)]
+            matching &= shifted == line[jnp.maximum(last - back, 0)]
+            lengths += matching
+        following = best(lengths) + 1 + jnp.arange(self._drafts)
+        found = (lengths.max() >= self._config.shortest) & (following <= last)
+        return jnp.where(found, line[following], -1)

@@ -1,0 +1,165 @@
+"""`podline serve` as users run it: the real model, real Ray Serve, two stages, HTTP and gRPC."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.server import free_port, podline_serve
+from podline.cluster.cli import main
+from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
+from support.client import Client, eventually
+from support.deploy import dashboard_series
+from support.models import REAL_MODEL, assert_greedy
+
+KEY, GRPC_PORT = "s3cret-key", free_port()
+AUTHORIZED = [("authorization", f"Bearer {KEY}")]
+PROMPT = "The three primary colours are"
+
+
+@pytest.fixture(scope="module")
+def server(compile_cache):
+    limits = "--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--max-model-len", "4096"
+    flags = "-pp", "2", "--dtype", "float32", "--api-key", KEY, "--grpc-port", str(GRPC_PORT)
+    with podline_serve(REAL_MODEL, *flags, *limits, "--compile-cache", compile_cache) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return Client(server.url, KEY)
+
+
+@pytest.fixture(scope="module")
+def rpc(server):
+    codecs = GenerateRequest.SerializeToString, GenerateResponse.FromString
+    with grpc.insecure_channel(f"127.0.0.1:{GRPC_PORT}", [("grpc.enable_http_proxy", 0)]) as channel:
+        yield (
+            channel.unary_unary("/podline.v1.Podline/Generate", *codecs),
+            channel.unary_stream("/podline.v1.Podline/GenerateStream", *codecs),
+        )
+
+
+def test_the_openai_client_gets_the_models_own_answer(server, client):
+    chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY).chat.completions
+    request = {
+        "model": REAL_MODEL,
+        "messages": [{"role": "user", "content": "Name a colour."}],
+        "temperature": 0,
+    }
+    whole = chat.create(**request, max_tokens=16, extra_body={"return_token_ids": True})
+    assert_greedy(REAL_MODEL, whole.prompt_token_ids, whole.choices[0].token_ids)
+    pieces = [
+        chunk.choices[0].delta.content or "" for chunk in chat.create(**request, max_tokens=16, stream=True)
+    ]
+    assert "".join(pieces) == whole.choices[0].message.content
+    client.assert_clean()
+
+
+def test_the_console_shows_progress_and_a_line_to_try(server):
+    console = server.console.read_text()
+    assert "compiling" in console and f"curl {server.url}/v1/chat/completions" in console
+    assert KEY not in console and "Traceback" not in console
+
+
+def test_status(server, capsys):
+    assert main(["status", server.url, "--api-key", KEY]) == 0
+    assert "layers 19-29" in capsys.readouterr().out
+    assert main(["status", server.url]) == 1
+    assert "--api-key" in capsys.readouterr().err
+
+
+def test_everything_listens_and_connects_on_loopback_only(server):
+    def is_loopback(address):
+        ip = ipaddress.ip_address(address.ip)
+        return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        for connection in process.net_connections("inet"):
+            assert all(map(is_loopback, filter(None, [connection.laddr, connection.raddr]))), (
+                process.cmdline()
+            )
+
+
+def test_the_dashboards_series_exist(client):
+    families = list(text_string_to_metric_families(client.get("/metrics").text))
+    assert dashboard_series() <= {sample.name for family in families for sample in family.samples}
+
+
+def test_grpc_gives_the_same_tokens_as_http(client, rpc):
+    sampling = {"max_tokens": 10, "temperature": 0.8, "seed": 4, "logprobs": 2, "logit_bias": {28: -5.0}}
+    expected = client.complete(PROMPT, **sampling)
+    unary, streaming = rpc
+    events = list(streaming(GenerateRequest(text=PROMPT, sampling=sampling), metadata=AUTHORIZED, timeout=60))
+    choices = [choice for event in events for choice in event.choices]
+    assert [token for choice in choices for token in choice.token_ids] == expected["token_ids"]
+    assert (events[-1].usage.completion_tokens, choices[-1].finish_reason) == (10, "length")
+
+    request = GenerateRequest(tokens={"ids": expected["prompt_token_ids"]}, sampling=sampling)
+    (choice,) = unary(request, metadata=AUTHORIZED, timeout=60).choices
+    assert choice.text == expected["text"]
+    assert [entry.logprob for entry in choice.logprobs] == pytest.approx(
+        expected["logprobs"]["token_logprobs"], abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("request_fields", "metadata", "code"),
+    [
+        ({"text": "a"}, [], grpc.StatusCode.UNAUTHENTICATED),
+        ({}, AUTHORIZED, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"tokens": {"ids": [10**7]}}, AUTHORIZED, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"text": "a", "sampling": {"n": 9999}}, AUTHORIZED, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"text": "a", "model": "another"}, AUTHORIZED, grpc.StatusCode.NOT_FOUND),
+    ],
+)
+def test_grpc_status_codes(rpc, request_fields, metadata, code):
+    unary, streaming = rpc
+    for call in (unary, lambda *arguments, **options: list(streaming(*arguments, **options))):
+        with pytest.raises(grpc.RpcError) as raised:
+            call(GenerateRequest(**request_fields), metadata=metadata, timeout=60)
+        assert raised.value.code() == code
+
+
+def test_cancelling_a_deadline_and_a_disconnect_each_free_the_request(client, rpc):
+    unary, streaming = rpc
+    endless = GenerateRequest(text=PROMPT, sampling={"max_tokens": 4000, "ignore_eos": True})
+    before = client.metric("vllm:generation_tokens_total")
+    stream = streaming(endless, metadata=AUTHORIZED)
+    next(stream)
+    stream.cancel()
+    client.assert_clean()
+    with pytest.raises(grpc.RpcError) as raised:
+        unary(endless, metadata=AUTHORIZED, timeout=1)
+    assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    client.assert_clean()
+    for stream in (False, True):
+        with client.abandon(PROMPT, max_tokens=4000, stream=stream):
+            eventually(lambda: client.metric("podline:slots_used"))
+        client.assert_clean()
+    assert client.metric("vllm:generation_tokens_total") - before < 4000
+
+
+def test_the_example_client(client):
+    example = Path(__file__).parents[2] / "examples/grpc_client.py"
+    command = [sys.executable, example, f"127.0.0.1:{GRPC_PORT}", PROMPT]
+    printed = subprocess.check_output(command, env=os.environ | {"VLLM_API_KEY": KEY}, text=True, timeout=60)
+    assert printed.startswith(client.complete(PROMPT)["text"])
+
+
+def test_ctrl_c_leaves_no_process_and_the_logs_hold_no_prompt_or_key(server):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(90) == 0
+    assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    logs = Path(server.console.read_text().partition("Logs are in ")[2].splitlines()[0])
+    for log in filter(Path.is_file, logs.rglob("*")):
+        assert KEY.encode() not in log.read_bytes() and PROMPT.encode() not in log.read_bytes(), log

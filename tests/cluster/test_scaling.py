@@ -1,0 +1,43 @@
+"""Ray Serve grows a pool, replaces a killed engine and shrinks the pool again, behind two ingresses."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.server import podline_serve
+from support.client import Client, eventually
+from support.models import random_prompt
+
+
+def test_no_request_fails_while_a_pool_grows_loses_an_engine_and_shrinks(tiny_settings):
+    flags = [f"--{name}={value}" for name, value in tiny_settings.items() if name != "model"]
+    flags += ["--replicas=1:2", "--ingress-replicas=2", "--upscale-delay=1", "--downscale-delay=3"]
+    with podline_serve(tiny_settings["model"], *flags) as server, ThreadPoolExecutor(8) as pool:
+        client, calm, stop = Client(server.url), threading.Event(), threading.Event()
+
+        def keep_asking(seed, until):
+            prompt, options = random_prompt(seed, 20), {"max_tokens": 100, "temperature": 1, "seed": seed}
+            expected, count = client.tokens(prompt, **options), 1
+            while not until.is_set():
+                assert client.tokens(prompt, **options) == expected
+                count += 1
+            return count
+
+        clients = [pool.submit(keep_asking, seed, calm if seed else stop) for seed in range(8)]
+        try:
+            eventually(lambda: len(client.replicas(state="ready")) == 2, 300)
+            victim = eventually(lambda: [r for r in client.replicas(state="ready") if r["running"] > 1])[0]
+            os.kill(victim["pid"], signal.SIGKILL)
+            eventually(lambda: client.metric("podline:requests_migrated_total") > 0)
+            eventually(
+                lambda: len([r for r in client.replicas(state="ready") if r["id"] != victim["id"]]) == 2, 300
+            )
+            calm.set()
+            eventually(lambda: [replica["state"] for replica in client.replicas()] == ["ready"])
+        finally:
+            calm.set()
+            stop.set()
+        answered = sum(each.result() for each in clients)
+        eventually(lambda: client.metric("vllm:request_success_total") == answered)  # From both ingresses.
+        client.assert_clean()

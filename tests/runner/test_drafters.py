@@ -1,0 +1,90 @@
+import json
+
+import numpy as np
+import pytest
+
+from podline.runner.errors import SetupError
+from podline.runner.plan import Admission, Controls, Sampling
+from podline.runner.spec.config import NgramConfig, parse_eagle_config
+from support.eagle import FITTED_PROMPTS, DenseEagle, as_speculators
+from support.models import assert_greedy, config_of
+from support.stages import Ring
+
+DRAFTS = 3
+
+
+def eagle_ring(target, draft, **layout):
+    drafter = parse_eagle_config(json.loads((draft / "config.json").read_text()), config_of(target))
+    return Ring(target, draft=draft, drafts=DRAFTS, drafter=drafter, **layout)
+
+
+def accepted_counts(target, draft, **layout):
+    """Generates, and compares every draft step's logits with the dense implementation's."""
+    ring, dense, proposals = eagle_ring(target, draft, **layout), DenseEagle(target, draft), []
+    drafter = ring.stages[-1].drafter
+    propose = drafter.propose
+    drafter.propose = lambda *arguments: proposals.append(propose(*arguments)) or proposals[-1]
+
+    prompt = FITTED_PROMPTS[0]
+    sequence, counts = list(prompt), []
+    ring.step([(0, 0, 10, 0, 0)], [Admission(0, np.array(prompt, np.int32), len(prompt), Sampling())])
+    result = ring.step([(0, 10, len(prompt) - 10, 0, 1)])
+    while len(sequence) < 80:
+        samples = result.samples[0]
+        counts.append(int(samples.counts[0]))
+        sequence += samples.tokens[0, : counts[-1]].tolist()
+        tokens, logits = dense.drafts(sequence, DRAFTS)
+        np.testing.assert_allclose(proposals[-1][0].logits[0], logits, atol=2e-3)
+        assert samples.drafts[0].tolist() == tokens
+        # As under async scheduling, the plan's position supposes that every draft was accepted.
+        result = ring.step([(0, len(sequence) + DRAFTS, 1, DRAFTS, 1)])
+    assert_greedy(target, prompt, sequence[len(prompt) :])
+    return counts
+
+
+def test_eagle_drafts_alike_on_one_stage_and_on_three_sharded_ones(tiny_model, tiny_eagle):
+    counts = accepted_counts(tiny_model, tiny_eagle)
+    assert min(counts[1:]) == 1 and max(counts) > 2, "there were both rejections and runs of acceptances"
+    assert accepted_counts(tiny_model, tiny_eagle, stages=3, tp=2) == counts
+
+
+def test_the_speculators_format(tiny_model, tiny_eagle, tmp_path):
+    assert accepted_counts(tiny_model, as_speculators(tiny_eagle, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"hidden_size": 128}, "hidden_size"),
+        ({"vocab_size": 999}, "vocab_size"),
+        ({"num_hidden_layers": 2}, "one layer"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}}, "layers"),
+        ({"norm_before_fc": True}, "norm_before_fc"),
+    ],
+)
+def test_a_draft_for_another_target_is_refused(tiny_model, tiny_eagle, change, named):
+    with pytest.raises(SetupError, match=named):
+        parse_eagle_config(
+            json.loads((tiny_eagle / "config.json").read_text()) | change, config_of(tiny_model)
+        )
+
+
+def test_ngram_drafts_are_what_followed_the_longest_match(tiny_model):
+    ring = Ring(tiny_model, drafts=DRAFTS, drafter=NgramConfig(shortest=2, longest=4))
+
+    def expected(sequence):
+        for size in (4, 3, 2):
+            for first in range(len(sequence) - size):
+                if sequence[first : first + size] == sequence[-size:]:
+                    return [*sequence[first + size :], -1, -1][:DRAFTS]
+        return [-1] * DRAFTS
+
+    dice, seen = np.random.default_rng(0), set()
+    for length in range(2, 60):
+        prompt = dice.integers(0, 4, length).tolist()
+        sampling = Sampling(temperature=2, seed=length, controls=Controls(allowed_tokens=(0, 1, 2, 3)))
+        admission = Admission(1, np.array(prompt, np.int32), length, sampling)
+        (samples,) = ring.step([(1, 0, length, 0, 1)], [admission]).samples
+        assert samples.drafts[0].tolist() == expected([*prompt, samples.tokens[0, 0]])
+        seen.add(int((samples.drafts[0] >= 0).sum()))
+    assert {0, DRAFTS} <= seen

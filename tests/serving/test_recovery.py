@@ -1,0 +1,128 @@
+"""Two replicas of two stages lose processes, and their clients lose nothing."""
+
+import functools
+import logging
+import os
+import signal
+
+import psutil
+import pytest
+
+from support.client import events, eventually, stage_pid, together
+from support.cluster import frozen
+from support.models import assert_greedy, random_prompt
+from support.streams import run_streams
+
+
+@pytest.fixture(scope="module")
+def running(start_cluster):
+    limits = {"max_num_seqs": 16, "num_gpu_blocks_override": 200, "max_queued_requests": 8}
+    with start_cluster(replicas=2, pipeline_parallel_size=2, failure_timeout=5, **limits) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    eventually(lambda: len(running.replicas(state="ready")) == 2)
+    yield running
+    running.assert_clean()
+
+
+@pytest.fixture(scope="module")
+def undisturbed(running):
+    return run_streams(running)
+
+
+def holder_of(cluster):
+    """The replica that the only request is on, once it is."""
+    flights = cluster.front.dispatcher.flights
+    member = eventually(lambda: next((flight.replica for flight in list(flights.values())), None))
+    return cluster.replicas(id=member.record.id)[0]
+
+
+def test_conversations_return_to_the_replica_that_has_them(cluster):
+    histories = [random_prompt(900 + i, 96) for i in range(6)]
+    before = cluster.metric("vllm:prefix_cache_hits_total")
+    for order in (histories, histories[1:] + histories[:1]):
+        for history in order:
+            history += cluster.tokens(history, max_tokens=4)
+    assert cluster.metric("vllm:prefix_cache_hits_total") - before == 6 * 96
+    assert all(cluster.metric("vllm:prefix_cache_hits_total", engine=str(engine)) for engine in range(2))
+
+
+def test_beyond_the_queue_the_answer_is_429(cluster, tiny_model):
+    first, second = (stage_pid(replica, 0) for replica in cluster.replicas())
+    with frozen(first), frozen(second):
+        waiting = [cluster.abandon([4], n=20, temperature=1) for _ in range(2)]
+        eventually(lambda: cluster.front.door.sequences == 40)
+        refused = cluster.post("/v1/completions", prompt=[4])
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert cluster.get("/health").ok
+    for connection in waiting:
+        with connection:
+            assert b"200 OK" in connection.recv(100)
+    assert cluster.metric("podline:requests_rejected_total") == 1
+
+
+def test_a_client_that_reads_nothing_stalls_nobody(cluster, tiny_model):
+    with cluster.abandon([4], stream=True, max_tokens=200, n=4, temperature=1, logprobs=20):
+        assert_greedy(tiny_model, [5], cluster.tokens([5], max_tokens=100))
+        eventually(lambda: not cluster.front.dispatcher.flights)
+
+
+@pytest.mark.parametrize(
+    ("stage", "number"),
+    [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)],
+    ids=["first", "last", "frozen"],
+)
+def test_streams_survive_the_loss_of_a_stage(cluster, undisturbed, caplog, stage, number):
+    victim = cluster.replicas()[0]
+    processes = [psutil.Process(stage_pid(victim, index)) for index in range(2)]
+    migrated = cluster.metric("podline:requests_migrated_total")
+    logger = logging.getLogger("ray.serve")
+    logger.addHandler(caplog.handler)
+    try:
+        assert run_streams(cluster, lambda: processes[stage].send_signal(number)) == undisturbed
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert cluster.metric("podline:requests_migrated_total") > migrated
+    assert cluster.get("/health").ok
+    assert len({id(record) for record in caplog.records if "failed" in record.getMessage()}) == 1
+    eventually(lambda: cluster.replicas(id=victim["id"], state="ready", epoch=victim["epoch"] + 1))
+    eventually(lambda: not any(process.is_running() for process in processes))
+
+
+def test_a_draining_replica_hands_its_streams_on(cluster, undisturbed):
+    leaving = cluster.replicas()[0]["id"]
+    assert run_streams(cluster, functools.partial(cluster.supervisors[leaving].drain, 0)) == undisturbed
+    eventually(lambda: not cluster.replicas(id=leaving))
+    cluster.add_replica("both")
+
+
+def test_a_request_that_is_in_two_crashes_is_failed(cluster, tiny_model):
+    """Both replicas are held still, so that each crash comes before the request has made a token."""
+    pids = {replica["id"]: stage_pid(replica, 0) for replica in cluster.replicas()}
+
+    def crash_twice():
+        for _ in range(2):
+            pid = pids.pop(holder_of(cluster)["id"])
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: len(cluster.front.fleet.members) == len(pids))
+        assert cluster.get("/health").status_code == 503
+
+    with frozen(pids[min(pids)]), frozen(pids[max(pids)]):
+        poison, _ = together([lambda: cluster.post("/v1/completions", prompt=[4]), crash_twice])
+    assert poison.status_code == 500 and "twice" in poison.text
+
+    # With no replica at all, a request waits for the first that is rebuilt.
+    assert_greedy(tiny_model, [5], cluster.tokens([5]))
+
+
+def test_with_no_replica_a_stream_ends_in_an_error_and_a_request_in_503(start_cluster):
+    with start_cluster(recovery_timeout=1) as cluster:
+        stream = events(cluster.stream([4], max_tokens=500))
+        next(stream)
+        cluster.supervisors["both-0"].drain(0)
+        assert list(stream)[-1]["error"]["code"] == 503
+        assert cluster.post("/v1/completions", prompt=[4]).status_code == 503
+        assert cluster.get("/health").status_code == 503

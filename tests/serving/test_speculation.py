@@ -1,0 +1,100 @@
+"""Drafters change no answer, whatever else is switched on."""
+
+import functools
+import os
+import signal
+
+import pytest
+
+from support import checks
+from support.client import stage_pid, together
+from support.eagle import FITTED_PROMPTS, as_speculators
+from support.models import assert_greedy, random_prompt
+from support.streams import run_streams
+
+SETUPS = {
+    "ngram, two stages, two ranks": ("ngram", {"pipeline_parallel_size": 2, "data_parallel_size": 2}),
+    "ngram, two stages, synchronous": ("ngram", {"pipeline_parallel_size": 2, "async_scheduling": False}),
+    "eagle3, prefill and decode": ("eagle3", {"prefill": "pp=1", "decode": "pp=2", "prefill_threshold": 8}),
+}
+# With so few tokens to choose from, n-grams recur.
+REPETITIVE = {"allowed_token_ids": [70, 71, 72], "max_tokens": 100}
+
+
+@pytest.fixture(scope="module")
+def plain(start_cluster):
+    with start_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def drafting(request, start_cluster, tiny_eagle):
+    method, layout = SETUPS[request.param]
+    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny_eagle)}
+    with start_cluster(
+        speculative_config={"method": method, "num_speculative_tokens": 3, **own}, **layout
+    ) as cluster:
+        yield cluster
+        cluster.assert_clean()
+
+
+def accepted(cluster):
+    return cluster.metric("vllm:spec_decode_num_accepted_tokens_total")
+
+
+def test_grammars_as_the_very_first_traffic(drafting, tiny_model):
+    checks.check_grammars_stay_with_their_requests(drafting, tiny_model)
+
+
+def test_drafts_are_accepted_and_counted_by_position(drafting, tiny_model):
+    before = accepted(drafting)
+    for prompt in FITTED_PROMPTS[:3]:
+        assert_greedy(tiny_model, prompt, drafting.tokens(prompt, max_tokens=40))
+    drafting.tokens([4], **REPETITIVE)
+    assert accepted(drafting) > before + 10
+    series = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+    by_position = [drafting.metric(series, position=str(position)) for position in range(3)]
+    assert sum(by_position) == accepted(drafting) and by_position[0] >= by_position[1] >= by_position[2] > 0
+
+
+def test_a_random_mix_equals_the_same_without_drafts(drafting, plain):
+    checks.check_a_random_mix(drafting, seed=30, count=16, baseline=plain)
+
+
+def test_what_ends_or_changes_inside_a_window(drafting, plain):
+    prompt = FITTED_PROMPTS[1]
+    free = plain.tokens(prompt, max_tokens=30)
+    cases = [{"max_tokens": count} for count in range(5, 9)]
+    cases += [{"max_tokens": 30, "stop_token_ids": [token]} for token in free[8:12]]
+    cases += [
+        REPETITIVE | {"temperature": 0.5, "seed": 1, "logprobs": 2},
+        REPETITIVE | {"frequency_penalty": 0.1, "presence_penalty": 1, "repetition_penalty": 1.2},
+        REPETITIVE | {"bad_words": ["fff", "gh"], "temperature": 0.5, "seed": 2},
+        {"structured_outputs": {"regex": "(abc){20}"}, "max_tokens": 70, "ignore_eos": False},
+        {"echo": True, "logprobs": 1, "max_tokens": 0},
+    ]
+    answers = together([functools.partial(drafting.choices, prompt, **case) for case in cases])
+    for case, answer in zip(cases, answers, strict=True):
+        expected = plain.choices(prompt, **case)
+        for choice in (answer[0], expected[0]) if "echo" in case else ():
+            del choice["logprobs"]["token_logprobs"][0]
+        checks.assert_same_choices(answer, expected)
+
+
+def test_drafts_that_reach_the_greatest_length(drafting, plain):
+    for length in (489, 490, 491):
+        options = REPETITIVE | {"max_tokens": 512 - length}
+        prompt = random_prompt(1, length)
+        assert drafting.tokens(prompt, **options) == plain.tokens(prompt, **options)
+
+
+def test_streams_with_the_speculators_format_survive_a_kill(start_cluster, plain, tiny_eagle, tmp_path):
+    config = {
+        "method": "eagle3",
+        "num_speculative_tokens": 2,
+        "model": str(as_speculators(tiny_eagle, tmp_path)),
+    }
+    with start_cluster(speculative_config=config) as cluster:
+        victim = stage_pid(cluster.replicas()[0], 0)
+        assert run_streams(cluster, lambda: os.kill(victim, signal.SIGKILL)) == run_streams(plain)
+        assert cluster.metric("podline:requests_migrated_total") > 0

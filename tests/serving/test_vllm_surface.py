@@ -1,0 +1,31 @@
+"""These fail when an upgrade of vLLM adds an option or a route that nobody has decided about."""
+
+import pytest
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.app import build_app
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from podline.workers.engine import screening
+
+
+def test_every_sampling_field_is_implemented_or_refused():
+    lists = screening.ON_THE_DEVICE, screening.IN_VLLM, screening.REFUSED_PARAMS
+    public = [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
+    assert sorted(public) == sorted(name for names in lists for name in names)
+
+
+@pytest.mark.parametrize("name", sorted(screening.REFUSED_PARAMS))
+def test_refused_fields_are_refused(name):
+    params = SamplingParams()
+    screening.check_params(params)
+    setattr(params, name, 1)
+    with pytest.raises(VLLMValidationError, match=name):
+        screening.check_params(params)
+
+
+def test_every_route_is_served_or_refused():
+    app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args([]), ("generate",))
+    decided = screening.SERVED_ROUTES | screening.REPLACED_ROUTES | screening.REFUSED_ROUTES
+    assert {route.path for route in app.routes} == decided

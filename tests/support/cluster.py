@@ -1,0 +1,75 @@
+"""A whole cluster without Ray Serve: real stage actors, with the engines and the ingress in this process.
+
+It starts several times faster than `podline serve`, since vLLM is imported only once.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+import uuid
+
+import uvicorn
+
+from benchmarks.server import free_port
+from podline.cluster.config import parse_config
+from podline.cluster.front import Front
+from podline.cluster.registry import Registry
+from podline.cluster.supervisor import Supervisor
+from podline.cluster.topology import Topology
+from podline.workers.engine import frontend  # noqa: F401  Imported here, before threads race to.
+from support.client import PATIENCE, Client, eventually
+
+
+class LocalCluster(Client):
+    def __init__(self, settings):
+        self.config = parse_config(settings | {"port": free_port()})
+        super().__init__(f"http://127.0.0.1:{self.config.port}", next(iter(self.config.api_key), None))
+        self.topology = Topology.of(self.config)
+        self.registry = Registry(uuid.uuid4().hex, self.topology.fingerprint)
+        self.front = Front("ingress", self.config, self.topology, self.registry)
+        self.supervisors = {}
+        self.server = None
+
+    def add_replica(self, role):
+        name = f"{role}-{len(self.supervisors)}"
+        self.supervisors[name] = Supervisor(name, self.topology.blueprints[role], self.registry)
+
+    async def serve(self):
+        app = await self.front.open()
+        options = {"port": self.config.port, "log_level": "warning", "timeout_graceful_shutdown": 1}
+        self.server = uvicorn.Server(uvicorn.Config(app, **options))
+        await self.server.serve()
+
+
+@contextlib.contextmanager
+def local_cluster(settings):
+    cluster = LocalCluster(settings)
+    ingress = threading.Thread(target=lambda: asyncio.run(cluster.serve()), daemon=True)
+    try:
+        for role, scale in cluster.topology.scales.items():
+            for _ in range(scale.least):
+                cluster.add_replica(role)
+        for supervisor in cluster.supervisors.values():
+            supervisor.first_start.result(2 * PATIENCE)
+        ingress.start()
+        eventually(lambda: not ingress.is_alive() or (cluster.server and cluster.server.started))
+        eventually(lambda: cluster.get("/health").ok)
+        yield cluster
+    finally:
+        if cluster.server:
+            cluster.server.should_exit = True
+            ingress.join(PATIENCE)
+        for supervisor in cluster.supervisors.values():
+            supervisor.drain(0)
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)

@@ -1,0 +1,51 @@
+"""Reads --speculative-config."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from podline.runner.config import tensor_parallel_sizes
+from podline.runner.errors import SetupError
+from podline.runner.models.config import ModelConfig
+from podline.runner.spec.config import EagleConfig, NgramConfig, parse_eagle_config
+from podline.workers.hub import ModelSource
+
+_LONGEST_NGRAM, _SHORTEST_NGRAM = 5, 3
+
+
+class Speculation(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    method: Literal["ngram", "eagle3"]
+    num_speculative_tokens: int = Field(ge=1, le=15)
+    model: str | None = None
+    revision: str | None = None
+    prompt_lookup_min: PositiveInt | None = None
+    prompt_lookup_max: int | None = Field(None, ge=1, le=32)
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any]) -> "Speculation":
+        try:
+            speculation = cls(**settings)
+        except ValidationError as error:
+            problems = (f"{' '.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise SetupError(f"--speculative-config {'; '.join(problems)}") from None
+        foreign = {"ngram": ("model", "revision"), "eagle3": ("prompt_lookup_min", "prompt_lookup_max")}
+        for key in filter(settings.get, foreign[speculation.method]):
+            raise SetupError(f"--speculative-config: {key} has no meaning for {speculation.method}.")
+        return speculation
+
+    def drafter(self, target: ModelConfig, tp: int) -> tuple[NgramConfig | EagleConfig, ModelSource | None]:
+        if self.method == "ngram":
+            longest = self.prompt_lookup_max or max(_LONGEST_NGRAM, self.prompt_lookup_min or 0)
+            shortest = self.prompt_lookup_min or min(_SHORTEST_NGRAM, longest)
+            if shortest > longest:
+                raise SetupError("--speculative-config: prompt_lookup_min is more than prompt_lookup_max.")
+            return NgramConfig(shortest, longest), None
+        if not self.model:
+            raise SetupError("--speculative-config: eagle3 needs a model.")
+        source = ModelSource.find(self.model, self.revision)
+        eagle = parse_eagle_config(source.read_config(), target)
+        if tp not in tensor_parallel_sizes(eagle.model):
+            raise SetupError(f"A tensor-parallel size of {tp} can't divide the draft model's heads.")
+        return eagle, source
