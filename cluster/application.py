@@ -49,7 +49,12 @@ def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
         name="ingress",
         num_replicas=config.ingress_replicas,
         max_ongoing_requests=_UNBOUNDED,
-        **common | {"ray_actor_options": actor | _ON_THE_HEAD},
+        # During an update, the old ingress's requests may have to wait for the new replicas.
+        **common
+        | {
+            "ray_actor_options": actor | _ON_THE_HEAD,
+            "graceful_shutdown_timeout_s": config.drain_timeout + config.recovery_timeout,
+        },
     )
     return ingress.bind(config, topology, *pools)
 

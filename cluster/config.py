@@ -107,6 +107,12 @@ class ServeConfig(EngineOptions):
             raise ValueError("--api-key is empty")
         return self
 
+    @property
+    def grpc_options(self) -> dict[str, Any] | None:
+        """For Ray Serve's proxy."""
+        servicers = ["podline.cluster.grpc_api.add_servicer"]
+        return {"port": self.grpc_port, "grpc_servicer_functions": servicers} if self.grpc_port else None
+
     def pools(self) -> dict[Role, tuple[EngineOptions, Scale]]:
         """The keys stay behind: only the ingress needs them."""
         shared = self.model_dump(include=set(EngineOptions.model_fields))

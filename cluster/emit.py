@@ -92,7 +92,12 @@ def _serve_file(config: ServeConfig) -> str:
     config = config.model_copy(update={"compile_cache": config.compile_cache or f"{CACHE}/xla"})
     arguments = {"model": config.model} | _as_typed(config)
     host = config.host if "host" in config.model_fields_set else "0.0.0.0"
-    proxy = {"proxy_location": "HeadOnly", "http_options": {"host": host, "port": config.port}}
+    proxy: dict[str, Any] = {
+        "proxy_location": "HeadOnly",
+        "http_options": {"host": host, "port": config.port},
+    }
+    if config.grpc_port:
+        proxy["grpc_options"] = config.grpc_options
     return SERVE.format(
         note=FOLDER_NOTE if Path(config.model).expanduser().is_dir() else "",
         proxy=_to_yaml(proxy),

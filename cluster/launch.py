@@ -20,6 +20,7 @@ from podline.runner.errors import SetupError
 
 APPLICATION = "podline"
 _POLL_SECONDS = 0.25
+_CLOSE_SECONDS = 5
 
 
 class _Stop(BaseException):
@@ -100,7 +101,8 @@ def _joined_ray(address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        serve.delete(APPLICATION)
+        with contextlib.suppress(serve.exceptions.RayServeException):  # Serve may never have started.
+            serve.delete(APPLICATION, _blocking=False)
         ray.shutdown()
 
 
@@ -115,12 +117,11 @@ def _run(config: ServeConfig, topology: Topology) -> None:
     registry = Registry(APPLICATION, topology.fingerprint)
     registry.clear()
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    grpc = {"port": config.grpc_port, "grpc_servicer_functions": ["podline.cluster.grpc_api.add_servicer"]}
     try:
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": config.host, "port": config.port},
-            grpc_options=grpc if config.grpc_port else None,
+            grpc_options=config.grpc_options,
         )
     except (RuntimeError, serve.exceptions.RayServeException) as error:
         raise SetupError(f"Ray Serve could not start: {getattr(error, 'cause', error)}") from None
@@ -147,8 +148,18 @@ def _run(config: ServeConfig, topology: Topology) -> None:
             time.sleep(2 * _POLL_SECONDS)
     except _Stop:
         say("Stopping")
-        serve.delete(APPLICATION)
+        _delete_application(config.drain_timeout + _CLOSE_SECONDS)
         raise
+
+
+def _delete_application(seconds: float) -> None:
+    """New requests are refused at once, and running ones have `seconds` to finish."""
+    from ray import serve
+
+    serve.delete(APPLICATION, _blocking=False)
+    deadline = time.monotonic() + seconds
+    while APPLICATION in serve.status().applications and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _healthy(url: str) -> bool:

@@ -16,7 +16,7 @@ class Replica:
         self._blueprint = blueprint
         self._drain_seconds = drain_seconds
         registry = Registry(context.app_name, fingerprint)
-        self._supervisor = Supervisor(context.replica_id.unique_id, blueprint, registry)
+        self._supervisor = Supervisor(context.replica_id.unique_id, blueprint, registry, drain_seconds)
         await asyncio.wrap_future(self._supervisor.first_start)
 
     async def check_health(self) -> None:

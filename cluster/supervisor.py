@@ -3,9 +3,11 @@
 import functools
 import gc
 import logging
+import math
 import os
 import threading
 import time
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -26,10 +28,14 @@ logger = logging.getLogger("ray.serve")
 BEAT_SECONDS = 1
 _LONGEST_BACKOFF = 30
 _CLOSE_SECONDS = 15
+_NOTICE_MARGIN = 3  # seconds before a node's deadline by which its requests have moved
 
 
 class Supervisor:
-    def __init__(self, replica_id: str, blueprint: Blueprint, registry: Registry) -> None:
+    def __init__(
+        self, replica_id: str, blueprint: Blueprint, registry: Registry, drain_seconds: float
+    ) -> None:
+        self._drain_seconds = drain_seconds
         self._blueprint = blueprint
         self._registry = registry
         self._record = Record(replica_id, blueprint.role, pid=os.getpid())
@@ -55,17 +61,31 @@ class Supervisor:
     def drain(self, seconds: float) -> None:
         """Take no new requests, and end when the others have. Those that outlast `seconds` migrate."""
         self._leaving.set()
-        self._publish(state=State.DRAINING)
-        deadline = time.monotonic() + seconds
-        time.sleep(min(seconds, 4 * STATUS_SECONDS))  # For requests that are already on their way.
-        while self.status.holds_requests and time.monotonic() < deadline:
-            time.sleep(STATUS_SECONDS)
-        if self._pipeline:
-            self._pipeline.close()
+        self._wind_down(seconds, "the replica is leaving")
         self._thread.join(_CLOSE_SECONDS)
         with self._publishing:
             self._gone.set()
             self._registry.remove(self._record.id)
+
+    def _wind_down(self, seconds: float, reason: str) -> None:
+        pipeline, deadline = self._pipeline, time.monotonic() + seconds
+        self._publish(state=State.DRAINING)
+        time.sleep(min(seconds, 4 * STATUS_SECONDS))  # For requests that are already on their way.
+        while self.status.holds_requests and time.monotonic() < deadline:
+            time.sleep(STATUS_SECONDS)
+        if pipeline:
+            pipeline.close(reason)
+
+    def _heed_drain_notices(self, pipeline: Pipeline) -> None:
+        """Serve drains a replica when its own node goes, but knows nothing of its stages' nodes."""
+        nodes = {report.node_id: report.node for report in pipeline.reports.values()}
+        while not futures.wait([pipeline.failure], BEAT_SECONDS).done:
+            for node_id, deadline_ms in ray._private.state.state.get_draining_nodes().items():
+                if node_id in nodes:
+                    left = deadline_ms / 1000 - time.time() - _NOTICE_MARGIN if deadline_ms else math.inf
+                    seconds = max(min(self._drain_seconds, left), 0)
+                    return self._wind_down(seconds, f"Ray is draining its node {nodes[node_id]}")
+        return None
 
     def _supervise(self) -> None:
         backoff = 0.0
@@ -125,6 +145,7 @@ class Supervisor:
             )
             if not self.first_start.done():
                 self.first_start.set_result(None)
+            threading.Thread(target=self._heed_drain_notices, args=(pipeline,), daemon=True).start()
             if not self._leaving.is_set():
                 gateway.engine.run()
         finally:

@@ -16,7 +16,9 @@ def main(address: str, prompt: str) -> None:
     metadata = [("authorization", f"Bearer {key}")] if key else []
     with grpc.insecure_channel(address) as channel:
         generate = channel.unary_stream(
-            "/podline.v1.Podline/GenerateStream", GenerateRequest.SerializeToString, GenerateResponse.FromString
+            "/podline.v1.Podline/GenerateStream",
+            GenerateRequest.SerializeToString,
+            GenerateResponse.FromString,
         )
         request = GenerateRequest(text=prompt, sampling={"max_tokens": 48, "temperature": 0})
         for response in generate(request, metadata=metadata, timeout=60):

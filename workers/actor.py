@@ -40,7 +40,7 @@ class StageActor:
         link.set_timeout(blueprint.options.step_timeout)
         link.send(host)
         self._worker = StageWorker(blueprint, host, ray.util.get_node_ip_address(), link)
-        return self._worker.load(coordinator, neighbours)
+        return self._worker.load(ray.get_runtime_context().get_node_id(), coordinator, neighbours)
 
     def warm_up(self, pages: int, upstream: Outlets) -> None:
         self._worker.warm_up(pages, upstream)

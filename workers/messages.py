@@ -48,6 +48,7 @@ class Holder(NamedTuple):
 @dataclass(frozen=True)
 class HostReport:
     node: str
+    node_id: str
     pid: int
     devices: tuple[str, ...]
     backend: str

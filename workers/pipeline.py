@@ -108,8 +108,8 @@ class Pipeline:
             except LinkLost as error:
                 self._lose(host, error)
 
-    def close(self) -> None:
-        self._fail(PipelineFailed("the pipeline was closed"))
+    def close(self, reason: str = "the pipeline was closed") -> None:
+        self._fail(PipelineFailed(reason))
         self._listener.close()
         for link in list(self._links.values()):
             link.close()

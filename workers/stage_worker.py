@@ -45,7 +45,7 @@ class StageWorker:
         )
         self._spawn(self._pulse)
 
-    def load(self, coordinator: str, neighbours: int) -> HostReport:
+    def load(self, node_id: str, coordinator: str, neighbours: int) -> HostReport:
         config, source = self._config, self._blueprint.source
         devices = start_jax(self._blueprint, self._host.worker, coordinator)
         mesh = make_mesh(devices, config.dp, config.tp)
@@ -68,7 +68,7 @@ class StageWorker:
             self._mover = KVMover(self._stage, self._host, self._ip, self._driver.send)
         holders = self._mover.holders if self._mover else ()
         return HostReport(
-            self._ip, os.getpid(), names, backend, kernels, pool.pages, self._ring.outlets, holders
+            self._ip, node_id, os.getpid(), names, backend, kernels, pool.pages, self._ring.outlets, holders
         )
 
     def warm_up(self, pages: int, upstream: Outlets) -> None:

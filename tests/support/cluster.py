@@ -34,7 +34,9 @@ class LocalCluster(Client):
 
     def add_replica(self, role):
         name = f"{role}-{len(self.supervisors)}"
-        self.supervisors[name] = Supervisor(name, self.topology.blueprints[role], self.registry)
+        self.supervisors[name] = Supervisor(
+            name, self.topology.blueprints[role], self.registry, self.config.drain_timeout
+        )
 
     async def serve(self):
         app = await self.front.open()

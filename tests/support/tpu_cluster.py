@@ -21,7 +21,7 @@ _nodes = {}
 
 
 @contextlib.contextmanager
-def driver():
+def driver(minimal=True):
     """Yields a function that runs another in the driver's process, and returns its result."""
     with (
         tempfile.TemporaryDirectory() as home,
@@ -32,7 +32,7 @@ def driver():
             return process.submit(function, *arguments, **options).result(DEADLINE)
 
         try:
-            run(_start, home)
+            run(_start, home, minimal)
             yield run
         finally:
             run(_stop)
@@ -65,13 +65,13 @@ def name_of(node_id):
     return next(name for name, node in _nodes.items() if node.node_id == node_id)
 
 
-def _start(home):
+def _start(home, minimal):
     global _cluster
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(EMBEDDED_RAY_ENVIRONMENT, HOME=home, RAY_enable_worker_prestart="0")
-    # Ray then takes itself for a minimal install, whose nodes start in a third of the time.
-    sys.modules["ray.dashboard.optional_deps"] = None
+    if minimal:  # Ray then takes itself for a minimal install, whose nodes start in a third of the time.
+        sys.modules["ray.dashboard.optional_deps"] = None
     import ray
     from ray.cluster_utils import Cluster
 
