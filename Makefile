@@ -46,8 +46,8 @@ pins: | $(OWN_UV)
 
 proto: install
 	mkdir -p build/proto
-	$(BIN)/python -m grpc_tools.protoc -Ipodline/cluster=cluster --python_out=build/proto cluster/generate.proto
-	cp build/proto/podline/cluster/generate_pb2.py cluster/
+	$(BIN)/python -m grpc_tools.protoc -Ipodline/cluster=cluster --python_out=build/proto --pyi_out=build/proto cluster/generate.proto
+	cp build/proto/podline/cluster/generate_pb2.py* cluster/
 
 $(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard kernels/cpu/*) | $(OWN_UV)
 	$(UV) venv --allow-existing --python 3.12 .venv

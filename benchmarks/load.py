@@ -57,7 +57,7 @@ class Target:
             f"{self.url}/v1/completions", json=body | options, stream=True, timeout=TIMEOUT
         ) as reply:
             answer = Answer(reply.status_code, sent, error=None if reply.ok else reply.text)
-            for line in reply.iter_lines(chunk_size=None) if reply.ok else ():
+            for line in reply.iter_lines(chunk_size=1 << 16) if reply.ok else ():
                 if line.startswith(b"data: {"):
                     _note(answer, json.loads(line[6:]))
         return answer

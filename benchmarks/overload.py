@@ -40,9 +40,8 @@ def offer_too_much(target: Target, seconds: float) -> bool:
     healthy = sum(check.status == 200 for check in health)
     print(f"capacity {capacity:.1f} requests/s, offered {rate:.1f}")
     print(f"{len(results)} requests: {right} right, {len(refusals)} refused with 429")
-    print(
-        f"a 429 took {1000 * percentile(refusals, 0.5):.0f} ms (p99 {1000 * percentile(refusals, 0.99):.0f} ms)"
-    )
+    usual, worst = (1000 * percentile(refusals, share) for share in (0.5, 0.99))
+    print(f"a 429 took {usual:.0f} ms (p99 {worst:.0f} ms)")
     slowest = max(check.first_token_seconds for check in health)
     print(
         f"/health answered 200 to {healthy} of {len(health)} checks, the slowest in {1000 * slowest:.0f} ms"

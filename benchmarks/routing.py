@@ -1,4 +1,4 @@
-"""The prefix cache's hit rate on multi-turn conversations: one replica, and two under each kind of routing."""
+"""The prefix hit rate on multi-turn conversations: one replica, and two under each kind of routing."""
 
 import argparse
 import random

@@ -61,7 +61,9 @@ def main() -> None:
         "copying": 3 * copying,
         "questions": [chat_prompt(tokenizer, q) for q in HELD_OUT_QUESTIONS[::3] + HELD_OUT_QUESTIONS[1::6]],
     }
-    drafters = {"ngram": {}} | ({"eagle3": {"model": arguments.eagle}} if arguments.eagle else {})
+    drafters: dict[str, dict[str, str]] = {"ngram": {}} | (
+        {"eagle3": {"model": arguments.eagle}} if arguments.eagle else {}
+    )
     with contextlib.ExitStack() as servers:
         plain = Target(servers.enter_context(podline_serve(arguments.model)).url)
         for method, more in drafters.items():

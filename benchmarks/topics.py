@@ -11,9 +11,9 @@ _FORMS = (
 _TOPICS = """
     volcanoes, gardening, chess, the moon, bread baking, electric cars, jazz, ancient Rome, sleep, bees,
     public libraries, running, climate, photography, saving money, the ocean, databases, dogs, trains, coffee,
-    painting, vaccines, football, rainforests, learning French, job interviews, bridges, the internet, camping,
-    poetry, solar power, dinosaurs, moving house, the violin, recycling, democracy, swimming, robots, tea,
-    deserts, algebra, museums, cycling, friendship, earthquakes, cooking rice, the stock market, whales,
+    painting, vaccines, football, rainforests, learning French, job interviews, bridges, the internet,
+    camping, poetry, solar power, dinosaurs, moving house, the violin, recycling, democracy, swimming, robots,
+    tea, deserts, algebra, museums, cycling, friendship, earthquakes, cooking rice, the stock market, whales,
     meditation, maps, theatre, farming, airplanes, memory, winter, castles, programming, rivers, newspapers,
     cats, magnets, teamwork, festivals, chocolate, glaciers, sailing, owls, pottery, taxes, telescopes
 """

@@ -14,7 +14,8 @@ from podline.workers.protocol import Refusal
 
 class Door:
     def __init__(self, config: ServeConfig, role: Role, fleet: Fleet, metrics: Metrics) -> None:
-        self._keys = [key.encode() for key in config.api_key or [os.environ.get("VLLM_API_KEY")] if key]
+        keys = config.api_key or [os.environ.get("VLLM_API_KEY", "")]
+        self._keys = [key.encode() for key in keys if key]
         self._config = config
         self._role = role
         self._fleet = fleet

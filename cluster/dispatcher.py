@@ -54,6 +54,7 @@ class Dispatcher:
         self.flights: dict[str, Flight] = {}
         self._waiting: dict[str, Flight] = {}
         self._trials: dict[Member, Flight] = {}
+        self._suspects_wait = False
         self.sink: Sink
         fleet.on_message, fleet.on_lost, fleet.on_poll = (
             self._receive,
@@ -78,13 +79,16 @@ class Dispatcher:
         flight.deadline = time.monotonic() + self._config.recovery_timeout
 
     def _place_waiting(self) -> None:
-        nobody_ready = not self._fleet.ready(self._role)
-        for flight in list(self._waiting.values()):
-            if not nobody_ready:
-                self._place(flight)
-            elif time.monotonic() > flight.deadline:
+        """Suspects go first and hold the others back, or each would wait out a queue of later requests."""
+        self._suspects_wait = False
+        for flight in sorted(self._waiting.values(), key=lambda flight: flight.suspect_since is None):
+            if self._place(flight):
+                continue
+            if time.monotonic() > flight.deadline:
                 seconds = self._config.recovery_timeout
-                self._fail(flight, f"No replica became ready within {seconds:g} s.", retryable=True)
+                self._fail(flight, f"No replica could take the request within {seconds:g} s.", retryable=True)
+            elif flight.suspect_since is not None:
+                self._suspects_wait = True
 
     def _place(self, flight: Flight, ticket: KVTicket | None = None) -> bool:
         job, router = flight.job, self._router
@@ -94,7 +98,7 @@ class Dispatcher:
             replicas = [
                 member for member in replicas if member not in self._trials and member.last_status > since
             ]
-        if not replicas:
+        if not replicas or (self._suspects_wait and since is None and ticket is None):
             return False
         del self._waiting[job.id]
         length = len(job.prompt) + len(flight.output)

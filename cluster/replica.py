@@ -22,7 +22,7 @@ class Replica:
     async def check_health(self) -> None:
         """A failed pipeline is the supervisor's to rebuild, which is quicker than a new process."""
         if not self._supervisor.alive:
-            raise RuntimeError("the replica's supervisor has ended")
+            raise RuntimeError("the replica's engine has hung or ended")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD: load_of(self._supervisor.status, self._blueprint)}

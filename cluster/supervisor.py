@@ -52,6 +52,9 @@ class Supervisor:
 
     @property
     def alive(self) -> bool:
+        """An engine that waits for a step is woken within the step timeout. Longer than that, it has hung."""
+        if (gateway := self._gateway) is not None:
+            return time.monotonic() - gateway.engine.last_turn < 2 * self._blueprint.options.step_timeout
         return self._thread.is_alive() or self._leaving.is_set()
 
     @property

@@ -1,5 +1,7 @@
 """Ragged paged attention: prefill and decode rows in one call, with grouped query heads."""
 
+from collections.abc import Callable
+
 import jax
 
 from podline.kernels import attention_native, attention_pallas, attention_plain
@@ -27,7 +29,7 @@ def attend(
     The order of the numbers within one head's page is the backend's own. A row sees what the other
     rows of the same call store, since requests with a common prefix can share pages from their first step.
     """
-    forms = {
+    forms: dict[Backend, Callable[..., tuple[jax.Array, jax.Array]]] = {
         Backend.PLAIN: attention_plain.attend,
         Backend.PALLAS: attention_pallas.attend,
         Backend.NATIVE: attention_native.attend,

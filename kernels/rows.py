@@ -11,7 +11,7 @@ class Rows(NamedTuple):
     Every array is int32. Rows from `count` on are empty, and tokens from `bounds[count]` on are padding.
     """
 
-    count: jax.Array  # [1]
+    count: jax.Array  # type: ignore[assignment]  # [1]
     bounds: jax.Array  # [max_rows + 1]
     lengths: jax.Array  # [max_rows]
     slots: jax.Array  # [max_rows]: the line of `page_tables` that each row uses

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 DATA, MODEL = "data", "model"
@@ -40,7 +40,9 @@ def own_shard(whole: jax.Array) -> jax.Array:
     return lax.dynamic_slice_in_dim(whole, lax.axis_index(MODEL) * width, width, axis=-1)
 
 
-def describe(mesh: Mesh, local_shape: Sequence[int], dtype: Any, spec: P = BY_RANK) -> jax.ShapeDtypeStruct:
+def describe(
+    mesh: Mesh | AbstractMesh, local_shape: Sequence[int], dtype: Any, spec: P = BY_RANK
+) -> jax.ShapeDtypeStruct:
     """The global array of which each device holds `local_shape`."""
     shape = list(local_shape)
     for axis, name in enumerate(spec):

@@ -1,6 +1,6 @@
 """Turns the tensors that a layer asks for into arrays on the mesh, one shard at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -41,7 +41,7 @@ class Axis:
         return slice(min(first, self.size), min(first + size, self.size))
 
 
-Tensors = dict[str, tuple[Axis, ...]]
+Tensors = Mapping[str, tuple[Axis, ...]]
 
 
 class Weights:

@@ -40,7 +40,7 @@ class KVMover:
         self._specs = {size: self._port.describe(size) for size in PAGE_CHUNKS}
         self._blanks: dict[int, Parts] = {}
         self._pulled: dict[int, dict[int, jax.Array]] = {}
-        self._arriving: dict[int, list[jax.Array]] = {}
+        self._arriving: dict[int, list[Any]] = {}
         self._has_arrivals = threading.Event()
 
     @property

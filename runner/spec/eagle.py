@@ -21,6 +21,8 @@ from podline.runner.spec.config import EagleConfig
 from podline.runner.spec.drafter import Proposal, VerifiedStep
 from podline.runner.tensors import Frontier, JaxIntermediateTensors
 
+_Carry = tuple[jax.Array, jax.Array, jax.Array]  # tokens, hidden states, pages
+
 
 class EagleDrafter:
     def __init__(self, config: StageConfig, eagle: EagleConfig, model: Eagle3, programs: Programs) -> None:
@@ -93,7 +95,7 @@ class EagleDrafter:
             logits = model.logits(hidden, live)
             return Proposal(model.to_target(best(logits)), logits)
 
-        def go_on(carry: tuple[jax.Array, ...], offset: jax.Array) -> tuple[tuple[jax.Array, ...], Proposal]:
+        def go_on(carry: _Carry, offset: jax.Array) -> tuple[_Carry, Proposal]:
             tokens, hidden, pages = carry
             # Past the greatest length there is no page, and no draft will be asked for.
             positions = jnp.minimum(frontier.positions[slots] + offset, limits.max_model_len - 1)

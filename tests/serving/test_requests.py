@@ -224,7 +224,7 @@ def test_tokenize_and_models(cluster):
         ({"suffix": "x"}, "suffix"),
         ({"n": 10_000}, "'n'"),
         ({"prompt": ["a"] * 2000}, "prompt"),
-        ({"structured_outputs": {"regex": "a" * 300_000}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "a" * 2_000_000}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "(unclosed"}}, "regex"),
         ({"prompt": [10**7]}, "10000000"),
         ({"prompt": [5] * 513}, "512"),

@@ -55,7 +55,7 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
 def _command_line(blueprint: Blueprint) -> list[str]:
     """vLLM isn't told of tp and dp: it sees one worker for each stage."""
     options, limits = blueprint.options, blueprint.limits
-    flags = options.model_dump(include=set(VllmOptions.model_fields), exclude_none=True) | {
+    flags: dict[str, Any] = options.model_dump(include=set(VllmOptions.model_fields), exclude_none=True) | {
         "model": str(blueprint.source.folder()),
         "allowed_origins": json.dumps(options.allowed_origins),
         "dtype": blueprint.last.dtype,

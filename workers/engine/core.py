@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -66,6 +67,7 @@ class Engine(EngineCore):
         self._clients: set[int] = set()
         self._last_stats: Any = None
         self._has_served = False
+        self.last_turn = time.monotonic()
         self.handoff = None if self._role == Role.BOTH else Handoff(pipeline, self._tell)
         executor = functools.partial(PipelineExecutor, pipeline=pipeline, handoff=self.handoff)
         super().__init__(config, executor, collect_stats=True)
@@ -126,6 +128,7 @@ class Engine(EngineCore):
         """Ends by raising what the pipeline failed with."""
         idle_steps = 0
         while True:
+            self.last_turn = time.monotonic()
             busy = self.scheduler.has_requests() or self.batch_queue or self._resuming
             # A few empty steps in a row are only the rhythm of the pipeline, or news working its way through.
             stalled = idle_steps > 2 * self.batch_queue_size

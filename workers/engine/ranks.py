@@ -73,7 +73,7 @@ class RankedScheduler:
         self, step: RankedOutput, output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         by_client: dict[int, EngineCoreOutputs] = defaultdict(EngineCoreOutputs)
-        stats = []
+        stats: list[SchedulerStats] = []
         for rank, scheduled in zip(self.ranks, step.ranks, strict=True):
             own = dataclasses.replace(output, kv_connector_output=_news_for(rank, output.kv_connector_output))
             for client, part in rank.update_from_output(scheduled, own).items():

@@ -13,7 +13,7 @@ from podline.workers.protocol import Refusal
 MAX_N = 256
 MAX_PROMPTS = 1024
 MAX_SEQUENCES = 4096  # prompts times n
-MAX_GRAMMAR_BYTES = 256 << 10
+MAX_GRAMMAR_BYTES = 1 << 20
 
 GENERATING_ROUTES = {
     "/v1/chat/completions",
@@ -117,7 +117,10 @@ REFUSED_FIELDS = (REFUSED_PARAMS - {"extra_args"}) | {
     "suffix",
     "vllm_xargs",
 }
-_GRAMMAR_FIELDS = ("structured_outputs", "response_format", "text", "output_config")
+_GRAMMAR_FIELDS = ("structured_outputs", "response_format", "text", "output_config", "tools")
+_REFUSED_EVEN_IF_EMPTY = ("kv_transfer_params", "thinking_token_budget")
+# Common clients send these, and they ask for what happens anyway.
+_HARMLESS = (("best_of", 1), ("store", False))
 
 
 class Screen:
@@ -144,7 +147,7 @@ class Screen:
         return _count_sequences(path, body) if path in GENERATING_ROUTES else 0
 
     def _check(self, path: str, name: str, value: Any) -> None:
-        if value is None or (name == "best_of" and value == 1):
+        if value is None or (name, value) in _HARMLESS:
             return
         if name not in self._fields[path]:
             raise Refusal(f"{path} has no option {name[:100]!r}.", name[:100])
@@ -152,20 +155,12 @@ class Screen:
             raise Refusal(f"The option {name!r} is not supported.", name)
         if name == "priority" and value and not self._has_priorities:
             raise Refusal("The option 'priority' needs a server with --scheduling-policy priority.", name)
-        if name in _GRAMMAR_FIELDS:
-            check_grammar_size(value, name)
-
-
-_REFUSED_EVEN_IF_EMPTY = ("kv_transfer_params", "thinking_token_budget")
+        if name in _GRAMMAR_FIELDS and len(json.dumps(value)) > MAX_GRAMMAR_BYTES:
+            raise Refusal(f"{name!r} is larger than {MAX_GRAMMAR_BYTES >> 20} MiB.", name)
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
-
-
-def check_grammar_size(grammar: Any, name: str) -> None:
-    if len(json.dumps(grammar, default=vars)) > MAX_GRAMMAR_BYTES:
-        raise Refusal(f"{name!r} is larger than {MAX_GRAMMAR_BYTES >> 10} KiB.", name)
 
 
 def _count_sequences(path: str, body: dict[str, Any]) -> int:
