@@ -123,8 +123,7 @@ class Dispatcher:
         return True
 
     def _assign(self, flight: Flight, member: Member, message: Any, tokens: int) -> None:
-        member.request_ids.add(flight.job.id)
-        member.tokens_since_status += max(self._router.uncached_tokens(member, tokens, flight.keys), 0)
+        member.backlog[flight.job.id] = max(self._router.uncached_tokens(member, tokens, flight.keys), 0)
         if self._config.enable_prefix_caching:
             member.prefixes.add(flight.keys)
         member.link.send(message)
@@ -138,7 +137,8 @@ class Dispatcher:
         if flight is None or member not in (flight.replica, flight.prefiller):
             return None
         match message:
-            case Prefilled(_, ticket):
+            case Prefilled(request_id, ticket):
+                member.backlog[request_id] = 0
                 self._wait(flight)
                 if ticket is None or not self._place(flight, ticket):
                     self._give_up_on_prefill(flight)
@@ -156,6 +156,7 @@ class Dispatcher:
             if (flight := self.flights.get(output.request_id)) is None:
                 continue
             flight.output += output.new_token_ids
+            member.backlog[output.request_id] = 0
             if flight.suspect_since is not None:
                 flight.suspect_since = None
                 self._trials.pop(member, None)
@@ -177,14 +178,14 @@ class Dispatcher:
     def _release_lease(self, flight: Flight, received: bool) -> None:
         if prefiller := flight.prefiller:
             prefiller.link.send(Received(flight.job.id, whole=True) if received else Abort([flight.job.id]))
-            prefiller.request_ids.discard(flight.job.id)
+            del prefiller.backlog[flight.job.id]
             flight.prefiller = None
 
     def _migrate_from(self, member: Member, crashed: bool) -> None:
         on_trial = self._trials.pop(member, None)
         now = time.monotonic()
         # In order of arrival, which is the dictionary's.
-        for flight in [flight for flight in self.flights.values() if flight.job.id in member.request_ids]:
+        for flight in [flight for flight in self.flights.values() if flight.job.id in member.backlog]:
             if flight is on_trial and crashed:
                 self._fail(flight, "This request has brought down replicas twice.", retryable=False)
                 continue
@@ -208,7 +209,7 @@ class Dispatcher:
         request_id = flight.job.id
         self._release_lease(flight, received=False)
         if replica := flight.replica:
-            replica.request_ids.discard(request_id)
+            del replica.backlog[request_id]
             if self._trials.get(replica) is flight:
                 del self._trials[replica]
             if self._config.enable_prefix_caching and len(flight.output) > 1:

@@ -32,13 +32,20 @@ class Member:
     status: Status = field(default_factory=Status)
     last_status: float = 0.0  # 0 until it has first been heard
     turn: int = 0
-    request_ids: set[str] = field(default_factory=set)
-    tokens_since_status: int = 0
+    # Our requests there, each with the prompt tokens that it still has to compute.
+    backlog: dict[str, int] = field(default_factory=dict)
+    # What other ingresses have there, which we know only as of the last status.
+    others_requests: int = 0
+    others_tokens: int = 0
+
+    def hear(self, status: Status) -> None:
+        self.status, self.last_status = status, time.monotonic()
+        self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
+        self.others_tokens = max(status.waiting_tokens - sum(self.backlog.values()), 0)
 
     @property
     def requests(self) -> int:
-        """The status lags, but counts other ingresses' requests too."""
-        return max(len(self.request_ids), self.status.running + self.status.waiting)
+        return len(self.backlog) + self.others_requests
 
     @property
     def slots(self) -> int:
@@ -46,7 +53,7 @@ class Member:
 
     @property
     def waiting_tokens(self) -> int:
-        return self.status.waiting_tokens + self.tokens_since_status
+        return sum(self.backlog.values()) + self.others_tokens
 
     @property
     def kv_usage(self) -> float:
@@ -178,15 +185,10 @@ class Fleet:
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(self._timeout) as silence:
             while not isinstance(message := await member.link.receive(), Farewell):
-                if isinstance(message, Status):
-                    silence.reschedule(loop.time() + self._timeout)
                 self.on_message(member, message)
                 if isinstance(message, Status):
-                    member.status, member.last_status, member.tokens_since_status = (
-                        message,
-                        time.monotonic(),
-                        0,
-                    )
+                    silence.reschedule(loop.time() + self._timeout)
+                    member.hear(message)
                     self._lost.pop(member.record.id, None)
                     self.on_poll()
         return message.crashed

@@ -1,21 +1,17 @@
 """Tells the console what changes in the replicas' records."""
 
-from collections.abc import Callable
-
 from podline.cluster.registry import Record, Registry, State
-from podline.cluster.topology import Topology
 from podline.runner.errors import SetupError
 
 
-class Progress:
-    def __init__(self, registry: Registry, say: Callable[[str], None]) -> None:
-        self._registry = registry
-        self._say = say
-        self._seen: dict[str, Record] = {}
+def say(text: str) -> None:
+    print(text, flush=True)
 
-    def all_ready(self, topology: Topology) -> bool:
-        ready = [record.role for record in self._seen.values() if record.state == State.READY]
-        return all(ready.count(role) >= scale.least for role, scale in topology.scales.items())
+
+class Progress:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._seen: dict[str, Record] = {}
 
     def update(self, starting: bool) -> None:
         """While the server starts, a failure ends it. Later ones are recovered from."""
@@ -41,4 +37,4 @@ class Progress:
 
     def _tell(self, record: Record, news: str) -> None:
         kind = {None: "", "both": "replica "}.get(record.role, f"{record.role} replica ")
-        self._say(f"{kind}{record.id}: {news}")
+        say(f"{kind}{record.id}: {news}")

@@ -6,6 +6,7 @@ from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONME
 
 os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT
 os.environ |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TOKENIZERS_PARALLELISM": "false"}
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tests spend their time compiling.
 os.environ.pop("VLLM_API_KEY", None)
 
 import jax

@@ -8,7 +8,7 @@ from support import departures, tpu_cluster
 @pytest.mark.slow
 def test_streams_outlast_a_drain_notice_and_an_update(tiny_settings, monkeypatch):
     monkeypatch.setattr(tpu_cluster, "DEADLINE", 400)
-    settings = tiny_settings | {"drain_timeout": 0}
+    settings = tiny_settings | {"drain_timeout": 0, "ingress_replicas": 2}
     with tpu_cluster.driver(minimal=False) as run:
         for name in ("first", "second"):
             run(tpu_cluster.add_node, name)

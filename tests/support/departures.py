@@ -18,7 +18,10 @@ def deploy(settings):
     serve.run(build_app(settings))
     client = Client(f"http://127.0.0.1:{port}")
     eventually(lambda: client.get("/health").ok)
-    return client, run_streams(client)
+    streams = run_streams(client)
+    choices = sum(len(said) for said, _ in streams)
+    eventually(lambda: client.metric("vllm:request_success_total") == choices)  # From every ingress.
+    return client, streams
 
 
 def drain_the_stages_node(client):

@@ -1,0 +1,108 @@
+"""Runs the application on a Ray that is already up, and tells the console how it is doing."""
+
+import json
+import logging
+import os
+import shlex
+import time
+import urllib.request
+
+import ray
+from ray import serve
+from ray.serve.schema import ApplicationStatus
+
+from podline.cluster.application import assemble
+from podline.cluster.config import ServeConfig
+from podline.cluster.progress import Progress, say
+from podline.cluster.registry import Registry
+from podline.cluster.topology import Topology
+from podline.runner.errors import SetupError
+
+APPLICATION = "podline"
+_POLL_SECONDS = 0.25
+_CLOSE_SECONDS = 5
+
+
+def run_application(config: ServeConfig, topology: Topology) -> None:
+    """Ends only by an exception, and takes the application down with it."""
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    _start_serve(config)
+    registry = Registry(APPLICATION, topology.fingerprint)
+    registry.clear()
+    progress, grace = Progress(registry), 0.0
+    target = serve.RunTarget(assemble(config, topology), name=APPLICATION)
+    try:
+        serve.run_many(
+            [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+        )
+        _wait_until_serving(config, progress)
+        say(_welcome(config))
+        grace = config.drain_timeout + _CLOSE_SECONDS
+        while True:
+            progress.update(starting=False)
+            time.sleep(2 * _POLL_SECONDS)
+    finally:
+        say("Stopping")
+        serve.delete(APPLICATION, _blocking=False)
+        deadline = time.monotonic() + grace
+        while time.monotonic() < deadline and APPLICATION in serve.status().applications:
+            time.sleep(_POLL_SECONDS)
+
+
+def _start_serve(config: ServeConfig) -> None:
+    """On a cluster where Serve is running, it would keep its own ports without a word."""
+    http = {"host": config.host, "port": config.port}
+    try:
+        serve.start(proxy_location="HeadOnly", http_options=http, grpc_options=config.grpc_options)
+    except (RuntimeError, serve.exceptions.RayServeException) as error:
+        raise SetupError(f"Ray Serve could not start: {getattr(error, 'cause', error)}") from None
+    running = serve.context._get_global_client().get_serve_details()
+    if APPLICATION in running["applications"]:
+        raise SetupError(f"This Ray cluster already runs a Serve application named {APPLICATION}.")
+    for protocol, wanted in {"http_options": http, "grpc_options": config.grpc_options or {}}.items():
+        for key, value in wanted.items():
+            if (found := running[protocol].get(key, value)) != value:
+                raise SetupError(
+                    f"Ray Serve is already running with {found} as its {protocol}.{key}, and not {value}. "
+                    "Ask for the same, or end it with `serve shutdown`."
+                )
+
+
+def _wait_until_serving(config: ServeConfig, progress: Progress) -> None:
+    deadline = time.monotonic() + config.placement_timeout + config.startup_timeout
+    while True:
+        application = serve.status().applications[APPLICATION]
+        progress.update(starting=True)
+        # A joined cluster's proxy may be out of this machine's reach.
+        if application.status == ApplicationStatus.RUNNING and (config.address or _is_healthy(_url(config))):
+            return
+        if application.status == ApplicationStatus.DEPLOY_FAILED or time.monotonic() > deadline:
+            messages = [application.message, *(each.message for each in application.deployments.values())]
+            causes = (message.strip().splitlines()[-1] for message in messages if message.strip())
+            raise SetupError(f"The server did not start: {' '.join(causes) or 'its time ran out'}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _url(config: ServeConfig) -> str:
+    head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
+    host = head if config.host in ("0.0.0.0", "::") else config.host
+    return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def _welcome(config: ServeConfig) -> str:
+    url, logs = _url(config), ray._private.worker.global_worker.node.get_logs_dir_path()
+    model = (config.served_model_name or [config.model])[0]
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
+    key = ' -H "Authorization: Bearer $KEY"' if config.api_key or os.environ.get("VLLM_API_KEY") else ""
+    return (
+        f"\nServing {config.model} at {url}\nLogs are in {logs}\nTry:\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n"
+    )
