@@ -1,6 +1,7 @@
 """Runs `podline serve` on loopback for as long as a measurement or a test needs it."""
 
 import contextlib
+import random
 import socket
 import subprocess
 import sys
@@ -15,8 +16,11 @@ _START_SECONDS, _STOP_SECONDS = 900, 90
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One below those that the system hands out, which Ray might be given before the server has started."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 @dataclass(frozen=True)

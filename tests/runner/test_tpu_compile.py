@@ -13,6 +13,7 @@ from podline.runner.models.config import parse_model_config
 from podline.runner.page_port import PagePort
 from podline.runner.plan import StepPlan
 from podline.runner.sharding import make_mesh
+from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
 from support.tpu import LLAMA_8B, LLAMA_70B
 
@@ -97,3 +98,18 @@ def test_no_program_of_the_last_stage_copies_the_output_head():
     assert {"layers", "logits", "sample", "score"} <= {name for name, _ in stage.programs.compiled}
     head_bytes = 2 * stage.config.model.head_parameters
     assert max(map(new_bytes, stage.programs.compiled.values())) < head_bytes / 8
+
+
+@pytest.mark.slow
+def test_the_eagle3_step_of_llama_8b():
+    model, limits = parse_model_config(LLAMA_8B), Limits(slots=64, step_tokens=512, max_model_len=8192)
+    eagle = parse_eagle_config(LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32000}, model)
+    mesh = make_mesh(absent_devices(Footprint.of(SliceType.parse("v6e-1"), 1))[:1], 1, 1)
+    config = StageConfig(model, range(model.layers), limits, drafts=3, drafter=eagle)
+    stage = Stage(config, mesh, Backend.PALLAS, None)
+    stage.allocate((8 << 30) // stage.layout.bytes)
+    bucket = stage.buckets.all()[-1]._replace(sampled_rows=1)
+    stage.rehearse(bucket)
+    for program in (stage.programs.compiled["extend", bucket.tokens], stage.programs.compiled["draft", 1]):
+        assert "ragged_paged_attention" in program.as_text()
+        assert new_bytes(program) < (8 << 30) / len(stage.pages) / 2
