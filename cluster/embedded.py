@@ -56,7 +56,8 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
 def _local_provider(home: Path) -> Iterator[None]:
     """Ray's head asks the clouds' metadata services where it is, unless a file in its HOME tells it."""
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-    (home / ".ray").mkdir()
+    (home / ".ray").mkdir(0o700)
+    (home / ".ray/auth_token").touch(0o600)
     (home / ".ray/auth_token").write_text(secrets.token_hex(32))  # Only this Ray's own processes know it.
     real_home = str(Path.home())
     os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")

@@ -30,9 +30,6 @@ class CompileCounter:
 def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Device]:
     """The devices of the stage's whole mesh. On the CPU they are virtual."""
     options = blueprint.options
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    jax.config.update("jax_compilation_cache_dir", options.compile_cache or str(cache_home / "podline/xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_num_cpu_devices", blueprint.devices_per_host)
     if blueprint.hosts_per_stage > 1:
         jax.distributed.initialize(
@@ -46,7 +43,16 @@ def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Dev
     devices, wanted = jax.devices(), blueprint.last.tp * blueprint.last.dp
     if len(devices) < wanted:
         raise SetupError(f"A stage needs {wanted} devices (tp x dp), and JAX finds {len(devices)}.")
+    # A CPU program that comes from the cache hangs in its first collective between processes.
+    if devices[0].platform != "cpu" or blueprint.hosts_per_stage == 1:
+        _use_compile_cache(options.compile_cache)
     return devices[:wanted]
+
+
+def _use_compile_cache(folder: str | None) -> None:
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    jax.config.update("jax_compilation_cache_dir", folder or str(cache_home / "podline/xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def choose_backend(blueprint: Blueprint, platform: str) -> tuple[Backend, str]:

@@ -75,6 +75,11 @@ def test_a_group_is_replaced_whole(mesh, tiny_model):
     assert not any(process.is_running() for process in processes)
 
 
+def test_collectives_between_hosts_of_several_devices(start_cluster, tiny_model):
+    with start_cluster(tensor_parallel_size=4, hosts_per_stage=2, enforce_eager=True) as cluster:
+        checks.check_greedy_and_logprobs(cluster, tiny_model, random_prompt(0, 30))
+
+
 def test_a_missing_host_is_named(ray_cluster, tiny_settings):
     settings = tiny_settings | {"tensor_parallel_size": 2, "hosts_per_stage": 2, "placement_timeout": 8}
     pipeline = Pipeline(Topology.of(parse_config(settings)).generating, lambda host, text: None)
