@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from podline.cluster.admission import Door
+from podline.cluster.exchange import run_exchange
 from podline.workers.protocol import Refusal
 
 MAX_BODY_BYTES = 32 << 20
@@ -49,7 +50,7 @@ class Guard:
                 )
             body = await _read_body(receive, headers)
             with self._door.enter(self._screen(scope["method"], path, body)):
-                return await self._app(scope, _replay(body, receive), _StreamStart(scope, receive, send))
+                return await run_exchange(self._app, scope, body, receive, _StreamStart(scope, receive, send))
         except Refusal as refusal:
             return await error_response(refusal)(scope, receive, send)
 
@@ -72,15 +73,6 @@ async def _read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
     except TimeoutError:
         raise Refusal(f"The request's body did not arrive within {_BODY_SECONDS} s.", status=408) from None
     return bytes(body)
-
-
-def _replay(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
 
 
 class _StreamStart:

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from podline.runner.config import PageCuts, StageConfig
 from podline.runner.kv_cache import KVCache, PageLayout
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
-# By first layer, and by first KV head within a device: [pages, heads, layers, page_size, 2 * head_dim].
+# By first layer, and by first KV head within a device: [layers, pages, heads, page_size, 2 * head_dim].
 Parts = dict[tuple[int, int], Any]
+_PARTS_SHARDING = P(None, *BY_RANK_AND_SHARD)
 
 
 class PagePort:
@@ -23,7 +25,7 @@ class PagePort:
         self._layout = PageLayout.of(config)
         self._segments = cuts.within(config.cache_layers)
         self._heads = cuts.heads
-        self._run_gather = programs.define(self._gather_pages, BY_RANK_AND_SHARD)
+        self._run_gather = programs.define(self._gather_pages, _PARTS_SHARDING)
         self._run_scatter = programs.define(self._scatter_pages, BY_RANK_AND_SHARD, donate=(0,))
 
     def describe(self, count: int) -> Parts:
@@ -31,9 +33,9 @@ class PagePort:
         return {
             (layers.start, head): describe(
                 self._mesh,
-                (count, self._heads, len(layers), *layout.shape[1:]),
+                (len(layers), count, self._heads, *layout.shape[1:]),
                 layout.dtype,
-                BY_RANK_AND_SHARD,
+                _PARTS_SHARDING,
             )
             for layers in self._segments
             for head in range(0, layout.kv_heads, self._heads)
@@ -53,7 +55,7 @@ class PagePort:
         first = self._config.layers.start
         return {
             (layers.start, head): jnp.stack(
-                [pages[layer - first][ids, head : head + self._heads] for layer in layers], axis=2
+                [pages[layer - first][ids, head : head + self._heads] for layer in layers]
             )
             for layers in self._segments
             for head in range(0, self._layout.kv_heads, self._heads)
@@ -63,9 +65,9 @@ class PagePort:
         def write_page(index: jax.Array, pages: KVCache) -> KVCache:
             written = list(pages)
             for (start, head), part in parts.items():
-                for offset in range(part.shape[2]):
+                for offset in range(len(part)):
                     layer = start - self._config.layers.start + offset
-                    page = lax.dynamic_slice_in_dim(part[:, :, offset], index, 1)
+                    page = lax.dynamic_slice_in_dim(part[offset], index, 1)
                     written[layer] = lax.dynamic_update_slice(written[layer], page, (ids[index], head, 0, 0))
             return written
 
