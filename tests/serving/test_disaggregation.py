@@ -55,6 +55,7 @@ class Change:
         self._before = self._read()
 
     def _read(self):
+        self._cluster.assert_clean()
         metric = self._cluster.metric
         return {
             "pages": metric("podline:kv_transfer_bytes_total") / PAGE_BYTES,
@@ -64,7 +65,6 @@ class Change:
         }
 
     def __getitem__(self, name):
-        self._cluster.assert_clean()
         return self._read()[name] - self._before[name]
 
 
