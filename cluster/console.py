@@ -54,7 +54,7 @@ def _start_serve(config: ServeConfig) -> None:
     http = {"host": config.host, "port": config.port}
     try:
         serve.start(proxy_location="HeadOnly", http_options=http, grpc_options=config.grpc_options)
-    except (RuntimeError, serve.exceptions.RayServeException) as error:
+    except (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
         raise SetupError(f"Ray Serve could not start: {getattr(error, 'cause', error)}") from None
     running = serve.context._get_global_client().get_serve_details()
     if APPLICATION in running["applications"]:
