@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from podline.runner.errors import SetupError
 from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT
 
 _OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
@@ -33,7 +34,7 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="podline-") as home:
         strangers = set(psutil.Process().children(recursive=True))
         try:
-            with _local_provider(Path(home)):
+            with _local_provider(Path(home)), _as_setup_error():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -50,6 +51,14 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(list(ours), timeout=_EXIT_SECONDS)
+
+
+@contextlib.contextmanager
+def _as_setup_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises no narrower kind.
+        raise SetupError(f"Ray could not start: {error}") from None
 
 
 @contextlib.contextmanager
