@@ -31,7 +31,7 @@ def cluster(running, request):
     epochs = [replica["epoch"] for replica in running.replicas()]
     yield running
     running.assert_clean()
-    if "lost" not in request.node.name and "kill" not in request.node.name:
+    if "lost" not in request.node.name:
         assert [replica["epoch"] for replica in running.replicas()] == epochs
 
 
@@ -176,8 +176,10 @@ def test_pages_of_another_kind_are_refused_before_they_move(cluster, tiny_model)
     assert (change["fallbacks"], change["pages"]) == (1, 0)
 
 
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_streams_survive_a_kill_in_either_pool(cluster, role):
+@pytest.mark.parametrize(
+    ("role", "name"), [("prefill", "SIGKILL"), ("decode", "SIGKILL"), ("decode", "SIGSTOP")]
+)
+def test_streams_survive_a_lost_stage_in_either_pool(cluster, role, name):
     victim, seed = pid_of(cluster, role), next(SEEDS) * 100
-    disturbed = run_streams(cluster, lambda: os.kill(victim, signal.SIGKILL), seed)
+    disturbed = run_streams(cluster, lambda: os.kill(victim, signal.Signals[name]), seed)
     assert disturbed == run_streams(cluster, prompt_seed=seed)
