@@ -2,6 +2,9 @@
 
 The native layout is [panels, inputs, PANEL_WIDTH]: each panel holds consecutive outputs, and the last
 is padded with zeros. The other backends keep [outputs, inputs].
+
+An int8 or float8 weight comes with float32 scales, [outputs, blocks], which are packed like a weight:
+`weight[o, i] = packed[o, i] * scales[o, i // (inputs // blocks)]`. Activations are never quantized.
 """
 
 import jax
@@ -13,6 +16,7 @@ from podline.kernels import native
 from podline.kernels.backend import Backend
 
 PANEL_WIDTH = 32  # kPanelWidth in kernels/cpu/kernels.h
+QUANTIZED_DTYPES = (jnp.int8, jnp.float8_e4m3fn)
 
 
 def packed_shape(outputs: int, inputs: int, backend: Backend) -> tuple[int, ...]:
@@ -35,6 +39,41 @@ def pack(weight: np.ndarray, backend: Backend) -> np.ndarray:
     return packed
 
 
+def unpack(
+    packed: jax.Array, *, outputs: int, backend: Backend, scales: jax.Array | None = None, dtype: DTypeLike
+) -> jax.Array:
+    """The weight, [outputs, inputs], with its scales applied. It is a copy, so this is for small matrices."""
+    check_packed(packed, scales, (), outputs, packed.shape[1], backend)
+    weight = packed
+    if scales is not None:
+        weight = packed.astype(jnp.float32) * scales.repeat(packed.shape[1] // scales.shape[1], axis=1)
+    if backend == Backend.NATIVE:
+        weight = weight.swapaxes(1, 2).reshape(-1, packed.shape[1])[:outputs]
+    return weight.astype(dtype)
+
+
+def check_packed(
+    packed: jax.Array,
+    scales: jax.Array | None,
+    groups: tuple[int, ...],
+    outputs: int,
+    inputs: int,
+    backend: Backend,
+) -> None:
+    """Raise ValueError unless these are `groups` packed weights, with scales if and only if they need them."""
+    if packed.shape != (*groups, *packed_shape(outputs, inputs, backend)):
+        raise ValueError(f"{packed.shape} is not a {[*groups, outputs, inputs]} weight packed for {backend}")
+    if (scales is None) == (packed.dtype in QUANTIZED_DTYPES):
+        raise ValueError(f"A {packed.dtype} weight {'needs' if scales is None else 'takes no'} scales")
+    if scales is None:
+        return
+    blocks = scales.shape[len(groups) + 1] if scales.ndim == packed.ndim else 0
+    if not blocks or inputs % blocks or scales.shape != (*groups, *packed_shape(outputs, blocks, backend)):
+        raise ValueError(f"Scales of shape {scales.shape} do not divide a weight packed as {packed.shape}")
+    if scales.dtype != jnp.float32:
+        raise ValueError(f"Scales must be float32, not {scales.dtype}")
+
+
 def matmul(
     x: jax.Array,
     packed: jax.Array,
@@ -42,6 +81,7 @@ def matmul(
     *,
     outputs: int,
     backend: Backend,
+    scales: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`x @ weight.T`, [tokens, outputs], summed in float32.
@@ -49,22 +89,27 @@ def matmul(
     Only the first `live[0]` tokens matter. The native form spends no time on the others and gives zeros.
     """
     tokens, inputs = x.shape
-    if packed.shape != packed_shape(outputs, inputs, backend):
-        raise ValueError(f"{packed.shape} is not a [{outputs}, {inputs}] weight packed for {backend}")
-    if backend == Backend.NATIVE:
+    check_packed(packed, scales, (), outputs, inputs, backend)
+    if backend == Backend.NATIVE and scales is None:
         native.require()
         call = jax.ffi.ffi_call(native.MATMUL, jax.ShapeDtypeStruct((tokens, outputs), jnp.float32))
         product = call(x.astype(jnp.float32), packed, live)
+    elif scales is None:
+        product = _multiply(x, packed)
     else:
-        # With mixed operand types, XLA would convert the weight on every call.
-        product = jnp.einsum(
-            "ti,oi->to",
-            x.astype(packed.dtype),
-            packed,
-            precision=jax.lax.Precision.HIGHEST if packed.dtype == jnp.float32 else None,
-            preferred_element_type=jnp.float32,
-        )
+        product = _multiply(x, unpack(packed, outputs=outputs, backend=backend, scales=scales, dtype=x.dtype))
     return product.astype(x.dtype if out_dtype is None else out_dtype)
+
+
+def _multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
+    # With mixed operand types, XLA would convert the weight on every call.
+    return jnp.einsum(
+        "ti,oi->to",
+        x.astype(weight.dtype),
+        weight,
+        precision=jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.float32,
+    )
 
 
 def take_rows(packed: jax.Array, ids: jax.Array, *, backend: Backend) -> jax.Array:

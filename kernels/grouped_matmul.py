@@ -1,0 +1,70 @@
+"""Runs of rows, each times its own weight matrix: the experts of a mixture."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from podline.kernels.backend import Backend
+from podline.kernels.matmul import check_packed, matmul
+
+_PLAIN_BLOCK_ROWS = 16
+
+
+def grouped_matmul(
+    x: jax.Array,
+    packed: jax.Array,
+    sizes: jax.Array,
+    *,
+    outputs: int,
+    backend: Backend,
+    scales: jax.Array | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """The first `sizes[0]` rows of `x` times `packed[0]`, the next `sizes[1]` times `packed[1]`, and so on.
+
+    x               [rows, inputs]
+    packed, scales  those of `podline.kernels.matmul.matmul`, with a leading axis of groups
+    sizes           [groups], int32
+
+    Returns [rows, outputs], summed in float32. Rows from `sizes.sum()` on are padding: they cost nothing,
+    and their result may be anything, NaN too. The weight of a group with no rows is not read.
+    """
+    check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
+    return _plain(x, packed, sizes, scales, outputs, backend).astype(
+        x.dtype if out_dtype is None else out_dtype
+    )
+
+
+def _plain(
+    x: jax.Array,
+    packed: jax.Array,
+    sizes: jax.Array,
+    scales: jax.Array | None,
+    outputs: int,
+    backend: Backend,
+) -> jax.Array:
+    """A loop over each group's own rows. On a CPU, `lax.ragged_dot` multiplies every row by every group."""
+    rows, block_rows = len(x), min(len(x), _PLAIN_BLOCK_ROWS)
+    # A group's last block may reach past the last row, and a slice that doesn't fit would be shifted.
+    x = jnp.pad(x, ((0, block_rows - 1), (0, 0)))
+    starts = jnp.cumsum(sizes) - sizes
+
+    def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
+        def multiply_block(block: jax.Array, result: jax.Array) -> jax.Array:
+            first = starts[group] + block * block_rows
+            product = matmul(
+                lax.dynamic_slice_in_dim(x, first, block_rows),
+                packed[group],
+                sizes[group, None] - block * block_rows,
+                outputs=outputs,
+                backend=backend,
+                scales=None if scales is None else scales[group],
+                out_dtype=jnp.float32,
+            )
+            # What lies past the group's end is padding, or a later group overwrites it.
+            return lax.dynamic_update_slice_in_dim(result, product, first, axis=0)
+
+        return lax.fori_loop(0, -(-sizes[group] // block_rows), multiply_block, result)
+
+    return lax.fori_loop(0, len(sizes), multiply_group, jnp.zeros((len(x), outputs), jnp.float32))[:rows]
