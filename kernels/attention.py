@@ -3,35 +3,52 @@
 from collections.abc import Callable
 
 import jax
+from jax.typing import DTypeLike
 
 from podline.kernels import attention_native, attention_pallas, attention_plain
 from podline.kernels.backend import Backend
+from podline.kernels.pages import Pages, PageShape, describe
 from podline.kernels.rows import Rows
+
+
+def describe_page(
+    kv_heads: int, page_size: int, head_dim: int, dtype: DTypeLike, backend: Backend
+) -> PageShape:
+    """One page of one layer: an array, or with 8-bit numbers a tuple of arrays, each [kv_heads, ...].
+
+    A pool is the same with a leading axis of pages, and starts as zeros. What lies within one head's page
+    is the backend's own affair.
+    """
+    if backend == Backend.NATIVE:
+        return attention_native.describe_page(kv_heads, page_size, head_dim, dtype)
+    return describe(kv_heads, page_size, 2 * head_dim, dtype)
 
 
 def attend(
     queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    pages: jax.Array,
+    keys: jax.Array | None,
+    values: jax.Array | None,
+    pages: Pages,
     rows: Rows,
     *,
     scale: float,
     backend: Backend,
-) -> tuple[jax.Array, jax.Array]:
+    window: int | None = None,
+) -> tuple[jax.Array, Pages]:
     """Store the new keys and values in `pages`, and attend causally over each row's sequence.
 
     queries       [tokens, heads, head_dim]
-    keys, values  [tokens, kv_heads, head_dim]
-    pages         [pages, kv_heads, page_size, 2 * head_dim], updated in place when donated
+    keys, values  [tokens, kv_heads, head_dim], or None to store nothing and read what another layer stored
+    pages         a pool of `describe_page`, updated in place when donated
+    window        position p sees only p - window + 1 to p. Pages wholly before that may hold anything.
 
-    Returns the result, shaped and typed like `queries` and zero for padding, and the pages.
-    The order of the numbers within one head's page is the backend's own. A row sees what the other
-    rows of the same call store, since requests with a common prefix can share pages from their first step.
+    Returns the result, shaped and typed like `queries` and zero for padding, and the pages. A row sees what
+    the other rows of the same call store, since requests with a common prefix can share pages from their
+    first step.
     """
-    forms: dict[Backend, Callable[..., tuple[jax.Array, jax.Array]]] = {
+    forms: dict[Backend, Callable[..., tuple[jax.Array, Pages]]] = {
         Backend.PLAIN: attention_plain.attend,
         Backend.PALLAS: attention_pallas.attend,
         Backend.NATIVE: attention_native.attend,
     }
-    return forms[backend](queries, keys, values, pages, rows, scale=scale)
+    return forms[backend](queries, keys, values, pages, rows, scale=scale, window=window)

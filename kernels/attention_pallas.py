@@ -22,11 +22,12 @@ from jax.pallas import tpu as pltpu
 
 from podline.kernels.attention_pallas_runs import TILE, Runs, aligned_slice, block_size, cut_rows
 from podline.kernels.attention_pallas_store import store
+from podline.kernels.pages import is_scaled
 from podline.kernels.rows import Rows
 
 HEAD_DIMS = (64, 128)
 
-_LANES = 128
+LANES = 128
 
 # v5e, v6e and 7x each have 1 MiB of scalar memory. The rest is for the runs and the compiler's own use.
 _PAGE_TABLE_BYTES = (1024 - 64) << 10
@@ -40,13 +41,15 @@ _CONTEXT_BLOCK_TOKENS = 512
 _PREFILL_TILE_LINES = 256
 
 
-def smallest_page_size(slots: int, max_model_len: int) -> int:
+def smallest_page_size(slots: int, max_model_len: int, dtype: str = "bfloat16") -> int:
     """The least power of two from 16 up at which the page tables fit in a TPU's scalar memory."""
     pages_per_slot = _PAGE_TABLE_BYTES // 4 // slots
-    return max(TILE, pl.next_power_of_2(pl.cdiv(max_model_len, pages_per_slot)))
+    return max(
+        LANES if is_scaled(dtype) else TILE, pl.next_power_of_2(pl.cdiv(max_model_len, pages_per_slot))
+    )
 
 
-@partial(jax.jit, static_argnames=("scale", "interpret"))
+@partial(jax.jit, static_argnames=("scale", "window", "interpret"))
 def attend(
     queries: jax.Array,
     keys: jax.Array,
@@ -55,9 +58,12 @@ def attend(
     rows: Rows,
     *,
     scale: float,
+    window: int | None = None,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> tuple[jax.Array, jax.Array]:
     """See `podline.kernels.attention.attend`. With `interpret`, the kernels are simulated on the CPU."""
+    if window or keys is None or isinstance(pages, tuple):
+        raise NotImplementedError("TPU attention takes no window, shared KV or 8-bit pages yet")
     tokens, heads, head_dim = queries.shape
     _, kv_heads, _, width = pages.shape
     _check_supported(queries, pages)
@@ -67,14 +73,14 @@ def attend(
     block_tokens = block_size(tokens, min(_BLOCK_TOKENS, _BLOCK_LINES // heads))
     blocks = pl.cdiv(tokens, block_tokens)
     tokens_per_buffer = _CONTEXT_BUFFER_BYTES // (kv_heads * width * pages.dtype.itemsize)
-    context_tokens = max(_LANES, block_size(_CONTEXT_BLOCK_TOKENS, tokens_per_buffer))
+    context_tokens = max(LANES, block_size(_CONTEXT_BLOCK_TOKENS, tokens_per_buffer))
 
-    lines = jnp.pad(queries, ((0, -tokens % block_tokens), (0, 0), (0, _LANES - head_dim)))
-    lines = lines.reshape(-1, kv_heads, group, _LANES).swapaxes(0, 1).reshape(kv_heads, -1, _LANES)
+    lines = jnp.pad(queries, ((0, -tokens % block_tokens), (0, 0), (0, LANES - head_dim)))
+    lines = lines.reshape(-1, kv_heads, group, LANES).swapaxes(0, 1).reshape(kv_heads, -1, LANES)
     # Flat, or scalar memory would pad each line. Clipped, because a bounds check on every copy
     # would be two thirds of the instructions that start it.
     page_tables = rows.page_tables.ravel().clip(0, len(pages) - 1)
-    block_shape = (kv_heads, block_tokens * group, _LANES)
+    block_shape = (kv_heads, block_tokens * group, LANES)
     block_spec = pl.BlockSpec(block_shape, lambda block, *_: (0, block, 0))
     result = pl.pallas_call(
         partial(_attend_block, group=group, pages_per_slot=rows.page_tables.shape[1], scale=scale),
@@ -97,7 +103,7 @@ def attend(
         interpret=interpret,
         name="ragged_paged_attention",
     )(cut_rows(rows, blocks, block_tokens), page_tables, lines, pages)
-    result = result.reshape(kv_heads, -1, group, _LANES).swapaxes(0, 1).reshape(-1, heads, _LANES)
+    result = result.reshape(kv_heads, -1, group, LANES).swapaxes(0, 1).reshape(-1, heads, LANES)
     return result[:tokens, :, -head_dim:], pages
 
 
@@ -156,9 +162,9 @@ def _attend_block(
                     # The first line that sees each position: comparing lines avoids a vector division.
                     ahead = distance + lax.broadcasted_iota(jnp.int32, (1, 1, stream.block_tokens), 2)
                     visible = jnp.maximum(ahead, 0) * group + start <= jnp.where(in_run, line, -1)
-                    scores = _matmul("hld,hsd->hls", queries[lines], context[heads, :, :_LANES])
+                    scores = _matmul("hld,hsd->hls", queries[lines], context[heads, :, :LANES])
                     scores = jnp.where(visible, scores * (scale * math.log2(math.e)), -jnp.inf)
-                    softmax.add(lines, in_run, scores, context[heads, :, -_LANES:].astype(queries.dtype))
+                    softmax.add(lines, in_run, scores, context[heads, :, -LANES:].astype(queries.dtype))
 
             # A decode row, or one with a few drafts, fills little of a tile. It takes the smallest there is,
             # and all heads at once so that their short chains of work can overlap.
@@ -264,7 +270,7 @@ class _OnlineSoftmax:
     def add(self, lines: tuple[Any, ...], in_run: jax.Array, scores: jax.Array, values: jax.Array) -> None:
         old_peak, old_weighted = self.peak[lines], self.weighted[lines]
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
-        weights = jnp.exp2(scores - jnp.tile(peak, scores.shape[-1] // _LANES))
+        weights = jnp.exp2(scores - jnp.tile(peak, scores.shape[-1] // LANES))
         decay = jnp.exp2(old_peak - peak)
         weighted = decay * old_weighted + _matmul("hls,hsd->hld", weights.astype(values.dtype), values)
         self.peak[lines] = peak

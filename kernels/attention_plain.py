@@ -1,6 +1,5 @@
 """Ragged paged attention in JAX alone: the oracle for the other forms, and the fallback on any device.
 
-A position's key is `pages[page, head, offset, :head_dim]`, and its value is the other half.
 Every loop runs to a bound read from `rows`, so the cost follows the real context and not the padded one.
 """
 
@@ -10,18 +9,58 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from podline.kernels.pages import Pages, encode, unpack
 from podline.kernels.rows import Rows
 
 _PREFILL_BLOCK_TOKENS = 64
 _CONTEXT_BLOCK_TOKENS = 128
 
 
-@partial(jax.jit, static_argnames="scale")
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, rows: Rows, *, scale: float
-) -> tuple[jax.Array, jax.Array]:
+    queries: jax.Array,
+    keys: jax.Array | None,
+    values: jax.Array | None,
+    pages: Pages,
+    rows: Rows,
+    *,
+    scale: float,
+    window: int | None = None,
+) -> tuple[jax.Array, Pages]:
     """See `podline.kernels.attention.attend`."""
-    pages = _store(keys, values, pages, rows)
+    if keys is not None:
+        pages = store(keys, values, pages, rows)
+    return read(queries, pages, rows, scale=scale, window=window), pages
+
+
+@jax.jit
+def store(first: jax.Array, second: jax.Array, pages: Pages, rows: Rows) -> Pages:
+    """Write the two parts of each token's entry to its place in `pages`. Padding writes nothing."""
+    entries, scales = unpack(pages)
+    pool_size, kv_heads, page_size, _ = entries.shape
+    row, position = locate_tokens(rows, len(first))
+    page = rows.page_tables[rows.slots[row], position // page_size]
+    page = jnp.where(row < rows.count, page, pool_size)
+    new_entries, new_scales = encode(first, second, entries.dtype)
+    # Indexing the heads too keeps the indexed axes in front, where XLA needs no transposed copy of the pool.
+    page, head, offset = page[:, None], jnp.arange(kv_heads), position[:, None] % page_size
+    entries = entries.at[page, head, offset].set(new_entries, mode="drop")
+    if scales is None:
+        return entries
+    places = page[..., None], head[:, None], jnp.arange(2), offset[..., None]
+    return entries, scales.at[places].set(new_scales, mode="drop")
+
+
+@partial(jax.jit, static_argnames=("scale", "window", "latent_dim"))
+def read(
+    queries: jax.Array,
+    pages: Pages,
+    rows: Rows,
+    *,
+    scale: float,
+    window: int | None = None,
+    latent_dim: int | None = None,
+) -> jax.Array:
+    """Attend over what `pages` hold. With `latent_dim`, a key is a whole entry and a value its first part."""
     tokens = len(queries)
     prefill_block = min(tokens, _PREFILL_BLOCK_TOKENS)
     # A row's last block may reach past the last token, and a slice that doesn't fit would be shifted.
@@ -36,7 +75,9 @@ def attend(
             token = first + jnp.arange(size)
             positions = jnp.minimum(token - end, -1) + rows.lengths[row]
             block_queries = lax.dynamic_slice_in_dim(queries, first, size)
-            attended = _attend_sequence(block_queries, positions, pages, page_table, scale)
+            attended = _attend_sequence(
+                block_queries, positions, pages, page_table, scale, window, latent_dim
+            )
             # Zeros past the row's end are right for padding, and a later row overwrites them otherwise.
             attended = jnp.where((token < end)[:, None, None], attended, 0)
             return lax.dynamic_update_slice_in_dim(result, attended, first, axis=0)
@@ -48,7 +89,8 @@ def attend(
         blocks = jnp.where(is_decode, 0, -((start - end) // prefill_block))
         return lax.fori_loop(0, blocks, partial(attend_block, prefill_block), result)
 
-    return lax.fori_loop(0, rows.count[0], attend_row, jnp.zeros_like(queries))[:tokens], pages
+    zeros = jnp.zeros_like(queries[..., :latent_dim])
+    return lax.fori_loop(0, rows.count[0], attend_row, zeros)[:tokens]
 
 
 def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
@@ -59,46 +101,57 @@ def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
     return row, rows.lengths[row] - (rows.bounds[row + 1] - token)
 
 
-def _store(keys: jax.Array, values: jax.Array, pages: jax.Array, rows: Rows) -> jax.Array:
-    """Write each token's key and value to its place in `pages`. Padding writes nothing."""
-    pool_size, kv_heads, page_size, _ = pages.shape
-    row, position = locate_tokens(rows, len(keys))
-    page = rows.page_tables[rows.slots[row], position // page_size]
-    page = jnp.where(row < rows.count, page, pool_size)
-    entries = jnp.concatenate([keys, values], axis=-1).astype(pages.dtype)
-    # Indexing the heads too keeps the indexed axes in front, where XLA needs no transposed copy of the pool.
-    places = page[:, None], jnp.arange(kv_heads), position[:, None] % page_size
-    return pages.at[places].set(entries, mode="drop")
-
-
 def _attend_sequence(
-    queries: jax.Array, positions: jax.Array, pages: jax.Array, page_table: jax.Array, scale: float
+    queries: jax.Array,
+    positions: jax.Array,
+    pages: Pages,
+    page_table: jax.Array,
+    scale: float,
+    window: int | None,
+    latent_dim: int | None,
 ) -> jax.Array:
     """Attend from queries at ascending `positions` of one sequence, with an online softmax."""
-    tokens, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = pages.shape
+    tokens, heads, key_dim = queries.shape
+    _, kv_heads, page_size, _ = unpack(pages)[0].shape
     block_pages = min(len(page_table), max(1, _CONTEXT_BLOCK_TOKENS // page_size))
     block_tokens = block_pages * page_size
-    last_position = positions[-1]
-    grouped = queries.astype(jnp.float32).reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1) * scale
+    earliest = jnp.maximum(positions - window + 1, 0) if window else jnp.zeros_like(positions)
+    first_page, last_page = earliest[0] // page_size, positions[-1] // page_size
+    grouped = queries.astype(jnp.float32).reshape(tokens, kv_heads, -1, key_dim).swapaxes(0, 1) * scale
+    value_part = slice(latent_dim) if latent_dim else slice(key_dim, None)
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
     def accumulate(block: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, weighted = state
-        page_indices = jnp.minimum(block * block_pages + jnp.arange(block_pages), last_position // page_size)
-        entries = pages[page_table[page_indices]].swapaxes(0, 1).reshape(kv_heads, block_tokens, -1)
-        context = block * block_tokens + jnp.arange(block_tokens)
+        page = first_page + block * block_pages
+        page_ids = page_table[jnp.minimum(page + jnp.arange(block_pages), last_page)]
+        entries = _load(pages, page_ids, latent_dim or key_dim)
+        context = page * page_size + jnp.arange(block_tokens)
+        visible = (earliest[:, None] <= context) & (context <= positions[:, None])
         # An unused position may hold NaN, which even a weight of zero would spread.
-        entries = jnp.where((context <= last_position)[:, None], entries.astype(jnp.float32), 0)
-        scores = einsum("htgd,hsd->htgs", grouped, entries[..., :head_dim])
-        scores = jnp.where(context <= positions[:, None, None], scores, -jnp.inf)
+        entries = jnp.where(((earliest[0] <= context) & (context <= positions[-1]))[:, None], entries, 0)
+        scores = einsum("htgd,hsd->htgs", grouped, entries[..., :key_dim])
+        scores = jnp.where(visible[:, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = decay * total + weights.sum(axis=-1, keepdims=True)
-        weighted = decay * weighted + einsum("htgs,hsd->htgd", weights, entries[..., head_dim:])
+        weighted = decay * weighted + einsum("htgs,hsd->htgd", weights, entries[..., value_part])
         return new_peak, total, weighted
 
     column = grouped[..., :1]
-    start = jnp.full_like(column, -jnp.inf), jnp.zeros_like(column), jnp.zeros_like(grouped)
-    _, total, weighted = lax.fori_loop(0, last_position // block_tokens + 1, accumulate, start)
-    return (weighted / total).swapaxes(0, 1).reshape(tokens, heads, head_dim).astype(queries.dtype)
+    # A finite peak leaves a query unchanged by a block that lies before its window.
+    lowest = jnp.full_like(column, jnp.finfo(jnp.float32).min)
+    start = lowest, jnp.zeros_like(column), jnp.zeros_like(grouped[..., :latent_dim])
+    _, total, weighted = lax.fori_loop(0, (last_page - first_page) // block_pages + 1, accumulate, start)
+    return (weighted / total).swapaxes(0, 1).reshape(tokens, heads, -1).astype(queries.dtype)
+
+
+def _load(pages: Pages, page_ids: jax.Array, first_width: int) -> jax.Array:
+    """The entries of some pages in float32, as [kv_heads, positions, width]."""
+    entries, scales = unpack(pages)
+    _, kv_heads, _, width = entries.shape
+    loaded = entries[page_ids].astype(jnp.float32)
+    if scales is not None:
+        first, second = jnp.unstack(scales[page_ids][..., None], axis=2)
+        loaded *= jnp.where(jnp.arange(width) < first_width, first, second)
+    return loaded.swapaxes(0, 1).reshape(kv_heads, -1, width)

@@ -1,0 +1,60 @@
+"""Multi-head latent attention in its absorbed form.
+
+It has one KV head, whose key is a latent and a RoPE key side by side, and whose value is the latent.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from podline.kernels import attention_pallas, attention_plain
+from podline.kernels.backend import Backend
+from podline.kernels.pages import Pages, PageShape, describe
+from podline.kernels.rows import Rows
+
+
+def describe_latent_page(
+    page_size: int, latent_dim: int, rope_dim: int, dtype: DTypeLike, backend: Backend
+) -> PageShape:
+    """One page of one layer, like `podline.kernels.attention.describe_page` with one head."""
+    return describe(
+        1, page_size, _stored_width(latent_dim, backend) + _stored_width(rope_dim, backend), dtype
+    )
+
+
+def attend_latent(
+    queries: jax.Array,
+    rope_queries: jax.Array,
+    latents: jax.Array,
+    rope_keys: jax.Array,
+    pages: Pages,
+    rows: Rows,
+    *,
+    scale: float,
+    backend: Backend,
+) -> tuple[jax.Array, Pages]:
+    """Store the new latents and RoPE keys in `pages`, and attend causally over each row's sequence.
+
+    queries       [tokens, heads, latent_dim], with the key's up-projection absorbed
+    rope_queries  [tokens, heads, rope_dim]
+    latents       [tokens, latent_dim]
+    rope_keys     [tokens, rope_dim]
+
+    Returns weighted sums of latents, shaped and typed like `queries` and zero for padding, and the pages.
+    """
+
+    def widen(part: jax.Array) -> jax.Array:
+        width = part.shape[2]
+        return jnp.pad(part, ((0, 0), (0, 0), (0, _stored_width(width, backend) - width)))
+
+    form = attention_pallas if backend == Backend.PALLAS else attention_plain
+    latent_dim = queries.shape[2]
+    pages = form.store(widen(latents[:, None]), widen(rope_keys[:, None]), pages, rows)
+    joined = jnp.concatenate([widen(queries), widen(rope_queries).astype(queries.dtype)], axis=-1)
+    result = form.read(joined, pages, rows, scale=scale, latent_dim=_stored_width(latent_dim, backend))
+    return result[..., :latent_dim], pages
+
+
+def _stored_width(width: int, backend: Backend) -> int:
+    """On a TPU each part fills whole vector registers, so that the kernel can take the latent alone."""
+    return width + -width % attention_pallas.LANES if backend == Backend.PALLAS else width

@@ -1,0 +1,55 @@
+"""The page format of the plain and Pallas forms of attention.
+
+For each head and position, a page holds an *entry* of two parts side by side: a key and a value, or a latent
+and a RoPE key. They share an axis because a TPU would copy a pool of width 64 on every call.
+
+An 8-bit page also holds a scale for each part, which maps its largest number to the largest of the dtype.
+Positions are the last axis of the scales, as they are of the scores that the scales multiply.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+# One layer's pool: entries [pages, kv_heads, page_size, width],
+# and with 8 bits also scales [pages, kv_heads, 2, page_size].
+Pages = jax.Array | tuple[jax.Array, ...]
+PageShape = jax.ShapeDtypeStruct | tuple[jax.ShapeDtypeStruct, ...]
+
+SCALED_DTYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
+DTYPES = ("float32", "bfloat16", *SCALED_DTYPES)
+
+
+def is_scaled(dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype).name in SCALED_DTYPES
+
+
+def describe(kv_heads: int, page_size: int, width: int, dtype: DTypeLike) -> PageShape:
+    if jnp.dtype(dtype).name not in DTYPES:
+        raise ValueError(f"Pages must be one of {', '.join(DTYPES)}, not {jnp.dtype(dtype).name}")
+    entries = jax.ShapeDtypeStruct((kv_heads, page_size, width), dtype)
+    if not is_scaled(dtype):
+        return entries
+    return entries, jax.ShapeDtypeStruct((kv_heads, 2, page_size), jnp.float32)
+
+
+def unpack(pages: Pages) -> tuple[jax.Array, jax.Array | None]:
+    """The entries, and the scales if there are any."""
+    return (pages[0], pages[1]) if isinstance(pages, tuple) else (pages, None)
+
+
+def encode(first: jax.Array, second: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
+    """Entries [..., width] for pages of `dtype`, and with 8 bits their scales [..., 2]."""
+    if not is_scaled(dtype):
+        return jnp.concatenate([first, second], axis=-1).astype(dtype), None
+    parts, scales = zip(_quantize(first, dtype), _quantize(second, dtype), strict=True)
+    return jnp.concatenate(parts, axis=-1), jnp.concatenate(scales, axis=-1)
+
+
+def _quantize(part: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    largest = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
+    part = part.astype(jnp.float32)
+    scale = jnp.maximum(jnp.abs(part).max(axis=-1, keepdims=True) / largest, jnp.finfo(jnp.float32).tiny)
+    scaled = (part / scale).clip(-largest, largest)
+    return (scaled.round() if is_integer else scaled).astype(dtype), scale
