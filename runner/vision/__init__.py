@@ -1,0 +1,1 @@
+"""Images: their encoders, and how their embeddings and positions enter a step."""

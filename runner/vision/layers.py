@@ -1,0 +1,151 @@
+"""What the image encoders share.
+
+They work through an image a block of patches at a time. So no matrix of scores is ever whole, scratch
+space grows only in step with the image, and the blocks that a bucket has to spare cost no time.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from podline.runner.vision.config import VisionConfig
+from podline.runner.vision.patches import Patches, block_size
+from podline.runner.weights import Axis, Weights
+
+_UNSEEN = -1e30  # Finite, so that a patch that sees nothing in a block of keys gets no NaN.
+
+
+class Extent(NamedTuple):
+    """How much of a bucket is filled."""
+
+    patches: Any  # [1]
+    blocks: Any  # [1]: the most of any rank, so that all devices run the same number of collectives
+
+
+def by_block(
+    step: Callable[..., jax.Array], extent: Extent, size: int, inputs: Any, results: jax.Array | None = None
+) -> jax.Array:
+    """Writes `step(live, *blocks of inputs)` into `results`, or without them over the first input."""
+    rest = inputs[1:] if results is None else inputs
+
+    def one(index: jax.Array, whole: jax.Array) -> jax.Array:
+        sources = (whole, *rest) if results is None else rest
+        blocks = (lax.dynamic_slice_in_dim(source, index * size, size) for source in sources)
+        block = step((extent.patches - index * size).clip(0, size), *blocks)
+        return lax.dynamic_update_slice_in_dim(whole, block.astype(whole.dtype), index * len(block), 0)
+
+    return lax.fori_loop(0, extent.blocks[0], one, inputs[0] if results is None else results)
+
+
+def attend(queries: jax.Array, keys_and_values: jax.Array, spans: jax.Array) -> jax.Array:
+    """A block of queries, [patches, heads, head_dim], each over its own span of all patches' keys.
+
+    `keys_and_values` is [all patches, 2 * heads * head_dim]. Only blocks that a span touches are read.
+    """
+    size = len(queries) // 2
+    exact = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
+    options: dict[str, Any] = {"precision": exact, "preferred_element_type": jnp.float32}
+    firsts, ends = spans[:, :1], spans[:, 1:]
+
+    def add_keys(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, total, mixed = carry
+        block = lax.dynamic_slice_in_dim(keys_and_values, index * size, size)
+        keys, values = (half.reshape(size, *queries.shape[1:]) for half in jnp.split(block, 2, axis=-1))
+        places = index * size + jnp.arange(size)
+        scores = jnp.einsum("qhd,khd->hqk", queries, keys, **options) * queries.shape[-1] ** -0.5
+        scores = jnp.where((places >= firsts) & (places < ends), scores, _UNSEEN)
+        higher = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        shares, fading = jnp.exp(scores - higher), jnp.exp(peak - higher)
+        more = jnp.einsum("hqk,khd->hqd", shares.astype(values.dtype), values, **options)
+        return higher, total * fading + shares.sum(axis=-1, keepdims=True), mixed * fading + more
+
+    mixed = jnp.zeros(queries.swapaxes(0, 1).shape, jnp.float32)
+    start = jnp.full_like(mixed[..., :1], _UNSEEN), jnp.zeros_like(mixed[..., :1]), mixed
+    _, total, mixed = lax.fori_loop(firsts[0, 0] // size, -(-ends.max() // size), add_keys, start)
+    return (mixed / jnp.maximum(total, 1)).swapaxes(0, 1).astype(queries.dtype)
+
+
+def heads_axis(weights: Weights, config: VisionConfig) -> Axis:
+    """With fewer heads than shards, every shard has them all."""
+    return Axis(config.heads, config.head_dim, split=config.heads >= weights.shards)
+
+
+class PatchEmbedding(nnx.Module):
+    """A convolution whose stride is its size, which is a matmul."""
+
+    def __init__(self, weights: Weights, name: str, config: VisionConfig, bias: bool) -> None:
+        hidden = Axis(config.hidden_size)
+        self.kernel = nnx.Param(weights.vector({f"{name}.weight": (hidden, *map(Axis, config.patch_shape))}))
+        self.bias = nnx.Param(weights.vector({f"{name}.bias": (hidden,)})) if bias else None
+
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        kernel = self.kernel[...].reshape(-1, pixels.shape[1])
+        embedded = jnp.einsum(
+            "pi,oi->po", pixels.astype(jnp.float32), kernel, precision=lax.Precision.HIGHEST
+        )
+        return embedded if self.bias is None else embedded + self.bias[...]
+
+
+class EncoderBlock(nnx.Module):
+    """A pre-norm transformer layer. A family gives its parts, each for one block of patches."""
+
+    width: int  # of this shard's heads together
+    head_dim: int
+    size: int  # patches in a block
+
+    def keys_and_values(self, live: jax.Array, x: jax.Array, coordinates: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def queries(self, live: jax.Array, x: jax.Array, coordinates: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def finish(self, live: jax.Array, x: jax.Array, mixed: jax.Array) -> jax.Array:
+        """Adds the attention's output, and then the MLP's."""
+        raise NotImplementedError
+
+    @jax.jit  # All layers then share one trace.
+    def __call__(
+        self, x: jax.Array, room: jax.Array, coordinates: jax.Array, spans: jax.Array, extent: Extent
+    ) -> tuple[jax.Array, jax.Array]:
+        """`room` is for the keys and values. It is handed on so that it needn't be cleared again."""
+        room = by_block(self.keys_and_values, extent, self.size, (x, coordinates), room)
+
+        def update(live: jax.Array, x: jax.Array, coordinates: jax.Array, spans: jax.Array) -> jax.Array:
+            queries = self.queries(live, x, coordinates).reshape(len(x), -1, self.head_dim)
+            return self.finish(live, x, attend(queries, room, spans).reshape(len(x), -1))
+
+        return by_block(update, extent, self.size, (x, coordinates, spans)), room
+
+
+class Encoder(nnx.Module):
+    """From patches to the text model's embeddings. A family gives its layers and both ends."""
+
+    blocks: nnx.List
+    full_layers: tuple[int, ...] = ()  # those that see the whole image
+
+    def __init__(self, config: VisionConfig, text_size: int) -> None:
+        self.config = config
+        self.text_size = text_size
+
+    def embed(self, live: jax.Array, pixels: jax.Array, coordinates: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def connect(self, live: jax.Array, x: jax.Array) -> jax.Array:
+        """Merges a block's patches into tokens."""
+        raise NotImplementedError
+
+    def __call__(self, patches: Patches, extent: Extent, dtype: Any) -> jax.Array:
+        count, size = len(patches.pixels), block_size(self.config)
+        x = jnp.zeros((count, self.config.hidden_size), dtype)
+        x = by_block(self.embed, extent, size, (patches.pixels, patches.coordinates), x)
+        room = jnp.zeros((count, 2 * self.blocks[0].width), dtype)
+        everything = jnp.zeros_like(patches.windows).at[:, 1].set(extent.patches[0])
+        for layer, block in enumerate(self.blocks):
+            spans = everything if layer in self.full_layers else patches.windows
+            x, room = block(x, room, patches.coordinates, spans, extent)
+        tokens = jnp.zeros((len(patches.tokens), self.text_size), dtype)
+        return by_block(self.connect, extent, size, (x,), tokens)

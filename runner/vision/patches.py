@@ -1,0 +1,84 @@
+"""Lays an image out as the row of patches that an encoder takes. NumPy only."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from podline.runner.vision.config import Idefics3Vision, Qwen25Vision, VisionConfig
+from podline.runner.vision.plan import Encoding, Grid
+
+# Tiles don't see each other, so an image of any size goes through one program this many at a time.
+_TILES_AT_ONCE = 4
+_SMALLEST_BUCKET_BLOCKS = 2
+
+
+class Patches(NamedTuple):
+    """The patches of a token are neighbours, and so are those of a window or a tile."""
+
+    pixels: Any  # [patches, numbers]
+    coordinates: Any  # [patches, 2]: row and column
+    windows: Any  # [patches, 2]: the first patch of its window or tile, and the end
+    tokens: Any  # [patches / patches_per_token]: which of the image's tokens they become
+
+
+def cut(image: Encoding, config: VisionConfig) -> Iterator[Patches]:
+    """The pieces of an image that can be encoded apart."""
+    if isinstance(config, Qwen25Vision):
+        assert image.grid is not None
+        yield _by_window(image.pixels, image.grid, config)
+    else:
+        assert isinstance(config, Idefics3Vision)
+        for first in range(0, len(image.pixels), _TILES_AT_ONCE):
+            yield _by_tile(image.pixels[first : first + _TILES_AT_ONCE], first, config)
+
+
+def block_size(config: VisionConfig) -> int:
+    """About 512 patches, in whole tokens: what an encoder works on at a time."""
+    tokens = max(640 // config.patches_per_token, 2)
+    return config.patches_per_token << (tokens.bit_length() - 1)
+
+
+def bucket_sizes(config: VisionConfig, most_tokens: int) -> list[int]:
+    """In patches. They can be far apart, since a block of padding costs only its memory."""
+    block, most = block_size(config), most_tokens * config.patches_per_token
+    if isinstance(config, Idefics3Vision):
+        return [-(-min(most, _TILES_AT_ONCE * config.tile_side**2) // block) * block]
+    sizes, size = [], _SMALLEST_BUCKET_BLOCKS * block
+    while size < most:
+        sizes.append(size)
+        size *= 4
+    return [*sizes, -(-most // block) * block]
+
+
+def _coordinates(grid: Grid, merge: int) -> np.ndarray:
+    """[tokens, patches_per_token, 2], with the tokens row by row."""
+    rows, columns, down, across = np.indices((*grid, merge, merge))
+    return np.stack([rows * merge + down, columns * merge + across], axis=-1).reshape(-1, merge**2, 2)
+
+
+def _by_tile(tiles: np.ndarray, first_tile: int, config: Idefics3Vision) -> Patches:
+    count, merge, size = len(tiles), config.merge, config.patch_size
+    side, seen, patches = config.tile_side // merge, config.tile_side * size, config.tile_side**2
+    divided = tiles[..., :seen, :seen].reshape(count, -1, side, merge, size, side, merge, size)
+    firsts = np.repeat(np.arange(count) * patches, patches)
+    return Patches(
+        pixels=divided.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(count * patches, -1),
+        coordinates=np.tile(_coordinates((side, side), merge).reshape(-1, 2), (count, 1)),
+        windows=np.stack([firsts, firsts + patches], axis=1),
+        tokens=first_tile * side**2 + np.arange(count * side**2),
+    )
+
+
+def _by_window(pixels: np.ndarray, grid: Grid, config: Qwen25Vision) -> Patches:
+    down, across = np.indices(grid).reshape(2, -1) // config.window
+    window_of_token = down * grid[1] + across
+    order = np.argsort(window_of_token, kind="stable")
+    window_of_patch = np.repeat(window_of_token[order], config.patches_per_token)
+    bounds = [np.searchsorted(window_of_patch, window_of_patch, side) for side in ("left", "right")]
+    return Patches(
+        pixels=pixels.reshape(len(order), -1)[order].reshape(pixels.shape),
+        coordinates=_coordinates(grid, config.merge)[order].reshape(-1, 2),
+        windows=np.stack(bounds, axis=1),
+        tokens=order,
+    )

@@ -1,0 +1,127 @@
+"""The first stage's images: encodes them, and keeps their embeddings on the device until they are freed."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podline.runner.programs import Flat, Programs
+from podline.runner.sharding import BY_RANK, DATA, describe
+from podline.runner.vision.config import Idefics3Vision, Qwen25Vision, VisionConfig
+from podline.runner.vision.idefics3 import Idefics3Encoder
+from podline.runner.vision.layers import Encoder, Extent
+from podline.runner.vision.patches import Patches, block_size, bucket_sizes, cut
+from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
+from podline.runner.vision.qwen25 import Qwen25Encoder
+from podline.runner.weights import Weights
+
+
+def load_encoder(weights: Weights, config: VisionConfig, text_size: int) -> Encoder:
+    if isinstance(config, Qwen25Vision):
+        return Qwen25Encoder(weights, config, text_size)
+    assert isinstance(config, Idefics3Vision)
+    return Idefics3Encoder(weights, config, text_size)
+
+
+def merge(embedded: jax.Array, tokens: jax.Array, cache: jax.Array) -> jax.Array:
+    """A token of -1 - r stands for row r of the cache."""
+    return jnp.where(tokens[:, None] < 0, cache[jnp.maximum(-1 - tokens, 0)].astype(embedded.dtype), embedded)
+
+
+class ImageStore:
+    """Each rank has `capacity` rows, one for each image token, and its scheduler never asks for more.
+
+    An image's rows needn't be neighbours, so no room is lost between images. Programs run in the order
+    of their launch, so a row can be given away while a step that reads it is still in flight.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        programs: Programs,
+        zeros: Callable[[Any], Any],
+        *,
+        capacity: int,
+        most_tokens: int,
+        dtype: str,
+        activations: Any,
+    ) -> None:
+        self.encoder = Flat(encoder)
+        self.cache = zeros(describe(programs.mesh, (capacity, encoder.text_size), dtype))
+        self.buckets = bucket_sizes(encoder.config, most_tokens)
+        self._config = encoder.config
+        self._capacity = capacity
+        self._dtype, self._activations = jnp.dtype(dtype), activations
+        self._ranks: int = programs.mesh.shape[DATA]
+        self._rows: dict[tuple[int, str], np.ndarray] = {}
+        self._taken = np.zeros((self._ranks, capacity), bool)
+        self._run_encode = programs.define(self._encode_images, BY_RANK, donate=(1,))
+
+    @property
+    def resident(self) -> list[jax.Array]:
+        return [*self.encoder.arrays, self.cache]
+
+    def rehearse(self) -> None:
+        """An abstract stage is only measured, by its largest bucket."""
+        abstract = isinstance(self.cache, jax.ShapeDtypeStruct)
+        for size in self.buckets[-1:] if abstract else self.buckets:
+            self._launch([None] * self._ranks, size)
+
+    def run(self, work: EncoderWork) -> None:
+        """Launches the encoder. The ranks' images are encoded side by side."""
+        for rank, key in work.freed:
+            self._free(rank, key)
+        queues = [self._pieces([e for e in work.encodings if e.rank == rank]) for rank in range(self._ranks)]
+        for pieces in zip_longest(*queues):
+            most = max(len(piece.pixels) for piece in pieces if piece)
+            self._launch(pieces, self.buckets[bisect_left(self.buckets, most)])
+
+    def point(self, tokens: np.ndarray, start: int, rank: int, images: Sequence[PlacedImage]) -> None:
+        """In a prompt's `tokens` from `start` on, puts each image token's row in its place, for `merge`."""
+        for image in images:
+            first, end = np.searchsorted(image.places, (start, start + len(tokens)))
+            if end > first:
+                tokens[image.places[first:end] - start] = -1 - self._rows[rank, image.key][first:end]
+
+    def _free(self, rank: int, key: str) -> None:
+        if (rows := self._rows.pop((rank, key), None)) is not None:
+            self._taken[rank, rows] = False
+
+    def _pieces(self, images: list[Encoding]) -> Iterator[Patches]:
+        """With rows of the cache as their tokens."""
+        for image in images:
+            self._free(image.rank, image.key)
+            pieces = list(cut(image, self._config))
+            count = sum(len(piece.tokens) for piece in pieces)
+            rows = np.flatnonzero(~self._taken[image.rank])[:count]
+            if len(rows) < count:
+                raise RuntimeError(f"an image needs {count} rows of the cache, and {len(rows)} are free")
+            self._rows[image.rank, image.key], self._taken[image.rank, rows] = rows, True
+            yield from (piece._replace(tokens=rows[piece.tokens]) for piece in pieces)
+
+    def _launch(self, pieces: Sequence[Patches | None], size: int) -> None:
+        config, ranks = self._config, self._ranks
+        padded = Patches(
+            pixels=np.zeros((ranks, size, math.prod(config.patch_shape)), self._dtype),
+            coordinates=np.zeros((ranks, size, 2), np.int32),
+            windows=np.zeros((ranks, size, 2), np.int32),
+            tokens=np.full((ranks, size // config.patches_per_token), self._capacity, np.int32),
+        )
+        for rank, piece in enumerate(pieces):
+            for room, values in zip(padded, piece or (), strict=False):
+                room[rank, : len(values)] = values
+        counts = np.array([len(piece.pixels) if piece else 0 for piece in pieces], np.int32)
+        extent = Extent(counts, np.full_like(counts, -(-counts.max() // block_size(config))))
+        stacked = Patches(*(column.reshape(-1, *column.shape[2:]) for column in padded))
+        self.cache = self._run_encode(size, self.encoder.arrays, self.cache, stacked, extent)
+
+    def _encode_images(
+        self, arrays: list[jax.Array], cache: jax.Array, patches: Patches, extent: Extent
+    ) -> jax.Array:
+        embeddings = self.encoder.rebuild(arrays)(patches, extent, self._activations)
+        return cache.at[patches.tokens].set(embeddings.astype(cache.dtype), mode="drop")

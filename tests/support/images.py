@@ -1,0 +1,183 @@
+"""Tiny image models with their processors, images to show them, and transformers' answers."""
+
+import base64
+import functools
+import io
+import json
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import ByteLevelBPETokenizer
+
+from podline.runner.vision.plan import Encoding, PlacedImage
+from support.models import EOS, TINY, VOCABULARY
+
+FAMILIES = ("Idefics3", "Qwen2_5_VL")
+REAL_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+_TILE_MARKS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+_SPECIAL_TOKENS = {
+    "Idefics3": ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *_TILE_MARKS],
+    "Qwen2_5_VL": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+}
+_PLACEHOLDERS = {"Idefics3": "<image>", "Qwen2_5_VL": "<|vision_start|><|image_pad|><|vision_end|>"}
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: "
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE{% endif %}{% endfor %}{% endif %}"
+    "{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def save_tiny_image_model(folder, family="Idefics3", seed=0, vision=None, **text):
+    """Idefics3 gives 4 tokens a tile and 4 to 10 tiles. Qwen gives a token for each 8 x 8 pixels."""
+    torch.manual_seed(seed)
+    make = _idefics3 if family == "Idefics3" else _qwen
+    config, processor = make(_tokenizer(family), TINY | {"pad_token_id": None} | text, vision or {})
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_scale = ("norm" in name or "ln_q" in name) and name.endswith("weight")
+            parameter.normal_(1.0 if is_scale else 0.0, 0.15)
+    model.save_pretrained(folder)
+    processor.chat_template = _TEMPLATE.replace("IMAGE", _PLACEHOLDERS[family])
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _tokenizer(family):
+    tokenizer, special = ByteLevelBPETokenizer(), ["<|end|>", *_SPECIAL_TOKENS[family]]
+    text = [json.__doc__, functools.__doc__, np.linalg.__doc__]
+    tokenizer.train_from_iterator(text, VOCABULARY, special_tokens=special, show_progress=False)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer, eos_token="<|end|>")
+
+
+def _idefics3(tokenizer, text, vision):
+    sizes = {"hidden_size": 24, "intermediate_size": 38, "num_hidden_layers": 2, "num_attention_heads": 3}
+    vision = sizes | {"image_size": 16, "patch_size": 4} | vision
+    config = transformers.Idefics3Config(
+        text_config=text | {"model_type": "llama"},
+        vision_config=vision,
+        scale_factor=2,
+        image_token_id=1,
+        pad_token_id=EOS,
+    )
+    tile = vision["image_size"]
+    images = transformers.Idefics3ImageProcessor(
+        size={"longest_edge": 3 * tile}, max_image_size={"longest_edge": tile}
+    )
+    return config, transformers.Idefics3Processor(images, tokenizer, image_seq_len=(tile // 4 // 2) ** 2)
+
+
+def _qwen(tokenizer, text, vision):
+    rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}
+    sizes = {"hidden_size": 32, "intermediate_size": 38, "depth": 3, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={"rope_parameters": rope} | text,
+        vision_config=sizes | {"patch_size": 4, "window_size": 24, "fullatt_block_indexes": [1]} | vision,
+        image_token_id=1,
+        video_token_id=2,
+        vision_start_token_id=3,
+        vision_end_token_id=4,
+    )
+    images = transformers.Qwen2VLImageProcessor(
+        patch_size=4, size={"shortest_edge": 8 * 8, "longest_edge": 256 * 256}
+    )
+    return config, transformers.Qwen2_5_VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor())
+
+
+def picture(seed, width=56, height=40):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def png(image, **options):
+    image.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def messages(*parts):
+    """One user message. A part is text, an image, or a content part as the API takes it."""
+
+    def spell(part):
+        if isinstance(part, Image.Image):
+            return {"type": "image_url", "image_url": {"url": data_url(png(part))}}
+        return {"type": "text", "text": part} if isinstance(part, str) else part
+
+    return [{"role": "user", "content": list(map(spell, parts))}]
+
+
+@functools.cache
+def _processor(model):
+    return transformers.AutoProcessor.from_pretrained(model)
+
+
+@functools.cache
+def reference_model(model):
+    return transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+
+
+class Shown:
+    """Text and images as transformers prepares them for a model."""
+
+    def __init__(self, model, *parts, **processor_options):
+        self.model = str(model)
+        self.messages = messages(*parts)
+        processor = _processor(self.model)
+        content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
+        text = processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+        )
+        self._images = [part for part in parts if not isinstance(part, str)]
+        self._process = functools.partial(processor, return_tensors="pt", **processor_options)
+        self.inputs = self._process(text=[text], images=[self._images] if self._images else None)
+        self.prompt = self.inputs["input_ids"][0].tolist()
+
+    def logits(self, output=(), model=None):
+        """Row i chooses the token after token i of the prompt and `output`. `model` may be PEFT's."""
+        model = model or reference_model(self.model)
+        ids = torch.tensor([[*self.prompt, *output]])
+        inputs = {name: value for name, value in self.inputs.items() if name.startswith(("pixel", "image"))}
+        # The output is text, even where a random model has written an image's token.
+        is_image = ids == model.config.image_token_id
+        is_image[:, len(self.prompt) :] = False
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = is_image.int()
+        with torch.no_grad():
+            embeddings = model.get_input_embeddings()(ids)
+            marked = torch.where((ids == model.config.image_token_id) & ~is_image, EOS, ids)
+            hook = model.get_input_embeddings().register_forward_hook(lambda *_: embeddings)
+            try:
+                return model(input_ids=marked, **inputs).logits[0].numpy()
+            finally:
+                hook.remove()
+
+    def logprobs(self, output=(), model=None):
+        return torch.tensor(self.logits(output, model)).log_softmax(-1).numpy()
+
+    def assert_greedy(self, output, tolerance=2e-3, model=None):
+        """Each token is the reference's best, or ties with it."""
+        assert len(output) > 0
+        logits = self.logits(output[:-1], model)[len(self.prompt) - 1 :]
+        behind = logits.max(-1) - logits[np.arange(len(output)), output]
+        assert behind.max() <= tolerance, f"token {behind.argmax()} is {behind.max():.3f} behind the best"
+
+    def plan_entries(self, rank=0):
+        """The images as an Admission and a plan hold them."""
+        processor, placed, encodings = _processor(self.model), [], []
+        places = np.flatnonzero(np.array(self.prompt) == processor.image_token_id)
+        for image in self._images:
+            alone = self._process(text=[processor.image_token], images=[[image]])
+            pixels, grid = alone["pixel_values"].squeeze(0).numpy(), None
+            if "image_grid_thw" in alone:
+                grid = tuple((alone["image_grid_thw"][0, 1:] // 2).tolist())
+            key = str(hash(image.tobytes()))
+            own, places = np.split(places, [int((alone["input_ids"] == processor.image_token_id).sum())])
+            placed.append(PlacedImage(key, own, grid))
+            encodings.append(Encoding(rank, key, pixels, grid))
+        return tuple(placed), tuple(encodings)

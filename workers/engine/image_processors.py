@@ -1,0 +1,138 @@
+"""vLLM's image processors, on our stand-in for its model. Slow to import, so only an image model does."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from vllm.multimodal.processing import ProcessorInputs
+
+from podline.runner.vision.config import CHANNELS, Idefics3Vision, VisionConfig
+from podline.workers.engine.image_sources import refusal
+from podline.workers.engine.images import GRID, PIXELS
+
+
+class ImageLimits(NamedTuple):
+    vision: VisionConfig
+    most_tokens: int  # of one image
+
+
+def set_limits(config: VllmConfig, limits: ImageLimits) -> None:
+    """vLLM makes its processors itself, and gives them only its ModelConfig."""
+    config.model_config.podline_images = limits
+
+
+def with_images(stand_in: type, vision: VisionConfig) -> type:
+    """A subclass of `stand_in` that vLLM takes for a model of this family."""
+    if isinstance(vision, Idefics3Vision):
+        from vllm.model_executor.models.idefics3 import Idefics3ForConditionalGeneration as Original
+    else:
+        from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration as Original
+    theirs = Original._processor_factory
+    register = MULTIMODAL_REGISTRY.register_processor(
+        type("Processor", (_Processor, theirs.processor), {}),
+        info=type("Info", (_Info, theirs.info), {}),
+        dummy_inputs=theirs.dummy_inputs,
+    )
+    members = {"supports_multimodal": True, "get_placeholder_str": Original.get_placeholder_str}
+    return register(type(f"Staged{Original.__name__}", (stand_in,), members))
+
+
+class _Info:
+    ctx: Any
+
+    def get_supported_mm_limits(self) -> Mapping[str, int | None]:
+        return {"image": None}
+
+    def get_mm_max_tokens_per_item(self, seq_len: int, mm_counts: Mapping[str, int]) -> Mapping[str, int]:
+        """The scheduler makes its cache and its budget for a step at least this large."""
+        return {"image": self.ctx.model_config.podline_images.most_tokens}
+
+
+class _Processor:
+    """Runs on a thread of vLLM's, away from the event loop."""
+
+    info: Any
+
+    def apply(self, inputs: ProcessorInputs, timing_ctx: Any) -> Any:
+        limits: ImageLimits = self.info.ctx.model_config.podline_images
+        self._check_sizes(inputs, limits)
+        try:
+            result = super().apply(replace(inputs, mm_uuid_items=None), timing_ctx)  # type: ignore[misc]
+        except RuntimeError as error:
+            if "prompt" not in str(error):
+                raise
+            raise refusal("The prompt lacks the placeholder of an image, or has been cut off.") from None
+        spans = result["mm_placeholders"].get("image", ())
+        items = [
+            _for_travel(item, span.get_num_embeds(), limits.vision)
+            for item, span in zip(result["mm_kwargs"].get("image", ()), spans, strict=True)
+        ]
+        # vLLM would go by a uuid in the request or an ID in the file's EXIF data. A client chooses both.
+        hashes = [_hash(item) for item in items]
+        return result | {"mm_kwargs": MultiModalKwargsItems({"image": items}), "mm_hashes": {"image": hashes}}
+
+    def _check_sizes(self, inputs: ProcessorInputs, limits: ImageLimits) -> None:
+        """Before any work: a processor enlarges small images, so a short request can fill any memory."""
+        images, total = inputs.mm_data_items.get("image") or (), 0
+        for index in range(len(images)):
+            if images.get(index) is None:
+                raise refusal("An image has no URL. Images are not kept, so a uuid can't stand for one.")
+            width, height = images.get_image_size(index)
+            tokens = self._count_tokens(width, height, limits.vision)
+            if tokens > limits.most_tokens:
+                raise refusal(
+                    f"An image of {width} x {height} pixels needs {tokens} tokens, and the most is "
+                    f"{limits.most_tokens}. See --encoder-cache-size and --mm-processor-kwargs."
+                )
+            total += tokens
+        if total > (length := self.info.ctx.model_config.max_model_len):
+            raise refusal(f"The images need {total} tokens, and the longest sequence has {length}.")
+
+    def _count_tokens(self, width: int, height: int, vision: VisionConfig) -> int:
+        processor = self.info.get_hf_processor()
+        tiled = isinstance(vision, Idefics3Vision)
+        own = {"processor": processor} if tiled else {"image_processor": processor.image_processor}
+        try:
+            return self.info.get_num_image_tokens(image_width=width, image_height=height, mm_kwargs={}, **own)
+        except ValueError as error:
+            raise refusal(f"An image of {width} x {height} pixels can't be used: {error}") from None
+
+
+def _for_travel(item: MultiModalKwargsItem, tokens: int, vision: VisionConfig) -> MultiModalKwargsItem:
+    """Only what the stages need, and only if it fits their encoder.
+
+    A tensor would take its whole batch along when it is pickled.
+    """
+    pixels, kept = _to_numpy(item[PIXELS].data), {}
+    expected: tuple[float, ...]
+    if isinstance(vision, Idefics3Vision):
+        tiles = tokens * vision.patches_per_token / vision.tile_side**2
+        expected = tiles, CHANNELS, vision.tile_size, vision.tile_size
+    else:
+        expected = tokens * vision.patches_per_token, np.prod(vision.patch_shape).item()
+        kept[GRID] = replace(item[GRID], data=item[GRID].data[1:].numpy() // vision.merge)
+    if pixels.shape != expected:
+        raise refusal(
+            f"The model's processor gave pixels of {pixels.shape}, and its encoder needs {expected}."
+        )
+    return MultiModalKwargsItem(kept | {PIXELS: replace(item[PIXELS], data=pixels)})
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.contiguous().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.contiguous().numpy()
+
+
+def _hash(item: MultiModalKwargsItem) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(item):
+        digest.update(item[name].data.view(np.uint8))
+    return digest.hexdigest()

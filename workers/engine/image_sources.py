@@ -1,0 +1,99 @@
+"""Where an image may come from, and how large it may be. vLLM alone would fetch any URL."""
+
+import asyncio
+import binascii
+from io import BytesIO
+from typing import Any
+
+import aiohttp
+from PIL import Image
+from vllm.exceptions import VLLMValidationError
+from vllm.multimodal.image import open_image
+from vllm.multimodal.media.connector import MEDIA_CONNECTOR_REGISTRY, MediaConnector, global_thread_pool
+from vllm.multimodal.media.image import ImageMediaIO
+from yarl import URL
+
+MAX_PIXELS = 8192 * 8192
+MAX_DOWNLOAD_BYTES = 64 << 20  # for all of a request's images together
+_DOWNLOAD_SECONDS = 20
+_MAX_REDIRECTS = 5
+
+
+def refusal(message: str) -> VLLMValidationError:
+    return VLLMValidationError(message, parameter="image_url")
+
+
+class _BoundedImageIO(ImageMediaIO):
+    def load_bytes(self, data: bytes) -> Any:
+        """The size is in the header, so a small file can't unpack into a huge image."""
+        try:
+            width, height = open_image(BytesIO(data)).size
+        except Image.DecompressionBombError:
+            raise refusal(f"An image has more than {MAX_PIXELS} pixels, which is the most.") from None
+        except Exception:
+            raise refusal("An image is damaged, or in a format that is not supported.") from None
+        if width * height > MAX_PIXELS:
+            raise refusal(f"An image has {width} x {height} pixels, and the most is {MAX_PIXELS}.")
+        try:
+            return super().load_bytes(data)
+        except VLLMValidationError:
+            raise
+        except Exception as error:  # Pillow's decoders raise errors of many types.
+            raise refusal(f"An image is damaged: {error.__cause__ or error}") from None
+
+
+@MEDIA_CONNECTOR_REGISTRY.register("http")  # In the place of vLLM's own. Each request makes one.
+class ListedSources(MediaConnector):
+    _downloaded = 0
+
+    def _image_io(self, image_mode: str | None = "RGB") -> ImageMediaIO:
+        return _BoundedImageIO(image_mode, decoded_budget=self.decoded_budget)
+
+    def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:
+        """Closes vLLM's own way to the network, which follows redirects to anywhere."""
+        raise refusal("Only images can be fetched.")
+
+    async def fetch_image_async(self, image_url: str, *, image_mode: str | None = "RGB") -> Any:
+        decoder, scheme = self._image_io(image_mode), image_url[:6].partition(":")[0].lower()
+        try:
+            if scheme in ("data", "file"):
+                return await self.load_from_url_async(image_url, decoder)
+            data = await self._download(URL(image_url))
+            return await asyncio.get_running_loop().run_in_executor(
+                global_thread_pool, decoder.load_bytes, data
+            )
+        except VLLMValidationError:
+            raise
+        except TimeoutError:
+            raise refusal(f"An image did not arrive within {_DOWNLOAD_SECONDS} s.") from None
+        except (binascii.Error, NotImplementedError):
+            raise refusal("An image's data URL is not valid base64.") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise refusal(f"An image could not be read: {str(error)[:300]}") from None
+
+    async def _download(self, url: URL) -> bytes:
+        async with asyncio.timeout(_DOWNLOAD_SECONDS), aiohttp.ClientSession(trust_env=True) as session:
+            for _ in range(1 + _MAX_REDIRECTS):
+                self._check(url)
+                async with session.get(url, allow_redirects=False) as response:
+                    if response.status == 200:
+                        return await self._read(response)
+                    if response.status // 100 != 3 or "Location" not in response.headers:
+                        raise refusal(f"An image's server answered with the status {response.status}.")
+                    url = url.join(URL(response.headers["Location"]))
+        raise refusal(f"An image's URL redirects more than {_MAX_REDIRECTS} times.")
+
+    def _check(self, url: URL) -> None:
+        if url.scheme not in ("http", "https"):
+            raise refusal("An image's URL must be a data, http, https or file URL.")
+        if url.raw_host not in {domain.lower() for domain in self.allowed_media_domains}:
+            raise refusal(f"The host {(url.raw_host or '')[:100]!r} is not among --allowed-media-domains.")
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        chunks = []
+        async for chunk in response.content.iter_any():
+            self._downloaded += len(chunk)
+            if self._downloaded > MAX_DOWNLOAD_BYTES:
+                raise refusal(f"The request's images are larger than {MAX_DOWNLOAD_BYTES >> 20} MiB.")
+            chunks.append(chunk)
+        return b"".join(chunks)

@@ -1,0 +1,109 @@
+"""Images on their way from a request to a step's plan. Text models import this too, so it stays light."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreRequest
+
+from podline.runner.vision.plan import EncoderWork, Encoding, Grid, PlacedImage
+from podline.workers.protocol import Refusal
+
+# The fields that our processor leaves in an image's item, as NumPy arrays.
+PIXELS, GRID = "pixel_values", "image_grid_thw"
+
+# Kinds of content part. vLLM also takes a part without a type, by the key that it has.
+_IMAGE_PARTS = ("image_url", "input_image", "image")
+_REFUSED_PARTS = (
+    "audio_embeds",
+    "audio_url",
+    "image_embeds",
+    "image_pil",
+    "input_audio",
+    "prompt_embeds",
+    "video_embeds",
+    "video_url",
+)
+
+
+def media_keys(request: EngineCoreRequest) -> tuple[str, ...]:
+    """The hashes of a request's images, in the prompt's order."""
+    return tuple(feature.identifier for feature in request.mm_features or ())
+
+
+def check_media_parts(body: dict[str, Any], takes_images: bool) -> None:
+    """vLLM's own refusals would recommend flags that don't exist here."""
+    for name in ("messages", "input"):
+        for part in _parts(body.get(name)):
+            for kind in _REFUSED_PARTS:
+                if part.get("type") == kind or part.get(kind) is not None:
+                    raise Refusal(f"Content of the type {kind!r} is not supported.", name)
+            if not takes_images and (part.get("type") in _IMAGE_PARTS or part.get("image_url") is not None):
+                raise Refusal("The request has an image, and this model takes only text.", name)
+
+
+def _parts(messages: Any) -> Iterator[dict[str, Any]]:
+    """Messages come in batches, and a tool's result has content of its own."""
+    waiting = [messages]
+    while waiting:
+        if isinstance(value := waiting.pop(), list):
+            waiting += value
+        elif isinstance(value, dict):
+            yield value
+            waiting += value.get("content"), value.get("output")
+
+
+def place_images(features: Sequence[MultiModalFeatureSpec]) -> tuple[PlacedImage, ...]:
+    def place(feature: MultiModalFeatureSpec) -> PlacedImage:
+        span = feature.mm_position
+        inside = np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed.numpy())
+        return PlacedImage(feature.identifier, (span.offset + inside).astype(np.int32), _grid(feature.data))
+
+    return tuple(map(place, features))
+
+
+def _grid(item: MultiModalKwargsItem | None) -> Grid | None:
+    """vLLM drops the pixels of an image that is in the prefix cache, but keeps its grid."""
+    return tuple(item[GRID].data.tolist()) if item is not None and GRID in item else None
+
+
+class EncoderPlanner:
+    """Follows each rank's scheduler, and tells the first stage what to encode and what to free."""
+
+    def __init__(self) -> None:
+        self._features: dict[str, Sequence[MultiModalFeatureSpec]] = {}
+        self._held: set[tuple[int, str]] = set()
+        self._epochs: dict[int, int] = {}
+        self._freed: list[tuple[int, str]] = []
+        self._encodings: list[Encoding] = []
+
+    def follow(self, rank: int, scheduled: SchedulerOutput) -> None:
+        for request_id in scheduled.finished_req_ids | (scheduled.preempted_req_ids or set()):
+            self._features.pop(request_id, None)
+        self._features |= {
+            new.req_id: new.mm_features for new in scheduled.scheduled_new_reqs if new.mm_features
+        }
+        if self._epochs.get(rank) != scheduled.encoder_cache_epoch:
+            # The scheduler has emptied its cache, which it does without naming what was in it.
+            self._epochs[rank] = scheduled.encoder_cache_epoch
+            self._free({entry for entry in self._held if entry[0] == rank})
+        self._free({(rank, key) for key in scheduled.free_encoder_mm_hashes})
+        for request_id, indices in scheduled.scheduled_encoder_inputs.items():
+            resent = scheduled.encoder_input_updates.get(request_id, {})
+            for index in indices:
+                feature = self._features[request_id][index]
+                item = resent.get(index) or feature.data
+                self._encodings.append(Encoding(rank, feature.identifier, item[PIXELS].data, _grid(item)))
+                self._held.add((rank, feature.identifier))
+
+    def take(self) -> EncoderWork:
+        """What was freed in a step with nothing to run has waited for this one."""
+        work = EncoderWork(tuple(self._freed), tuple(self._encodings))
+        self._freed, self._encodings = [], []
+        return work
+
+    def _free(self, entries: set[tuple[int, str]]) -> None:
+        self._freed += sorted(entries & self._held)
+        self._held -= entries
