@@ -23,10 +23,12 @@ class Role(StrEnum):
 class Blueprint:
     options: EngineOptions
     source: ModelSource
+    weights: ModelSource  # `source`, until they are updated
     stages: tuple[StageConfig, ...]
     hosts_per_stage: int = 1
     role: Role = Role.BOTH
     draft_source: ModelSource | None = None
+    weights_version: int = 0  # rises with each update
 
     @property
     def last(self) -> StageConfig:
@@ -85,7 +87,7 @@ def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Rol
         StageConfig(model, layers, limits, dtype, tp, dp, drafts, drafter, options.logprobs_mode)
         for layers in split_layers(model, options.pipeline_parallel_size)
     )
-    return Blueprint(options, source, stages, hosts, role, draft_source)
+    return Blueprint(options, source, source, stages, hosts, role, draft_source)
 
 
 def pair_up(*pools: Blueprint) -> list[Blueprint]:

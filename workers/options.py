@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from podline.runner.config import LogprobsMode
 
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
+
 
 def option(default: Any, description: str, **constraints: Any) -> Any:
     return Field(default, description=description, **constraints)
@@ -43,6 +45,9 @@ class VllmOptions(BaseModel):
     async_scheduling: bool = option(True, "Schedule a step before the one before it has finished.")
     scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "The order in which requests are served.")
     long_prefill_token_threshold: NonNegativeInt = option(0, "The most tokens of one prompt in a step.")
+    enable_lora: bool = option(False, "Make room for LoRA adapters.")
+    max_loras: PositiveInt = option(1, "Different adapters in one step, for each data-parallel rank.")
+    max_lora_rank: int = option(16, f"The highest rank of an adapter: one of {LORA_RANKS}.")
     max_logprobs: NonNegativeInt = option(20, "The most logprobs that a request may ask for at a position.")
     logprobs_mode: LogprobsMode = option(
         "raw_logprobs", "Logprobs or logits, from before or after penalties, temperature and filters."
@@ -56,6 +61,12 @@ class EngineOptions(VllmOptions):
     revision: str | None = option(None, "The model's branch, tag or commit.")
     dtype: Literal["auto", "bfloat16", "float32"] = option(
         "auto", "The type of weights and KV pages. auto is bfloat16."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"] = option(
+        "auto", "The type of KV pages. auto is --dtype, and fp8 is fp8_e4m3."
+    )
+    quantization: Literal["auto", "int8", "fp8"] = option(
+        "auto", "Quantize the layers' weights while loading them. auto keeps the checkpoint's own format."
     )
     seed: int | None = option(None, "Seeds the seeds that are given to requests without one.")
     max_model_len: PositiveInt | None = option(None, "The longest sequence. Default: the model's own.")
@@ -76,6 +87,9 @@ class EngineOptions(VllmOptions):
         None, "Devices that share each weight. Default: 1, or with --tpu a slice's devices divided by dp."
     )
     data_parallel_size: PositiveInt = option(1, "Ranks in a stage's mesh, each with requests of its own.")
+    enable_expert_parallel: bool = option(
+        False, "Give each device of a stage whole experts, and not a slice of every one."
+    )
     hosts_per_stage: PositiveInt | None = option(
         None, "Processes that run a stage's mesh. Default: 1, or with --tpu a slice's hosts."
     )
