@@ -17,6 +17,7 @@ from podline.cluster.progress import Progress, say
 from podline.cluster.registry import Registry
 from podline.cluster.topology import Topology
 from podline.runner.errors import SetupError
+from podline.workers.address import host_and_port
 
 APPLICATION = "podline"
 _POLL_SECONDS = 0.25
@@ -29,7 +30,7 @@ def run_application(config: ServeConfig, topology: Topology) -> None:
     _start_serve(config)
     registry = Registry(APPLICATION, topology.fingerprint)
     registry.clear()
-    progress, grace = Progress(registry), 0.0
+    progress, grace = Progress(registry.read), 0.0
     target = serve.RunTarget(assemble(config, topology), name=APPLICATION)
     try:
         serve.run_many(
@@ -86,7 +87,7 @@ def _wait_until_serving(config: ServeConfig, progress: Progress) -> None:
 def _url(config: ServeConfig) -> str:
     head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
     host = head if config.host in ("0.0.0.0", "::") else config.host
-    return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+    return f"http://{host_and_port(host, config.port)}"
 
 
 def _is_healthy(url: str) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from podline.cluster.registry import Record, Registry, State
+from podline.cluster.records import Record, State
+from podline.cluster.registry import Registry
 from podline.cluster.router import PrefixIndex
 from podline.cluster.topology import Topology
 from podline.workers.blueprint import Role
@@ -73,7 +74,7 @@ class Fleet:
         self._last_beats: dict[str, float] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._lost: dict[str, str] = {}
-        self._opened = False
+        self._opened = False  # Every initial replica has been ready, here or for an earlier ingress.
 
     def ready(self, role: Role) -> list[Member]:
         return [
@@ -82,20 +83,17 @@ class Fleet:
             if member.record.role == role and member.record.state == State.READY and member.last_status
         ]
 
-    @property
-    def opened(self) -> bool:
-        """Whether every initial replica has been ready, here or for an earlier ingress."""
+    def _note_opening(self) -> None:
         self._opened = (
             self._opened
             or all(len(self.ready(role)) >= scale.least for role, scale in self._topology.scales.items())
             or any(member.status.has_served for member in self.members.values())
         )
-        return self._opened
 
     @property
     def healthy(self) -> bool:
         """A decode replica can do without the prefill pool."""
-        return self.opened and bool(self.ready(self._topology.generating.role))
+        return self._opened and bool(self.ready(self._topology.generating.role))
 
     def describe(self) -> list[dict[str, Any]]:
         return [self._describe(record) for record in self.records.values() if record.role]
@@ -189,6 +187,7 @@ class Fleet:
                 if isinstance(message, Status):
                     silence.reschedule(loop.time() + self._timeout)
                     member.hear(message)
+                    self._note_opening()
                     self._lost.pop(member.record.id, None)
                     self.on_poll()
         return message.crashed

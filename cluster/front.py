@@ -14,7 +14,8 @@ from podline.cluster.dispatcher import Dispatcher
 from podline.cluster.fleet import Fleet
 from podline.cluster.guard import Guard
 from podline.cluster.metrics import Metrics, merge_pages
-from podline.cluster.registry import Record, Registry, State
+from podline.cluster.records import Record, State
+from podline.cluster.registry import Registry
 from podline.cluster.topology import Topology
 
 _SHARE_SECONDS = 2

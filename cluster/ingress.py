@@ -10,7 +10,8 @@ from ray import serve
 from podline.cluster.config import ServeConfig
 from podline.cluster.front import Front
 from podline.cluster.grpc_api import generate
-from podline.cluster.registry import Record, Registry, State
+from podline.cluster.records import Record, State
+from podline.cluster.registry import Registry
 from podline.cluster.topology import Topology
 from podline.runner.errors import SetupError
 

@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 from collections.abc import Iterator
 from types import FrameType
 
 from podline.cluster.config import ServeConfig
 from podline.cluster.embedded import embedded_ray, prepare_environment
+from podline.cluster.progress import say
 from podline.cluster.topology import Topology
 from podline.cluster.tpu_discovery import discover
 from podline.runner.errors import SetupError
+from podline.workers.address import host_and_port, listen
 
 
 class _Stop(BaseException):
@@ -24,8 +25,6 @@ def serve_until_stopped(config: ServeConfig) -> int:
         prepare_environment()
         for port in filter(None, (config.port, config.grpc_port)):
             _require_free_port(config.host, port)
-    from podline.cluster.console import run_application  # Ray reads its environment on import.
-
     _stop_on_signals()
     with contextlib.suppress(_Stop):
         topology = Topology.of(config)
@@ -33,7 +32,9 @@ def serve_until_stopped(config: ServeConfig) -> int:
             _use_local_chips(topology)
         if config.address is None or topology.generating.source.commit is None:
             _check_weights(topology)
-        print("Starting Ray" if config.address is None else f"Joining Ray at {config.address}", flush=True)
+        say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
+        from podline.cluster.console import run_application  # Ray reads its environment on import.
+
         with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
             run_application(config, topology)
@@ -52,11 +53,11 @@ def _stop_on_signals() -> None:
 
 def _require_free_port(host: str, port: int) -> None:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        listen(host, port).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise SetupError(
-            f"Can't listen on {host}:{port}: {reason}. Choose another --host or --port."
+            f"Can't listen on {host_and_port(host, port)}: {reason}. Choose another --host or --port."
         ) from None
 
 
@@ -64,7 +65,7 @@ def _use_local_chips(topology: Topology) -> None:
     host = discover()
     topology.require_room_on(host.slice_type if host else None)
     if host:
-        print(f"This is {host}", flush=True)
+        say(f"This is {host}")
         os.environ.update(host.environment)
 
 
@@ -73,7 +74,7 @@ def _check_weights(topology: Topology) -> None:
 
     blueprint = topology.generating
     if missing := blueprint.source.missing_files():
-        print(f"Downloading {blueprint.source.name}: {', '.join(missing)}", flush=True)
+        say(f"Downloading {blueprint.source.name}: {', '.join(missing)}")
     audit(blueprint.source.checkpoint(), blueprint.last.model)
     if blueprint.draft_source and blueprint.last.eagle:
         audit_draft(blueprint.draft_source.checkpoint(), blueprint.last.eagle)

@@ -5,6 +5,8 @@ from typing import Any
 
 from grpc.aio._server import Server
 
+from podline.workers.address import host_and_port
+
 HOST_VARIABLE = "PODLINE_HOST"
 
 
@@ -18,6 +20,6 @@ def confine() -> None:
     def add_confined_port(server: Any, address: str) -> int:
         port = address.rpartition(":")[2]
         host = "127.0.0.1" if port == "0" else os.environ[HOST_VARIABLE]
-        return add_port(server, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        return add_port(server, host_and_port(host, port))
 
     Server.add_insecure_port = add_confined_port

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from podline.cluster.fleet import Fleet
-from podline.cluster.registry import State
+from podline.cluster.records import State
 from podline.workers.protocol import Status
 
 _COUNTERS = {

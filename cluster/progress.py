@@ -1,6 +1,8 @@
 """Tells the console what changes in the replicas' records."""
 
-from podline.cluster.registry import Record, Registry, State
+from collections.abc import Callable
+
+from podline.cluster.records import Record, State
 from podline.runner.errors import SetupError
 
 
@@ -9,13 +11,13 @@ def say(text: str) -> None:
 
 
 class Progress:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, read_records: Callable[[], list[Record]]) -> None:
+        self._read_records = read_records
         self._seen: dict[str, Record] = {}
 
     def update(self, starting: bool) -> None:
         """While the server starts, a failure ends it. Later ones are recovered from."""
-        records = {record.id: record for record in self._registry.read()}
+        records = {record.id: record for record in self._read_records()}
         for record in records.values():
             before = self._seen.get(record.id)
             if record.state == State.FAILED and starting:

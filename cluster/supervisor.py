@@ -16,7 +16,8 @@ import ray
 
 from podline.cluster.gateway import STATUS_SECONDS, Gateway
 from podline.cluster.placement import reserve
-from podline.cluster.registry import Record, Registry, State
+from podline.cluster.records import Record, State
+from podline.cluster.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.blueprint import Blueprint
 from podline.workers.messages import HostId

@@ -1,10 +1,10 @@
 """The Ray actor around a stage's host. Ray starts, places and ends it; steps go over a link."""
 
-import socket
 from typing import TYPE_CHECKING
 
 import ray
 
+from podline.workers.address import listen
 from podline.workers.blueprint import Blueprint
 from podline.workers.link import Endpoint, Link
 from podline.workers.messages import HostId, HostReport, Outlets
@@ -21,7 +21,7 @@ class StageActor:
     def locate(self) -> tuple[str, int]:
         """This host's address, and a free port in case it is to coordinate its stage."""
         ip = ray.util.get_node_ip_address()
-        with socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
+        with listen(ip) as probe:
             return ip, probe.getsockname()[1]
 
     def load(

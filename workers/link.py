@@ -16,6 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from podline.workers.address import listen
+
 _HEADER = struct.Struct("!Q")
 _HANDSHAKE_SECONDS = 10
 
@@ -101,8 +103,7 @@ class Listener:
     """Calls `serve`, on a thread of its own, for each caller that knows the secret."""
 
     def __init__(self, host: str, serve: Callable[[Link], None]) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._socket = socket.create_server((host, 0), family=family)
+        self._socket = listen(host)
         self._serve = serve
         self.endpoint = Endpoint(host, self._socket.getsockname()[1], secrets.token_hex(16))
         threading.Thread(target=self._accept, name="listener", daemon=True).start()

@@ -13,6 +13,7 @@ import ray
 from podline.runner.errors import SetupError
 from podline.runner.plan import Masks, StepPlan, StepResult
 from podline.workers.actor import StageActor
+from podline.workers.address import host_and_port
 from podline.workers.blueprint import Blueprint
 from podline.workers.link import Link, LinkLost, LinkSilent, Listener
 from podline.workers.messages import Failure, HostId, HostReport, Progress, Pulse
@@ -70,8 +71,7 @@ class Pipeline:
         sharing = Counter(ip for ip, _ in places.values())
 
         def load(host: HostId, actor: Any) -> Any:
-            ip, port = places[HostId(host.stage, 0)]
-            coordinator = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+            coordinator = host_and_port(*places[HostId(host.stage, 0)])
             environment, neighbours = seats[host].environment, sharing[places[host][0]]
             return actor.load.remote(
                 blueprint, host, environment, self._listener.endpoint, coordinator, neighbours

@@ -15,11 +15,12 @@ from podline.runner.plan import StepPlan
 from podline.runner.sharding import zeros
 from podline.runner.stage import Inflow, Stage
 from podline.runner.tensors import Frontier, describe_frontier, describe_tensors
+from podline.workers.address import host_and_port
 from podline.workers.messages import Outlets
 
 
 def start_server(ip: str, transports: int = 1) -> transfer.TransferServer:
-    address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
+    address = host_and_port(ip, 0)
     client = jax.local_devices()[0].client
     return transfer.start_transfer_server(client, address, [address] * transports, transfer_size=4 << 20)
 

@@ -189,7 +189,7 @@ def check_params(params: SamplingParams) -> None:
 
 def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
     for name in sorted(REFUSED_PARAMS):
-        if (value := getattr(params, name)) is not None and (name == "thinking_token_budget" or value):
+        if (value := getattr(params, name)) is not None and (value or name in _REFUSED_EVEN_IF_EMPTY):
             yield name, f"The option {name!r} is not supported."
     if sum(map(len, params.bad_words_token_ids or ())) > MAX_BAD_WORD_TOKENS:
         yield "bad_words", f"'bad_words' has more than {MAX_BAD_WORD_TOKENS} tokens."
