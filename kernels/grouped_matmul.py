@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from podline.kernels import native
 from podline.kernels.backend import Backend
 from podline.kernels.matmul import check_packed, matmul
 
@@ -31,21 +32,18 @@ def grouped_matmul(
     and their result may be anything, NaN too. The weight of a group with no rows is not read.
     """
     check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
-    return _plain(x, packed, sizes, scales, outputs, backend).astype(
-        x.dtype if out_dtype is None else out_dtype
-    )
+    dtype = x.dtype if out_dtype is None else out_dtype
+    if backend == Backend.NATIVE:
+        native.require()
+        call = jax.ffi.ffi_call(native.GROUPED_MATMUL, jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
+        scales_operand = native.NO_SCALES if scales is None else scales
+        return call(x.astype(jnp.float32), packed, scales_operand, sizes).astype(dtype)
+    return _plain(x, packed, sizes, scales).astype(dtype)
 
 
-def _plain(
-    x: jax.Array,
-    packed: jax.Array,
-    sizes: jax.Array,
-    scales: jax.Array | None,
-    outputs: int,
-    backend: Backend,
-) -> jax.Array:
+def _plain(x: jax.Array, packed: jax.Array, sizes: jax.Array, scales: jax.Array | None) -> jax.Array:
     """A loop over each group's own rows. On a CPU, `lax.ragged_dot` multiplies every row by every group."""
-    rows, block_rows = len(x), min(len(x), _PLAIN_BLOCK_ROWS)
+    rows, outputs, block_rows = len(x), packed.shape[1], min(len(x), _PLAIN_BLOCK_ROWS)
     # A group's last block may reach past the last row, and a slice that doesn't fit would be shifted.
     x = jnp.pad(x, ((0, block_rows - 1), (0, 0)))
     starts = jnp.cumsum(sizes) - sizes
@@ -58,7 +56,7 @@ def _plain(
                 packed[group],
                 sizes[group, None] - block * block_rows,
                 outputs=outputs,
-                backend=backend,
+                backend=Backend.PLAIN,
                 scales=None if scales is None else scales[group],
                 out_dtype=jnp.float32,
             )

@@ -60,7 +60,7 @@ def check_packed(
     inputs: int,
     backend: Backend,
 ) -> None:
-    """Raise ValueError unless these are `groups` packed weights, with scales if and only if they need them."""
+    """Raise ValueError unless these are `groups` packed weights, with scales exactly if they need them."""
     if packed.shape != (*groups, *packed_shape(outputs, inputs, backend)):
         raise ValueError(f"{packed.shape} is not a {[*groups, outputs, inputs]} weight packed for {backend}")
     if (scales is None) == (packed.dtype in QUANTIZED_DTYPES):
@@ -90,12 +90,15 @@ def matmul(
     """
     tokens, inputs = x.shape
     check_packed(packed, scales, (), outputs, inputs, backend)
-    if backend == Backend.NATIVE and scales is None:
+    if backend == Backend.NATIVE:
         native.require()
         call = jax.ffi.ffi_call(native.MATMUL, jax.ShapeDtypeStruct((tokens, outputs), jnp.float32))
-        product = call(x.astype(jnp.float32), packed, live)
+        product = call(x.astype(jnp.float32), packed, native.NO_SCALES if scales is None else scales, live)
     elif scales is None:
         product = _multiply(x, packed)
+    elif scales.shape[1] == 1:
+        # On a TPU, XLA widens the weight inside the product.
+        product = _multiply(x, packed.astype(x.dtype)) * scales.T
     else:
         product = _multiply(x, unpack(packed, outputs=outputs, backend=backend, scales=scales, dtype=x.dtype))
     return product.astype(x.dtype if out_dtype is None else out_dtype)

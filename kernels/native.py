@@ -6,10 +6,13 @@ import importlib.util
 import logging
 
 import jax
+import numpy as np
 
 MATMUL = "podline_matmul"
+GROUPED_MATMUL = "podline_grouped_matmul"
 ATTEND = "podline_attend"
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+NO_SCALES = np.zeros(0, np.float32)  # the operand for weights or pages that have none
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +59,6 @@ def _load() -> ctypes.CDLL | None:
     library.podline_instruction_set.restype = ctypes.c_char_p
     library.podline_use_instruction_set.restype = ctypes.c_bool
     library.podline_set_threads.restype = None
-    for target in (MATMUL, ATTEND):
+    for target in (MATMUL, GROUPED_MATMUL, ATTEND):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return library

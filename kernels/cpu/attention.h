@@ -7,53 +7,44 @@ constexpr int kChunkSpans = 8;
 constexpr int kChunkLength = kChunkSpans * kSpanLength;
 // How many queries (tokens times the heads of a group) share one pass over the keys.
 constexpr int kBlockQueries = 48;
-// Fewer new tokens than this are stored sooner than another thread could join in.
-constexpr int kMinParallelStore = 4;
-
-PODLINE_INLINE void narrow(float value, float& target) { target = value; }
-
-// Rounds to nearest, ties to even, as XLA does.
-PODLINE_INLINE void narrow(float value, BFloat16& target) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  target = BFloat16(value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-template <typename Stored>
-void store_head(const Attention<Stored>& problem, int64_t kv_head) {
-  const int64_t head_dim = problem.head_dim;
-  for (int64_t row = 0; row < problem.rows; ++row) {
-    for (int64_t token = problem.bounds[row]; token < problem.bounds[row + 1]; ++token) {
-      const int64_t position = problem.position(row, token);
-      const int64_t source = (token * problem.kv_heads + kv_head) * head_dim;
-      Stored* span = problem.span(row, kv_head, position);
-      Stored* key = span + position % kSpanLength;
-      Stored* value = span + (kSpanLength + position % kSpanLength) * head_dim;
-      for (int64_t d = 0; d < head_dim; ++d) narrow(problem.keys[source + d], key[d * kSpanLength]);
-      for (int64_t d = 0; d < head_dim; ++d) narrow(problem.values[source + d], value[d]);
-    }
-  }
-}
 
 // Consecutive tokens of one row, with the query heads that share one KV head.
 struct QueryBlock {
   int64_t row, kv_head, first_token, tokens;
 };
 
-// Up to kChunkLength consecutive keys and their values.
+// Of the kChunkLength keys from `start` on, those from index `begin` to `end`, and their values.
 template <typename Stored>
 struct Chunk {
-  int64_t start, length;
-  const Stored* spans[kChunkSpans];  // Those past `length` repeat the last, so that all can be read.
+  int64_t start, begin, end;
+  // Spans outside those indices repeat the nearest within, so that all can be read.
+  const Stored* spans[kChunkSpans];
+  const float* scales[kChunkSpans];
 
-  Chunk(const Attention<Stored>& problem, const QueryBlock& block, int64_t start, int64_t end)
-      : start(start), length(std::clamp<int64_t>(end - start, 0, kChunkLength)) {
-    for (int span = 0; span < kChunkSpans; ++span) {
-      spans[span] = problem.span(block.row, block.kv_head, std::min(start + span * kSpanLength, end - 1));
+  // The block reads the positions from `first` to `last`.
+  Chunk(const Attention<Stored>& problem, const QueryBlock& block, int64_t start, int64_t first, int64_t last)
+      : start(start), begin(index_of(first)), end(index_of(last + 1)) {
+    for (int index = 0; index < kChunkSpans; ++index) {
+      const int64_t position = std::clamp(start + index * kSpanLength, first, last);
+      const int64_t span = problem.find_span(block.row, block.kv_head, position);
+      spans[index] = problem.entries_of(span);
+      if constexpr (kIsScaled<Stored>) prefetch<2 * kSpanLength>(scales[index] = problem.scales_of(span));
     }
   }
 
+  int64_t index_of(int64_t position) const { return std::clamp<int64_t>(position - start, 0, kChunkLength); }
+
   const Stored* key(uint64_t index) const { return spans[index / kSpanLength] + index % kSpanLength; }
+
+  // Multiplies a line of scores or weights by the keys' scales, or with an offset of kSpanLength the values'.
+  PODLINE_INLINE void apply_scales(float* line, int offset) const {
+    if constexpr (kIsScaled<Stored>) {
+      for (uint32_t key = begin / kLanes * kLanes; key < end; key += kLanes) {
+        const Floats factors = load(scales[key / kSpanLength] + offset + key % kSpanLength);
+        store(line + key, load(line + key) * (factors * kLoadFactor<Stored>));
+      }
+    }
+  }
 };
 
 // scores = queries · keys. On the way, it fetches the values, which lie right behind the keys.
@@ -62,7 +53,7 @@ PODLINE_OUTLINE void score_keys(const float* queries, const Chunk<Stored>& chunk
                                 float* scores) {
   constexpr bool kOneSpan = 2 * kLanes <= kSpanLength;
   const int64_t to_values = kSpanLength * head_dim;
-  for (int64_t first = 0; first < chunk.length; first += 2 * kLanes) {
+  for (int64_t first = chunk.begin & -(2 * kLanes); first < chunk.end; first += 2 * kLanes) {
     const Stored *keys = chunk.key(first), *more_keys = chunk.key(first + kLanes);
     Tile<kRows, 2> tile;
     PODLINE_PRAGMA(GCC unroll 2)
@@ -83,17 +74,17 @@ PODLINE_OUTLINE void score_keys(const float* queries, const Chunk<Stored>& chunk
   }
 }
 
-// sums = sums * decays + weights · values, for one or two vectors of the head from `column` on. It stops
-// at the chunk's length, since an unused position may hold NaN. On the way, it fetches `next`'s keys.
+// sums = sums * decays + weights · values, for one or two vectors of the head from `column` on. It keeps
+// to the chunk's indices, since an unused position may hold NaN. On the way, it fetches `next`'s keys.
 template <int kRows, int kVectors, typename Stored>
 PODLINE_OUTLINE void add_values(const float* weights, const float* decays, const Chunk<Stored>& chunk,
                                 const Chunk<Stored>& next, int64_t head_dim, int64_t column, float* sums) {
   Tile<kRows, kVectors> tile;
-  for (int64_t first = 0; first < chunk.length; first += kSpanLength) {
-    const Stored* value = chunk.key(first) + kSpanLength * head_dim + column;
+  for (int64_t key = chunk.begin; key < chunk.end;) {
+    const int64_t first = key & -kSpanLength, end = std::min(first + kSpanLength, chunk.end);
+    const Stored* value = chunk.key(first) + (kSpanLength + key - first) * head_dim + column;
     const Stored* ahead = next.key(first) + kSpanLength * column;
-    const int64_t end = std::min(first + kSpanLength, chunk.length);
-    for (int64_t key = first; key < end; ++key, value += head_dim, ahead += kVectors * kLanes) {
+    for (; key < end; ++key, value += head_dim, ahead += kVectors * kLanes) {
       Floats vectors[kVectors];
       prefetch<kVectors * kLanes>(ahead);
       if constexpr (kVectors == 2) {
@@ -113,12 +104,15 @@ struct Softmax {
   float peak = std::numeric_limits<float>::lowest();
   float total = 0;
 
-  // Turns a chunk's `length` scores into weights, which are zero from `visible` on.
+  // Turns a chunk's `length` scores into weights, which are zero but for those from `begin` to `end`.
   // Returns the factor that brings earlier weights to the same scale.
-  PODLINE_INLINE float absorb(float* scores, int length, int visible) {
+  PODLINE_OUTLINE float absorb(float* scores, int length, int begin, int end) {
     const Floats hidden = splat(-std::numeric_limits<float>::infinity());
-    for (int key = visible / kLanes * kLanes; key < length; key += kLanes) {
-      store(scores + key, lane_numbers(Lanes{}) + key < visible ? load(scores + key) : hidden);
+    for (int key = 0; key < begin; key += kLanes) {
+      store(scores + key, lane_numbers(Lanes{}) + key < begin ? hidden : load(scores + key));
+    }
+    for (int key = end / kLanes * kLanes; key < length; key += kLanes) {
+      store(scores + key, lane_numbers(Lanes{}) + key < end ? load(scores + key) : hidden);
     }
     Floats peaks = splat(peak);
     for (int key = 0; key < length; key += kLanes) peaks = max(peaks, load(scores + key));
@@ -146,8 +140,11 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
   constexpr float kLog2E = 1.44269504f;
   const int64_t head_dim = problem.head_dim, group = problem.heads / problem.kv_heads;
   const int64_t count = block.tokens * group;
-  const int64_t first_position = problem.position(block.row, block.first_token);
-  const int64_t end = first_position + block.tokens;
+  const int64_t first_position = problem.rows.position(block.row, block.first_token);
+  const auto chunk_at = [&](int64_t start) {
+    return Chunk<Stored>(problem, block, start, problem.first_visible(first_position),
+                         first_position + block.tokens - 1);
+  };
   const auto offset_of = [&](int64_t query) {
     const int64_t token = block.first_token + query / group, head = block.kv_head * group + query % group;
     return (token * problem.heads + head) * head_dim;
@@ -159,8 +156,8 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
     scale(problem.queries + offset_of(query), problem.scale * kLog2E, &queries[query * head_dim], head_dim);
   }
 
-  for (Chunk<Stored> chunk(problem, block, 0, end); chunk.length > 0;) {
-    const Chunk<Stored> next(problem, block, chunk.start + kChunkLength, end);
+  for (auto chunk = chunk_at(problem.first_visible(first_position) & -kChunkLength); chunk.end > 0;) {
+    const auto next = chunk_at(chunk.start + kChunkLength);
     for_each_tile(count, [&](auto height, int64_t first) {
       constexpr int kRows = decltype(height)::value;
       alignas(kCacheLine) float scores[kRows][kChunkLength];
@@ -169,8 +166,11 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
       float decays[kRows];
       for (int row = 0; row < kRows; ++row) {
         const int64_t position = first_position + (first + row) / group;
-        const int64_t visible = std::clamp<int64_t>(position + 1 - chunk.start, 0, chunk.length);
-        decays[row] = softmaxes[first + row].absorb(scores[row], chunk.length, visible);
+        const int64_t begin = chunk.index_of(problem.first_visible(position));
+        const int64_t end = chunk.index_of(position + 1);
+        chunk.apply_scales(scores[row], 0);
+        decays[row] = softmaxes[first + row].absorb(scores[row], chunk.end, begin, end);
+        chunk.apply_scales(scores[row], kSpanLength);
       }
 
       float* tile_sums = &sums[first * head_dim];
@@ -192,19 +192,12 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
 
 template <typename Stored>
 void attend(const Attention<Stored>& problem) {
-  // Rows may share pages, so every store comes before any read.
-  if (problem.bounds[problem.rows] < kMinParallelStore) {
-    for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) store_head(problem, kv_head);
-  } else {
-    parallel_for(problem.kv_heads, [&](int64_t kv_head) { store_head(problem, kv_head); });
-  }
-
   const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / (problem.heads / problem.kv_heads));
   std::vector<QueryBlock> blocks;
-  for (int64_t row = 0; row < problem.rows; ++row) {
-    const int64_t end = problem.bounds[row + 1];
+  for (int64_t row = 0; row < problem.rows.count; ++row) {
+    const int64_t end = problem.rows.bounds[row + 1];
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
-      for (int64_t token = problem.bounds[row]; token < end; token += block_tokens) {
+      for (int64_t token = problem.rows.bounds[row]; token < end; token += block_tokens) {
         blocks.push_back({row, kv_head, token, std::min(block_tokens, end - token)});
       }
     }

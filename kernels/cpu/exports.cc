@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <initializer_list>
+#include <numeric>
 #include <string>
 
 #include "dispatch.h"
@@ -19,6 +20,7 @@ using Indices = ffi::BufferR1<ffi::S32>;
 using Tables = ffi::BufferR2<ffi::S32>;
 using Matrix = ffi::BufferR2<ffi::F32>;
 using Heads = ffi::BufferR3<ffi::F32>;
+using Scales = ffi::Buffer<ffi::F32>;  // Empty where the elements need none.
 
 template <typename Buffer>
 bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
@@ -26,96 +28,147 @@ bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
   return std::equal(dimensions.begin(), dimensions.end(), shape.begin(), shape.end());
 }
 
-// Calls `body` with a typed pointer to the buffer's elements.
-template <typename Body>
+template <typename Element>
+constexpr ffi::DataType kDataType = ffi::F32;
+template <>
+constexpr ffi::DataType kDataType<BFloat16> = ffi::BF16;
+template <>
+constexpr ffi::DataType kDataType<int8_t> = ffi::S8;
+template <>
+constexpr ffi::DataType kDataType<Float8E4M3> = ffi::F8E4M3FN;
+template <>
+constexpr ffi::DataType kDataType<Float8E5M2> = ffi::F8E5M2;
+
+// Calls `body` with a pointer to the buffer's elements, which must be of one of the listed types.
+template <typename Element, typename... Others, typename Body>
 Error with_elements(const ffi::AnyBuffer& buffer, const Body& body) {
-  switch (buffer.element_type()) {
-    case ffi::F32:
-      return body(static_cast<float*>(buffer.untyped_data()));
-    case ffi::BF16:
-      return body(static_cast<BFloat16*>(buffer.untyped_data()));
-    default:
-      return Error::InvalidArgument("weights and pages must be float32 or bfloat16");
-  }
+  if (buffer.element_type() == kDataType<Element>) return body(static_cast<Element*>(buffer.untyped_data()));
+  if constexpr (sizeof...(Others) > 0) return with_elements<Others...>(buffer, body);
+  return Error::InvalidArgument("no kernel takes weights or pages of this type");
 }
 
-Error matmul(Matrix x, ffi::AnyBuffer packed, Indices live, ffi::Result<Matrix> result) {
-  const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1], outputs = result->dimensions()[1];
-  if (!has_shape(packed, {ceil_div(outputs, kPanelWidth), inputs, kPanelWidth}) || !has_shape(live, {1}) ||
-      !has_shape(*result, {tokens, outputs})) {
+// Whether this is `groups` packed matrices, with or without an axis for a single group.
+template <typename Buffer>
+bool is_packed(const Buffer& buffer, int64_t groups, int64_t outputs, int64_t inputs) {
+  const int64_t panels = ceil_div(outputs, kPanelWidth);
+  return has_shape(buffer, {groups, panels, inputs, kPanelWidth}) ||
+         (groups == 1 && has_shape(buffer, {panels, inputs, kPanelWidth}));
+}
+
+Error multiply(Matrix x, ffi::AnyBuffer packed, Scales scales, const int32_t* sizes, int64_t groups,
+               Matrix result) {
+  const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1], outputs = result.dimensions()[1];
+  if (!is_packed(packed, groups, outputs, inputs) || !has_shape(result, {tokens, outputs})) {
     return Error::InvalidArgument("matmul: the shapes do not agree");
   }
-  const int64_t live_tokens = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
-  float* const products = result->typed_data();
-  std::fill(products + live_tokens * outputs, products + tokens * outputs, 0.0f);
-
-  return with_elements(packed, [&](auto* panels) {
+  return with_elements<float, BFloat16, int8_t, Float8E4M3>(packed, [&](auto* panels) {
     using Weight = std::remove_pointer_t<decltype(panels)>;
-    const Matmul<Weight> problem{x.typed_data(), panels, products, live_tokens, inputs, outputs};
-    current_instruction_set().kernels->of<Weight>().matmul(problem);
+    const auto axes = scales.dimensions();
+    const int64_t blocks = axes.size() < 2 ? 0 : axes[axes.size() - 2];
+    if (kIsScaled<Weight> && (blocks < 1 || inputs % blocks || !is_packed(scales, groups, outputs, blocks))) {
+      return Error::InvalidArgument("matmul: the scales do not divide the weight");
+    }
+    const Matmul<Weight> problem{
+        x.typed_data(), panels, scales.typed_data(), sizes, result.typed_data(),
+        groups, inputs, outputs, blocks};
+    current_instruction_set().kernels->run(problem);
     return Error::Success();
   });
+}
+
+Error matmul(Matrix x, ffi::AnyBuffer packed, Scales scales, Indices live, ffi::Result<Matrix> result) {
+  if (!has_shape(live, {1})) return Error::InvalidArgument("matmul: `live` must be one number");
+  const int64_t tokens = result->dimensions()[0], outputs = result->dimensions()[1];
+  const int32_t size = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
+  std::fill(result->typed_data() + size * outputs, result->typed_data() + tokens * outputs, 0.0f);
+  return multiply(x, packed, scales, &size, 1, *result);
+}
+
+Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, Scales scales, Indices sizes,
+                     ffi::Result<Matrix> result) {
+  const int32_t *first = sizes.typed_data(), *end = first + sizes.element_count();
+  if (std::any_of(first, end, [](int32_t size) { return size < 0; }) ||
+      std::accumulate(first, end, int64_t{0}) > x.dimensions()[0]) {
+    return Error::InvalidArgument("matmul: the groups' sizes are out of range");
+  }
+  return multiply(x, packed, scales, first, end - first, *result);
 }
 
 // Only what the live rows reach is looked at: the rest of the tables may hold anything.
 template <typename Stored>
 Error check_rows(const Attention<Stored>& problem, int64_t tokens, int64_t slots, int64_t pages) {
-  if (problem.bounds[0] != 0) return Error::InvalidArgument("attention: the bounds do not start at 0");
-  for (int64_t row = 0; row < problem.rows; ++row) {
+  const Rows& rows = problem.rows;
+  if (rows.bounds[0] != 0) return Error::InvalidArgument("attention: the bounds do not start at 0");
+  for (int64_t row = 0; row < rows.count; ++row) {
     const auto out_of_range = [row](const char* what, int64_t value) {
       return Error::InvalidArgument("attention: row " + std::to_string(row) + "'s " + what + " " +
                                     std::to_string(value) + " is out of range");
     };
-    const int64_t first = problem.bounds[row], end = problem.bounds[row + 1];
-    const int64_t length = problem.lengths[row], slot = problem.slots[row];
+    const int64_t first = rows.bounds[row], end = rows.bounds[row + 1];
+    const int64_t length = rows.lengths[row], slot = rows.slots[row];
     if (end < first || end > tokens) return out_of_range("bound", end);
     if (end == first) continue;
-    if (length < end - first || length > problem.pages_per_slot * problem.page_size) {
+    if (length < end - first || length > rows.pages_per_slot * problem.page_size) {
       return out_of_range("length", length);
     }
     if (slot < 0 || slot >= slots) return out_of_range("slot", slot);
-    const int32_t* table = problem.page_tables + slot * problem.pages_per_slot;
-    for (int64_t index = 0, used = ceil_div(length, problem.page_size); index < used; ++index) {
+    const int32_t* table = rows.page_table(row);
+    const int64_t first_page = problem.first_visible(rows.position(row, first)) / problem.page_size;
+    for (int64_t index = first_page, used = ceil_div(length, problem.page_size); index < used; ++index) {
       if (table[index] < 0 || table[index] >= pages) return out_of_range("page", table[index]);
     }
   }
   return Error::Success();
 }
 
-Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Indices count, Indices bounds,
-             Indices lengths, Indices slots, Tables page_tables, float scale, ffi::Result<Heads> result,
-             ffi::Result<ffi::AnyBuffer> updated_pages) {
-  if (pages.dimensions().size() != 4 || pages.untyped_data() != updated_pages->untyped_data()) {
-    return Error::InvalidArgument("attention: the pages must have four axes and be aliased to the result");
-  }
+bool is_aliased(const void* argument, ffi::RemainingRets results, size_t index) {
+  auto result = results.get<ffi::AnyBuffer>(index);
+  return result.has_value() && result.value()->untyped_data() == argument;
+}
+
+// A call that stores returns the pages and any scales in `updated`. In one that doesn't, the keys and
+// values have no tokens.
+Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Scales scales, Indices count,
+             Indices bounds, Indices lengths, Indices slots, Tables page_tables, float scale, int64_t window,
+             ffi::Result<Heads> result, ffi::RemainingRets updated) {
+  if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
+  const bool stores = !updated.empty();
   const int64_t tokens = queries.dimensions()[0], heads = queries.dimensions()[1];
   const int64_t head_dim = queries.dimensions()[2], kv_heads = keys.dimensions()[1];
   const int64_t page_count = pages.dimensions()[0], page_size = pages.dimensions()[2];
-  const int64_t max_rows = lengths.dimensions()[0];
-  if (!has_shape(keys, {tokens, kv_heads, head_dim}) || !has_shape(values, {tokens, kv_heads, head_dim}) ||
+  const int64_t max_rows = lengths.dimensions()[0], stored = stores ? tokens : 0;
+  if (!has_shape(keys, {stored, kv_heads, head_dim}) || !has_shape(values, {stored, kv_heads, head_dim}) ||
       !has_shape(pages, {page_count, kv_heads, page_size, 2 * head_dim}) || !has_shape(count, {1}) ||
       !has_shape(bounds, {max_rows + 1}) || !has_shape(slots, {max_rows}) ||
       !has_shape(*result, {tokens, heads, head_dim}) || kv_heads < 1 || heads < 1 || heads % kv_heads != 0 ||
       head_dim % 8 != 0 || page_size % kSpanLength != 0) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
-  const int64_t rows = count.typed_data()[0];
-  if (rows < 0 || rows > max_rows) {
-    return Error::InvalidArgument("attention: the count " + std::to_string(rows) + " is out of range");
+  const Rows rows{bounds.typed_data(),      lengths.typed_data(),  slots.typed_data(),
+                  page_tables.typed_data(), count.typed_data()[0], page_tables.dimensions()[1]};
+  if (rows.count < 0 || rows.count > max_rows) {
+    return Error::InvalidArgument("attention: the count " + std::to_string(rows.count) + " is out of range");
   }
+  if (window < 1) return Error::InvalidArgument("attention: the window is empty");
 
-  return with_elements(pages, [&](auto* pool) {
+  return with_elements<float, BFloat16, int8_t, Float8E4M3, Float8E5M2>(pages, [&](auto* pool) {
     using Stored = std::remove_pointer_t<decltype(pool)>;
+    if (kIsScaled<Stored> && !has_shape(scales, {page_count, kv_heads, 2, page_size})) {
+      return Error::InvalidArgument("attention: the scales do not agree with the pages");
+    }
+    if (stores && !(is_aliased(pool, updated, 0) &&
+                    (!kIsScaled<Stored> || is_aliased(scales.typed_data(), updated, 1)))) {
+      return Error::InvalidArgument("attention: the pages must be aliased to the result");
+    }
     const Attention<Stored> problem{
-        queries.typed_data(), keys.typed_data(), values.typed_data(), pool, result->typed_data(),
-        bounds.typed_data(), lengths.typed_data(), slots.typed_data(), page_tables.typed_data(),
-        rows, heads, kv_heads, head_dim, page_size, page_tables.dimensions()[1], scale};
+        queries.typed_data(), stores ? keys.typed_data() : nullptr, values.typed_data(), pool,
+        scales.typed_data(), result->typed_data(), rows, heads, kv_heads, head_dim, page_size, window, scale};
     const Error error = check_rows(problem, tokens, page_tables.dimensions()[0], page_count);
     if (error.failure()) return error;
 
-    const int64_t token_size = heads * head_dim;
-    std::fill(problem.result + problem.bounds[rows] * token_size, problem.result + tokens * token_size, 0.0f);
-    kernels_dividing(head_dim).of<Stored>().attend(problem);
+    const int64_t token_size = heads * head_dim, live_tokens = rows.bounds[rows.count];
+    std::fill(problem.result + live_tokens * token_size, problem.result + tokens * token_size, 0.0f);
+    kernels_dividing(head_dim).run(problem);
     return Error::Success();
   });
 }
@@ -128,7 +181,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul,
                               ffi::Ffi::Bind()
                                   .Arg<Matrix>()          // x
                                   .Arg<ffi::AnyBuffer>()  // packed
+                                  .Arg<Scales>()          // scales
                                   .Arg<Indices>()         // live
+                                  .Ret<Matrix>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_grouped_matmul, grouped_matmul,
+                              ffi::Ffi::Bind()
+                                  .Arg<Matrix>()          // x
+                                  .Arg<ffi::AnyBuffer>()  // packed
+                                  .Arg<Scales>()          // scales
+                                  .Arg<Indices>()         // sizes
                                   .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
@@ -137,14 +199,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Arg<Heads>()           // keys
                                   .Arg<Heads>()           // values
                                   .Arg<ffi::AnyBuffer>()  // pages
+                                  .Arg<Scales>()          // scales
                                   .Arg<Indices>()         // count
                                   .Arg<Indices>()         // bounds
                                   .Arg<Indices>()         // lengths
                                   .Arg<Indices>()         // slots
                                   .Arg<Tables>()          // page_tables
                                   .Attr<float>("scale")
+                                  .Attr<int64_t>("window")
                                   .Ret<Heads>()
-                                  .Ret<ffi::AnyBuffer>());
+                                  .RemainingRets());
 
 extern "C" {
 

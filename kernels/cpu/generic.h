@@ -1,9 +1,20 @@
 // The kernels, written once for any vector width. Each target_*.cc includes this inside its own
-// namespace, after defining kLanes, kTileRows, Floats, multiply_add and the load of BFloat16.
+// namespace, after defining kLanes, kTileRows, Floats, Halves, multiply_add, widen and the narrow loads.
 
 #include "simd.h"
 
 #include "attention.h"
+#include "attention_store.h"
 #include "matmul.h"
 
-const Kernels kKernels{{matmul<float>, attend<float>}, {matmul<BFloat16>, attend<BFloat16>}, kLanes};
+template <typename Stored>
+void store_and_attend(const Attention<Stored>& problem) {
+  // Rows may share pages, so every store comes before any read.
+  if (problem.keys) store_tokens(problem);
+  attend(problem);
+}
+
+constexpr Kernels kKernels{kLanes,
+                           {matmul<float>, matmul<BFloat16>, matmul<int8_t>, matmul<Float8E4M3>,
+                            store_and_attend<float>, store_and_attend<BFloat16>, store_and_attend<int8_t>,
+                            store_and_attend<Float8E4M3>, store_and_attend<Float8E5M2>}};

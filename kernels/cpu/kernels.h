@@ -1,59 +1,85 @@
 // What the kernels compute, and the table through which one instruction set offers them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <tuple>
 
 namespace podline {
 
 enum class BFloat16 : uint16_t {};
+enum class Float8E4M3 : uint8_t {};
+enum class Float8E5M2 : uint8_t {};
+
+// Elements of one byte come with float scales.
+template <typename Element>
+constexpr bool kIsScaled = sizeof(Element) == 1;
 
 // Weights are packed as [panels, inputs, kPanelWidth]: one panel holds that many outputs.
 constexpr int kPanelWidth = 32;
 
 // A head's page is a series of spans. Each has its keys as [head_dim, kSpanLength], so that
 // scores need no sum across lanes, and then its values as [kSpanLength, head_dim].
+// Its scales, if it has any, are kSpanLength for the keys and then as many for the values.
 constexpr int kSpanLength = 16;
 
+// Each group has the next `sizes[group]` tokens and a weight of its own. An ordinary matmul is one group.
 template <typename Weight>
 struct Matmul {
   const float* x;        // [tokens, inputs]
-  const Weight* panels;  // [panels, inputs, kPanelWidth]
+  const Weight* panels;  // [groups, panels, inputs, kPanelWidth]
+  const float* scales;   // [groups, panels, blocks, kPanelWidth]
+  const int32_t* sizes;  // [groups]
   float* result;         // [tokens, outputs]
-  int64_t tokens, inputs, outputs;
+  int64_t groups, inputs, outputs, blocks;
 };
 
-// The arrays are those of kernels/attention.py and kernels/rows.py.
-template <typename Stored>
-struct Attention {
-  const float *queries, *keys, *values;
-  Stored* pages;
-  float* result;
+// The arrays of kernels/rows.py.
+struct Rows {
   const int32_t *bounds, *lengths, *slots, *page_tables;
-  int64_t rows, heads, kv_heads, head_dim, page_size, pages_per_slot;
-  float scale;
+  int64_t count, pages_per_slot;
 
-  // The span that holds `position` of a row's sequence.
-  Stored* span(int64_t row, int64_t kv_head, int64_t position) const {
-    const int64_t page = page_tables[slots[row] * pages_per_slot + position / page_size];
-    const int64_t first = position % page_size / kSpanLength * kSpanLength;
-    return pages + ((page * kv_heads + kv_head) * page_size + first) * 2 * head_dim;
-  }
+  const int32_t* page_table(int64_t row) const { return page_tables + slots[row] * pages_per_slot; }
 
   int64_t position(int64_t row, int64_t token) const { return lengths[row] - (bounds[row + 1] - token); }
 };
 
-template <typename Element>
-struct TypedKernels {
-  void (*matmul)(const Matmul<Element>&);
-  void (*attend)(const Attention<Element>&);
+// The arrays are those of kernels/attention.py. Without keys and values, nothing is stored.
+template <typename Stored>
+struct Attention {
+  const float *queries, *keys, *values;
+  Stored* pages;
+  float *scales, *result;
+  Rows rows;
+  int64_t heads, kv_heads, head_dim, page_size, window;
+  float scale;
+
+  // Which of the pool's spans holds `position` of a row's sequence.
+  int64_t find_span(int64_t row, int64_t kv_head, int64_t position) const {
+    const int64_t page = rows.page_table(row)[position / page_size];
+    return ((page * kv_heads + kv_head) * page_size + position % page_size) / kSpanLength;
+  }
+
+  Stored* entries_of(int64_t span) const { return pages + span * 2 * kSpanLength * head_dim; }
+
+  float* scales_of(int64_t span) const { return scales + span * 2 * kSpanLength; }
+
+  int64_t first_visible(int64_t position) const { return std::max<int64_t>(position + 1 - window, 0); }
 };
 
-struct Kernels : TypedKernels<float>, TypedKernels<BFloat16> {
-  int lanes;  // `attend` needs a head_dim that is a multiple of this.
+template <typename Problem>
+using Kernel = void (*)(const Problem&);
 
-  template <typename Element>
-  const TypedKernels<Element>& of() const {
-    return *this;
+struct Kernels {
+  int lanes;  // Attention needs a head_dim that is a multiple of this.
+  std::tuple<Kernel<Matmul<float>>, Kernel<Matmul<BFloat16>>, Kernel<Matmul<int8_t>>,
+             Kernel<Matmul<Float8E4M3>>, Kernel<Attention<float>>, Kernel<Attention<BFloat16>>,
+             Kernel<Attention<int8_t>>, Kernel<Attention<Float8E4M3>>, Kernel<Attention<Float8E5M2>>>
+      table;
+
+  template <typename Problem>
+  void run(const Problem& problem) const {
+    std::get<Kernel<Problem>>(table)(problem);
   }
 };
 

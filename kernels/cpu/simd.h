@@ -5,6 +5,7 @@ using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 using Lanes = std::make_index_sequence<kLanes>;
 
 constexpr int kCacheLine = 64;
+constexpr float kRounder = 3 << 22;  // Adding it leaves the nearest integer in the low bits.
 
 PODLINE_INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -13,6 +14,18 @@ PODLINE_INLINE Floats load(const float* source) {
   std::memcpy(&vector, source, sizeof vector);
   return vector;
 }
+
+// A Float8E5M2 is the upper half of a float16.
+PODLINE_INLINE Floats load(const Float8E5M2* source) { return widen(load_sign_extended(source) << 8); }
+
+// A Float8E4M3 has one exponent bit less, so in a float16's place it comes out 256 times too small.
+PODLINE_INLINE Floats load(const Float8E4M3* source) {
+  return widen(load_sign_extended(source) << 7 & 0xbfff);
+}
+
+// What the scale of a loaded element must make up for.
+template <typename Element>
+constexpr float kLoadFactor = std::is_same_v<Element, Float8E4M3> ? 256 : 1;
 
 // A word of two BFloat16 splits into floats with one instruction each. The price is that a pair of
 // vectors holds the even and the odd outputs, which `restore_order` undoes.
@@ -23,7 +36,8 @@ PODLINE_INLINE void load_pair(const BFloat16* source, Floats* pair) {
   pair[1] = Floats(words & 0xffff0000);
 }
 
-PODLINE_INLINE void load_pair(const float* source, Floats* pair) {
+template <typename Element>
+PODLINE_INLINE void load_pair(const Element* source, Floats* pair) {
   pair[0] = load(source);
   pair[1] = load(source + kLanes);
 }
@@ -58,7 +72,6 @@ PODLINE_INLINE float sum_of_lanes(Floats vector) {
 // 2^x for x <= 0, within 3e-7. It is exactly 1 at 0, and exactly 0 below -100, so that no
 // product with it is subnormal and slow.
 PODLINE_INLINE Floats exp2(Floats x) {
-  constexpr float kRounder = 3 << 22;  // Adding it leaves the nearest integer in the low bits.
   constexpr float kTaylor[] = {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
                                2.4022651e-1f, 6.9314718e-1f, 1.0f};
   const Floats rounded = x + kRounder;
@@ -113,6 +126,18 @@ struct Tile {
     for (int row = 0; row < kRows; ++row) {
       PODLINE_UNROLL
       for (int v = 0; v < kVectors; ++v) store(target + row * stride + v * kLanes, sums[row][v]);
+    }
+  }
+
+  // Each column of the tile is multiplied by its own scale first.
+  PODLINE_INLINE void add_scaled_to(float* target, int64_t stride, const Floats (&scales)[kVectors]) const {
+    PODLINE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      PODLINE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        float* address = target + row * stride + v * kLanes;
+        store(address, multiply_add(sums[row][v], scales[v], load(address)));
+      }
     }
   }
 

@@ -1,6 +1,7 @@
 """The native CPU kernels against NumPy, in every instruction set that this CPU can run."""
 
 import functools
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -15,19 +16,13 @@ from podline.kernels.rows import Rows
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="the native kernels were not built")
 each_dtype = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+BYTE_DTYPES = [jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2]
 
 SCALE = 0.3
 jit_matmul = jax.jit(matmul, static_argnames=("outputs", "backend"))
-jit_attend = jax.jit(functools.partial(attention_native.attend, scale=SCALE), donate_argnums=3)
-
-
-@pytest.fixture(params=native.INSTRUCTION_SETS)
-def instruction_set(request):
-    default = native.instruction_set()
-    if not native.use_instruction_set(request.param):
-        pytest.skip(f"this CPU has no {request.param}")
-    yield
-    native.use_instruction_set(default)
+jit_attend = jax.jit(
+    functools.partial(attention_native.attend, scale=SCALE), donate_argnums=3, static_argnames="window"
+)
 
 
 def normal(seed, *shape):
@@ -93,10 +88,23 @@ def test_concurrent_callers_get_their_own_results(threads):
         native.set_threads(None)
 
 
+def as_stored(vectors, dtype):
+    """What a page of `dtype` keeps of each vector."""
+    if dtype not in BYTE_DTYPES:
+        return vectors.astype(dtype).astype(np.float64)
+    largest = np.float32(127 if dtype == jnp.int8 else jnp.finfo(dtype).max)
+    scales = np.maximum(np.abs(vectors).max(-1, keepdims=True) / largest, np.float32(1e-30))
+    scaled = np.rint(vectors / scales) if dtype == jnp.int8 else vectors / scales
+    return scaled.astype(dtype).astype(np.float64) * scales
+
+
 class Sequences:
     """Random sequences on shuffled pages. Whatever a kernel must not use is NaN or out of range."""
 
-    def __init__(self, lengths, dtype=jnp.float32, heads=6, kv_heads=2, head_dim=16, page_size=16):
+    def __init__(
+        self, lengths, dtype=jnp.float32, heads=6, kv_heads=2, head_dim=16, page_size=16, window=None
+    ):
+        self.dtype, self.window, self.page_size = dtype, window, page_size
         shape = (len(lengths), max(lengths))
         self.queries = normal(0, *shape, heads, head_dim)
         self.keys = normal(1, *shape, kv_heads, head_dim)
@@ -106,7 +114,12 @@ class Sequences:
         for slot, length in enumerate(lengths):
             for index in range(-(-length // page_size)):
                 self.tables[slot, index] = next(free)
-        self.pages = jnp.full((self.tables.size, kv_heads, page_size, 2 * head_dim), jnp.nan, dtype)
+        self.pages = jax.tree.map(
+            lambda page: np.full(
+                (self.tables.size, *page.shape), 99 if page.dtype == jnp.int8 else np.nan, page.dtype
+            ),
+            attention_native.describe_page(kv_heads, page_size, head_dim, dtype),
+        )
 
     def arguments(self, ranges):
         """A padded call for rows given as (slot, first position, end position)."""
@@ -125,7 +138,7 @@ class Sequences:
         return tokens(self.queries), tokens(self.keys), tokens(self.values), self.pages, rows
 
     def attend(self, ranges):
-        result, self.pages = jit_attend(*self.arguments(ranges))
+        result, self.pages = jit_attend(*self.arguments(ranges), window=self.window)
         result = np.asarray(result)
         assert not result[-3:].any()
         return result[:-3]
@@ -133,11 +146,12 @@ class Sequences:
     def expected(self, slot, first, end):
         group = self.queries.shape[2] // self.keys.shape[2]
         keys, values = (
-            array[slot, :end].astype(self.pages.dtype).astype(np.float64).repeat(group, axis=1)
+            as_stored(array[slot, :end], self.dtype).repeat(group, axis=1)
             for array in (self.keys, self.values)
         )
         scores = np.einsum("qhd,khd->hqk", self.queries[slot, first:end], keys, optimize=True) * SCALE
-        scores = np.where(np.arange(end) <= np.arange(first, end)[:, None], scores, -np.inf)
+        distances = np.arange(first, end)[:, None] - np.arange(end)
+        scores = np.where((distances >= 0) & (distances < (self.window or end)), scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values, optimize=True)
 
@@ -157,14 +171,77 @@ def test_attention_matches_numpy(instruction_set, dtype, heads, kv_heads, head_d
     sequences.check([(1, 128, 129), (3, 0, 1), (2, 14, 17), (0, 119, 270)])
 
 
+@pytest.mark.parametrize("dtype", BYTE_DTYPES)
+@pytest.mark.parametrize(("head_dim", "page_size"), [(24, 48), (512, 16)])
+def test_byte_pages_round_to_nearest(instruction_set, dtype, head_dim, page_size):
+    sequences = Sequences([140, 20], dtype, 3, 1, head_dim, page_size)
+    sequences.queries *= 4 / head_dim**0.5
+    sequences.keys[0, 5] = sequences.values[0, 6] = 0
+    sequences.check([(1, 0, 19), (0, 0, 61)])
+    sequences.check([(0, 61, 140), (1, 19, 20)])
+
+
+@pytest.mark.parametrize("dtype", BYTE_DTYPES)
+def test_byte_pages_keep_small_elements_beside_large_ones(instruction_set, dtype):
+    sequences = Sequences([200], dtype, window=1)  # Each token's result is its own value.
+    sequences.values *= np.exp2(-2.5 * np.arange(16, dtype=np.float32))
+    np.testing.assert_allclose(sequences.attend([(0, 0, 200)]), sequences.expected(0, 0, 200), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", BYTE_DTYPES)
+def test_byte_pages_do_not_hide_nan(dtype):
+    sequences = Sequences([200], dtype, window=1)
+    sequences.values[0, 199, :, 3] = np.nan
+    assert np.isnan(sequences.attend([(0, 0, 200)])[199]).all()
+
+
+@pytest.mark.parametrize("dtype", BYTE_DTYPES)
+def test_byte_pages_hold_nearly_twice_the_tokens(dtype):
+    def page_bytes(dtype):
+        leaves = jax.tree.leaves(attention_native.describe_page(3, 16, 64, dtype))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+
+    assert page_bytes(jnp.bfloat16) / page_bytes(dtype) > 1.88
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("window", [5, 32, 150])
+def test_a_window_reads_nothing_before_it(instruction_set, dtype, window):
+    sequences = Sequences([400, 40], dtype, window=window)
+    sequences.check([(0, 0, 300), (1, 0, 39)])
+    expected = np.concatenate([sequences.expected(0, 300, 400), sequences.expected(1, 39, 40)])
+
+    sequences.values[0, : 301 - window] = sequences.keys[0, : 301 - window] = np.nan
+    sequences.attend([(0, 0, 300), (1, 0, 39)])
+    sequences.tables[0, : (301 - window) // sequences.page_size] = 1 << 30
+    np.testing.assert_allclose(sequences.attend([(0, 300, 400), (1, 39, 40)]), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+def test_without_keys_the_pages_are_only_read(dtype):
+    sequences = Sequences([2000], dtype)
+    stored = sequences.attend([(0, 0, 30)])
+    queries, _, _, pages, rows = sequences.arguments([(0, 0, 30)])
+
+    def read(queries, pages, rows):
+        result, same_pages = attention_native.attend(queries, None, None, pages, rows, scale=SCALE)
+        assert jax.tree.all(jax.tree.map(operator.is_, same_pages, pages))
+        return result
+
+    program = jax.jit(read).lower(queries, pages, rows).compile()
+    np.testing.assert_array_equal(program(queries, pages, rows)[:30], stored)
+    assert program.memory_analysis().temp_size_in_bytes < 1000
+
+
 def test_attention_survives_large_scores(instruction_set):
     sequences = Sequences([200])
     sequences.queries *= 1000
     np.testing.assert_allclose(sequences.attend([(0, 0, 200)]), sequences.expected(0, 0, 200), atol=5e-3)
 
 
-def test_decoding_gives_the_same_bits_as_prefill(instruction_set):
-    sequences = Sequences([140], jnp.bfloat16)
+@pytest.mark.parametrize(("dtype", "window"), [(jnp.bfloat16, None), (jnp.int8, 9)])
+def test_decoding_gives_the_same_bits_as_prefill(instruction_set, dtype, window):
+    sequences = Sequences([140], dtype, window=window)
     prefilled = sequences.attend([(0, 0, 3), (0, 3, 140)])
     decoded = sequences.attend([(0, position, position + 1) for position in range(140)])
     np.testing.assert_array_equal(decoded, prefilled)
@@ -180,12 +257,13 @@ def test_no_rows_store_nothing():
     assert np.isnan(sequences.pages).all()
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, *BYTE_DTYPES])
 def test_donated_pages_are_not_copied(dtype):
     sequences = Sequences([2000], dtype)
     memory = jit_attend.lower(*sequences.arguments([(0, 0, 1)])).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == sequences.pages.nbytes
-    assert memory.temp_size_in_bytes < sequences.pages.nbytes / 10
+    pool_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(sequences.pages))
+    assert memory.alias_size_in_bytes == pool_bytes
+    assert memory.temp_size_in_bytes < pool_bytes / 10
 
 
 @pytest.mark.parametrize(
