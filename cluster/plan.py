@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 
 from podline.cluster.config import ServeConfig
 from podline.cluster.plan_roofline import Roofline
@@ -15,7 +14,7 @@ from podline.cluster.tpu import Footprint, SliceType
 from podline.cluster.tpu_compiler import absent_devices
 from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
-from podline.runner.models.dense import load_model
+from podline.runner.models.decoder import load_model
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.runner.weights import Weights
@@ -84,7 +83,7 @@ class ReplicaPlan:
         # A page has the same id in every stage, so all stages have as many as the one with the fewest.
         pages = None if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
         plans = [
-            _plan_stage(stage, pool, pages, footprint) for stage, pool in zip(stages, pools, strict=True)
+            _plan_stage(blueprint, stage, pool, pages) for stage, pool in zip(stages, pools, strict=True)
         ]
         _, kernels = choose_backend(blueprint, "tpu")
         return cls(Layout.of(blueprint), kernels, blueprint.limits.max_model_len, plans)
@@ -111,7 +110,7 @@ def smallest_layouts(blueprint: Blueprint) -> list[Layout]:
     layouts = []
     for slice_type in asked.generation.slices:
         tp = widest_split(blueprint.last.model, slice_type.devices)
-        if tp < slice_type.devices and slice_type != asked:
+        if tp < slice_type.devices and slice_type != asked and not blueprint.last.expert_parallel:
             continue  # Ranks hold a copy of the weights each, so they make nothing fit.
         if fitting := next(filter(_has_room, _pipelines(blueprint, slice_type, tp)), None):
             layouts.append(Layout.of(fitting))
@@ -121,9 +120,10 @@ def smallest_layouts(blueprint: Blueprint) -> list[Layout]:
 
 def _pipelines(blueprint: Blueprint, slice_type: SliceType, tp: int) -> Iterator[Blueprint]:
     """From the shortest that could hold the weights."""
-    model, itemsize = blueprint.last.model, jnp.dtype(blueprint.last.dtype).itemsize
-    weights = model.layers * model.layer_parameters * itemsize
-    room = tp * slice_type.generation.hbm_bytes * blueprint.options.gpu_memory_utilization
+    model = blueprint.last.model
+    weights = model.parameters(range(model.layers)) * blueprint.last.bytes_per_weight
+    sharing = slice_type.devices if blueprint.last.expert_parallel else tp
+    room = sharing * slice_type.generation.hbm_bytes * blueprint.options.gpu_memory_utilization
     layout = {
         "tpu": str(slice_type),
         "tensor_parallel_size": tp,
@@ -132,7 +132,10 @@ def _pipelines(blueprint: Blueprint, slice_type: SliceType, tp: int) -> Iterator
     }
     for stages in range(math.ceil(weights / room), model.layers + 1):
         options = blueprint.options.model_copy(update=layout | {"pipeline_parallel_size": stages})
-        yield draw_blueprint(options, blueprint.source, blueprint.role)
+        try:
+            yield draw_blueprint(options, blueprint.source, blueprint.role)
+        except SetupError:  # The experts or the layers can't be divided so.
+            return
 
 
 def _has_room(blueprint: Blueprint) -> bool:
@@ -146,7 +149,13 @@ def _has_room(blueprint: Blueprint) -> bool:
 def scratch_allowance(config: StageConfig) -> int:
     """More than a stage's programs are seen to need. A search can't afford to compile each candidate."""
     model, limits = config.model, config.limits
-    activations = limits.step_tokens * (model.hidden_size + model.mlp_size // config.tp)
+    mlps = [block.mlp for block in model.blocks]
+    copies = max(mlp.experts.chosen if mlp.experts else 1 for mlp in mlps) * (
+        config.dp if config.expert_parallel else 1
+    )
+    activations = limits.step_tokens * (
+        copies * model.hidden_size + max(mlp.size for mlp in mlps) // config.tp
+    )
     logits = limits.slots * config.window * model.vocab_size if config.is_last else 0
     return 4 * (4 * activations + 20 * logits) + (64 << 20)
 
@@ -162,19 +171,20 @@ def _abstract_stages(blueprint: Blueprint) -> list[Stage]:
     return [Stage(config, mesh, backend, None) for config in blueprint.stages]
 
 
-def _plan_stage(stage: Stage, pool: PoolSize, pages: int | None, footprint: Footprint) -> StagePlan:
-    config, budget, limits = stage.config, pool.budget, stage.config.limits
+def _plan_stage(blueprint: Blueprint, stage: Stage, pool: PoolSize, pages: int | None) -> StagePlan:
+    footprint = _footprint(blueprint)
+    config, budget = stage.config, pool.budget
     distinct, on_device = _weight_bytes(stage)
     kv = (pages or pool.least) * budget.page
     memory = budget.usable, on_device, budget.resident - on_device, budget.scratch, kv, pool.shortfall
     usable_pages = pages - 1 if pages else 0  # Page 0 takes what padding writes.
-    rank_tokens = usable_pages * limits.page_size
+    rank_tokens = blueprint.tokens_in(usable_pages)
     return StagePlan(
         layers=(config.layers.start, config.layers.stop),
         weight_bytes=distinct,
         per_chip=ChipMemory(*(count * stage.mesh.size // footprint.chips for count in memory)),
         kv_tokens=config.dp * rank_tokens,
-        full_length_requests=config.dp * (usable_pages // limits.pages_per_slot),
+        full_length_requests=config.dp * (usable_pages // blueprint.pages_per_sequence),
         estimate=Roofline.of(config, footprint.slice_type.generation, rank_tokens) if pages else None,
     )
 
@@ -182,7 +192,7 @@ def _plan_stage(stage: Stage, pool: PoolSize, pages: int | None, footprint: Foot
 def _weight_bytes(stage: Stage) -> tuple[int, int]:
     """Of the tensors that the stage loads, and of the shards that one device gets."""
     config = stage.config
-    weights = Weights(stage.mesh, config.dtype, stage.backend)
+    weights = Weights.of(config, stage.mesh, stage.backend)
     arrays = {id(array): array for array in jax.tree.leaves(load_model(weights, config.model, config.layers))}
     shards = (math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays.values())
-    return sum(map(math.prod, weights.requested.values())) * jnp.dtype(config.dtype).itemsize, sum(shards)
+    return weights.distinct_bytes, sum(shards)

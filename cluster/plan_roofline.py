@@ -28,19 +28,41 @@ class Roofline:
         context = min(CONTEXT_TOKENS, limits.max_model_len)
         tokens, rows = limits.step_tokens, min(limits.slots, kv_tokens // context)
         # On average, a prompt's token attends to half of the prompt.
-        prefill = _step_seconds(config, generation, tokens, tokens / context, context / 2, cached=tokens)
-        decode = _step_seconds(config, generation, rows, rows, context, cached=rows * context)
+        prefill = _step_seconds(config, generation, tokens, tokens / context, context / 2)
+        decode = _step_seconds(config, generation, rows, rows, context)
         return cls(context, config.dp * tokens / prefill, config.dp * rows, config.dp * rows / decode, decode)
 
 
 def _step_seconds(
-    config: StageConfig, generation: Generation, tokens: int, sampled: float, attended: float, cached: int
+    config: StageConfig, generation: Generation, tokens: int, rows: float, context: float
 ) -> float:
     """One device's share of a step, at whichever of its two peaks takes longer."""
-    model, layers = config.model, len(config.layers)
-    trunk, head = layers * model.layer_parameters, model.head_parameters if config.is_last else 0
-    attention = 2 * layers * attended * model.heads * model.head_dim
-    flops = 2 * (tokens * (trunk + attention) + sampled * head) / config.tp
-    kv = cached * layers * config.kv_heads_per_device * 2 * model.head_dim
-    traffic = ((trunk + head) / config.tp + kv) * jnp.dtype(config.dtype).itemsize
-    return max(flops / generation.flops_per_second, traffic / generation.bytes_per_second)
+    model = config.model
+    head = model.head_parameters if config.is_last else 0
+    attention = sum(
+        min(context, each.window or context) * each.heads * each.kv_shape.numbers_per_head
+        for each in (model.blocks[layer].attention for layer in config.layers)
+    )
+    flops = 2 * (tokens * (model.parameters(config.layers, tokens=1) + attention) + rows * head) / config.tp
+    return max(
+        flops / generation.flops_per_second,
+        step_bytes(config, tokens, rows, context) / generation.bytes_per_second,
+    )
+
+
+def step_bytes(config: StageConfig, tokens: int, rows: float, context: float) -> float:
+    """The weights and KV that one device has to read for a step."""
+    model = config.model
+    trunk = model.parameters(config.layers, tokens) * config.bytes_per_weight / config.tp
+    if config.expert_parallel:  # The ranks share the reading of the experts that any of them needs.
+        common = model.parameters(config.layers, 0)
+        experts = (model.parameters(config.layers, tokens * config.dp) - common) / config.dp
+        trunk = (common + experts) * config.bytes_per_weight / config.tp
+    head = config.is_last * model.head_parameters * jnp.dtype(config.dtype).itemsize / config.tp
+    kv = sum(
+        min(context, each.window or context)
+        * len(each.kv_shape.heads_of(0, config.tp))
+        * each.kv_shape.numbers_per_head
+        for each in (model.blocks[layer].attention for layer in config.layers)
+    )
+    return trunk + head + rows * kv * jnp.dtype(config.kv_dtype or config.dtype).itemsize

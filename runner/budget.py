@@ -46,19 +46,22 @@ def measure_scratch(stage: Stage, pages: int) -> int:
     """Compiles the largest programs of a stage like this one, with a pool of this size.
 
     A layer reuses the scratch space of the one before it, so on a TPU, where every layer adds to a long
-    compile, two stand for all. On the CPU, warm-up finds this very program in the compile cache.
+    compile, a few stand for all. On the CPU, warm-up finds this very program in the compile cache.
     """
     on_cpu = stage.mesh.devices.flat[0].platform == "cpu"
     return _scratch(stage.config if on_cpu else _shallow(stage.config), stage.mesh, stage.backend, pages)
 
 
 def _shallow(config: StageConfig) -> StageConfig:
-    first = 0 if config.is_first else 1
-    layers = range(first, first + min(len(config.layers), 2))
-    model = replace(config.model, layers=layers.stop + (not config.is_last))
+    """One block of each kind, and at least two."""
+    own = config.model.blocks[config.layers.start : config.layers.stop]
+    kinds = tuple(dict.fromkeys(replace(b, attention=replace(b.attention, kv_source=None)) for b in own))
+    kinds *= 2 if len(kinds) == 1 < len(own) else 1
+    before, after = kinds[: not config.is_first], kinds[: not config.is_last]
     if eagle := config.eagle:
         config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
-    return replace(config, model=model, layers=layers, cuts=None)
+    model = replace(config.model, blocks=before + kinds + after)
+    return replace(config, model=model, layers=range(len(before), len(before) + len(kinds)), strands=())
 
 
 @cache

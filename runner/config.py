@@ -1,11 +1,15 @@
 """What is fixed about a stage before it starts."""
 
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
+from podline.runner.cache_groups import CacheGroups
 from podline.runner.errors import SetupError
-from podline.runner.models.config import ModelConfig
+from podline.runner.models.config import KVShape, ModelConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
@@ -31,15 +35,19 @@ class Limits:
 PAGE_CHUNKS = (16, 4, 1)
 
 
+class Strand(NamedTuple):
+    """Layers whose pages travel together, in parts of `heads` that lie on one device on both sides."""
+
+    layers: tuple[int, ...]
+    window: int | None
+    shape: KVShape
+    heads: int
+
+
 @dataclass(frozen=True)
-class PageCuts:
-    """Where pages are cut for travel, so that each part lies on one device in both layouts."""
-
-    layers: tuple[int, ...]  # every stage boundary of either side
-    heads: int  # KV heads in a part
-
-    def within(self, layers: range) -> list[range]:
-        return [range(first, end) for first, end in pairwise(self.layers) if first in layers]
+class LoraConfig:
+    seats: int  # adapters on the devices at once, for each rank
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,10 @@ class StageConfig:
     drafts: int = 0
     drafter: NgramConfig | EagleConfig | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
-    cuts: PageCuts | None = None  # only where pages travel
+    kv_dtype: str | None = None  # if it isn't `dtype`
+    expert_parallel: bool = False
+    lora: LoraConfig | None = None
+    strands: tuple[Strand, ...] = ()  # of the whole model, and only where pages travel
 
     @property
     def is_first(self) -> bool:
@@ -82,22 +93,43 @@ class StageConfig:
         return range(self.layers.start, self.layers.stop + bool(self.eagle and self.is_last))
 
     @property
-    def kv_heads_per_device(self) -> int:
-        return max(self.model.kv_heads // self.tp, 1)
+    def bytes_per_weight(self) -> int:
+        """In the blocks' matrices."""
+        return 1 if self.model.quantization else 4 if self.dtype == "float32" else 2
 
-    def kv_heads_of(self, shard: int) -> range:
-        first = shard * self.model.kv_heads // self.tp
-        return range(first, first + self.kv_heads_per_device)
+    @cached_property
+    def cache_groups(self) -> CacheGroups:
+        return CacheGroups.of(self.model, self.eagle.model if self.eagle else None)
+
+
+def cut_into_strands(stages: Sequence[StageConfig]) -> tuple[Strand, ...]:
+    """For pages that travel between these stages, which are those of several layouts."""
+    groups, alike = stages[0].cache_groups, defaultdict(list)
+    for layer, (group, shape) in groups.layers.items():
+        holders = tuple(layer in stage.cache_layers for stage in stages)
+        alike[holders, groups.windows[group], shape].append(layer)
+    return tuple(
+        Strand(
+            tuple(layers), window, shape, math.gcd(*(len(shape.heads_of(0, stage.tp)) for stage in stages))
+        )
+        for (_, window, shape), layers in alike.items()
+    )
 
 
 def split_layers(model: ModelConfig, stages: int) -> list[range]:
     """Divide the layers so that the slowest stage is as fast as it can be, counting the output head."""
     if stages > model.layers:
         raise SetupError(f"{stages} pipeline stages are more than the model's {model.layers} layers.")
-    costs = [1.0] * stages
-    costs[-1] += model.head_parameters / model.layer_parameters
-    counts = [1] * stages
-    for _ in range(model.layers - stages):
+    sources = [block.attention.kv_source for block in model.blocks if block.attention.kv_source is not None]
+    if stages > (latest_start := min(sources, default=model.layers - 1)) + 1:
+        raise SetupError(
+            f"This model's layers from {latest_start} on share their KV, and so one stage. "
+            f"That allows {latest_start + 1} pipeline stages, not {stages}."
+        )
+    counts = [1] * (stages - 1) + [model.layers - latest_start]
+    costs = [float(count) for count in counts]
+    costs[-1] += model.head_parameters * model.layers / model.parameters(range(model.layers))
+    for _ in range(model.layers - sum(counts)):
         lightest = costs.index(min(costs))
         counts[lightest] += 1
         costs[lightest] += 1
@@ -106,10 +138,10 @@ def split_layers(model: ModelConfig, stages: int) -> list[range]:
 
 def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
     """Heads are never cut. With more devices than KV heads, each KV head is held by several."""
+    kv_heads = {block.attention.kv_shape.heads for block in model.blocks}
     return [
         size
         for size in range(1, model.heads + 1)
-        if model.heads % size == 0
-        and model.hidden_size % size == 0
-        and (model.kv_heads % size == 0 or size % model.kv_heads == 0)
+        if math.gcd(model.heads, model.hidden_size, model.block_input_size) % size == 0
+        and all(count % size == 0 or size % count == 0 for count in kv_heads)
     ]

@@ -1,43 +1,65 @@
 """The shape, sharding and size of a stage's KV pages."""
 
+from collections import Counter
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from podline.kernels.attention import describe_page
+from podline.kernels.backend import Backend
+from podline.kernels.latent_attention import describe_latent_page
 from podline.runner.config import StageConfig
+from podline.runner.models.config import KVShape
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
-# One array for each layer. Each rank numbers its own pages from 0.
-KVCache = list[jax.Array]
+# One array, or a few for 8-bit pages and their scales, as [pages, KV heads, ...]. The kernels know the rest.
+Pages = Any
+# Layers of different cache groups share an entry. Each rank numbers its own pages from 0.
+KVCache = list[Pages]
+
+
+class Place(NamedTuple):
+    entry: int  # of the KVCache
+    group: int
 
 
 @dataclass(frozen=True)
 class PageLayout:
     """One page, as one device holds it."""
 
-    layers: int
-    kv_heads: int
-    page_size: int
-    head_dim: int
-    dtype: str
+    entries: tuple[Pages, ...]
+    places: dict[int, Place]  # by layer
 
     @classmethod
-    def of(cls, config: StageConfig) -> Self:
-        heads, size = config.kv_heads_per_device, config.limits.page_size
-        return cls(len(config.cache_layers), heads, size, config.model.head_dim, config.dtype)
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        # Keys and values share the last axis: at a width of 64, a TPU would copy the pool on every call.
-        return self.kv_heads, self.page_size, 2 * self.head_dim
+    def of(cls, config: StageConfig, backend: Backend) -> Self:
+        entries: dict[tuple[KVShape, int], int] = {}
+        taken: Counter[tuple[int, KVShape]] = Counter()
+        places = {}
+        for layer in config.cache_layers:
+            if (cached := config.cache_groups.layers.get(layer)) is None:
+                places[layer] = places[config.model.blocks[layer].attention.kv_source or 0]
+                continue
+            places[layer] = Place(
+                entries.setdefault((cached.shape, taken[cached]), len(entries)), cached.group
+            )
+            taken[cached] += 1
+        return cls(tuple(describe_layer_page(config, shape, backend) for shape, _ in entries), places)
 
     @property
     def bytes(self) -> int:
-        numbers = self.layers * self.kv_heads * self.page_size * 2 * self.head_dim
-        return numbers * jnp.dtype(self.dtype).itemsize
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.entries))
 
-    def describe(self, mesh: Mesh, pages: int) -> list[jax.ShapeDtypeStruct]:
-        return [describe(mesh, (pages, *self.shape), self.dtype, BY_RANK_AND_SHARD)] * self.layers
+    def describe(self, mesh: Mesh, pages: int) -> KVCache:
+        return jax.tree.map(
+            lambda leaf: describe(mesh, (pages, *leaf.shape), leaf.dtype, BY_RANK_AND_SHARD),
+            list(self.entries),
+        )
+
+
+def describe_layer_page(config: StageConfig, shape: KVShape, backend: Backend) -> Pages:
+    size, dtype = config.limits.page_size, config.kv_dtype or config.dtype
+    if shape.rope_width:
+        return describe_latent_page(size, shape.width, shape.rope_width, dtype, backend)
+    return describe_page(len(shape.heads_of(0, config.tp)), size, shape.width, dtype, backend)

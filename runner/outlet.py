@@ -15,10 +15,11 @@ from podline.runner.config import StageConfig
 from podline.runner.controls import ControlState
 from podline.runner.history import History
 from podline.runner.logprobs import reduce_logits
-from podline.runner.models.dense import Head
+from podline.runner.models.decoder import Head
+from podline.runner.models.layers import Tokens
 from podline.runner.plan import Admission, Logprobs, Masks, Samples, Sampling, Scores, StepPlan, StepResult
 from podline.runner.programs import Flat, Programs
-from podline.runner.sharding import describe, fetch, join_shards
+from podline.runner.sharding import describe, fetch, join_shards, write_line
 from podline.runner.tensors import Frontier, JaxIntermediateTensors, describe_frontier
 
 _NOBODY = Admission(slot=-1, tokens=np.zeros(0, np.int32), prompt_length=0, sampling=Sampling())
@@ -73,9 +74,11 @@ def _first(logprobs: Logprobs[np.ndarray], count: int) -> Logprobs[np.ndarray]:
 class Outlet:
     """Each optional feature is a program of its own, which a step that doesn't need it skips."""
 
-    def __init__(self, config: StageConfig, programs: Programs, head: Head, zeros: Callable[[Any], Any]):
+    def __init__(
+        self, config: StageConfig, programs: Programs, head: Flat[Head], zeros: Callable[[Any], Any]
+    ):
         self._config = config
-        self._head = Flat(head)
+        self._head = head
 
         def per_slot(line: Any) -> Any:
             slots = config.limits.slots
@@ -86,8 +89,8 @@ class Outlet:
         self._controls: ControlState = per_slot(controls.initial_line(_NOBODY, config.model.vocab_size))
 
         define = programs.define
-        self._run_write_history = define(_write_line, donate=(0,), name="write_history")
-        self._run_write_controls = define(_write_line, donate=(0,), name="write_controls")
+        self._run_write_history = define(write_line, donate=(0,), name="write_history")
+        self._run_write_controls = define(write_line, donate=(0,), name="write_controls")
         self._run_windows = define(self._windows)
         self._run_logits = define(self._logits)
         self._run_masks = define(sampling.apply_masks)
@@ -99,8 +102,8 @@ class Outlet:
         self._run_score = define(self._score)
 
     @property
-    def resident(self) -> list[Any]:
-        return [*self._head.arrays, *self.history, *self._controls]
+    def state(self) -> list[Any]:
+        return [*self.history, *self._controls]
 
     def run(
         self,
@@ -109,6 +112,7 @@ class Outlet:
         bucket: Bucket,
         tensors: JaxIntermediateTensors,
         masks: Masks | None,
+        seats: np.ndarray | None,
     ) -> PendingResult:
         for request in (_NOBODY,) if bucket.rehearsal else plan.admissions:
             self._admit(request, bucket.rehearsal)
@@ -116,10 +120,16 @@ class Outlet:
         if plan.samples or bucket.rehearsal:
             windows = self._run_windows(bucket.tokens, tensors)
             result.batch = batch = padding.sample_batch(bucket.sampled_rows)
-            result.outcome, result.logprobs = self._choose_tokens(windows, batch, padding, bucket, masks)
+            logits = self._run_logits(
+                bucket.sampled_rows, self._head.arrays, windows, batch.rows, batch.slots, seats
+            )
+            result.outcome, result.logprobs = self._choose_tokens(
+                logits, windows, batch, padding, bucket, masks
+            )
         for chunk in padding.score_chunks(at_least=bucket.rehearsal):
             hidden = self._run_excerpt(bucket.tokens, tensors, chunk.rows, chunk.offsets)
-            scores = self._run_score(0, self._head.arrays, hidden, chunk.targets, chunk.count)
+            tokens = Tokens(chunk.count, None if seats is None else seats[chunk.slots])  # type: ignore[arg-type]
+            scores = self._run_score(0, self._head.arrays, hidden, chunk.targets, tokens)
             result.scores.append((chunk, scores))
         return result
 
@@ -145,11 +155,17 @@ class Outlet:
             self._controls = self._run_write_controls(0, self._controls, slots, lines)
 
     def _choose_tokens(
-        self, windows: Windows, batch: SampleBatch, padding: Padding, bucket: Bucket, masks: Masks | None
+        self,
+        raw: jax.Array,
+        windows: Windows,
+        batch: SampleBatch,
+        padding: Padding,
+        bucket: Bucket,
+        masks: Masks | None,
     ) -> tuple[jax.Array, Logprobs[jax.Array] | None]:
         size = bucket.sampled_rows
         options = [sampling for rank in padding.samplings for sampling in rank]
-        logits = raw = self._run_logits(size, self._head.arrays, windows, batch.rows, batch.slots)
+        logits = raw
         if masks or bucket.rehearsal:
             logits = self._run_masks(size, logits, padding.masks(masks, size))
         if any(option.controls for option in options) or bucket.rehearsal:
@@ -170,13 +186,19 @@ class Outlet:
         return Windows(join_shards(hidden), extents.lengths - extents.drafts, extents.drafts)
 
     def _logits(
-        self, arrays: list[jax.Array], windows: Windows, rows: jax.Array, slots: jax.Array
+        self,
+        arrays: list[jax.Array],
+        windows: Windows,
+        rows: jax.Array,
+        slots: jax.Array,
+        seats: jax.Array | None,
     ) -> jax.Array:
         window = self._config.window
         ends = jnp.arange(len(rows)) * window + 1 + windows.drafts[rows]
         live = jnp.where(slots < self._config.limits.slots, ends, 0).max(keepdims=True)
         hidden = windows.hidden[rows].reshape(len(rows) * window, -1)
-        return self._head.rebuild(arrays)(hidden, live).reshape(len(rows), window, -1)
+        tokens = Tokens(live, None if seats is None else jnp.repeat(seats.at[slots].get(mode="clip"), window))
+        return self._head.rebuild(arrays)(hidden, tokens).reshape(len(rows), window, -1)
 
     def _sample(
         self, history: History, frontier: Frontier, logits: jax.Array, windows: Windows, batch: SampleBatch
@@ -203,13 +225,9 @@ class Outlet:
         return reduce_logits(logits, outcome[:, 1 : 1 + self._config.window], self._config)
 
     def _score(
-        self, arrays: list[jax.Array], hidden: jax.Array, targets: jax.Array, live: jax.Array
+        self, arrays: list[jax.Array], hidden: jax.Array, targets: jax.Array, tokens: Tokens
     ) -> Logprobs[jax.Array]:
-        return reduce_logits(self._head.rebuild(arrays)(hidden, live), targets, self._config)
-
-
-def _write_line(state: Any, slot: jax.Array, line: Any) -> Any:
-    return jax.tree.map(lambda field, value: field.at[slot].set(value, mode="drop"), state, line)
+        return reduce_logits(self._head.rebuild(arrays)(hidden, tokens), targets, self._config)
 
 
 def _adopt_drafts(

@@ -1,5 +1,7 @@
 """Copies pages out of a stage's pool and into it, in the parts in which they travel between replicas."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,67 +10,91 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from podline.runner.config import PageCuts, StageConfig
-from podline.runner.kv_cache import KVCache, PageLayout
+from podline.runner.config import StageConfig, Strand
+from podline.runner.kv_cache import KVCache, PageLayout, Place
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
-# By first layer, and by first KV head within a device: [layers, pages, heads, page_size, 2 * head_dim].
+# By a strand's first layer, and by first KV head within a device. Leaves are [layers, pages, heads, ...].
 Parts = dict[tuple[int, int], Any]
+PageIds = Sequence[Sequence[int]]  # equally many for each cache group
 _PARTS_SHARDING = P(None, *BY_RANK_AND_SHARD)
 
 
 class PagePort:
-    def __init__(self, config: StageConfig, cuts: PageCuts, programs: Programs) -> None:
+    """For the strands with one size of window, since those send the same stretch of a prompt."""
+
+    def __init__(
+        self, config: StageConfig, layout: PageLayout, strands: Sequence[Strand], programs: Programs
+    ) -> None:
         self._config = config
         self._mesh = programs.mesh
-        self._layout = PageLayout.of(config)
-        self._segments = cuts.within(config.cache_layers)
-        self._heads = cuts.heads
-        self._run_gather = programs.define(self._gather_pages, _PARTS_SHARDING)
-        self._run_scatter = programs.define(self._scatter_pages, BY_RANK_AND_SHARD, donate=(0,))
+        self._layout = layout
+        self._strands = strands
+        suffix = f"_of_window_{window}" if (window := strands[0].window) else ""
+        define = programs.define
+        self._run_gather = define(self._gather_pages, _PARTS_SHARDING, name=f"gather_pages{suffix}")
+        self._run_scatter = define(self._scatter_pages, BY_RANK_AND_SHARD, (0,), f"scatter_pages{suffix}")
 
-    def describe(self, count: int) -> Parts:
-        layout = self._layout
+    @classmethod
+    def by_window(
+        cls, config: StageConfig, layout: PageLayout, programs: Programs
+    ) -> dict[int | None, "PagePort"]:
+        own = [strand for strand in config.strands if strand.layers[0] in config.cache_layers]
         return {
-            (layers.start, head): describe(
-                self._mesh,
-                (len(layers), count, self._heads, *layout.shape[1:]),
-                layout.dtype,
-                _PARTS_SHARDING,
-            )
-            for layers in self._segments
-            for head in range(0, layout.kv_heads, self._heads)
+            window: cls(config, layout, [strand for strand in own if strand.window == window], programs)
+            for window in dict.fromkeys(strand.window for strand in own)
         }
 
-    def gather(self, pages: KVCache, page_ids: list[int]) -> Parts:
-        """Every rank copies the pages with these ids. Only one rank's are of use."""
-        return self._run_gather(len(page_ids), pages, np.tile(np.array(page_ids, np.int32), self._config.dp))
+    def describe(self, count: int) -> Parts:
+        def part(strand: Strand, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (len(strand.layers), count, strand.heads, *leaf.shape[1:])
+            return describe(self._mesh, shape, leaf.dtype, _PARTS_SHARDING)
 
-    def scatter(self, pages: KVCache, rank: int, page_ids: list[int], parts: Parts) -> KVCache:
+        return {
+            key: jax.tree.map(partial(part, strand), self._layout.entries[places[0].entry])
+            for key, strand, places in self._parts()
+        }
+
+    def gather(self, pages: KVCache, page_ids: PageIds) -> Parts:
+        """Every rank copies the pages with these ids. Only one rank's are of use."""
+        ids = np.tile(np.array(page_ids, np.int32), (self._config.dp, 1))
+        return self._run_gather(ids.shape[1], pages, ids)
+
+    def scatter(self, pages: KVCache, rank: int, page_ids: PageIds, parts: Parts) -> KVCache:
         """The other ranks write to their null page."""
-        ids = np.zeros((self._config.dp, len(page_ids)), np.int32)
+        ids = np.zeros((self._config.dp, *np.shape(page_ids)), np.int32)
         ids[rank] = page_ids
-        return self._run_scatter(len(page_ids), pages, ids.ravel(), parts)
+        return self._run_scatter(ids.shape[2], pages, np.concatenate(ids), parts)
+
+    def _parts(self) -> Iterator[tuple[tuple[int, int], Strand, list[Place]]]:
+        for strand in self._strands:
+            places = [self._layout.places[layer] for layer in strand.layers]
+            for head in range(0, len(strand.shape.heads_of(0, self._config.tp)), strand.heads):
+                yield (strand.layers[0], head), strand, places
 
     def _gather_pages(self, pages: KVCache, ids: jax.Array) -> Parts:
-        first = self._config.layers.start
+        def part(heads: slice, places: list[Place]) -> Any:
+            def stack(*leaves: jax.Array) -> jax.Array:
+                return jnp.stack([leaf[ids[p.group], heads] for leaf, p in zip(leaves, places, strict=True)])
+
+            return jax.tree.map(stack, *(pages[place.entry] for place in places))
+
         return {
-            (layers.start, head): jnp.stack(
-                [pages[layer - first][ids, head : head + self._heads] for layer in layers]
-            )
-            for layers in self._segments
-            for head in range(0, self._layout.kv_heads, self._heads)
+            key: part(slice(key[1], key[1] + strand.heads), places) for key, strand, places in self._parts()
         }
 
     def _scatter_pages(self, pages: KVCache, ids: jax.Array, parts: Parts) -> KVCache:
         def write_page(index: jax.Array, pages: KVCache) -> KVCache:
+            def write(offset: int, corner: tuple[Any, int], pool: jax.Array, part: jax.Array) -> jax.Array:
+                page = lax.dynamic_slice_in_dim(part[offset], index, 1)
+                return lax.dynamic_update_slice(pool, page, (*corner, *[0] * (pool.ndim - 2)))
+
             written = list(pages)
-            for (start, head), part in parts.items():
-                for offset in range(len(part)):
-                    layer = start - self._config.layers.start + offset
-                    page = lax.dynamic_slice_in_dim(part[offset], index, 1)
-                    written[layer] = lax.dynamic_update_slice(written[layer], page, (ids[index], head, 0, 0))
+            for key, _, places in self._parts():
+                for offset, (entry, group) in enumerate(places):
+                    write_leaf = partial(write, offset, (ids[group, index], key[1]))
+                    written[entry] = jax.tree.map(write_leaf, written[entry], parts[key])
             return written
 
-        return lax.fori_loop(0, len(ids), write_page, pages)
+        return lax.fori_loop(0, ids.shape[1], write_page, pages)

@@ -43,6 +43,14 @@ class Admission:
     tokens: np.ndarray
     prompt_length: int
     sampling: Sampling
+    adapter: int = 0  # its id; 0 for the base model
+
+
+class NewPages(NamedTuple):
+    slot: int
+    group: int
+    first: int  # in the slot's table for that cache group
+    ids: list[int]
 
 
 class PlannedRows(NamedTuple):
@@ -66,7 +74,7 @@ class StepPlan:
     step: int = -1
     rows: PlannedRows = field(default_factory=lambda: PlannedRows.of([]))
     admissions: tuple[Admission, ...] = ()
-    new_pages: tuple[tuple[int, int, list[int]], ...] = ()  # slot, first index in its table, page ids
+    new_pages: tuple[NewPages, ...] = ()
     frontier_step: int = -1  # the first stage starts from the Frontier of this step
     masked: bool = False  # grammar masks follow, and the last stage waits for them
 

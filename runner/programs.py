@@ -20,6 +20,9 @@ class Flat[Module: nnx.Module]:
     def rebuild(self, arrays: list[jax.Array]) -> Module:
         return jax.tree.unflatten(self._tree, arrays)
 
+    def replace(self, old: jax.Array, new: jax.Array) -> None:
+        self.arrays[:] = [new if array is old else array for array in self.arrays]
+
 
 class Programs:
     """The table of one stage.

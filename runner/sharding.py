@@ -40,13 +40,19 @@ def own_shard(whole: jax.Array) -> jax.Array:
     return lax.dynamic_slice_in_dim(whole, lax.axis_index(MODEL) * width, width, axis=-1)
 
 
+def write_line(state: Any, index: jax.Array, line: Any) -> Any:
+    """A rank that has nothing to write is given an index that is out of range."""
+    return jax.tree.map(lambda field, value: field.at[index].set(value, mode="drop"), state, line)
+
+
 def describe(
     mesh: Mesh | AbstractMesh, local_shape: Sequence[int], dtype: Any, spec: P = BY_RANK
 ) -> jax.ShapeDtypeStruct:
     """The global array of which each device holds `local_shape`."""
     shape = list(local_shape)
-    for axis, name in enumerate(spec):
-        shape[axis] *= mesh.shape[name] if name else 1
+    for axis, names in enumerate(spec):
+        for name in (names,) if isinstance(names, str) else names or ():
+            shape[axis] *= mesh.shape[name]
     return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=NamedSharding(mesh, spec))
 
 

@@ -8,17 +8,17 @@ from podline.runner.plan import Admission, StepPlan
 
 class Slots:
     def __init__(self, config: StageConfig) -> None:
-        count = config.dp * config.limits.slots
+        count, groups = config.dp * config.limits.slots, len(config.cache_groups.windows)
         self.requests: dict[int, Admission] = {}
         self.known_lengths = np.zeros(count, np.int32)
-        self.page_tables = np.zeros((count, config.limits.pages_per_slot), np.int32)
+        self.page_tables = np.zeros((count, groups, config.limits.pages_per_slot), np.int32)
 
     def update(self, plan: StepPlan) -> None:
         """A released slot needs no clearing: nothing reads it until the next admission overwrites it."""
         for admission in plan.admissions:
             self.requests[admission.slot] = admission
             self.known_lengths[admission.slot] = len(admission.tokens)
-        for slot, first, pages in plan.new_pages:
+        for slot, group, first, pages in plan.new_pages:
             # Room for drafts can reach past the longest sequence.
-            room = self.page_tables[slot, first : first + len(pages)]
+            room = self.page_tables[slot, group, first : first + len(pages)]
             room[:] = pages[: len(room)]

@@ -1,6 +1,6 @@
 """One stage's computation: its layers, its pages, and on the last stage the outlet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,9 +15,11 @@ from podline.runner.buckets import Bucket, Buckets
 from podline.runner.checkpoint import Checkpoint
 from podline.runner.config import StageConfig
 from podline.runner.kv_cache import KVCache, PageLayout
-from podline.runner.models.dense import load_embedding, load_model
+from podline.runner.lora.seats import Adapters
+from podline.runner.models.attention import Context, Rotation
+from podline.runner.models.decoder import Head, Trunk, load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
-from podline.runner.models.layers import Context, Rotation
+from podline.runner.models.layers import Tokens
 from podline.runner.outlet import Outlet, PendingResult
 from podline.runner.plan import Masks, StepPlan
 from podline.runner.programs import Flat, Programs
@@ -35,7 +37,7 @@ from podline.runner.tensors import (
     describe_frontier,
     describe_tensors,
 )
-from podline.runner.weights import Weights
+from podline.runner.weights import Update, Weights
 
 Inflow = Frontier | JaxIntermediateTensors
 
@@ -55,35 +57,58 @@ class Stage:
         self.mesh = mesh
         self.backend = backend
         self.buckets = Buckets(config)
-        self.layout = PageLayout.of(config)
+        self.layout = PageLayout.of(config, backend)
         self.programs = Programs(mesh, abstract=checkpoint is None)
         self.pages: KVCache = []
         self._zeros: Callable[[Any], Any] = zeros if checkpoint else lambda specs: specs
 
-        weights = Weights(mesh, config.dtype, backend, checkpoint)
-        trunk, head = load_model(weights, config.model, config.layers)
-        self._trunk = Flat(trunk)
+        self._weights = Weights.of(config, mesh, backend, checkpoint)
+        self._modules: list[Flat[Any]] = []
+        trunk, head = load_model(self._weights, config.model, config.layers)
+        self._trunk = self._hold(trunk)
         self._slots = Slots(config)
         self._page_tables: Any = None
         self._run_layers = self.programs.define(self._layers, (TENSORS_SHARDING, BY_RANK_AND_SHARD), (1,))
-        self._outlet = Outlet(config, self.programs, head, self._zeros) if head else None
-        self.drafter: Drafter | None = None
-        if head and isinstance(config.drafter, NgramConfig):
-            self.drafter = NgramDrafter(config.drafter, config.drafts, self.programs)
-        elif head and (eagle := config.eagle):
-            draft_weights = Weights(mesh, config.dtype, backend, draft_checkpoint)
-            borrowed = None
-            if not draft_weights.has(f"{OWN_EMBEDDING}.weight"):
-                held = head.vocabulary if config.model.tied_embeddings else trunk.embedding
-                borrowed = held or load_embedding(weights, config.model)
-            self.drafter = EagleDrafter(config, eagle, Eagle3(draft_weights, eagle, borrowed), self.programs)
+        self._outlet = Outlet(config, self.programs, self._hold(head), self._zeros) if head else None
+        self.drafter = self._load_drafter(trunk, head, draft_checkpoint) if head else None
+        self.adapters = config.lora and Adapters(
+            config, config.lora, self._weights.banks, self.programs, self._replace
+        )
+
+    def _hold(self, module: Any) -> Flat[Any]:
+        self._modules.append(Flat(module))
+        return self._modules[-1]
+
+    def _replace(self, successors: Iterable[tuple[jax.Array, jax.Array]]) -> None:
+        for old, new in successors:
+            for module in self._modules:
+                module.replace(old, new)
+
+    def _load_drafter(self, trunk: Trunk, head: Head, checkpoint: Checkpoint | None) -> Drafter | None:
+        config = self.config
+        if isinstance(config.drafter, NgramConfig):
+            return NgramDrafter(config.drafter, config.drafts, self.programs)
+        if not (eagle := config.eagle):
+            return None
+        weights, borrowed = Weights(self.mesh, config.dtype, self.backend, checkpoint), None
+        if not weights.has(f"{OWN_EMBEDDING}.weight"):
+            holder = head if config.model.tied_embeddings else trunk.embedding
+            borrowed = holder.vocabulary if holder else load_embedding(self._weights, config.model)
+        model = self._hold(Eagle3(weights, eagle, borrowed))
+        return EagleDrafter(config, eagle, model, self.layout.places[config.model.layers], self.programs)
+
+    def read_update(self, checkpoint: Checkpoint) -> Update:
+        """Into the host's memory. Steps may run meanwhile."""
+        return self._weights.read_update(checkpoint)
+
+    def apply_update(self, update: Update) -> None:
+        self._replace(self._weights.apply_update(update))
 
     @property
     def resident_bytes(self) -> int:
         """What each device holds for good, pages aside."""
-        held = self._trunk.arrays + [
-            a for part in (self._outlet, self.drafter) if part for a in part.resident
-        ]
+        held = [array for module in self._modules for array in module.arrays]
+        held += self._outlet.state if self._outlet else []
         distinct = {id(array): array for array in held}.values()
         sizes = (jax.ShapeDtypeStruct(a.sharding.shard_shape(a.shape), a.dtype) for a in distinct)
         return sum(size.size * size.dtype.itemsize for size in sizes)
@@ -99,6 +124,8 @@ class Stage:
     def rehearse(self, bucket: Bucket) -> None:
         """Send the empty plan down the path that every step takes."""
         plan = StepPlan()
+        if self.adapters and bucket == self.buckets.all()[0]:
+            self.adapters.rehearse()
         tensors = self.forward(plan, bucket, self._zeros(self.describe_inflow(bucket)))
         if self.config.is_last:
             self.sample(plan, bucket, tensors, None)
@@ -112,9 +139,9 @@ class Stage:
             self._page_tables = tables if self.programs.abstract else put(self.mesh, tables)
         self._padding = Padding(plan, self._slots, self.config)
         self._batch = self._padding.batch(bucket.tokens)
-        own = slice(len(self.config.layers))
-        tensors, self.pages[own] = self._run_layers(
-            bucket.tokens, self._trunk.arrays, self.pages[own], self._batch, self._page_tables, inflow
+        self._seats = self.adapters.seat(plan, self._slots) if self.adapters else None
+        tensors, self.pages = self._run_layers(
+            bucket.tokens, self._trunk.arrays, self.pages, self._batch, self._page_tables, self._seats, inflow
         )
         return tensors
 
@@ -124,32 +151,58 @@ class Stage:
         """Launches the rest of the step that `forward` began."""
         outlet = self._outlet
         assert outlet is not None, "only the last stage samples"
-        result = outlet.run(plan, self._padding, bucket, tensors, masks)
+        result = outlet.run(plan, self._padding, bucket, tensors, masks, self._seats)
         if self.drafter:
             step = VerifiedStep(
                 bucket, self._batch, self._page_tables, tensors, outlet.history, outlet.frontier, result.batch
             )
-            drafters = slice(len(self.config.layers), None)
-            proposal, self.pages[drafters] = self.drafter.propose(step, self.pages[drafters])
+            proposal, self.pages = self.drafter.propose(step, self.pages)
             if proposal:
                 outlet.adopt(proposal.tokens, bucket, result)
         return outlet.frontier, result
 
     def _layers(
-        self, arrays: list[jax.Array], pages: KVCache, batch: Batch, page_tables: jax.Array, inflow: Any
+        self,
+        arrays: list[jax.Array],
+        pages: KVCache,
+        batch: Batch,
+        page_tables: jax.Array,
+        seats: jax.Array | None,
+        inflow: Any,
     ) -> tuple[JaxIntermediateTensors, KVCache]:
-        trunk, model = self._trunk.rebuild(arrays), self.config.model
-        if trunk.embedding is not None:
-            tokens, extents = inlet.resolve(batch, inflow)
-            hidden = trunk.embedding.embed(tokens, activation_dtype(self.config, self.mesh))
+        trunk, config, size = self._trunk.rebuild(arrays), self.config, len(batch.tokens)
+        ids, extents = inlet.resolve(batch, inflow) if config.is_first else (None, inflow.extents)
+        tokens = Tokens(
+            extents.bounds[-1:], None if seats is None else seats[batch.slots][extents.locate(size)[0]]
+        )
+        hidden, block_inputs = self._receive(trunk, ids, tokens, inflow)
+
+        attentions = [config.model.blocks[layer].attention for layer in config.layers]
+        rotations = {each: Rotation.at(extents.positions(size), each) for each in dict.fromkeys(attentions)}
+        rows = [
+            Rows(batch.count, extents.bounds, extents.lengths, batch.slots, tables)
+            for tables in jnp.unstack(page_tables, axis=1)
+        ]
+        aux, pages = () if config.is_first else inflow.aux, list(pages)
+        for layer, block, attention in zip(config.layers, trunk.blocks, attentions, strict=True):
+            aux += (own_shard(hidden),) * config.aux_layers.count(layer)
+            entry, group = self.layout.places[layer]
+            context = Context(rows[group], rotations[attention], tokens)
+            with jax.named_scope(f"layer_{layer}"):
+                own_input = block_inputs.pop(0) if block_inputs else None
+                hidden, pages[entry] = block(hidden, pages[entry], context, own_input)
+        to_come = own_shard(jnp.concatenate(block_inputs, axis=1)) if block_inputs else None
+        return JaxIntermediateTensors(own_shard(hidden), jnp.stack(extents, axis=1), aux, to_come), pages
+
+    def _receive(
+        self, trunk: Trunk, ids: Any, tokens: Tokens, inflow: Any
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """The hidden states that this stage starts from, and the inputs of each block from here on."""
+        if trunk.embedding is None:
+            hidden = join_shards(inflow.hidden)
+            inputs = None if inflow.block_inputs is None else join_shards(inflow.block_inputs)
         else:
-            hidden, extents = join_shards(inflow.hidden), inflow.extents
-        rows = Rows(batch.count, extents.bounds, extents.lengths, batch.slots, page_tables)
-        rotation = Rotation.at(extents.positions(len(hidden)), model)
-        context = Context(rows, rotation, live=rows.bounds[-1:])
-        aux, written = () if self.config.is_first else inflow.aux, []
-        for layer, block, layer_pages in zip(self.config.layers, trunk.blocks, pages, strict=True):
-            aux += (own_shard(hidden),) * self.config.aux_layers.count(layer)
-            hidden, layer_pages = block(hidden, layer_pages, context)
-            written.append(layer_pages)
-        return JaxIntermediateTensors(own_shard(hidden), jnp.stack(extents, axis=1), aux), written
+            hidden = trunk.embedding(ids, tokens, activation_dtype(self.config, self.mesh))
+            inputs = trunk.block_inputs and trunk.block_inputs(ids, hidden, tokens.live)
+        to_come = self.config.model.layers - self.config.layers.start
+        return hidden, [] if inputs is None else jnp.split(inputs, to_come, axis=1)

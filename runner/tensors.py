@@ -38,13 +38,16 @@ class JaxIntermediateTensors(NamedTuple):
     hidden: Any  # [tokens, hidden_size]
     packed_extents: Any  # [rows, 3], as one array because each array is a transfer of its own
     aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
+    block_inputs: Any = (
+        None  # [tokens, layers to come * size], in a model whose blocks have inputs of their own
+    )
 
     @property
     def extents(self) -> Extents:
         return Extents(*self.packed_extents.T)
 
 
-TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, BY_RANK_AND_SHARD)
+TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, BY_RANK_AND_SHARD, BY_RANK_AND_SHARD)
 
 
 class Frontier(NamedTuple):
@@ -69,10 +72,15 @@ def activation_dtype(config: StageConfig, mesh: Mesh) -> jnp.dtype:
 
 def describe_tensors(config: StageConfig, mesh: Mesh, tokens: int, layer: int) -> JaxIntermediateTensors:
     """As they flow into `layer`."""
-    width = config.model.hidden_size // config.tp
-    hidden = describe(mesh, (tokens, width), activation_dtype(config, mesh), TENSORS_SHARDING.hidden)
+
+    def columns(width: int) -> jax.ShapeDtypeStruct:
+        return describe(mesh, (tokens, width // config.tp), activation_dtype(config, mesh), BY_RANK_AND_SHARD)
+
+    model = config.model
+    hidden, inputs = columns(model.hidden_size), (model.layers - layer) * model.block_input_size
     extents = describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32)
-    return JaxIntermediateTensors(hidden, extents, tuple(hidden for aux in config.aux_layers if aux < layer))
+    aux = tuple(hidden for aux in config.aux_layers if aux < layer)
+    return JaxIntermediateTensors(hidden, extents, aux, columns(inputs) if inputs else None)
 
 
 def describe_frontier(config: StageConfig, mesh: Mesh) -> Frontier:

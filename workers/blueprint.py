@@ -1,16 +1,27 @@
 """A replica's options with every default worked out and checked against the model."""
 
-import math
+import hashlib
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from podline.runner.config import Limits, PageCuts, StageConfig, split_layers, tensor_parallel_sizes
+from podline.runner.config import (
+    Limits,
+    LoraConfig,
+    StageConfig,
+    cut_into_strands,
+    split_layers,
+    tensor_parallel_sizes,
+)
 from podline.runner.errors import SetupError
-from podline.runner.models.config import ModelConfig, parse_model_config
+from podline.runner.models.config import ModelConfig
+from podline.runner.models.families import parse_model_config
+from podline.runner.quantization import FP8, Quantization
 from podline.workers.hub import ModelSource
 from podline.workers.messages import HostId
-from podline.workers.options import EngineOptions
+from podline.workers.options import LORA_RANKS, EngineOptions
 from podline.workers.speculation import Speculation
+
+_KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 
 
 class Role(StrEnum):
@@ -52,16 +63,40 @@ class Blueprint:
     @property
     def model_id(self) -> str:
         """The same for two replicas only if they run the same model."""
-        return f"{self.source.commit or self.source.known_folder} {self.last.model}"
+        digest = hashlib.sha256(repr(self.last.model).encode()).hexdigest()[:16]
+        return f"{self.source.commit or self.source.known_folder} {digest}"
+
+    @property
+    def pages_per_sequence(self) -> int:
+        """The most that one holds, as vLLM counts: a window's pages are freed only after their step."""
+        limits = self.limits
+        in_flight = (len(self.stages) + self.options.async_scheduling) * limits.step_tokens
+        return sum(
+            -(-min(window + in_flight, limits.max_model_len) // limits.page_size) + 1
+            if window
+            else limits.pages_per_slot
+            for window in self.last.cache_groups.windows
+        )
+
+    def tokens_in(self, pages: int) -> int:
+        """How many tokens this many pages hold, in sequences of the greatest length."""
+        return pages * self.limits.page_size * self.limits.pages_per_slot // self.pages_per_sequence
 
     @property
     def transfer_window(self) -> int:
         """How many pages may be on their way between replicas at once: those of the longest prompt."""
-        return 0 if self.role == Role.BOTH else self.limits.pages_per_slot
+        return 0 if self.role == Role.BOTH else self.pages_per_sequence
 
 
 def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
-    return parse_model_config(source.read_config() | (options.hf_overrides or {}))
+    model = parse_model_config(source.read_config() | (options.hf_overrides or {}))
+    if options.quantization == "auto" or (model.quantization and options.quantization == "fp8"):
+        return model
+    if model.quantization:
+        raise SetupError(
+            f"--quantization {options.quantization} needs a checkpoint that isn't quantized yet."
+        )
+    return replace(model, quantization=Quantization("int8" if options.quantization == "int8" else FP8))
 
 
 def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> Blueprint:
@@ -77,29 +112,70 @@ def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Rol
         raise SetupError(f"A stage's {tp * dp} devices (tp x dp) can't be divided among {hosts} hosts.")
     dtype = "bfloat16" if options.dtype == "auto" else options.dtype
     limits = _limits(options, model)
+    model = model.limited_to(limits.max_model_len)
+    if options.enable_expert_parallel:
+        _check_expert_parallelism(model, tp * dp)
     drafts, drafter, draft_source = 0, None, None
     if options.speculative_config is not None:
         speculation = Speculation.parse(options.speculative_config)
         drafts, (drafter, draft_source) = speculation.num_speculative_tokens, speculation.drafter(model, tp)
         if limits.step_tokens <= drafts:
             raise SetupError(f"--max-num-batched-tokens must be more than the {drafts} speculative tokens.")
-    stages = tuple(
-        StageConfig(model, layers, limits, dtype, tp, dp, drafts, drafter, options.logprobs_mode)
-        for layers in split_layers(model, options.pipeline_parallel_size)
+    shared = StageConfig(
+        model,
+        range(model.layers),
+        limits,
+        dtype,
+        tp,
+        dp,
+        drafts,
+        drafter,
+        options.logprobs_mode,
+        _KV_DTYPES[options.kv_cache_dtype],
+        options.enable_expert_parallel,
+        _lora(options, limits),
     )
-    return Blueprint(options, source, source, stages, hosts, role, draft_source)
+    stages = tuple(
+        replace(shared, layers=layers) for layers in split_layers(model, options.pipeline_parallel_size)
+    )
+    blueprint = Blueprint(options, source, source, stages, hosts, role, draft_source)
+    if (pages := options.num_gpu_blocks_override) and pages <= blueprint.pages_per_sequence:
+        raise SetupError(
+            f"--num-gpu-blocks-override {pages} is too few pages for one sequence of {limits.max_model_len} "
+            f"tokens, which needs {blueprint.pages_per_sequence + 1}. Raise it, or lower --max-model-len."
+        )
+    return blueprint
 
 
 def pair_up(*pools: Blueprint) -> list[Blueprint]:
-    """Give a prefill and a decode pool the same size of page, and cuts that suit both."""
-    boundaries = {0, *(stage.cache_layers.stop for pool in pools for stage in pool.stages)}
-    cuts = PageCuts(tuple(sorted(boundaries)), math.gcd(*(pool.last.kv_heads_per_device for pool in pools)))
+    """Give a prefill and a decode pool the same size of page, and strands that suit both."""
+    strands = cut_into_strands([stage for pool in pools for stage in pool.stages])
     page_size = max(pool.limits.page_size for pool in pools)
 
     def adapt(stage: StageConfig) -> StageConfig:
-        return replace(stage, cuts=cuts, limits=replace(stage.limits, page_size=page_size))
+        return replace(stage, strands=strands, limits=replace(stage.limits, page_size=page_size))
 
     return [replace(pool, stages=tuple(map(adapt, pool.stages))) for pool in pools]
+
+
+def _check_expert_parallelism(model: ModelConfig, devices: int) -> None:
+    if not (counts := [block.mlp.experts.count for block in model.blocks if block.mlp.experts]):
+        raise SetupError("--enable-expert-parallel needs a model with experts.")
+    if counts[0] % devices:
+        raise SetupError(
+            f"--enable-expert-parallel can't divide {counts[0]} experts among {devices} devices (tp x dp)."
+        )
+
+
+def _lora(options: EngineOptions, limits: Limits) -> LoraConfig | None:
+    if not options.enable_lora:
+        for name in ("max_loras", "max_lora_rank"):
+            if getattr(options, name) != EngineOptions.model_fields[name].default:
+                raise SetupError(f"--{name.replace('_', '-')} needs --enable-lora.")
+        return None
+    if options.max_lora_rank not in LORA_RANKS:
+        raise SetupError(f"--max-lora-rank must be one of {LORA_RANKS}, not {options.max_lora_rank}.")
+    return LoraConfig(min(options.max_loras, limits.slots), options.max_lora_rank)
 
 
 def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
@@ -116,33 +192,20 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
             f"Without chunked prefill, --max-num-batched-tokens ({tokens}) must be at least "
             f"--max-model-len ({length})."
         )
-    page_size = options.block_size or (tpu_page_size(slots, length) if options.tpu else 16)
-    limits = Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs)
-    if (pages := options.num_gpu_blocks_override) and pages <= limits.pages_per_slot:
-        raise SetupError(
-            f"--num-gpu-blocks-override {pages} is too few pages for one sequence of {length} tokens, "
-            f"which needs {limits.pages_per_slot + 1}. Raise it, or lower --max-model-len."
-        )
-    return limits
+    kv_dtype = _KV_DTYPES[options.kv_cache_dtype]
+    page_size = options.block_size or (tpu_page_size(slots, length, kv_dtype) if options.tpu else 16)
+    return Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs)
 
 
-def tpu_page_size(slots: int, max_model_len: int) -> int:
+def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:
     from podline.kernels.attention_pallas import smallest_page_size  # Slow to import.
 
-    return smallest_page_size(slots, max_model_len)
+    return smallest_page_size(slots, max_model_len, kv_dtype or "bfloat16")
 
 
 def _max_model_len(wanted: int | None, model: ModelConfig) -> int:
-    window = model.sliding_window or model.context_length
-    if wanted is None:
-        return min(model.context_length, window)
-    if wanted > model.context_length:
+    if wanted and wanted > model.context_length:
         raise SetupError(
             f"--max-model-len {wanted} is more than the model's {model.context_length} positions."
         )
-    if wanted > window:
-        raise SetupError(
-            f"--max-model-len {wanted} is more than the model's sliding window of {window} tokens, "
-            "and sliding windows are not supported."
-        )
-    return wanted
+    return wanted or model.context_length

@@ -57,15 +57,18 @@ def _use_compile_cache(folder: str | None) -> None:
 
 def choose_backend(blueprint: Blueprint, platform: str) -> tuple[Backend, str]:
     """The kernels to use, and how start-up describes them."""
-    head_dim, limits = blueprint.last.model.head_dim, blueprint.limits
+    config, limits = blueprint.last, blueprint.limits
+    sizes = {layer.shape.width for layer in config.cache_groups.layers.values() if not layer.shape.rope_width}
     if blueprint.options.kernels == "plain":
         return Backend.PLAIN, "plain JAX kernels"
-    if platform == "tpu" and head_dim in HEAD_DIMS:
-        if limits.page_size < (needed := tpu_page_size(limits.slots, limits.max_model_len)):
-            raise SetupError(f"For the page tables to fit a TPU's scalar memory, use --block-size {needed}.")
+    for size in sizes - set(HEAD_DIMS) if platform == "tpu" else (size for size in sizes if size % 8):
+        return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {size}"
+    if platform == "tpu":
+        if limits.page_size < (needed := tpu_page_size(limits.slots, limits.max_model_len, config.kv_dtype)):
+            raise SetupError(
+                f"A TPU needs larger pages for these limits and this KV type: use --block-size {needed}."
+            )
         return Backend.PALLAS, "Pallas kernels"
-    if platform == "tpu" or head_dim % 8:
-        return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {head_dim}"
     if native.available():
         return Backend.NATIVE, f"native CPU kernels ({native.instruction_set()})"
     return Backend.PLAIN, "plain JAX kernels, which are slow: the install found no C++ compiler"

@@ -17,6 +17,7 @@ from podline.workers.kv_plan import (
     KVTicket,
     OfferPages,
     Order,
+    PageTables,
     PlacePages,
     Pulled,
     PullPages,
@@ -32,7 +33,7 @@ logger = logging.getLogger("ray.serve")
 
 @dataclass
 class _Lease:
-    page_ids: list[int]
+    page_ids: PageTables
     deadline: float
     order: Order | None = None
     offered: bool = False
@@ -41,7 +42,7 @@ class _Lease:
 @dataclass
 class _Load:
     rank: int
-    page_ids: list[int]
+    page_ids: PageTables
     order: Order
     deadline: float
     asked_at: float | None = None
@@ -53,7 +54,6 @@ class Handoff:
 
     def __init__(self, pipeline: Pipeline, tell: Callable[[Any], None]) -> None:
         blueprint, config = pipeline.blueprint, pipeline.blueprint.last
-        assert config.cuts is not None
         self._pipeline = pipeline
         self._tell = tell
         self._seconds = blueprint.options.kv_transfer_timeout
@@ -61,12 +61,13 @@ class Handoff:
         kernels = pipeline.reports[pipeline.hosts[0]].backend
         self._geometry = Geometry(
             blueprint.model_id,
-            config.dtype,
+            blueprint.weights_version,
+            config.kv_dtype or config.dtype,
             kernels,
             config.limits.page_size,
-            config.model.head_dim,
-            config.cuts,
+            config.strands,
         )
+        self._windows = config.cache_groups.windows
         self.leases: dict[str, _Lease] = {}
         self.loads: dict[str, _Load] = {}
         self.counters: Counter[str] = Counter()
@@ -87,13 +88,19 @@ class Handoff:
         self._released, self._loaded, self._failed = set(), set(), set()
         return news
 
+    def adopt_version(self, version: int) -> None:
+        """Pages that other weights computed are of no use."""
+        self._geometry = self._geometry._replace(weights_version=version)
+        for request_id, ticket in list(self._tickets.items()):
+            self.expect(request_id, ticket)
+
     def _holders(self, rank: int) -> tuple[Holder, ...]:
         reports = self._pipeline.reports.values()
         return tuple(holder for report in reports for holder in report.holders if holder.rank == rank)
 
     # The prefill side.
 
-    def lease(self, request_id: str, rank: int, page_ids: list[int], tokens: int) -> KVTicket:
+    def lease(self, request_id: str, rank: int, page_ids: PageTables, tokens: int) -> KVTicket:
         self.leases[request_id] = _Lease(page_ids, time.monotonic() + self._seconds)
         return KVTicket(self._geometry, self._holders(rank), tokens)
 
@@ -117,30 +124,30 @@ class Handoff:
                 if (room := room - order.pages) < 0:
                     return
                 lease.offered = True
-                self._pipeline.broadcast(OfferPages(order, lease.page_ids[order.first_page :][: order.pages]))
+                self._pipeline.broadcast(OfferPages(order, lease.page_ids))
 
     # The decode side.
 
     def expect(self, request_id: str, ticket: KVTicket) -> None:
         self._tickets[request_id] = ticket
-        if ticket.geometry != self._geometry:
-            self.abandon(request_id, f"its pages are {ticket.geometry}, and ours {self._geometry}")
+        pairs = zip(Geometry._fields, ticket.geometry, self._geometry, strict=True)
+        if differences := [name for name, theirs, ours in pairs if theirs != ours]:
+            self.abandon(request_id, f"its pages differ from ours in {' and '.join(differences)}")
 
     def tokens_to_load(self, request_id: str, cached: int) -> int:
         """The prompt's last token is computed here in any case."""
         ticket = self._tickets.get(request_id)
         return ticket.tokens - cached if ticket and ticket.tokens - cached > 1 else 0
 
-    def load(self, request_id: str, rank: int, page_ids: list[int], tokens: int) -> None:
+    def load(self, request_id: str, rank: int, page_ids: PageTables, tokens: int) -> None:
         """Called once the request has its pages. `tokens` is what `tokens_to_load` said."""
         if (ticket := self._tickets.pop(request_id, None)) is None:
             return
         if not tokens:
             self._tell(Received(request_id, whole=True))
             return
-        order = plan_order(ticket, self._holders(rank), (ticket.tokens - tokens) // self._geometry.page_size)
-        wanted = page_ids[order.first_page :][: order.pages]
-        self.loads[request_id] = _Load(rank, wanted, order, time.monotonic() + self._seconds)
+        order = plan_order(ticket, self._holders(rank), ticket.tokens - tokens, self._windows)
+        self.loads[request_id] = _Load(rank, page_ids, order, time.monotonic() + self._seconds)
         self._pull_what_fits()
 
     def note_pulled(self, host: HostId, pulled: Pulled) -> None:

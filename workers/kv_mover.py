@@ -3,7 +3,7 @@
 import datetime
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,17 @@ from podline.runner.config import PAGE_CHUNKS
 from podline.runner.page_port import PagePort, Parts
 from podline.runner.sharding import zeros
 from podline.runner.stage import Stage
-from podline.workers.kv_plan import DropPages, OfferPages, Order, PlacePages, Pulled, PullPages, WithdrawPages
+from podline.workers.kv_plan import (
+    Chunk,
+    DropPages,
+    OfferPages,
+    Order,
+    PageTables,
+    PlacePages,
+    Pulled,
+    PullPages,
+    WithdrawPages,
+)
 from podline.workers.messages import Holder, HostId
 from podline.workers.transport import start_server
 
@@ -28,18 +38,21 @@ class KVMover:
     """`handle` runs on the thread that launches steps, and waits for nothing. `watch` has its own."""
 
     def __init__(self, stage: Stage, host: HostId, ip: str, report: Callable[[Pulled], None]) -> None:
-        assert stage.config.cuts is not None
         self._stage = stage
         self._host = host
         self._report = report
-        self._port = PagePort(stage.config, stage.config.cuts, stage.programs)
+        self._ports = PagePort.by_window(stage.config, stage.layout, stage.programs)
         # A server of its own, so that pages never queue ahead of a step's hidden states.
         self._server = start_server(ip, TRANSPORTS)
         self._connections: dict[str, Any] = {}
         self._devices = {device.id: device for device in stage.mesh.local_devices}
-        self._specs = {size: self._port.describe(size) for size in PAGE_CHUNKS}
-        self._blanks: dict[int, Parts] = {}
-        self._pulled: dict[int, dict[int, jax.Array]] = {}
+        self._specs = {
+            (window, size): port.describe(size)
+            for window, port in self._ports.items()
+            for size in PAGE_CHUNKS
+        }
+        self._blanks: dict[tuple[int | None, int], Parts] = {}
+        self._pulled: dict[int, dict[int, Any]] = {}
         self._arriving: dict[int, list[Any]] = {}
         self._has_arrivals = threading.Event()
 
@@ -53,7 +66,8 @@ class KVMover:
                 device.id,
                 rank,
                 config.cache_layers,
-                config.kv_heads_of(shard),
+                shard,
+                config.tp,
             )
             for rank, devices in enumerate(self._stage.mesh.devices)
             for shard, device in enumerate(devices)
@@ -61,13 +75,12 @@ class KVMover:
         )
 
     def rehearse(self, sends: bool) -> None:
-        for size in PAGE_CHUNKS:
+        for (window, size), specs in self._specs.items():
+            port, ids = self._ports[window], [[0] * size] * len(self._stage.config.cache_groups.windows)
             if sends:
-                self._port.gather(self._stage.pages, [0] * size)
+                port.gather(self._stage.pages, ids)
             else:
-                self._stage.pages = self._port.scatter(
-                    self._stage.pages, 0, [0] * size, zeros(self._specs[size])
-                )
+                self._stage.pages = port.scatter(self._stage.pages, 0, ids, zeros(specs))
 
     def handle(self, message: Any) -> None:
         match message:
@@ -84,59 +97,71 @@ class KVMover:
                 self._pulled.pop(transfer_id, None)
                 self._connections.clear()  # Its sender may be dead, and another may get the same address.
 
-    def _offer(self, order: Order, page_ids: list[int]) -> None:
-        for chunk, pieces in order.chunks():
-            parts = self._port.gather(self._stage.pages, page_ids[chunk])
-            for part_id, (sender, _, layer, head) in pieces:
+    def _own_chunks(self, order: Order) -> Iterator[Chunk]:
+        return (chunk for chunk in order.chunks() if chunk.window in self._ports)
+
+    def _offer(self, order: Order, page_ids: PageTables) -> None:
+        for chunk in self._own_chunks(order):
+            parts = self._ports[chunk.window].gather(self._stage.pages, chunk.ids(page_ids))
+            for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
-                    self._server.await_pull(
-                        part_id, _shards(parts[layer, head - sender.heads.start])[sender.device]
-                    )
+                    self._server.await_pull(part_id, _on_device(parts[key], sender.device))
 
     def _withdraw(self, order: Order) -> None:
         """An offer is freed by another under its id. The error also ends a pull that waits for it."""
-        for chunk, pieces in order.chunks():
-            for part_id, (sender, _, layer, _) in pieces:
+        for chunk in self._own_chunks(order):
+            for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
-                    error = transfer.make_error_array(self._spec(chunk, layer, sender), "the lease has ended")
-                    self._server.await_pull(part_id, error, timeout=datetime.datetime.now() + _WITHDRAWN)
+                    errors = jax.tree.map(
+                        lambda spec: transfer.make_error_array(spec, "the lease has ended"),
+                        self._spec(chunk, key, sender),
+                    )
+                    self._server.await_pull(part_id, errors, timeout=datetime.datetime.now() + _WITHDRAWN)
 
     def _pull(self, order: Order) -> None:
         pulled = self._pulled[order.transfer] = {}
-        for chunk, pieces in order.chunks():
-            for part_id, (sender, receiver, layer, _) in pieces:
+        for chunk in self._own_chunks(order):
+            for part_id, (sender, receiver, _, key) in chunk.pieces:
                 if receiver.host == self._host:
                     if sender.address not in self._connections:
                         self._connections[sender.address] = self._server.connect(sender.address)
-                    spec = self._spec(chunk, layer, receiver)
+                    spec = self._spec(chunk, key, receiver)
                     pulled[part_id] = self._connections[sender.address].pull(part_id, spec)
-        self._arriving[order.transfer] = list(pulled.values())
+        self._arriving[order.transfer] = jax.tree.leaves(pulled)
         self._has_arrivals.set()
 
-    def _place(self, order: Order, rank: int, page_ids: list[int]) -> None:
+    def _place(self, order: Order, rank: int, page_ids: PageTables) -> None:
         pulled = self._pulled.pop(order.transfer)
-        for chunk, pieces in order.chunks():
-            size = chunk.stop - chunk.start
-            shards: dict[tuple[int, int], dict[int, jax.Array]] = {key: {} for key in self._specs[size]}
-            for part_id, (_, receiver, layer, head) in pieces:
+        for chunk in self._own_chunks(order):
+            kind = chunk.window, len(chunk.pages)
+            arrived: dict[tuple[int, int], dict[int, Any]] = {key: {} for key in self._specs[kind]}
+            for part_id, (_, receiver, _, key) in chunk.pieces:
                 if receiver.host == self._host:
-                    shards[layer, head - receiver.heads.start][receiver.device] = pulled[part_id]
-            parts = {key: self._assemble(size, key, arrived) for key, arrived in shards.items()}
-            self._stage.pages = self._port.scatter(self._stage.pages, rank, page_ids[chunk], parts)
+                    arrived[key][receiver.device] = pulled[part_id]
+            parts = {key: self._assemble(kind, key, by_device) for key, by_device in arrived.items()}
+            port = self._ports[chunk.window]
+            self._stage.pages = port.scatter(self._stage.pages, rank, chunk.ids(page_ids), parts)
 
-    def _assemble(self, size: int, key: tuple[int, int], arrived: dict[int, jax.Array]) -> jax.Array:
+    def _assemble(self, kind: tuple[int | None, int], key: tuple[int, int], arrived: dict[int, Any]) -> Any:
         """The devices of other ranks have received nothing, and bring zeros."""
-        spec = self._specs[size][key]
-        if len(arrived) < len(self._devices):
-            if size not in self._blanks:
-                self._blanks[size] = zeros(self._specs[size])
-            arrived = _shards(self._blanks[size][key]) | arrived
-        return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, list(arrived.values()))
+        if len(arrived) < len(self._devices) and kind not in self._blanks:
+            self._blanks[kind] = zeros(self._specs[kind])
+        return jax.tree.map(
+            lambda spec, *shards: jax.make_array_from_single_device_arrays(
+                spec.shape, spec.sharding, list(shards)
+            ),
+            self._specs[kind][key],
+            *(arrived[d] if d in arrived else _on_device(self._blanks[kind][key], d) for d in self._devices),
+        )
 
-    def _spec(self, chunk: slice, layer: int, holder: Holder) -> jax.ShapeDtypeStruct:
-        spec = self._specs[chunk.stop - chunk.start][layer, 0]
+    def _spec(self, chunk: Chunk, key: tuple[int, int], holder: Holder) -> Any:
         sharding = make_single_device_sharding(self._devices[holder.device])
-        return jax.ShapeDtypeStruct(spec.sharding.shard_shape(spec.shape), spec.dtype, sharding=sharding)
+        return jax.tree.map(
+            lambda spec: jax.ShapeDtypeStruct(
+                spec.sharding.shard_shape(spec.shape), spec.dtype, sharding=sharding
+            ),
+            self._specs[chunk.window, len(chunk.pages)][key],
+        )
 
     def watch(self) -> None:
         """It polls, because a wait for a frozen sender could never be ended."""
@@ -162,5 +187,7 @@ class KVMover:
                 self._report(Pulled(transfer_id, sum(array.nbytes for array in arrays)))
 
 
-def _shards(array: jax.Array) -> dict[int, jax.Array]:
-    return {shard.device.id: shard.data for shard in array.addressable_shards}
+def _on_device(part: Any, device: int) -> Any:
+    return jax.tree.map(
+        lambda array: next(s.data for s in array.addressable_shards if s.device.id == device), part
+    )

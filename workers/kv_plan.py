@@ -4,22 +4,24 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from podline.runner.config import PAGE_CHUNKS, PageCuts
+from podline.runner.config import PAGE_CHUNKS, Strand
 from podline.workers.messages import Holder
 
 # The low bits of a transfer's id number its parts.
 _PART_BITS = 28
+
+PageTables = Sequence[list[int]]  # a request's page ids, for each cache group
 
 
 class Geometry(NamedTuple):
     """What two replicas must agree on. A pull between two that don't would succeed, with wrong data."""
 
     model: str
+    weights_version: int
     dtype: str
     kernels: str  # Each form of attention orders a page in its own way.
     page_size: int
-    head_dim: int
-    cuts: PageCuts
+    strands: tuple[Strand, ...]
 
 
 class KVTicket(NamedTuple):
@@ -31,41 +33,72 @@ class KVTicket(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The layers from `layer` up to the next cut, and one group of KV heads from `head`."""
+    """Some KV heads of one strand. Each side has its own key for the part that they make."""
 
     sender: Holder
     receiver: Holder
-    layer: int
-    head: int
+    sender_key: tuple[int, int]
+    receiver_key: tuple[int, int]
+
+
+class Stretch(NamedTuple):
+    """The pages, by their place in the prompt, that the layers with one size of window need."""
+
+    window: int | None
+    pages: range
+    pieces: tuple[Piece, ...]
+
+
+class Chunk(NamedTuple):
+    window: int | None
+    pages: range
+    pieces: list[tuple[int, Piece]]  # with their transfer ids
+
+    def ids(self, tables: PageTables) -> list[list[int]]:
+        return [table[self.pages.start : self.pages.stop] for table in tables]
 
 
 class Order(NamedTuple):
-    """Every piece travels once for each chunk of pages."""
-
     transfer: int
-    first_page: int
-    pages: int
-    pieces: tuple[Piece, ...]
+    stretches: tuple[Stretch, ...]
+    pages: int  # over all cache groups
 
-    def chunks(self) -> Iterator[tuple[slice, list[tuple[int, Piece]]]]:
-        """Runs of the order's pages, in the sizes that are compiled, each with its pieces' transfer ids."""
-        first, part = 0, self.transfer
-        for size in PAGE_CHUNKS:
-            while first + size <= self.pages:
-                yield slice(first, first + size), list(enumerate(self.pieces, part))
-                first, part = first + size, part + len(self.pieces)
+    def chunks(self) -> Iterator[Chunk]:
+        """In the sizes that are compiled. Every piece travels once for each."""
+        part = self.transfer
+        for window, pages, pieces in self.stretches:
+            for size in PAGE_CHUNKS:
+                while len(pages) >= size:
+                    yield Chunk(window, pages[:size], list(enumerate(pieces, part)))
+                    pages, part = pages[size:], part + len(pieces)
 
 
-def plan_order(ticket: KVTicket, receivers: Sequence[Holder], first_page: int) -> Order:
-    cuts = ticket.geometry.cuts
-    pieces: list[Piece] = []
+def plan_order(
+    ticket: KVTicket, receivers: Sequence[Holder], cached: int, windows: Sequence[int | None]
+) -> Order:
+    """The receivers have the first `cached` tokens. `windows` are those of the cache groups."""
+    size, stretches = ticket.geometry.page_size, {}
+    for window in dict.fromkeys(windows):
+        # The prompt's last token is computed again, and sees its own window.
+        first = max(cached, ticket.tokens - window if window else 0)
+        strands = [strand for strand in ticket.geometry.strands if strand.window == window]
+        pieces = tuple(piece for strand in strands for piece in _pieces(strand, ticket.holders, receivers))
+        stretches[window] = Stretch(window, range(first // size, -(-ticket.tokens // size)), pieces)
+    transfer = secrets.randbits(63 - _PART_BITS) << _PART_BITS
+    return Order(transfer, tuple(stretches.values()), sum(len(stretches[each].pages) for each in windows))
+
+
+def _pieces(strand: Strand, senders: Sequence[Holder], receivers: Sequence[Holder]) -> Iterator[Piece]:
+    layer = strand.layers[0]
+
+    def heads(holder: Holder) -> range:
+        return strand.shape.heads_of(holder.shard, holder.shards) if layer in holder.layers else range(0)
+
     for turn, receiver in enumerate(receivers):
-        for layers in cuts.within(receiver.layers):
-            for head in receiver.heads[:: cuts.heads]:
-                senders = [h for h in ticket.holders if layers.start in h.layers and head in h.heads]
-                pieces.append(Piece(senders[turn % len(senders)], receiver, layers.start, head))
-    pages = -(-ticket.tokens // ticket.geometry.page_size) - first_page
-    return Order(secrets.randbits(63 - _PART_BITS) << _PART_BITS, first_page, pages, tuple(pieces))
+        for head in heads(receiver)[:: strand.heads]:
+            able = [sender for sender in senders if head in heads(sender)]
+            sender = able[turn % len(able)]
+            yield Piece(sender, receiver, *((layer, head - heads(side).start) for side in (sender, receiver)))
 
 
 # From a driver to its stages' hosts.
@@ -73,7 +106,7 @@ def plan_order(ticket: KVTicket, receivers: Sequence[Holder], first_page: int) -
 
 class OfferPages(NamedTuple):
     order: Order
-    page_ids: list[int]
+    page_ids: PageTables
 
 
 class WithdrawPages(NamedTuple):
@@ -89,7 +122,7 @@ class PlacePages(NamedTuple):
 
     order: Order
     rank: int
-    page_ids: list[int]
+    page_ids: PageTables
 
 
 class DropPages(NamedTuple):

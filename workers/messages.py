@@ -42,7 +42,8 @@ class Holder(NamedTuple):
     device: int
     rank: int
     layers: range
-    heads: range
+    shard: int  # of the KV heads
+    shards: int
 
 
 @dataclass(frozen=True)

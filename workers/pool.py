@@ -30,10 +30,10 @@ class PoolSize:
     @classmethod
     def assuming(cls, blueprint: Blueprint, abstract: Stage, free: int, scratch: int) -> Self:
         config, page = abstract.config, abstract.layout.bytes
-        sequence = config.limits.pages_per_slot + 1  # with the null page
+        sequence = blueprint.pages_per_sequence + 1  # with the null page
         most = chosen = _chosen_by_flags(blueprint, page)
         if most is None and abstract.mesh.devices.flat[0].platform == "cpu":
-            everywhere = page // len(config.layers) * config.model.layers * abstract.mesh.size
+            everywhere = page * config.model.layers // len(config.layers) * abstract.mesh.size
             most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
         usable = int(free * blueprint.options.gpu_memory_utilization) - blueprint.transfer_window * page
         return cls(Budget(usable, abstract.resident_bytes, scratch, page), chosen or sequence, most)
@@ -52,7 +52,7 @@ def _chosen_by_flags(blueprint: Blueprint, page: int) -> int | None:
     options, limits = blueprint.options, blueprint.limits
     if options.num_gpu_blocks_override or not options.kv_cache_memory_bytes:
         return options.num_gpu_blocks_override
-    if options.kv_cache_memory_bytes < (least := (limits.pages_per_slot + 1) * page):
+    if options.kv_cache_memory_bytes < (least := (blueprint.pages_per_sequence + 1) * page):
         raise SetupError(
             f"--kv-cache-memory-bytes is too little for one sequence of {limits.max_model_len} "
             f"tokens, which needs {least}. Raise it, or lower --max-model-len."

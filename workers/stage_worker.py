@@ -64,7 +64,7 @@ class StageWorker:
         self._stage = Stage(config, mesh, backend, checkpoint, draft.checkpoint() if draft else None)
         self._ring = Ring(self._stage, self._ip)
         names = tuple(f"{device.platform}:{device.id}" for device in mesh.local_devices)
-        if config.cuts:
+        if config.strands:
             self._mover = KVMover(self._stage, self._host, self._ip, self._driver.send)
         holders = self._mover.holders if self._mover else ()
         return HostReport(

@@ -1,49 +1,67 @@
 """Compares a checkpoint with its model, without reading a weight or touching a device."""
 
+import re
+from functools import cache
+
 from jax.sharding import AbstractMesh
 
 from podline.kernels.backend import Backend
 from podline.runner.checkpoint import Checkpoint
-from podline.runner.config import StageConfig
+from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
-from podline.runner.models.dense import load_embedding, load_model
+from podline.runner.models.decoder import load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.sharding import DATA, MODEL
 from podline.runner.spec.config import EagleConfig
 from podline.runner.weights import Weights
 
 
-def _recorder(checkpoint: Checkpoint | None = None) -> Weights:
-    return Weights(AbstractMesh((1, 1), (DATA, MODEL)), "float32", Backend.PLAIN, checkpoint)
+def _recorder(
+    checkpoint: Checkpoint | None = None, model: ModelConfig | None = None, lora: LoraConfig | None = None
+) -> Weights:
+    return Weights(
+        AbstractMesh((1, 1), (DATA, MODEL)), "float32", Backend.PLAIN, checkpoint, model, lora=lora
+    )
 
 
 def tensors_of(config: StageConfig) -> dict[str, tuple[int, ...]]:
     """The names and shapes of the target's tensors that a stage may load."""
-    weights = _recorder()
+    weights = _recorder(model=config.model)
     load_model(weights, config.model, config.layers)
     if config.eagle and config.is_last:
         load_embedding(weights, config.model)
     return weights.requested
 
 
-def audit(checkpoint: Checkpoint, model: ModelConfig) -> None:
-    weights = _recorder(checkpoint)
+@cache
+def adaptable_modules(model: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The modules that a LoRA adapter may change, with their outputs and inputs."""
+    weights = _recorder(model=model, lora=LoraConfig(seats=1, rank=1))
     load_model(weights, model, range(model.layers))
-    _refuse_unused(checkpoint, weights, spare={"lm_head.weight"})  # A tied head is often stored as well.
+    return {
+        name: (axis.size, bank.inputs.size) for bank in weights.banks for name, axis in bank.outputs.items()
+    }
+
+
+def audit(checkpoint: Checkpoint, model: ModelConfig) -> None:
+    weights = _recorder(checkpoint, model)
+    load_model(weights, model, range(model.layers))
+    tied_head = re.escape(f"{model.head}.weight")  # It is often stored as well.
+    _refuse_unused(checkpoint, weights, tied_head, *model.spare_tensors)
 
 
 def audit_draft(checkpoint: Checkpoint, eagle: EagleConfig) -> None:
     weights = _recorder(checkpoint)
     has_own = weights.has(f"{OWN_EMBEDDING}.weight")
     Eagle3(weights, eagle, None if has_own else load_embedding(_recorder(), eagle.model))
-    _refuse_unused(checkpoint, weights, spare={"t2d", "d2t"})
+    _refuse_unused(checkpoint, weights, "t2d", "d2t")
 
 
-def _refuse_unused(checkpoint: Checkpoint, weights: Weights, spare: set[str]) -> None:
+def _refuse_unused(checkpoint: Checkpoint, weights: Weights, *spare: str) -> None:
     """A tensor that the model has no use for means that it would compute something else."""
-    unused = checkpoint.names - set(weights.requested) - spare
-    if unused := {name for name in unused if "rotary_emb" not in name}:
+    is_spare = re.compile("|".join([".*rotary_emb.*", *spare])).fullmatch
+    if unused := {name for name in checkpoint.names - set(weights.requested) if not is_spare(name)}:
         raise SetupError(
             f"The checkpoint in {checkpoint.folder} has {len(unused)} tensors that its config.json "
             f"doesn't account for, such as {min(unused)}."

@@ -1,116 +1,169 @@
-"""What a model's config.json says, in the terms that the layers use."""
+"""A model in the terms that the layers use. Each file in `families/` reads a config.json into these."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from podline.runner.errors import SetupError
 from podline.runner.models.rope import Rope
+from podline.runner.quantization import Quantization
 
 Json = Mapping[str, Any]
+Activation = Literal["silu", "gelu_pytorch_tanh"]
+
+
+class KVShape(NamedTuple):
+    """What a layer stores for a token: a key and a value for each head, or one latent and one RoPE key."""
+
+    heads: int
+    width: int
+    rope_width: int = 0  # only beside a latent
+
+    @property
+    def numbers_per_head(self) -> int:
+        return self.width + (self.rope_width or self.width)
+
+    def heads_of(self, shard: int, shards: int) -> range:
+        """With more shards than heads, each head is held by several."""
+        first = shard * self.heads // shards
+        return range(first, first + max(self.heads // shards, 1))
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The sizes of multi-head latent attention. A head's query and key have `rope_dim` more numbers."""
+
+    query_rank: int | None
+    kv_rank: int
+    rope_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    scale: float
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    value_norm: bool = False
+    values_from_keys: bool = False  # one projection gives both
+    kv_source: int | None = None  # the earlier layer whose pages this one reads, having none of its own
+    latent: Latent | None = None
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.latent.rope_dim if self.latent else self.head_dim
+
+    @property
+    def kv_shape(self) -> KVShape:
+        if self.latent:
+            return KVShape(1, self.latent.kv_rank, self.latent.rope_dim)
+        return KVShape(self.kv_heads, self.head_dim)
+
+    def parameters(self, hidden_size: int) -> int:
+        if not (latent := self.latent):
+            return 2 * hidden_size * (self.heads + self.kv_heads * (self.kv_source is None)) * self.head_dim
+        queries = self.heads * (self.head_dim + latent.rope_dim)
+        return (
+            (latent.query_rank * (hidden_size + queries) if latent.query_rank else hidden_size * queries)
+            + hidden_size * (latent.kv_rank + latent.rope_dim + self.heads * latent.value_dim)
+            + latent.kv_rank * self.heads * (self.head_dim + latent.value_dim)
+        )
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each token goes to `chosen` experts, from the `chosen_groups` best of `groups` equal groups."""
+
+    count: int
+    chosen: int
+    normalize: bool  # the chosen experts' weights, so that they add up to 1
+    gain: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+    # With "sigmoid", a learnt bias steers the choice, and a group counts by its two best experts.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    shared_size: int = 0  # of an MLP that every token passes too
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    size: int  # of each expert, if there are any
+    activation: Activation = "silu"
+    bias: bool = False
+    experts: Experts | None = None
+    name: str = "mlp"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    def parameters(self, hidden_size: int, tokens: float = float("inf")) -> int:
+        """Those that a step of this many tokens reads, if every expert is as likely as the others."""
+        if not (experts := self.experts):
+            return 3 * hidden_size * self.size
+        used = experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens)
+        return round(hidden_size * (3 * (used * self.size + experts.shared_size) + experts.count))
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    attention: AttentionConfig
+    mlp: MlpConfig
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: str
-    layers: int
+    blocks: tuple[BlockConfig, ...]
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocab_size: int
     norm_eps: float
-    rope: Rope
     context_length: int
     tied_embeddings: bool
-    sliding_window: int | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
+    prefix: str = "model"  # of the decoder's tensors in the checkpoint
+    head: str = "lm_head"
+    spare_tensors: tuple[str, ...] = ()  # patterns for those that a checkpoint may hold in vain
+    quantization: Quantization | None = None
+    norm_offset: float = 0.0  # added to every norm's weight
+    output_norms: bool = False  # attention and MLP have a norm after them as well as before
+    embedding_gain: float = 1.0
+    block_gains: bool = False  # each block multiplies its output by a stored number
+    block_input_size: int = 0  # of an embedding of the token that each block gets for itself
+    logit_cap: float | None = None
 
     @property
-    def layer_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden_size * (attention + 3 * self.mlp_size)
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def heads(self) -> int:
+        return self.blocks[0].attention.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.blocks[0].attention.kv_shape.heads
+
+    @property
+    def widest_window(self) -> int | None:
+        windows = [block.attention.window for block in self.blocks]
+        return None if None in windows else max(filter(None, windows))
 
     @property
     def head_parameters(self) -> int:
         return self.hidden_size * self.vocab_size
 
+    def parameters(self, layers: range, tokens: float = float("inf")) -> int:
+        """Of these layers' matrices: all of them, or those that a step of `tokens` reads."""
+        blocks, size = self.blocks[layers.start : layers.stop], self.hidden_size
+        return sum(block.attention.parameters(size) + block.mlp.parameters(size, tokens) for block in blocks)
 
-def _dense(raw: Json) -> ModelConfig:
-    if (activation := raw.get("hidden_act", "silu")) != "silu":
-        raise SetupError(f"The activation {activation!r} is not supported. Only 'silu' is.")
-    heads = _size(raw, "num_attention_heads")
-    rope = Rope.parse(raw)
-    positions = _size(raw, "max_position_embeddings")
-    return ModelConfig(
-        architecture=raw["architectures"][0],
-        layers=_size(raw, "num_hidden_layers"),
-        hidden_size=_size(raw, "hidden_size"),
-        mlp_size=_size(raw, "intermediate_size"),
-        heads=heads,
-        kv_heads=_size(raw, "num_key_value_heads", heads),
-        head_dim=_size(raw, "head_dim", _size(raw, "hidden_size") // heads),
-        vocab_size=_size(raw, "vocab_size"),
-        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope=rope,
-        # The other kinds of scaling state the stretched length themselves.
-        context_length=int(positions * rope.factor) if rope.kind == "linear" else positions,
-        tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-    )
+    def limited_to(self, length: int) -> "ModelConfig":
+        """Without the windows that no sequence of this length outgrows."""
 
+        def limit(block: BlockConfig) -> BlockConfig:
+            outgrown = (block.attention.window or length) < length
+            return block if outgrown else replace(block, attention=replace(block.attention, window=None))
 
-def _llama(raw: Json) -> ModelConfig:
-    bias = bool(raw.get("attention_bias"))
-    return replace(_dense(raw), qkv_bias=bias, output_bias=bias, mlp_bias=bool(raw.get("mlp_bias")))
-
-
-def _mistral(raw: Json) -> ModelConfig:
-    return replace(_dense(raw), sliding_window=raw.get("sliding_window", 4096))
-
-
-def _qwen2(raw: Json) -> ModelConfig:
-    return replace(_dense(raw), qkv_bias=True, sliding_window=_qwen_window(raw))
-
-
-def _qwen3(raw: Json) -> ModelConfig:
-    bias = bool(raw.get("attention_bias"))
-    config = _dense({"head_dim": 128, **raw})
-    return replace(config, qkv_bias=bias, output_bias=bias, qk_norm=True, sliding_window=_qwen_window(raw))
-
-
-def _qwen_window(raw: Json) -> int | None:
-    if kinds := raw.get("layer_types"):
-        slides = "sliding_attention" in kinds
-    else:
-        slides = raw.get("max_window_layers", 28) < raw["num_hidden_layers"]
-    return raw.get("sliding_window", 4096) if slides and raw.get("use_sliding_window") else None
-
-
-def _size(raw: Json, key: str, default: int | None = None) -> int:
-    value = default if raw.get(key) is None else raw[key]
-    if not isinstance(value, int) or value < 1:
-        raise SetupError(f"The model's config.json needs a positive whole number as {key}, not {value!r}.")
-    return value
-
-
-FAMILIES: dict[str, Callable[[Json], ModelConfig]] = {
-    "LlamaForCausalLM": _llama,
-    "MistralForCausalLM": _mistral,
-    "Qwen2ForCausalLM": _qwen2,
-    "Qwen3ForCausalLM": _qwen3,
-}
-
-
-def parse_model_config(raw: Json) -> ModelConfig:
-    architecture = (raw.get("architectures") or [None])[0]
-    if architecture not in FAMILIES:
-        raise SetupError(
-            f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}."
-        )
-    if quantization := raw.get("quantization_config"):
-        raise SetupError(f"Checkpoints quantized by {quantization.get('quant_method')} are not supported.")
-    return FAMILIES[architecture](raw)
+        return replace(self, blocks=tuple(map(limit, self.blocks)))

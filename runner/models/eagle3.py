@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.runner.models.layers import Attention, Context, GatedMLP, Linear, RMSNorm, Vocabulary
+from podline.runner.kv_cache import Pages
+from podline.runner.models.attention import Attention, Context
+from podline.runner.models.layers import GatedMLP, Linear, RMSNorm, Vocabulary
 from podline.runner.spec.config import EagleConfig
 from podline.runner.weights import Axis, Weights
 
@@ -15,16 +17,16 @@ class Eagle3(nnx.Module):
     """`embedding` is the target's, for a checkpoint that has none of its own."""
 
     def __init__(self, weights: Weights, config: EagleConfig, embedding: Vocabulary | None) -> None:
-        model = config.model
+        model, (block,) = config.model, config.model.blocks
         size, eps = model.hidden_size, model.norm_eps
         name = "midlayer" if weights.has("midlayer.hidden_norm.weight") else "layers.0"
         self.embedding = embedding or Vocabulary(weights, OWN_EMBEDDING, model.vocab_size, size)
         self.combine = Linear(weights, {"fc": Axis(size)}, Axis(len(config.aux_layers) * size))
         self.token_norm = RMSNorm(weights, f"{name}.input_layernorm", size, eps)
         self.hidden_norm = RMSNorm(weights, f"{name}.hidden_norm", size, eps)
-        self.attention = Attention(weights, f"{name}.self_attn", model, inputs=2 * size)
+        self.attention = Attention(weights, f"{name}.self_attn", model, block.attention, inputs=2 * size)
         self.mlp_norm = RMSNorm(weights, f"{name}.post_attention_layernorm", size, eps)
-        self.mlp = GatedMLP(weights, f"{name}.mlp", model)
+        self.mlp = GatedMLP(weights, f"{name}.mlp", size, block.mlp)
         self.norm = RMSNorm(weights, "norm", size, eps)
         self.head = Vocabulary(weights, "lm_head", config.draft_vocab_size, size)
         reduced = config.draft_vocab_size != model.vocab_size
@@ -32,13 +34,13 @@ class Eagle3(nnx.Module):
         self.norm_before_residual = config.norm_before_residual
 
     def __call__(
-        self, tokens: jax.Array, hidden: jax.Array, pages: jax.Array, context: Context
-    ) -> tuple[jax.Array, jax.Array]:
+        self, tokens: jax.Array, hidden: jax.Array, pages: Pages, context: Context
+    ) -> tuple[jax.Array, Pages]:
         normed = self.hidden_norm(hidden)
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
         mixed, pages = self.attention(jnp.concatenate([embedded, normed], axis=-1), pages, context)
         x = (normed if self.norm_before_residual else hidden) + mixed
-        return x + self.mlp(self.mlp_norm(x), context.live), pages
+        return x + self.mlp(self.mlp_norm(x), context.tokens), pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
         return self.head.logits(self.norm(hidden), live)

@@ -1,5 +1,6 @@
-"""The layers that all families share. Each is written for one device's shard of its weights."""
+"""The smallest layers, which all families share. Each is written for one device's shard of its weights."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,46 +8,39 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from podline.kernels.attention import attend
 from podline.kernels.matmul import matmul, take_rows
-from podline.kernels.rows import Rows
-from podline.runner.models.config import ModelConfig
+from podline.runner.lora.low_rank import LowRank
+from podline.runner.models.config import MlpConfig, ModelConfig
 from podline.runner.sharding import MODEL, join_shards, sum_shards
 from podline.runner.weights import Axis, Weights
 
-
-class Rotation(NamedTuple):
-    cos: jax.Array  # [tokens, 1, head_dim / 2]
-    sin: jax.Array
-
-    @classmethod
-    def at(cls, positions: jax.Array, config: ModelConfig) -> "Rotation":
-        angles = positions.astype(jnp.float32)[:, None, None] * config.rope.frequencies(config.head_dim)
-        return cls(jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude)
-
-    def apply(self, heads: jax.Array) -> jax.Array:
-        first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
-        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True)}
 
 
-class Context(NamedTuple):
-    """What every layer of a step needs to know about its tokens."""
+class Tokens(NamedTuple):
+    """What a matmul needs to know about a step's tokens."""
 
-    rows: Rows
-    rotation: Rotation
     live: jax.Array  # [1]: the tokens after this many are padding
+    seats: jax.Array | None = None  # [tokens]: where each one's adapter is, or -1
+
+
+def normalize(x: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
+    def __init__(self, weights: Weights, name: str, size: int, eps: float, offset: float = 0.0) -> None:
         self.scale = nnx.Param(weights.vector({f"{name}.weight": (Axis(size),)}))
         self.eps = eps
+        self.offset = offset
+
+    @classmethod
+    def of(cls, weights: Weights, name: str, model: ModelConfig, size: int | None = None) -> "RMSNorm":
+        return cls(weights, name, size or model.hidden_size, model.norm_eps, model.norm_offset)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.scale[...]).astype(x.dtype)
+        return (normalize(x, self.eps) * (self.scale[...] + self.offset)).astype(x.dtype)
 
 
 class Linear(nnx.Module):
@@ -54,18 +48,36 @@ class Linear(nnx.Module):
 
     def __init__(self, weights: Weights, outputs: dict[str, Axis], inputs: Axis, bias: bool = False) -> None:
         tensors = {f"{name}.weight": (axis, inputs) for name, axis in outputs.items()}
-        self.weight = nnx.Param(weights.matrix(tensors))
+        self.weight, self.scales = map(nnx.data, weights.scaled_matrix(tensors))
         biases = {f"{name}.bias": (axis,) for name, axis in outputs.items()}
         self.bias = nnx.Param(weights.vector(biases)) if bias else None
+        self.adapters = LowRank.of(weights, outputs, inputs) if weights.in_blocks(tensors) else None
         self.outputs, self.inputs = weights.shard_shape(tensors)
         self.partial = inputs.split
         self.backend = weights.backend
 
-    def __call__(self, x: jax.Array, live: jax.Array, dtype: Any = None) -> jax.Array:
-        y = matmul(x, self.weight[...], live, outputs=self.outputs, backend=self.backend, out_dtype=dtype)
+    def __call__(
+        self, x: jax.Array, live: jax.Array, seats: jax.Array | None = None, dtype: Any = None
+    ) -> jax.Array:
+        y = self.own_share(x, live, seats, dtype)
         if self.partial:
             y = sum_shards(y)
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+
+    def own_share(
+        self, x: jax.Array, live: jax.Array, seats: jax.Array | None = None, dtype: Any = None
+    ) -> jax.Array:
+        """Before the sum over shards, and without the bias."""
+        y = matmul(
+            x,
+            self.weight,
+            live,
+            outputs=self.outputs,
+            backend=self.backend,
+            scales=self.scales,
+            out_dtype=dtype,
+        )
+        return y if self.adapters is None or seats is None else y + self.adapters(x, seats).astype(y.dtype)
 
 
 class Vocabulary(nnx.Module):
@@ -75,52 +87,45 @@ class Vocabulary(nnx.Module):
         self.table = Linear(weights, {name: Axis(size, split=True)}, Axis(hidden_size))
         self.size = size
 
-    def embed(self, tokens: jax.Array, dtype: Any) -> jax.Array:
-        table = self.table
-        local = tokens - lax.axis_index(MODEL) * table.outputs
-        held = (local >= 0) & (local < table.outputs)
-        rows = take_rows(table.weight[...], jnp.where(held, local, 0), backend=table.backend)
-        return sum_shards(jnp.where(held[:, None], rows, 0).astype(dtype))
+    def local_rows(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's row in this shard, and whether it really is here."""
+        local = tokens - lax.axis_index(MODEL) * self.table.outputs
+        held = (local >= 0) & (local < self.table.outputs)
+        return jnp.where(held, local, 0), held[:, None]
 
-    def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        return join_shards(self.table(hidden, live, jnp.float32))[:, : self.size]
+    def embed(
+        self, tokens: jax.Array, dtype: Any, adapters: LowRank | None = None, seats: jax.Array | None = None
+    ) -> jax.Array:
+        local, held = self.local_rows(tokens)
+        rows = take_rows(self.table.weight, local, backend=self.table.backend).astype(dtype)
+        if adapters is not None and seats is not None:
+            rows += adapters.look_up(local, seats).astype(dtype)
+        return sum_shards(jnp.where(held, rows, 0))
 
-
-class Attention(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, inputs: int | None = None) -> None:
-        heads = Axis(config.heads, config.head_dim, split=True)
-        kv_heads = Axis(config.kv_heads, config.head_dim, split=True)
-        projections = {f"{name}.q_proj": heads, f"{name}.k_proj": kv_heads, f"{name}.v_proj": kv_heads}
-        self.qkv = Linear(weights, projections, Axis(inputs or config.hidden_size), config.qkv_bias)
-        self.output = Linear(weights, {f"{name}.o_proj": Axis(config.hidden_size)}, heads, config.output_bias)
-        self.q_norm, self.k_norm = (
-            RMSNorm(weights, f"{name}.{norm}", config.head_dim, config.norm_eps) if config.qk_norm else None
-            for norm in ("q_norm", "k_norm")
-        )
-        self.heads = config.heads // weights.shards
-        self.head_dim = config.head_dim
-        self.backend = weights.backend
-
-    def __call__(self, x: jax.Array, pages: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
-        projected = self.qkv(x, context.live).reshape(len(x), -1, self.head_dim)
-        queries = projected[:, : self.heads]
-        keys, values = jnp.split(projected[:, self.heads :], 2, axis=1)
-        if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = context.rotation.apply(queries), context.rotation.apply(keys)
-        mixed, pages = attend(
-            queries, keys, values, pages, context.rows, scale=self.head_dim**-0.5, backend=self.backend
-        )
-        return self.output(mixed.reshape(len(x), -1), context.live), pages
+    def logits(
+        self, x: jax.Array, live: jax.Array, adapters: LowRank | None = None, seats: jax.Array | None = None
+    ) -> jax.Array:
+        own = self.table(x, live, dtype=jnp.float32)
+        if adapters is not None and seats is not None:
+            own += adapters(x, seats)
+        return join_shards(own)[:, : self.size]
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: ModelConfig) -> None:
-        hidden, inner = Axis(config.hidden_size), Axis(config.mlp_size, split=True)
-        projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up = Linear(weights, projections, hidden, config.mlp_bias)
-        self.down = Linear(weights, {f"{name}.down_proj": hidden}, inner, config.mlp_bias)
+    def __init__(self, weights: Weights, name: str, hidden_size: int, config: MlpConfig) -> None:
+        hidden, inner = Axis(hidden_size), Axis(config.size, split=True)
+        gates, values, down = (f"{name}.{projection}" for projection in config.projections)
+        self.gate_up = Linear(weights, {gates: inner, values: inner}, hidden, config.bias)
+        self.down = Linear(weights, {down: hidden}, inner, config.bias)
+        self.activation = config.activation
 
-    def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
-        gate, up = jnp.split(self.gate_up(x, live), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up, live)
+    def __call__(self, x: jax.Array, tokens: Tokens) -> jax.Array:
+        return self.down(self.inner(x, tokens), *tokens)
+
+    def inner(self, x: jax.Array, tokens: Tokens) -> jax.Array:
+        return gate(self.gate_up(x, *tokens), self.activation)
+
+
+def gate(gates_and_values: jax.Array, activation: str) -> jax.Array:
+    gates, values = jnp.split(gates_and_values, 2, axis=-1)
+    return ACTIVATIONS[activation](gates) * values

@@ -21,6 +21,9 @@ class Rope:
     turns: tuple[float, float] = (0.0, 0.0)
     round_ramp: bool = True
     amplitude: float = 1.0
+    whole_head_gain: float = 1.0  # YaRN's, for models that turn only a part of each head
+    turning_share: float = 1.0  # of the waves; the slowest ones stand still
+    interleaved: bool = False  # a wave's two numbers are neighbours, and not half a head apart
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
@@ -28,7 +31,10 @@ class Rope:
         kind = raw.get("rope_type") or raw.get("type") or "default"
         theta = float(raw.get("rope_theta") or config.get("rope_theta") or 10_000)
         trained = raw.get("original_max_position_embeddings") or config.get("max_position_embeddings", 0)
-        if (raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+        share = raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+        if kind == "proportional":
+            return cls(kind, theta, raw.get("factor", 1.0), turning_share=share)
+        if share != 1:
             raise SetupError("A partial_rotary_factor other than 1 is not supported.")
         try:
             match kind:
@@ -43,14 +49,19 @@ class Rope:
                     factor = raw.get("factor") or config["max_position_embeddings"] / trained
                     turns = raw.get("beta_slow") or 1, raw.get("beta_fast") or 32
                     amplitude = raw.get("attention_factor") or _yarn_amplitude(factor, raw)
-                    return cls(kind, theta, factor, trained, turns, raw.get("truncate", True), amplitude)
+                    gain = _yarn_gain(factor, raw.get("mscale_all_dim") or 0)
+                    return cls(
+                        kind, theta, factor, trained, turns, raw.get("truncate", True), amplitude, gain
+                    )
         except KeyError as missing:
             raise SetupError(f"The model's {kind} RoPE scaling lacks {missing}.") from None
-        raise SetupError(f"RoPE scaling of type {kind!r} is not supported. These are: linear, llama3, yarn.")
+        raise SetupError(
+            f"RoPE scaling of type {kind!r} is not supported. These are: linear, llama3, proportional, yarn."
+        )
 
     def frequencies(self, head_dim: int) -> np.ndarray:
         waves = np.arange(head_dim // 2)
-        plain = self.theta ** (-2 * waves / head_dim)
+        plain = self.theta ** (-2 * waves / head_dim) * (waves < self.turning_share * head_dim // 2)
         few, many = self.turns
         slowed = np.ones_like(plain)
         if self.kind == "llama3":
@@ -68,10 +79,11 @@ class Rope:
         return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
 
 
-def _yarn_amplitude(factor: float, raw: Mapping[str, Any]) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def _yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _yarn_amplitude(factor: float, raw: Mapping[str, Any]) -> float:
     if raw.get("mscale") and raw.get("mscale_all_dim"):
-        return gain(raw["mscale"]) / gain(raw["mscale_all_dim"])
-    return gain(1)
+        return _yarn_gain(factor, raw["mscale"]) / _yarn_gain(factor, raw["mscale_all_dim"])
+    return _yarn_gain(factor, 1)

@@ -1,9 +1,10 @@
 """What is fixed about a drafter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import FAMILIES, Json, ModelConfig
+from podline.runner.models.config import Json, ModelConfig
+from podline.runner.models.families import FAMILIES
 
 _UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output", "quantization_config", "attention_bias")
 
@@ -37,8 +38,11 @@ def parse_eagle_config(raw: Json, target: ModelConfig) -> EagleConfig:
     )
     if model.layers != 1:
         raise SetupError(f"An Eagle3 draft model has one layer, and this one has {model.layers}.")
-    # Its pages are one more layer of the target's, so they must have the same shape.
-    for name in ("hidden_size", "vocab_size", "kv_heads", "head_dim"):
+    # It uses the page tables of the target's layers that see furthest, and so can see no further.
+    (block,) = model.blocks
+    attention = replace(block.attention, window=target.widest_window)
+    model = replace(model, blocks=(replace(block, attention=attention),))
+    for name in ("hidden_size", "vocab_size"):
         if (ours := getattr(model, name)) != (theirs := getattr(target, name)):
             raise SetupError(f"The draft model doesn't match the target: its {name} is {ours}, not {theirs}.")
     aux_layers = settings.get("eagle_aux_hidden_state_layer_ids") or (

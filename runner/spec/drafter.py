@@ -29,7 +29,5 @@ class Proposal(NamedTuple):
 
 
 class Drafter(Protocol):
-    resident: list[Any]
-
     def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
-        """`pages` are the drafter's own."""
+        """Also returns the stage's pages, with what the drafter has stored in them."""

@@ -11,9 +11,10 @@ from jax import lax
 from podline.kernels.rows import Rows
 from podline.runner.config import StageConfig
 from podline.runner.history import History
-from podline.runner.kv_cache import KVCache
+from podline.runner.kv_cache import KVCache, Pages, Place
+from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.eagle3 import Eagle3
-from podline.runner.models.layers import Context, Rotation
+from podline.runner.models.layers import Tokens
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling import best
 from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, join_shards
@@ -21,55 +22,58 @@ from podline.runner.spec.config import EagleConfig
 from podline.runner.spec.drafter import Proposal, VerifiedStep
 from podline.runner.tensors import Frontier, JaxIntermediateTensors
 
-_Carry = tuple[jax.Array, jax.Array, jax.Array]  # tokens, hidden states, pages
+_Carry = tuple[jax.Array, jax.Array, Pages]  # tokens, hidden states, pages
 
 
 class EagleDrafter:
-    def __init__(self, config: StageConfig, eagle: EagleConfig, model: Eagle3, programs: Programs) -> None:
+    def __init__(
+        self, config: StageConfig, eagle: EagleConfig, model: Flat[Eagle3], place: Place, programs: Programs
+    ) -> None:
         self._config = config
-        self._shape = eagle.model
-        self._model = Flat(model)
+        self._shape = eagle.model.blocks[0].attention
+        self._model = model
+        self._place = place
         self._run_extend = programs.define(self._extend, (BY_RANK, BY_RANK_AND_SHARD), donate=(1,))
         self._run_draft = programs.define(self._draft, (BY_RANK, BY_RANK_AND_SHARD), donate=(1,))
-        self.resident = self._model.arrays
 
     def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
         arrays, shared = self._model.arrays, (step.page_tables, step.frontier)
-        hidden, cache = self._run_extend(
+        pages, entry = list(pages), self._place.entry
+        hidden, pages[entry] = self._run_extend(
             step.bucket.tokens,
             arrays,
-            *pages,
+            pages[entry],
             *shared,
             step.tensors,
             step.history,
             step.batch.count,
             step.batch.slots,
         )
-        if step.sampled is None:
-            return None, [cache]
-        proposal, cache = self._run_draft(
-            step.bucket.sampled_rows, arrays, cache, *shared, hidden, step.sampled.rows, step.sampled.slots
+        if (sampled := step.sampled) is None:
+            return None, pages
+        proposal, pages[entry] = self._run_draft(
+            step.bucket.sampled_rows, arrays, pages[entry], *shared, hidden, sampled.rows, sampled.slots
         )
-        return proposal, [cache]
+        return proposal, pages
 
     def _extend(
         self,
         arrays: list[jax.Array],
-        pages: jax.Array,
+        pages: Pages,
         page_tables: jax.Array,
         frontier: Frontier,
         tensors: JaxIntermediateTensors,
         history: History,
         count: jax.Array,
         slots: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, Pages]:
         """Runs over the step's tokens, and returns each row's state at the last one that was accepted."""
         model, extents, size = self._model.rebuild(arrays), tensors.extents, len(tensors.hidden)
-        rows = Rows(count, extents.bounds, extents.lengths, slots, page_tables)
+        rows = Rows(count, extents.bounds, extents.lengths, slots, page_tables[:, self._place.group])
         positions = extents.positions(size)
-        context = Context(rows, Rotation.at(positions, self._shape), live=rows.bounds[-1:])
+        context = Context(rows, Rotation.at(positions, self._shape), Tokens(rows.bounds[-1:]))
         combined = model.combine(
-            jnp.concatenate([join_shards(aux) for aux in tensors.aux], axis=-1), context.live
+            jnp.concatenate([join_shards(aux) for aux in tensors.aux], axis=-1), context.tokens.live
         )
         tokens = history.read(slots[extents.locate(size)[0]], positions + 1)
         hidden, pages = model(tokens, combined, pages, context)
@@ -79,13 +83,13 @@ class EagleDrafter:
     def _draft(
         self,
         arrays: list[jax.Array],
-        pages: jax.Array,
+        pages: Pages,
         page_tables: jax.Array,
         frontier: Frontier,
         hidden: jax.Array,
         rows: jax.Array,
         slots: jax.Array,
-    ) -> tuple[Proposal, jax.Array]:
+    ) -> tuple[Proposal, Pages]:
         model, limits = self._model.rebuild(arrays), self._config.limits
         is_live = slots < limits.slots
         slots, live = jnp.where(is_live, slots, 0), is_live.sum(keepdims=True, dtype=jnp.int32)
@@ -99,9 +103,11 @@ class EagleDrafter:
             tokens, hidden, pages = carry
             # Past the greatest length there is no page, and no draft will be asked for.
             positions = jnp.minimum(frontier.positions[slots] + offset, limits.max_model_len - 1)
-            one_each = Rows(live, bounds, jnp.where(is_live, positions + 1, 0), slots, page_tables)
+            one_each = Rows(
+                live, bounds, jnp.where(is_live, positions + 1, 0), slots, page_tables[:, self._place.group]
+            )
             hidden, pages = model(
-                tokens, hidden, pages, Context(one_each, Rotation.at(positions, self._shape), live)
+                tokens, hidden, pages, Context(one_each, Rotation.at(positions, self._shape), Tokens(live))
             )
             proposal = guess(hidden)
             return (proposal.tokens, hidden, pages), proposal

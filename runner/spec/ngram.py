@@ -1,7 +1,5 @@
 """Guesses that the text goes on as it did when its last few tokens first appeared."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -19,7 +17,6 @@ class NgramDrafter:
         self._config = config
         self._drafts = drafts
         self._run_lookup = programs.define(self._lookup)
-        self.resident: list[Any] = []
 
     def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
         if step.sampled is None:

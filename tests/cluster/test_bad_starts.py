@@ -73,7 +73,6 @@ def test_a_taken_port(refusal, tiny_model):
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 97}, "has the shape"),
         ({"num_hidden_layers": 2}, "model.layers.2"),
-        ({"architectures": ["MistralForCausalLM"], "sliding_window": 64}, "sliding window"),
     ],
 )
 def test_a_config_that_cannot_be_served(refusal, model, change, cause):

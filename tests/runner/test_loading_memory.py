@@ -23,7 +23,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 from podline.kernels.backend import Backend
 from podline.runner.checkpoint import Checkpoint
 from podline.runner.config import Limits, StageConfig, split_layers
-from podline.runner.models.config import parse_model_config
+from podline.runner.models.families import parse_model_config
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 

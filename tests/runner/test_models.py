@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 from podline.kernels.backend import Backend
-from support.models import random_prompt, reference_logits, save_tiny_model
+from podline.runner.checkpoint import Checkpoint
+from podline.runner.models.audit import audit
+from support.families import TINY_FAMILIES
+from support.models import config_of, random_prompt, reference_logits, save_tiny_model
 from support.stages import Ring
 
 THETA = {"rope_theta": 500.0}
@@ -16,7 +19,7 @@ FAMILIES = {
     },
     "linear-rope": {"rope_parameters": THETA | {"rope_type": "linear", "factor": 4.0}},
     "yarn-rope": {"rope_parameters": STRETCHED | {"rope_type": "yarn"}, "max_position_embeddings": 128},
-    "mistral": {"family": "Mistral"},
+    "mistral": {"family": "Mistral", "sliding_window": 20},
     "qwen2": {"family": "Qwen2"},
     "qwen3": {"family": "Qwen3", "head_dim": 32},
 }
@@ -44,6 +47,20 @@ def test_layouts_give_the_same_logits(tmp_path, options):
     folder = save_tiny_model(tmp_path, tie_word_embeddings=True, attention_bias=True, intermediate_size=98)
     last_slot = 4 * options.get("dp", 1) - 1
     assert_matches_transformers(folder, Ring(folder, **options), slot=last_slot)
+
+
+@pytest.mark.parametrize("family", TINY_FAMILIES)
+def test_experts_latents_and_windows_on_two_stages_with_tp(tmp_path, family):
+    folder = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
+    audit(Checkpoint(folder), config_of(folder))
+    assert_matches_transformers(folder, Ring(folder, stages=2, tp=2), tolerance=5e-4)
+
+
+def test_experts_spread_over_ranks_and_shards(tmp_path):
+    folder = save_tiny_model(tmp_path, **TINY_FAMILIES["deepseek-v3"])
+    ring = Ring(folder, tp=2, dp=2, expert_parallel=True)
+    assert_matches_transformers(folder, ring, tolerance=5e-4, slot=5)
+    assert ring.stages[0].resident_bytes < 0.8 * Ring(folder, tp=2, dp=2).stages[0].resident_bytes
 
 
 def test_bfloat16_is_close(tiny_model):

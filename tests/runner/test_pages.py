@@ -7,19 +7,24 @@ import numpy as np
 import pytest
 
 from podline.runner.buckets import Bucket
-from podline.runner.config import PageCuts, split_layers
+from podline.runner.config import cut_into_strands, split_layers
+from podline.runner.models.families import parse_model_config
 from podline.runner.page_port import PagePort
 from podline.runner.plan import Admission, Sampling, StepPlan
-from support.models import config_of, random_prompt, reference_logits
+from support.models import random_prompt, reference_logits
 from support.stages import Ring, dense
+from support.tpu import LLAMA_8B
 
-CUTS = PageCuts(layers=(0, 2, 3), heads=1)
+
+def port_to_another_layout(stage):
+    others = [dataclasses.replace(stage.config, layers=layers, tp=2) for layers in (range(2), range(2, 3))]
+    return PagePort(stage.config, stage.layout, cut_into_strands([stage.config, *others]), stage.programs)
 
 
 def test_pages_placed_at_other_ids_decide_the_logits(tiny_model):
     ring, prompt = Ring(tiny_model), random_prompt(0, 60)
     (stage,) = ring.stages
-    port = PagePort(stage.config, CUTS, stage.programs)
+    port = port_to_another_layout(stage)
     ring.generate(prompt, 1, slot=0)
 
     def last_logits():
@@ -29,7 +34,7 @@ def test_pages_placed_at_other_ids_decide_the_logits(tiny_model):
     expected = reference_logits(tiny_model, prompt)[-1]
     assert np.abs(last_logits() - expected).max() > 0.1
     stage.pages = port.scatter(
-        stage.pages, 0, ring.pages_of(2)[:4], port.gather(stage.pages, ring.pages_of(0)[:4])
+        stage.pages, 0, [ring.pages_of(2)[:4]], port.gather(stage.pages, [ring.pages_of(0)[:4]])
     )
     np.testing.assert_allclose(last_logits(), expected, atol=2e-4)
 
@@ -37,8 +42,8 @@ def test_pages_placed_at_other_ids_decide_the_logits(tiny_model):
 def test_no_program_copies_a_16_bit_pool_and_a_frozen_table_compiles_nothing(tiny_model):
     (stage,) = Ring(tiny_model, dtype="bfloat16").stages
     stage.allocate(4000)
-    port = PagePort(stage.config, CUTS, stage.programs)
-    stage.pages = port.scatter(stage.pages, 0, [3, 1, 2, 9], port.gather(stage.pages, [5, 6, 7, 8]))
+    port = port_to_another_layout(stage)
+    stage.pages = port.scatter(stage.pages, 0, [[3, 1, 2, 9]], port.gather(stage.pages, [[5, 6, 7, 8]]))
     bucket = Bucket(tokens=16, sampled_rows=1)
     stage.forward(
         StepPlan(),
@@ -50,11 +55,16 @@ def test_no_program_copies_a_16_bit_pool_and_a_frozen_table_compiles_nothing(tin
 
     stage.programs.frozen = True
     with pytest.raises(LookupError, match="not compiled"):
-        port.gather(stage.pages, [1, 2])
+        port.gather(stage.pages, [[1, 2]])
 
 
 @pytest.mark.parametrize(("stages", "counts"), [(1, [30]), (2, [19, 11]), (3, [13, 13, 4]), (30, [1] * 30)])
-def test_the_last_stage_gets_fewer_layers_for_its_head(tiny_model, stages, counts):
-    sizes = {"layers": 30, "hidden_size": 576, "mlp_size": 1536, "heads": 9, "kv_heads": 3, "head_dim": 64}
-    model = dataclasses.replace(config_of(tiny_model), vocab_size=49152, **sizes)
+def test_the_last_stage_gets_fewer_layers_for_its_head(stages, counts):
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    model = parse_model_config(LLAMA_8B | sizes | {"num_hidden_layers": 30, "vocab_size": 49152})
     assert [len(layers) for layers in split_layers(model, stages)] == counts

@@ -1,5 +1,6 @@
 """Whole stages, compiled by libtpu. The tests read the compiled programs, and run none."""
 
+import dataclasses
 import math
 import re
 
@@ -8,8 +9,8 @@ import pytest
 from podline.cluster.tpu import Footprint, SliceType
 from podline.cluster.tpu_compiler import absent_devices
 from podline.kernels.backend import Backend
-from podline.runner.config import Limits, PageCuts, StageConfig, split_layers
-from podline.runner.models.config import parse_model_config
+from podline.runner.config import Limits, StageConfig, cut_into_strands, split_layers
+from podline.runner.models.families import parse_model_config
 from podline.runner.page_port import PagePort
 from podline.runner.plan import StepPlan
 from podline.runner.sharding import make_mesh
@@ -83,7 +84,9 @@ def test_llama_70b_on_two_slices_has_two_all_reduces_a_layer_and_gathers_no_weig
 
 def test_pages_leave_and_enter_the_pool_without_a_copy_of_it():
     stage, _ = two_stages(LLAMA_8B, "v6e-4", 4, SMALL_STEPS, layers=4)
-    port, ids = PagePort(stage.config, PageCuts((0, 1, 2, 4), heads=1), stage.programs), list(range(16))
+    other = dataclasses.replace(stage.config, layers=range(1), tp=8)
+    port = PagePort(stage.config, stage.layout, cut_into_strands([stage.config, other])[:2], stage.programs)
+    ids = [list(range(16))]
     port.scatter(stage.pages, 0, ids, port.gather(stage.pages, ids))
     assert new_bytes(stage.programs.compiled["gather_pages", 16]) < 8 * 16 * stage.layout.bytes
     assert_pool_stays_in_place(stage, stage.programs.compiled["scatter_pages", 16])

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-from podline.runner.models.config import parse_model_config
+from podline.runner.models.families import parse_model_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 330  # Neither a multiple of 32 nor of 4, so masks and shards both have a ragged end.
@@ -39,6 +39,9 @@ def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1G
         # Large enough that every weight, bias and position matters to the logits.
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer.normal_(1.0, 0.15)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if with_tokenizer:
         _save_tokenizer(folder)

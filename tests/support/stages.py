@@ -7,7 +7,7 @@ from podline.kernels import native
 from podline.kernels.backend import Backend
 from podline.runner.checkpoint import Checkpoint
 from podline.runner.config import Limits, StageConfig, split_layers
-from podline.runner.plan import Admission, PlannedRows, Sampling, StepPlan
+from podline.runner.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.runner.tensors import describe_frontier
@@ -18,8 +18,10 @@ LIMITS = Limits(slots=4, step_tokens=64, max_model_len=128, max_logprobs=VOCABUL
 
 
 class Ring:
-    def __init__(self, folder, stages=1, backend=CPU_BACKEND, limits=LIMITS, draft=None, **options):
-        model = config_of(folder)
+    def __init__(
+        self, folder, stages=1, backend=CPU_BACKEND, limits=LIMITS, draft=None, model=None, **options
+    ):
+        model = model or config_of(folder)
         options = {"dtype": "float32", "logprobs_mode": "raw_logits"} | options
         configs = [StageConfig(model, layers, limits, **options) for layers in split_layers(model, stages)]
         dp, tp = configs[0].dp, configs[0].tp
@@ -28,19 +30,24 @@ class Ring:
             Stage(config, mesh, backend, Checkpoint(folder), draft and Checkpoint(draft))
             for config in configs
         ]
+        self.groups = len(configs[0].cache_groups.windows)
         for stage in self.stages:
-            stage.allocate(1 + limits.slots * limits.pages_per_slot)
+            stage.allocate(1 + limits.slots * self.groups * limits.pages_per_slot)
         self.frontier = zeros(describe_frontier(configs[0], mesh))
         self.limits = limits
         self.drafts = configs[0].drafts
 
-    def pages_of(self, slot):
+    def pages_of(self, slot, group=0):
         """Backwards, so that a page's id never equals its place."""
-        first = 1 + slot % self.limits.slots * self.limits.pages_per_slot
+        first = 1 + (slot % self.limits.slots * self.groups + group) * self.limits.pages_per_slot
         return list(range(first, first + self.limits.pages_per_slot))[::-1]
 
     def step(self, rows, admissions=(), masks=None):
-        pages = tuple((request.slot, 0, self.pages_of(request.slot)) for request in admissions)
+        pages = tuple(
+            NewPages(request.slot, group, 0, self.pages_of(request.slot, group))
+            for request in admissions
+            for group in range(self.groups)
+        )
         plan = StepPlan(0, PlannedRows.of(rows), tuple(admissions), pages)
         flow = self.frontier
         for stage in self.stages:
@@ -48,10 +55,10 @@ class Ring:
         self.frontier, pending = stage.sample(plan, stage.buckets.pick(plan), flow, masks)
         return pending.wait()
 
-    def generate(self, prompt, count, sampling=None, slot=0, chunk=64):
+    def generate(self, prompt, count, sampling=None, slot=0, chunk=64, adapter=0):
         """The output, and the logits that each of its tokens was chosen from."""
         sampling = sampling or Sampling(logprobs=True)
-        admissions = [Admission(slot, np.array(prompt, np.int32), len(prompt), sampling)]
+        admissions = [Admission(slot, np.array(prompt, np.int32), len(prompt), sampling, adapter)]
         for start in range(0, len(prompt), chunk):
             size = min(chunk, len(prompt) - start)
             result = self.step([(slot, start, size, 0, start + size == len(prompt))], admissions)

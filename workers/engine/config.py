@@ -66,6 +66,8 @@ def _command_line(blueprint: Blueprint) -> list[str]:
         "pipeline_parallel_size": len(blueprint.stages),
         "enforce_eager": True,
     }
+    if blueprint.last.model.quantization:  # vLLM would look for its own kernels for it.
+        flags["hf_overrides"] = flags.get("hf_overrides", {}) | {"quantization_config": None}
     if speculation := options.speculative_config:
         draft = {"model": str(blueprint.draft_source.folder())} if blueprint.draft_source else {}
         flags["speculative_config"] = draft | {

@@ -34,7 +34,7 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, tokens > 0
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
-        self._handoff.load(request.request_id, self._rank, blocks.get_block_ids()[0], num_external_tokens)
+        self._handoff.load(request.request_id, self._rank, blocks.get_block_ids(), num_external_tokens)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
@@ -45,7 +45,7 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         whole = request.num_computed_tokens >= request.num_prompt_tokens
         if not (computed and whole and (request.kv_transfer_params or {}).get(KEEP_PAGES)):
             return False, None
-        ticket = self._handoff.lease(request.request_id, self._rank, block_ids[0], request.num_prompt_tokens)
+        ticket = self._handoff.lease(request.request_id, self._rank, block_ids, request.num_prompt_tokens)
         return True, {TICKET: ticket}
 
     def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:

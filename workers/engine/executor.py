@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
@@ -43,15 +43,11 @@ class PipelineExecutor(Executor):
             case "get_supported_tasks":
                 return [("generate",)]
             case "get_kv_cache_layer_configs":
-                layer = FullAttentionManager.layer_config(self._attention_spec())
-                return [
-                    {f"layers.{index}.attention": layer for index in stage.cache_layers} for stage in stages
-                ]
+                return [self._cache_groups()] * len(stages)
             case "get_supported_kv_cache_layouts":
                 return [["LBHNC"]] * len(stages)
             case "determine_available_memory":
-                layer_bytes = self._pipeline.pages * self._attention_spec().page_size_bytes
-                return [layer_bytes * len(stage.cache_layers) for stage in stages]
+                return [self._pipeline.pages * self._page().page_size_bytes] * len(stages)
             case (
                 "set_kv_cache_layout"
                 | "initialize_from_config"
@@ -63,14 +59,22 @@ class PipelineExecutor(Executor):
                 return []
         raise NotImplementedError(f"the stages don't answer {method}")
 
-    def _attention_spec(self) -> AttentionSpec:
-        config = self._pipeline.blueprint.last
-        return AttentionSpec(
-            block_size=config.limits.page_size,
-            num_kv_heads=config.model.kv_heads,
-            head_size=config.model.head_dim,
-            dtype=getattr(torch, config.dtype),
-        )
+    def _cache_groups(self) -> dict[str, Any]:
+        """vLLM is shown one layer for each of our groups, and so keeps a page table for each."""
+
+        def layer(window: int | None) -> Any:
+            if window is None:
+                return FullAttentionManager.layer_config(self._page())
+            # One more, for the prompt's last token, which is computed again after its pages have moved.
+            return SlidingWindowManager.layer_config(self._page(), sliding_window=window + 1)
+
+        windows = self._pipeline.blueprint.last.cache_groups.windows
+        return {f"layers.{group}.attention": layer(window) for group, window in enumerate(windows)}
+
+    def _page(self) -> AttentionSpec:
+        """vLLM hands out page ids, and needn't know what a page holds."""
+        size = self._pipeline.blueprint.limits.page_size
+        return AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
 
     def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Future[Any]:
         """Sends the whole step. Only grammar masks wait for `sample_tokens`."""

@@ -36,5 +36,9 @@ class PodlinePlatform(Platform):
         return False
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         vllm_config.parallel_config.worker_cls = "none"

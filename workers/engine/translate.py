@@ -1,5 +1,6 @@
 """Turns vLLM's scheduler output into a StepPlan, and the stages' results into vLLM's runner output."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from podline.runner.plan import (
     Controls,
     Logprobs,
     Masks,
+    NewPages,
     PlannedRows,
     Sampling,
     Scores,
@@ -31,7 +33,7 @@ class _Tenant:
     request_id: str
     admission: Admission
     params: SamplingParams
-    pages: int = 0
+    pages: Counter[int] = field(default_factory=Counter)  # by cache group
     last_sampled_step: int = -1
     scores: list[Logprobs[np.ndarray]] | None = None
     drafts: list[int] = field(default_factory=list)
@@ -74,9 +76,10 @@ class Translator:
                 tenant = self.tenants[request_id]
                 slot = tenant.admission.slot
                 tenants[slot] = tenant
-                if blocks and blocks[0]:
-                    new_pages.append((slot, tenant.pages, blocks[0]))
-                    tenant.pages += len(blocks[0])
+                for group, ids in enumerate(blocks or ()):
+                    if ids:
+                        new_pages.append(NewPages(slot, group, tenant.pages[group], ids))
+                        tenant.pages[group] += len(ids)
                 drafts = len(scheduled.scheduled_spec_decode_tokens.get(request_id, ()))
                 count = scheduled.num_scheduled_tokens[request_id] - drafts
                 samples = start + count >= len(tenant.admission.tokens)
@@ -152,7 +155,8 @@ class Translator:
         # A request with output has had its prompt's scores, which go out with the first token.
         score_prompt = params.prompt_logprobs is not None and len(tokens) == prompt_length
         sampling = _sampling(params, score_prompt, self._config.model.vocab_size)
-        admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling)
+        adapter = request.lora_request.lora_int_id if request.lora_request else 0
+        admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling, adapter)
         self.tenants[request.req_id] = _Tenant(
             request.req_id, admission, params, scores=[] if score_prompt else None
         )

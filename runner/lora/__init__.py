@@ -1,0 +1,1 @@
+"""LoRA adapters: reading them, seating them on the devices, and applying them."""

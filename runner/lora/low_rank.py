@@ -1,0 +1,66 @@
+"""What adapters add to one matmul. It runs for all seats at once, and a token keeps its own seat's part."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from podline.runner.sharding import BY_RANK_AND_SHARD, describe, zeros
+from podline.runner.weights import Axis, Weights
+
+
+@dataclass
+class Bank:
+    """The arrays of one `LowRank`, and the modules of the checkpoint that they stand beside."""
+
+    outputs: dict[str, Axis]
+    inputs: Axis
+    arrays: tuple[Any, Any]
+
+
+class LowRank(nnx.Module):
+    """An adapter of a lower rank, or one that leaves a module alone, has zeros in the rest of its seat."""
+
+    def __init__(self, bank: Bank, sizes: tuple[int, ...]) -> None:
+        self.down = nnx.data(bank.arrays[0])  # [seats, projections * rank, inputs]
+        self.up = nnx.data(bank.arrays[1])  # [seats, rank, outputs of all projections]
+        self.sizes = sizes
+
+    @classmethod
+    def of(cls, weights: Weights, outputs: dict[str, Axis], inputs: Axis) -> "LowRank | None":
+        if (lora := weights.lora) is None:
+            return None
+        sizes = tuple(axis.shard_size(weights.shards) for axis in outputs.values())
+        down, up = (
+            describe(weights.mesh, (lora.seats, *shape), weights.dtype, BY_RANK_AND_SHARD)
+            for shape in (
+                (len(sizes) * lora.rank, inputs.shard_size(weights.shards)),
+                (lora.rank, sum(sizes)),
+            )
+        )
+        weights.banks.append(Bank(outputs, inputs, (down, up) if weights.is_abstract else zeros((down, up))))
+        return cls(weights.banks[-1], sizes)
+
+    @jax.named_scope("lora")
+    def __call__(self, x: jax.Array, seats: jax.Array) -> jax.Array:
+        return self._expand(_einsum("ti,sri->tsr", x, self.down).astype(x.dtype), seats)
+
+    def look_up(self, rows: jax.Array, seats: jax.Array) -> jax.Array:
+        """The same, for inputs that are one-hot."""
+        return self._expand(self.down[:, :, rows].transpose(2, 0, 1), seats)
+
+    def _expand(self, narrow: jax.Array, seats: jax.Array) -> jax.Array:
+        own = jnp.where((seats[:, None] == jnp.arange(len(self.up)))[..., None], narrow, 0)
+        ups = jnp.split(self.up, np.cumsum(self.sizes[:-1], dtype=int).tolist(), axis=2)
+        parts = zip(jnp.split(own, len(self.sizes), axis=2), ups, strict=True)
+        return jnp.concatenate([_einsum("tsr,sro->to", part, up) for part, up in parts], axis=1)
+
+
+def _einsum(subscripts: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts, x, weight.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+    )

@@ -1,0 +1,112 @@
+"""Keeps adapters in the host's memory, and gives those that a step needs a seat on the devices.
+
+Every host sees the same plans, so each arrives at the same seats by itself.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from podline.runner.config import LoraConfig, StageConfig
+from podline.runner.lora.adapter import Adapter
+from podline.runner.lora.low_rank import Bank
+from podline.runner.plan import StepPlan
+from podline.runner.programs import Programs
+from podline.runner.sharding import BY_RANK_AND_SHARD, write_line
+from podline.runner.shards import Axis
+from podline.runner.slots import Slots
+
+_NOTHING = Adapter({}, "")
+
+
+class Adapters:
+    """`replace(pairs)` puts new arrays in the place of old ones, wherever the stage holds them."""
+
+    def __init__(
+        self,
+        config: StageConfig,
+        lora: LoraConfig,
+        banks: list[Bank],
+        programs: Programs,
+        replace: Callable[[Any], None],
+    ) -> None:
+        self._config = config
+        self._lora = lora
+        self._banks = banks
+        self._abstract = programs.abstract
+        self._replace = replace
+        self._stock: dict[int, Adapter] = {}
+        # For each rank, adapters and their seats, from the least recently used. Empty seats come first.
+        self._seated = [
+            OrderedDict((-1 - seat, seat) for seat in range(lora.seats)) for _ in range(config.dp)
+        ]
+        self._run_write = programs.define(write_line, BY_RANK_AND_SHARD, donate=(0,), name="write_adapter")
+
+    def stock(self, adapter_id: int, adapter: Adapter) -> None:
+        """An id must never stand for another adapter later, since a seat may still hold this one."""
+        self._stock[adapter_id] = adapter
+
+    def drop(self, adapter_id: int) -> None:
+        self._stock.pop(adapter_id, None)
+
+    def rehearse(self) -> None:
+        self._write(_NOTHING, rank=-1, seat=0)
+
+    def seat(self, plan: StepPlan, slots: Slots) -> np.ndarray:
+        """Each slot's seat in this step, or -1. The scheduler allows no more adapters than seats."""
+        seats = np.full((self._config.dp, self._config.limits.slots), -1, np.int32)
+        wanted = [
+            (*divmod(slot, seats.shape[1]), adapter)
+            for slot in plan.rows.slots.tolist()
+            if (adapter := slots.requests[slot].adapter)
+        ]
+        # Those that have a seat go first, so that none of them loses it.
+        for rank, slot, adapter in sorted(wanted, key=lambda row: row[2] not in self._seated[row[0]]):
+            seated = self._seated[rank]
+            if adapter not in seated:
+                _, seated[adapter] = seated.popitem(last=False)
+                self._write(self._stock[adapter], rank, seated[adapter])
+            seated.move_to_end(adapter)
+            seats[rank, slot] = seated[adapter]
+        return seats.ravel()
+
+    def _write(self, adapter: Adapter, rank: int, seat: int) -> None:
+        """The other ranks get a seat that is out of range."""
+        seats = np.where(np.arange(self._config.dp) == rank, seat, self._lora.seats).astype(np.int32)
+        old = [bank.arrays for bank in self._banks]
+        new = self._run_write(0, old, seats, [self._lines(bank, adapter) for bank in self._banks])
+        if not self._abstract:
+            for bank, arrays in zip(self._banks, new, strict=True):
+                bank.arrays = arrays
+            self._replace(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True))
+
+    def _lines(self, bank: Bank, adapter: Adapter) -> tuple[Any, ...]:
+        """One seat of each of the bank's arrays."""
+        dp, tp = self._config.dp, self._config.tp
+
+        def line(array: Any, which: int) -> Any:
+            shape = (dp, *array.shape[1:])
+            if self._abstract:
+                return jax.ShapeDtypeStruct(shape, array.dtype, sharding=array.sharding)
+
+            def shard(index: Any) -> np.ndarray:
+                own = self._shard(bank, adapter, which, (index[1].start or 0) * tp // shape[1])
+                return own[None].astype(array.dtype)
+
+            return jax.make_array_from_callback(shape, array.sharding, shard)
+
+        return tuple(line(array, which) for which, array in enumerate(bank.arrays))
+
+    def _shard(self, bank: Bank, adapter: Adapter, which: int, shard: int) -> np.ndarray:
+        def part(name: str, axis: Axis) -> np.ndarray:
+            padded = np.zeros((self._lora.rank, axis.shard_size(self._config.tp)), np.float32)
+            if factors := adapter.factors.get(name):
+                own = (factors[1].T if which else factors[0])[:, axis.shard(shard, self._config.tp)]
+                padded[: len(own), : own.shape[1]] = own
+            return padded
+
+        parts = [part(name, outputs if which else bank.inputs) for name, outputs in bank.outputs.items()]
+        return np.concatenate(parts, axis=which)

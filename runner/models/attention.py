@@ -1,0 +1,145 @@
+"""Attention layers: the ordinary kind with grouped heads, and multi-head latent attention."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from podline.kernels.attention import attend
+from podline.kernels.latent_attention import attend_latent
+from podline.kernels.matmul import unpack
+from podline.kernels.rows import Rows
+from podline.runner.kv_cache import Pages
+from podline.runner.models.config import AttentionConfig, ModelConfig
+from podline.runner.models.layers import Linear, RMSNorm, Tokens, normalize
+from podline.runner.weights import Axis, Weights
+
+_LATENT_NORM_EPS = 1e-6  # whatever the model's other norms have
+
+
+class Rotation(NamedTuple):
+    cos: jax.Array  # [tokens, 1, rotary_dim / 2]
+    sin: jax.Array
+
+    @classmethod
+    def at(cls, positions: jax.Array, config: AttentionConfig) -> "Rotation":
+        angles = positions.astype(jnp.float32)[:, None, None] * config.rope.frequencies(config.rotary_dim)
+        return cls(jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude)
+
+    def apply(self, heads: jax.Array, interleaved: bool = False) -> jax.Array:
+        """The result is never interleaved, which queries and keys needn't be as long as they agree."""
+        wide = heads.astype(jnp.float32)
+        first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, axis=-1)
+        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
+
+
+class Context(NamedTuple):
+    """What a layer needs to know about a step's tokens."""
+
+    rows: Rows
+    rotation: Rotation
+    tokens: Tokens
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self, weights: Weights, name: str, model: ModelConfig, config: AttentionConfig, inputs: int = 0
+    ) -> None:
+        heads = Axis(config.heads, config.head_dim, split=True)
+        kv_heads = Axis(config.kv_heads, config.head_dim, split=True)
+        stored = "" if config.kv_source is not None else "k" if config.values_from_keys else "kv"
+        projections = {f"{name}.q_proj": heads} | {f"{name}.{letter}_proj": kv_heads for letter in stored}
+        self.qkv = Linear(weights, projections, Axis(inputs or model.hidden_size), config.qkv_bias)
+        self.output = Linear(weights, {f"{name}.o_proj": Axis(model.hidden_size)}, heads, config.output_bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm.of(weights, f"{name}.{norm}", model, config.head_dim) if config.qk_norm and used else None
+            for norm, used in (("q_norm", True), ("k_norm", stored))
+        )
+        self.config = config
+        self.heads = config.heads // weights.shards
+        self.norm_eps = model.norm_eps
+        self.backend = weights.backend
+
+    def __call__(self, x: jax.Array, pages: Pages, context: Context) -> tuple[jax.Array, Pages]:
+        config = self.config
+        projected = self.qkv(x, *context.tokens).reshape(len(x), -1, config.head_dim)
+        queries = projected[:, : self.heads]
+        queries = context.rotation.apply(queries if self.q_norm is None else self.q_norm(queries))
+        keys, values = self._to_store(projected[:, self.heads :], context.rotation)
+        mixed, pages = attend(
+            queries,
+            keys,
+            values,
+            pages,
+            context.rows,
+            scale=config.scale,
+            window=config.window,
+            backend=self.backend,
+        )
+        return self.output(mixed.reshape(len(x), -1), *context.tokens), pages
+
+    def _to_store(self, heads: jax.Array, rotation: Rotation) -> tuple[jax.Array | None, jax.Array | None]:
+        if self.config.kv_source is not None:
+            return None, None
+        keys, values = (heads, heads) if self.config.values_from_keys else jnp.split(heads, 2, axis=1)
+        if self.config.value_norm:
+            values = normalize(values, self.norm_eps).astype(values.dtype)
+        return rotation.apply(keys if self.k_norm is None else self.k_norm(keys)), values
+
+
+class LatentAttention(nnx.Module):
+    """Keys and values are never formed: their projections are applied to the queries and the result."""
+
+    def __init__(self, weights: Weights, name: str, model: ModelConfig, config: AttentionConfig) -> None:
+        latent = config.latent
+        assert latent is not None
+        hidden = Axis(model.hidden_size)
+        queries = Axis(config.heads, config.head_dim + latent.rope_dim, split=True)
+        rank = latent.query_rank
+        projections = {f"{name}.q_a_proj": Axis(rank)} if rank else {f"{name}.q_proj": queries}
+        projections[f"{name}.kv_a_proj_with_mqa"] = Axis(latent.kv_rank + latent.rope_dim)
+        self.down = Linear(weights, projections, hidden)
+        self.query_norm = RMSNorm(weights, f"{name}.q_a_layernorm", rank, _LATENT_NORM_EPS) if rank else None
+        self.query_up = Linear(weights, {f"{name}.q_b_proj": queries}, Axis(rank)) if rank else None
+        self.latent_norm = RMSNorm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, _LATENT_NORM_EPS)
+        keys_and_values = Axis(config.heads, config.head_dim + latent.value_dim, split=True)
+        self.kv_up, self.kv_up_scales = map(
+            nnx.data,
+            weights.scaled_matrix({f"{name}.kv_b_proj.weight": (keys_and_values, Axis(latent.kv_rank))}),
+        )
+        values = Axis(config.heads, latent.value_dim, split=True)
+        self.output = Linear(weights, {f"{name}.o_proj": hidden}, values)
+        self.config = config
+        self.latent = latent
+        self.heads = config.heads // weights.shards
+        self.backend = weights.backend
+
+    def __call__(self, x: jax.Array, pages: Pages, context: Context) -> tuple[jax.Array, Pages]:
+        config, latent = self.config, self.latent
+        cuts = [self.down.outputs - latent.rope_dim - latent.kv_rank, self.down.outputs - latent.rope_dim]
+        queries, latents, rope_keys = jnp.split(self.down(x, *context.tokens), cuts, axis=1)
+        if self.query_norm is not None and self.query_up is not None:
+            queries = self.query_up(self.query_norm(queries), *context.tokens)
+        queries, rope_queries = jnp.split(queries.reshape(len(x), self.heads, -1), [config.head_dim], axis=2)
+
+        outputs = self.heads * (config.head_dim + latent.value_dim)
+        kv_up = unpack(
+            self.kv_up, outputs=outputs, backend=self.backend, scales=self.kv_up_scales, dtype=x.dtype
+        )
+        key_up, value_up = jnp.split(kv_up.reshape(self.heads, -1, latent.kv_rank), [config.head_dim], axis=1)
+        precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+        mixed, pages = attend_latent(
+            jnp.einsum("thd,hdl->thl", queries, key_up, precision=precision),
+            context.rotation.apply(rope_queries, config.rope.interleaved),
+            self.latent_norm(latents),
+            context.rotation.apply(rope_keys[:, None], config.rope.interleaved)[:, 0],
+            pages,
+            context.rows,
+            scale=config.scale,
+            backend=self.backend,
+        )
+        values = jnp.einsum("thl,hvl->thv", mixed, value_up, precision=precision)
+        return self.output(values.reshape(len(x), -1), *context.tokens), pages

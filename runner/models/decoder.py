@@ -1,0 +1,100 @@
+"""The decoder of every family, or the part of it that one stage holds."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from podline.runner.kv_cache import Pages
+from podline.runner.lora.low_rank import LowRank
+from podline.runner.models.attention import Attention, Context, LatentAttention
+from podline.runner.models.block_inputs import BlockInputMixer, BlockInputs
+from podline.runner.models.config import ModelConfig
+from podline.runner.models.experts import MixtureOfExperts
+from podline.runner.models.layers import GatedMLP, RMSNorm, Tokens, Vocabulary
+from podline.runner.weights import Axis, Weights
+
+
+class Block(nnx.Module):
+    def __init__(self, weights: Weights, model: ModelConfig, layer: int) -> None:
+        name, config = f"{model.prefix}.layers.{layer}", model.blocks[layer]
+
+        def norm(part: str) -> RMSNorm:
+            return RMSNorm.of(weights, f"{name}.{part}_layernorm", model)
+
+        self.before_attention = norm("input")
+        attention = LatentAttention if config.attention.latent else Attention
+        self.attention = attention(weights, f"{name}.self_attn", model, config.attention)
+        self.after_attention = norm("post_attention") if model.output_norms else None
+        self.before_mlp = norm("pre_feedforward" if model.output_norms else "post_attention")
+        mlp = MixtureOfExperts if config.mlp.experts else GatedMLP
+        self.mlp = mlp(weights, f"{name}.{config.mlp.name}", model.hidden_size, config.mlp)
+        self.after_mlp = norm("post_feedforward") if model.output_norms else None
+        self.mixer = (
+            BlockInputMixer(weights, name, model, config.mlp.activation) if model.block_input_size else None
+        )
+        gain = {f"{name}.layer_scalar": (Axis(1),)}
+        self.gain = nnx.Param(weights.vector(gain)) if model.block_gains else None
+
+    @jax.jit  # Blocks that are alike then share one trace.
+    def __call__(
+        self, x: jax.Array, pages: Pages, context: Context, own_input: jax.Array | None
+    ) -> tuple[jax.Array, Pages]:
+        with jax.named_scope("attention"):
+            mixed, pages = self.attention(self.before_attention(x), pages, context)
+            x += mixed if self.after_attention is None else self.after_attention(mixed)
+        with jax.named_scope("mlp"):
+            y = self.mlp(self.before_mlp(x), context.tokens)
+            x += y if self.after_mlp is None else self.after_mlp(y)
+        if self.mixer is not None and own_input is not None:
+            x += self.mixer(x, own_input, context.tokens)
+        return x if self.gain is None else (x * self.gain[...]).astype(x.dtype), pages
+
+
+def load_embedding(weights: Weights, model: ModelConfig) -> Vocabulary:
+    return Vocabulary(weights, f"{model.prefix}.embed_tokens", model.vocab_size, model.hidden_size)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, weights: Weights, model: ModelConfig) -> None:
+        self.vocabulary = load_embedding(weights, model)
+        outputs = {f"{model.prefix}.embed_tokens": Axis(model.hidden_size)}
+        self.adapters = LowRank.of(weights, outputs, Axis(model.vocab_size, split=True))
+        self.gain = model.embedding_gain
+
+    @jax.named_scope("embedding")
+    def __call__(self, ids: jax.Array, tokens: Tokens, dtype: Any) -> jax.Array:
+        return self.vocabulary.embed(ids, dtype, self.adapters, tokens.seats) * self.gain
+
+
+class Head(nnx.Module):
+    def __init__(self, weights: Weights, model: ModelConfig, embedding: Embedding | None) -> None:
+        self.norm = RMSNorm.of(weights, f"{model.prefix}.norm", model)
+        if model.tied_embeddings:
+            self.vocabulary = embedding.vocabulary if embedding else load_embedding(weights, model)
+        else:
+            self.vocabulary = Vocabulary(weights, model.head, model.vocab_size, model.hidden_size)
+        outputs = {model.head: Axis(model.vocab_size, split=True)}
+        self.adapters = LowRank.of(weights, outputs, Axis(model.hidden_size))
+        self.cap = model.logit_cap
+
+    @jax.named_scope("head")
+    def __call__(self, hidden: jax.Array, tokens: Tokens) -> jax.Array:
+        logits = self.vocabulary.logits(self.norm(hidden), tokens.live, self.adapters, tokens.seats)
+        return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
+class Trunk(nnx.Module):
+    """A run of blocks, after the embedding if it starts at the first."""
+
+    def __init__(self, weights: Weights, model: ModelConfig, layers: range) -> None:
+        is_first = layers.start == 0
+        self.embedding = Embedding(weights, model) if is_first else None
+        self.block_inputs = BlockInputs(weights, model) if is_first and model.block_input_size else None
+        self.blocks = nnx.List([Block(weights, model, layer) for layer in layers])
+
+
+def load_model(weights: Weights, model: ModelConfig, layers: range) -> tuple[Trunk, Head | None]:
+    trunk = Trunk(weights, model, layers)
+    return trunk, Head(weights, model, trunk.embedding) if layers.stop == model.layers else None

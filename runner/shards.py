@@ -1,0 +1,153 @@
+"""Reads one device's shard of some tensors from a checkpoint, on the host."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from podline.runner.checkpoint import FP8S, Checkpoint
+from podline.runner.quantization import Quantization
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A logical axis: `units` things of `width` numbers each, such as heads. Shards get whole units."""
+
+    units: int
+    width: int = 1
+    split: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.units * self.width
+
+    def shard_size(self, shards: int) -> int:
+        return -(-self.units // shards) * self.width if self.split else self.size
+
+    def shard(self, index: int, shards: int) -> slice:
+        """Units that are fewer than the shards are repeated. Otherwise the last shard may be short."""
+        if not self.split:
+            return slice(0, self.size)
+        size = self.shard_size(shards)
+        first = index * self.units // shards * self.width if self.units < shards else index * size
+        return slice(min(first, self.size), min(first + size, self.size))
+
+
+Tensors = Mapping[str, tuple[Axis, ...]]
+Index = tuple[slice, ...]
+
+
+def whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(axis.size for axis in axes)
+
+
+def shard_shape(tensors: Tensors, shards: int) -> tuple[int, ...]:
+    shapes = [[axis.shard_size(shards) for axis in axes] for axes in tensors.values()]
+    return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+
+def join(
+    tensors: Tensors,
+    shard: int,
+    shards: int,
+    dtype: Any,
+    read: Callable[[str, Index], np.ndarray],
+    width: int = 0,
+) -> np.ndarray:
+    """Each tensor's part of the shard, one below the other. Zeros fill up a part that is short."""
+    shape = shard_shape(tensors, shards)
+    joined, row = np.zeros((shape[0], width) if width else shape, dtype), 0
+    for name, axes in tensors.items():
+        index = tuple(axis.shard(shard, shards) for axis in axes)
+        if all(part.stop > part.start for part in index):
+            values = read(name, index)
+            joined[row:][tuple(map(slice, values.shape))] = values
+        row += axes[0].shard_size(shards)
+    return joined
+
+
+@dataclass(frozen=True)
+class ScaledMatrix:
+    """Matrices in 8 bits, with a float32 scale for each run of `run` inputs in each row."""
+
+    tensors: Tensors
+    quantization: Quantization
+    shards: int
+
+    @property
+    def run(self) -> int:
+        """Shards may cut through a checkpoint's blocks, and then get shorter runs."""
+        inputs = shard_shape(self.tensors, self.shards)[1]
+        return math.gcd(inputs, self.quantization.block[1]) if self.quantization.block else inputs
+
+    @property
+    def runs(self) -> int:
+        return shard_shape(self.tensors, self.shards)[1] // self.run
+
+    @property
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {name: whole_shape(axes) for name, axes in self.tensors.items()}
+        if not self.quantization.scales:
+            return shapes
+        return shapes | {self._scales_of(name): self._grid(name) for name in self.tensors}
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        for name, axes in self.tensors.items():
+            if not self.quantization.scales:
+                checkpoint.require(name, whole_shape(axes))
+                continue
+            checkpoint.require(name, whole_shape(axes), FP8S)
+            scales, grid = self._scales_of(name), self._grid(name)
+            coarser = () if self.quantization.block else ((), (1,), (1, 1), grid[:1])
+            checkpoint.require(scales, found if (found := checkpoint.shape(scales)) in coarser else grid)
+
+    def read(self, checkpoint: Checkpoint, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        part = self._read_stored if self.quantization.scales else self._read_and_quantize
+        scales: dict[str, np.ndarray] = {}
+
+        def read_values(name: str, index: Index) -> np.ndarray:
+            values, scales[name] = part(checkpoint, name, index)
+            return values
+
+        values = join(self.tensors, shard, self.shards, self.quantization.dtype, read_values)
+        return values, join(self.tensors, shard, self.shards, np.float32, lambda n, _: scales[n], self.runs)
+
+    def _scales_of(self, name: str) -> str:
+        return f"{name.removesuffix('weight')}{self.quantization.scales}"
+
+    def _block(self, name: str) -> tuple[int, int]:
+        return self.quantization.block or (1, self.tensors[name][1].size)
+
+    def _grid(self, name: str) -> tuple[int, ...]:
+        return tuple(
+            -(-axis.size // size) for axis, size in zip(self.tensors[name], self._block(name), strict=True)
+        )
+
+    def _read_stored(self, checkpoint: Checkpoint, name: str, index: Index) -> tuple[np.ndarray, np.ndarray]:
+        stored, (rows, columns), (height, width) = (
+            checkpoint.read(self._scales_of(name)),
+            index,
+            self._block(name),
+        )
+        grid = np.broadcast_to(stored.reshape(len(stored), -1), self._grid(name))
+        blocks = (
+            np.arange(rows.start, rows.stop) // height,
+            np.arange(columns.start, columns.stop, self.run) // width,
+        )
+        return checkpoint.read(name, index), grid[np.ix_(*blocks)]
+
+    def _read_and_quantize(
+        self, checkpoint: Checkpoint, name: str, index: Index
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A scale is taken from its whole row, so that the numbers don't depend on the layout."""
+        rows, is_integer = (
+            checkpoint.read(name, index[:1]).astype(np.float32),
+            self.quantization.dtype == "int8",
+        )
+        largest = 127 if is_integer else float(ml_dtypes.finfo(self.quantization.dtype).max)
+        scales = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / largest, np.finfo(np.float32).tiny)
+        scaled = np.nan_to_num(rows[:, index[1]] / scales)  # The scale still shows a row that isn't finite.
+        return np.rint(scaled) if is_integer else scaled, scales
