@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from podline.kernels import native
+from podline.kernels import grouped_matmul_pallas, native
 from podline.kernels.backend import Backend
 from podline.kernels.matmul import check_packed, matmul
 
@@ -38,6 +38,8 @@ def grouped_matmul(
         call = jax.ffi.ffi_call(native.GROUPED_MATMUL, jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
         scales_operand = native.NO_SCALES if scales is None else scales
         return call(x.astype(jnp.float32), packed, scales_operand, sizes).astype(dtype)
+    if backend == Backend.PALLAS:
+        return grouped_matmul_pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)
     return _plain(x, packed, sizes, scales).astype(dtype)
 
 

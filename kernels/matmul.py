@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from podline.kernels import native
+from podline.kernels import grouped_matmul_pallas, native
 from podline.kernels.backend import Backend
 
 PANEL_WIDTH = 32  # kPanelWidth in kernels/cpu/kernels.h
@@ -90,6 +90,7 @@ def matmul(
     """
     tokens, inputs = x.shape
     check_packed(packed, scales, (), outputs, inputs, backend)
+    dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
         native.require()
         call = jax.ffi.ffi_call(native.MATMUL, jax.ShapeDtypeStruct((tokens, outputs), jnp.float32))
@@ -99,9 +100,14 @@ def matmul(
     elif scales.shape[1] == 1:
         # On a TPU, XLA widens the weight inside the product.
         product = _multiply(x, packed.astype(x.dtype)) * scales.T
+    elif backend == Backend.PALLAS:
+        # With blocks, XLA would write the widened weight to HBM.
+        sizes = live.clip(0, tokens)
+        product = grouped_matmul_pallas.grouped_matmul(x, packed[None], sizes, scales[None], out_dtype=dtype)
+        product = jnp.where(jnp.arange(tokens)[:, None] < live, product, 0)
     else:
         product = _multiply(x, unpack(packed, outputs=outputs, backend=backend, scales=scales, dtype=x.dtype))
-    return product.astype(x.dtype if out_dtype is None else out_dtype)
+    return product.astype(dtype)
 
 
 def _multiply(x: jax.Array, weight: jax.Array) -> jax.Array:
