@@ -1,4 +1,4 @@
-"""Ragged paged attention as a Pallas TPU kernel, on the same page layout as the plain form.
+"""Ragged paged attention as a Pallas TPU kernel, on the same pages as the plain form.
 
 The queries that share a KV head form a matrix with one *line* for each (token, query head). The grid walks
 it in blocks of tokens. For each run of a block, the row's context streams from HBM through two buffers, and
@@ -6,6 +6,8 @@ an online softmax folds it into the run's lines. Copies stay one context block a
 
 A head of 64 shares its 128 lanes between key and value, and is never taken apart: the query is padded with
 zeros where it meets the value, and the half of the result that comes from the key is dropped.
+
+8-bit entries go into the matmuls unscaled. Their scales multiply the scores and the weights instead.
 """
 
 import math
@@ -19,125 +21,164 @@ import jax.numpy as jnp
 from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
-from podline.kernels.attention_pallas_runs import TILE, Runs, aligned_slice, block_size, cut_rows
+from podline.kernels.attention_pallas_blocks import (
+    LANES,
+    TILE,
+    Blocks,
+    Step,
+    choose_blocks,
+    operand_widths,
+    vmem_bytes,
+)
+from podline.kernels.attention_pallas_runs import Runs, aligned_slice, cut_rows
 from podline.kernels.attention_pallas_store import store
-from podline.kernels.pages import is_scaled
+from podline.kernels.attention_pallas_stream import ContextStream
+from podline.kernels.pages import DTYPES, Pages, is_scaled, unpack
 from podline.kernels.rows import Rows
 
-HEAD_DIMS = (64, 128)
-
-LANES = 128
+HEAD_DIMS = (64, 128, 256, 512)
 
 # v5e, v6e and 7x each have 1 MiB of scalar memory. The rest is for the runs and the compiler's own use.
 _PAGE_TABLE_BYTES = (1024 - 64) << 10
 
-# 7x has the least VMEM, 64 MiB. A line takes up to 3.5 KiB of it, in queries, results and softmax state.
-_VMEM_BYTES = 48 << 20
-_BLOCK_LINES = 8192  # over all KV heads
-_BLOCK_TOKENS = 256
-_CONTEXT_BUFFER_BYTES = 2 << 20
-_CONTEXT_BLOCK_TOKENS = 512
-_PREFILL_TILE_LINES = 256
+
+def page_size_multiple(dtype: DTypeLike) -> int:
+    """A page fills whole tiles. The scales of an 8-bit page have their positions along the lanes."""
+    return LANES if is_scaled(dtype) else TILE
 
 
-def smallest_page_size(slots: int, max_model_len: int, dtype: str = "bfloat16") -> int:
-    """The least power of two from 16 up at which the page tables fit in a TPU's scalar memory."""
+def smallest_page_size(slots: int, max_model_len: int, dtype: DTypeLike = "bfloat16") -> int:
+    """The least power of two that suits `dtype` and at which the page tables fit in a TPU's scalar memory."""
     pages_per_slot = _PAGE_TABLE_BYTES // 4 // slots
-    return max(
-        LANES if is_scaled(dtype) else TILE, pl.next_power_of_2(pl.cdiv(max_model_len, pages_per_slot))
-    )
+    return max(page_size_multiple(dtype), pl.next_power_of_2(pl.cdiv(max_model_len, pages_per_slot)))
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "interpret"))
 def attend(
     queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    pages: jax.Array,
+    keys: jax.Array | None,
+    values: jax.Array | None,
+    pages: Pages,
     rows: Rows,
     *,
     scale: float,
     window: int | None = None,
     interpret: bool | pltpu.InterpretParams = False,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Pages]:
     """See `podline.kernels.attention.attend`. With `interpret`, the kernels are simulated on the CPU."""
-    if window or keys is None or isinstance(pages, tuple):
-        raise NotImplementedError("TPU attention takes no window, shared KV or 8-bit pages yet")
-    tokens, heads, head_dim = queries.shape
-    _, kv_heads, _, width = pages.shape
-    _check_supported(queries, pages)
-    pages = store(keys, values, pages, rows, interpret)
+    if queries.shape[2] not in HEAD_DIMS:
+        raise ValueError(f"TPU attention takes head sizes {HEAD_DIMS}, not {queries.shape[2]}")
+    if keys is not None:
+        pages = store(keys, values, pages, rows, interpret)
+    return read(queries, pages, rows, scale=scale, window=window, interpret=interpret), pages
 
+
+@partial(jax.jit, static_argnames=("scale", "window", "latent_dim", "blocks", "interpret"))
+def read(
+    queries: jax.Array,
+    pages: Pages,
+    rows: Rows,
+    *,
+    scale: float,
+    window: int | None = None,
+    latent_dim: int | None = None,
+    blocks: Blocks | None = None,
+    interpret: bool | pltpu.InterpretParams = False,
+) -> jax.Array:
+    """See `podline.kernels.attention_plain.read`. By default `blocks` are chosen for the chip."""
+    entries, scales = unpack(pages)
+    _check_supported(queries, entries)
+    tokens, heads, key_dim = queries.shape
+    pool_size, kv_heads, _, width = entries.shape
     group = heads // kv_heads
-    block_tokens = block_size(tokens, min(_BLOCK_TOKENS, _BLOCK_LINES // heads))
-    blocks = pl.cdiv(tokens, block_tokens)
-    tokens_per_buffer = _CONTEXT_BUFFER_BYTES // (kv_heads * width * pages.dtype.itemsize)
-    context_tokens = max(LANES, block_size(_CONTEXT_BLOCK_TOKENS, tokens_per_buffer))
+    key_width, value_width = operand_widths(key_dim, latent_dim)
+    blocks = blocks or choose_blocks(queries, entries, latent_dim)
+    grid = pl.cdiv(tokens, blocks.tokens)
 
-    lines = jnp.pad(queries, ((0, -tokens % block_tokens), (0, 0), (0, LANES - head_dim)))
-    lines = lines.reshape(-1, kv_heads, group, LANES).swapaxes(0, 1).reshape(kv_heads, -1, LANES)
+    lines = jnp.pad(queries, ((0, -tokens % blocks.tokens), (0, 0), (0, key_width - key_dim)))
+    lines = lines.reshape(-1, kv_heads, group, key_width).swapaxes(0, 1).reshape(kv_heads, -1, key_width)
     # Flat, or scalar memory would pad each line. Clipped, because a bounds check on every copy
     # would be two thirds of the instructions that start it.
-    page_tables = rows.page_tables.ravel().clip(0, len(pages) - 1)
-    block_shape = (kv_heads, block_tokens * group, LANES)
-    block_spec = pl.BlockSpec(block_shape, lambda block, *_: (0, block, 0))
+    page_tables = rows.page_tables.ravel().clip(0, pool_size - 1)
+    pools, buffers = [entries], [pltpu.VMEM((2, kv_heads, blocks.context, width), entries.dtype)]
+    if scales is not None:
+        pools.append(scales)
+        buffers.append(pltpu.VMEM((2, kv_heads, 2, blocks.context), scales.dtype))
+    block_shape = kv_heads, blocks.tokens * group
+
+    def block_of(lanes: int) -> pl.BlockSpec:
+        return pl.BlockSpec((*block_shape, lanes), lambda block, *_: (0, block, 0))
+
+    layout = _Layout(blocks, rows.page_tables.shape[1], scale, window, latent_dim)
     result = pl.pallas_call(
-        partial(_attend_block, group=group, pages_per_slot=rows.page_tables.shape[1], scale=scale),
-        out_shape=jax.ShapeDtypeStruct.like(lines),
+        partial(_attend_block, layout=layout),
+        out_shape=jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], value_width)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(blocks,),
-            in_specs=[block_spec, pl.BlockSpec(memory_space=pl.ANY)],
-            out_specs=block_spec,
+            grid=(grid,),
+            in_specs=[block_of(key_width), [pl.BlockSpec(memory_space=pl.ANY)] * len(pools)],
+            out_specs=block_of(value_width),
             scratch_shapes=[
-                pltpu.VMEM((2, kv_heads, context_tokens, width), pages.dtype),
+                buffers,
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((1,), jnp.int32),
-                [pltpu.VMEM(block_shape, jnp.float32)] * 3,
+                [pltpu.VMEM((*block_shape, lanes), jnp.float32) for lanes in (LANES, LANES, value_width)],
             ],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=["arbitrary"], vmem_limit_bytes=_VMEM_BYTES, disable_bounds_checks=True
+            dimension_semantics=["arbitrary"],
+            vmem_limit_bytes=vmem_bytes() // 4 + (24 << 20),  # the rest is XLA's, to prefetch weights into
+            disable_bounds_checks=True,
         ),
         interpret=interpret,
         name="ragged_paged_attention",
-    )(cut_rows(rows, blocks, block_tokens), page_tables, lines, pages)
-    result = result.reshape(kv_heads, -1, group, LANES).swapaxes(0, 1).reshape(-1, heads, LANES)
-    return result[:tokens, :, -head_dim:], pages
+    )(cut_rows(rows, grid, blocks.tokens), page_tables, lines, pools)
+    result = result.reshape(kv_heads, -1, group, value_width).swapaxes(0, 1).reshape(-1, heads, value_width)
+    return result[:tokens, :, -(latent_dim or key_dim) :]
 
 
-def _check_supported(queries: jax.Array, pages: jax.Array) -> None:
-    head_dim, page_size = queries.shape[2], pages.shape[2]
-    if head_dim not in HEAD_DIMS:
-        raise ValueError(f"TPU attention takes head sizes {HEAD_DIMS}, not {head_dim}")
-    if page_size % TILE:
-        raise ValueError(f"TPU attention needs pages of a multiple of {TILE} tokens, not {page_size}")
-    for dtype in (queries.dtype, pages.dtype):
-        if dtype not in (jnp.bfloat16, jnp.float32):
-            raise ValueError(f"TPU attention takes bfloat16 or float32, not {dtype}")
+def _check_supported(queries: jax.Array, entries: jax.Array) -> None:
+    if queries.dtype not in (jnp.bfloat16, jnp.float32):
+        raise ValueError(f"TPU attention takes bfloat16 or float32 queries, not {queries.dtype}")
+    if entries.dtype.name not in DTYPES:
+        raise ValueError(f"TPU attention takes pages of {', '.join(DTYPES)}, not {entries.dtype}")
+    page_size, multiple = entries.shape[2], page_size_multiple(entries.dtype)
+    if page_size % multiple:
+        raise ValueError(
+            f"TPU attention needs {entries.dtype} pages of a multiple of {multiple} tokens, not {page_size}"
+        )
+
+
+@dataclass(frozen=True)
+class _Layout:
+    blocks: Blocks
+    pages_per_slot: int
+    scale: float
+    window: int | None
+    latent_dim: int | None
 
 
 def _attend_block(
     runs: Runs,
     page_tables: jax.Ref,
     queries: jax.Ref,
-    pages: jax.Ref,
+    pools: list[jax.Ref],
     result: jax.Ref,
-    buffers: jax.Ref,
+    buffers: list[jax.Ref],
     semaphores: jax.Ref,
     next_buffer: jax.Ref,
     softmax_state: list[jax.Ref],
     *,
-    group: int,
-    pages_per_slot: int,
-    scale: float,
+    layout: _Layout,
 ) -> None:
-    block = pl.program_id(0)
+    block, blocks, window = pl.program_id(0), layout.blocks, layout.window
     kv_heads, block_lines, _ = queries.shape
-    prefill_lines = next(size for size in range(_PREFILL_TILE_LINES, 0, -TILE) if block_lines % size == 0)
-    stream = _ContextStream(runs, page_tables, pages_per_slot, pages, buffers, semaphores, next_buffer)
-    softmax = _OnlineSoftmax(*softmax_state)
+    group = block_lines // blocks.tokens
+    stream = ContextStream(
+        runs, page_tables, layout.pages_per_slot, window, pools, buffers, semaphores, next_buffer
+    )
+    softmax = _OnlineSoftmax(blocks.prefill.lines, *softmax_state)
 
     pl.when(block == 0)(stream.open)
     softmax.reset()
@@ -146,143 +187,163 @@ def _attend_block(
     def attend_run(run: jax.Array) -> None:
         start = runs.bounds[run] * group - block * block_lines
         end = runs.bounds[run + 1] * group - block * block_lines
-        is_short = end - start <= max(group, 2 * TILE)
+        is_short = end - start <= 2 * blocks.decode.lines
 
         @pl.loop(0, stream.block_count(run))
         def attend_context_block(context_block: jax.Array) -> None:
-            context = stream.take(run, context_block)
-            distance = context_block * stream.block_tokens - runs.positions[run]
+            context = _Context(layout, result.shape[2], *stream.take(run, context_block))
+            used = jnp.minimum(stream.remaining(run, context_block), blocks.context)
+            context.clear_values_from(used)
+            distance = stream.first_position(run, context_block) - runs.positions[run]
 
-            def attend_tiles(heads: slice | pl.Slice, tile_lines: int) -> None:
-                @pl.loop(start // tile_lines, pl.cdiv(end, tile_lines))
+            def first_line_at(offset: jax.Array) -> jax.Array:
+                """Of the token at an offset in the context. Comparing lines avoids a vector division."""
+                return start + jnp.maximum(distance + offset, 0) * group
+
+            def attend_span(heads: slice | pl.Slice, step: Step, span: jax.Array) -> None:
+                positions, offset = aligned_slice(span, step.span), span * step.span
+                stop = jnp.minimum(end, first_line_at(offset + step.span - 1 + window)) if window else end
+
+                @pl.loop(lax.div(first_line_at(offset), step.lines), pl.cdiv(stop, step.lines))
                 def attend_tile(tile: jax.Array) -> None:
-                    lines = heads, aligned_slice(tile, tile_lines)
-                    line = tile * tile_lines + lax.broadcasted_iota(jnp.int32, (1, tile_lines, 1), 1)
+                    lines = heads, aligned_slice(tile, step.lines)
+                    line = tile * step.lines + lax.broadcasted_iota(jnp.int32, (1, step.lines, 1), 1)
                     in_run = (start <= line) & (line < end)
-                    # The first line that sees each position: comparing lines avoids a vector division.
-                    ahead = distance + lax.broadcasted_iota(jnp.int32, (1, 1, stream.block_tokens), 2)
-                    visible = jnp.maximum(ahead, 0) * group + start <= jnp.where(in_run, line, -1)
-                    scores = _matmul("hld,hsd->hls", queries[lines], context[heads, :, :LANES])
-                    scores = jnp.where(visible, scores * (scale * math.log2(math.e)), -jnp.inf)
-                    softmax.add(lines, in_run, scores, context[heads, :, -LANES:].astype(queries.dtype))
+                    line = jnp.where(in_run, line, -1)
+                    offsets = offset + lax.broadcasted_iota(jnp.int32, (1, 1, step.span), 2)
+                    visible = first_line_at(offsets) <= line
+                    if window:
+                        visible &= line < first_line_at(offsets + window)
+                    scores = jnp.where(visible, context.scores(queries[lines], heads, positions), -jnp.inf)
+                    weigh = partial(context.weigh, heads=heads, positions=positions, dtype=queries.dtype)
+                    softmax.add(lines, in_run, scores, weigh)
+
+            def attend_heads(heads: slice | pl.Slice, step: Step) -> None:
+                pl.loop(0, pl.cdiv(used, step.span))(partial(attend_span, heads, step))
 
             # A decode row, or one with a few drafts, fills little of a tile. It takes the smallest there is,
             # and all heads at once so that their short chains of work can overlap.
             @pl.when(is_short)
             def decode() -> None:
-                attend_tiles(slice(None), TILE)
+                attend_heads(slice(None), blocks.decode)
 
             @pl.when(~is_short)
             def prefill() -> None:
-                pl.loop(0, kv_heads)(lambda head: attend_tiles(pl.ds(head, 1), prefill_lines))
+                pl.loop(0, kv_heads)(lambda head: attend_heads(pl.ds(head, 1), blocks.prefill))
 
     softmax.write_result(result)
 
 
 @dataclass(frozen=True)
-class _ContextStream:
-    """The context of every run in turn, block by block, with the next block always on its way."""
+class _Context:
+    """A block of one row's context, in VMEM."""
 
-    runs: Runs
-    page_tables: jax.Ref
-    pages_per_slot: int
-    pages: jax.Ref
-    buffers: jax.Ref  # [2, kv_heads, block_tokens, 2 * head_dim]
-    semaphores: jax.Ref  # [2]
-    next_buffer: jax.Ref  # [1]
+    layout: _Layout
+    value_width: int
+    entries: jax.Ref  # [kv_heads, positions, width]
+    scales: jax.Ref | None = None  # [kv_heads, 2, positions]
 
     @property
-    def block_tokens(self) -> int:
-        return self.buffers.shape[2]
+    def _value_part(self) -> int:
+        return 0 if self.layout.latent_dim else 1
 
-    def block_count(self, run: jax.Array) -> jax.Array:
-        return pl.cdiv(self._length(run), self.block_tokens)
+    @property
+    def _value_lanes(self) -> pl.Slice:
+        return pl.ds(self._value_part * (self.entries.shape[2] - self.value_width), self.value_width)
 
-    def open(self) -> None:
-        self.next_buffer[0] = 0
-        self._prefetch(0, 0, 0)
+    def clear_values_from(self, used: jax.Array) -> None:
+        """To the end of a span. An unused position may hold NaN, which even a weight of zero would spread."""
+        span = self.layout.blocks.decode.span
 
-    def take(self, run: jax.Array, block: jax.Array) -> jax.Ref:
-        """Wait for a block, and return it with zeros past the context's end. Take blocks in order."""
-        buffer = self.next_buffer[0]
-        self.next_buffer[0] = 1 - buffer
-        is_last = block + 1 == self.block_count(run)
-        self._prefetch(jnp.where(is_last, run + 1, run), jnp.where(is_last, 0, block + 1), 1 - buffer)
-        self._for_each_copy(run, block, buffer, lambda copy: copy.wait())
-        context, used = self.buffers.at[buffer], self._length(run) - block * self.block_tokens
+        @pl.loop(lax.div(used, LANES), pl.cdiv(used, span) * (span // LANES))
+        def clear(index: jax.Array) -> None:
+            def clear_along(axis: int, ref: jax.Ref) -> None:
+                is_used = lax.broadcasted_iota(jnp.int32, ref.shape, axis) < used - index * LANES
+                ref[...] = jnp.where(is_used, ref[...], jnp.zeros(ref.shape, ref.dtype))
 
-        # An unused position may hold NaN, which even a weight of zero would spread.
-        @pl.loop(used // TILE, self.block_tokens // TILE)
-        def clear_unused(index: jax.Array) -> None:
-            tile = context.at[:, aligned_slice(index, TILE)]
-            is_used = index * TILE + lax.broadcasted_iota(jnp.int32, tile.shape, 1) < used
-            tile[...] = jnp.where(is_used, tile[...], 0)
+            if jnp.issubdtype(self.entries.dtype, jnp.floating):
+                clear_along(1, self.entries.at[:, aligned_slice(index, LANES), self._value_lanes])
+            if self.scales is not None:
+                clear_along(2, self.scales.at[:, :, aligned_slice(index, LANES)])
 
-        return context
+    def scores(self, queries: jax.Array, heads: slice | pl.Slice, positions: pl.Slice) -> jax.Array:
+        """In base 2."""
+        factor, latent_dim = self.layout.scale * math.log2(math.e), self.layout.latent_dim
 
-    def _length(self, run: jax.Array | int) -> jax.Array:
-        return self.runs.positions[run] + self.runs.bounds[run + 1] - self.runs.bounds[run]
+        def part_scores(part: int, lanes: slice) -> jax.Array:
+            scores = _matmul("hld,hsd->hls", queries[..., lanes], self.entries[heads, positions, lanes])
+            if self.scales is None:
+                return scores * factor
+            return scores * (factor * self.scales[heads, pl.ds(part, 1), positions])
 
-    def _prefetch(self, run: jax.Array | int, block: jax.Array | int, buffer: jax.Array | int) -> None:
-        @pl.when(run < self.runs.block_bounds[pl.num_programs(0)])
-        def start_copies() -> None:
-            self._for_each_copy(run, block, buffer, lambda copy: copy.start())
+        if latent_dim and self.scales is not None:
+            return part_scores(0, slice(latent_dim)) + part_scores(1, slice(latent_dim, None))
+        return part_scores(0, slice(queries.shape[2]))
 
-    def _for_each_copy(
-        self,
-        run: jax.Array | int,
-        block: jax.Array | int,
-        buffer: jax.Array | int,
-        action: Callable[[Any], None],
-    ) -> None:
-        page_size = self.pages.shape[2]
-        copy_tokens = math.gcd(page_size, self.block_tokens)  # a whole page, unless pages are very large
-        copies_per_page = page_size // copy_tokens
-        first_copy = block * (self.block_tokens // copy_tokens)
-        tokens = jnp.minimum(self._length(run) - block * self.block_tokens, self.block_tokens)
-        page_table = self.runs.slots[run] * self.pages_per_slot
-
-        @pl.loop(0, pl.cdiv(tokens, copy_tokens))
-        def copy(index: jax.Array) -> None:
-            page = self.page_tables[page_table + lax.div(first_copy + index, copies_per_page)]
-            part = lax.rem(first_copy + index, copies_per_page)
-            source = self.pages.at[page, :, aligned_slice(part, copy_tokens)]
-            target = self.buffers.at[buffer, :, aligned_slice(index, copy_tokens)]
-            action(pltpu.make_async_copy(source, target, self.semaphores.at[buffer]))
+    def weigh(
+        self, weights: jax.Array, heads: slice | pl.Slice, positions: pl.Slice, dtype: DTypeLike
+    ) -> jax.Array:
+        """The sum of the values under each line of weights."""
+        if self.scales is not None:
+            weights *= self.scales[heads, pl.ds(self._value_part, 1), positions]
+        return _matmul(
+            "hls,hsd->hld", weights.astype(dtype), self.entries[heads, positions, self._value_lanes]
+        )
 
 
 @dataclass(frozen=True)
 class _OnlineSoftmax:
-    """A base-2 softmax for each line of a block. `peak` and `total` repeat their value in every lane."""
+    """A base-2 softmax for each line of a block.
 
+    `peak` repeats its value in every lane. The lanes of `total` are added up only at the end.
+    """
+
+    tile_lines: int
     peak: jax.Ref
     total: jax.Ref
     weighted: jax.Ref
 
     def reset(self) -> None:
-        @pl.loop(0, self.peak.shape[0])
-        def reset_head(head: jax.Array) -> None:
-            zeros = jnp.zeros(self.peak.shape[1:], jnp.float32)
-            # A finite start leaves a line unchanged when all of its scores are masked.
-            self.peak[head] = zeros + jnp.finfo(jnp.float32).min
-            self.total[head] = self.weighted[head] = zeros
+        @self._for_each_tile
+        def reset_tile(lines: tuple[Any, ...]) -> None:
+            # A finite peak leaves a line unchanged when all of its scores are masked.
+            for state, start in (self.peak, jnp.finfo(jnp.float32).min), (self.total, 0), (self.weighted, 0):
+                state[lines] = jnp.full((self.tile_lines, state.shape[2]), start, jnp.float32)
 
-    def add(self, lines: tuple[Any, ...], in_run: jax.Array, scores: jax.Array, values: jax.Array) -> None:
+    def add(
+        self,
+        lines: tuple[Any, ...],
+        in_run: jax.Array,
+        scores: jax.Array,
+        weigh: Callable[[jax.Array], jax.Array],
+    ) -> None:
         old_peak, old_weighted = self.peak[lines], self.weighted[lines]
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
-        weights = jnp.exp2(scores - jnp.tile(peak, scores.shape[-1] // LANES))
+        weights = jnp.exp2(scores - _across(peak, scores))
         decay = jnp.exp2(old_peak - peak)
-        weighted = decay * old_weighted + _matmul("hls,hsd->hld", weights.astype(values.dtype), values)
+        weighted = _across(decay, old_weighted) * old_weighted + weigh(weights)
         self.peak[lines] = peak
-        self.total[lines] = decay * self.total[lines] + weights.sum(axis=-1, keepdims=True)
+        self.total[lines] = sum(jnp.split(weights, weights.shape[-1] // LANES, -1), decay * self.total[lines])
         # One request's overflowed values must not reach the requests that share its tile.
         self.weighted[lines] = jnp.where(in_run, weighted, old_weighted)
 
     def write_result(self, result: jax.Ref) -> None:
-        @pl.loop(0, result.shape[0])
-        def write_head(head: jax.Array) -> None:
+        @self._for_each_tile
+        def write_tile(lines: tuple[Any, ...]) -> None:
             # The peak itself has weight 1, so only padding has a smaller total, and it comes out as zero.
-            result[head] = (self.weighted[head] / jnp.maximum(self.total[head], 1)).astype(result.dtype)
+            total = jnp.maximum(self.total[lines].sum(axis=-1, keepdims=True), 1)
+            result[lines] = (self.weighted[lines] / total).astype(result.dtype)
+
+    def _for_each_tile(self, action: Callable[[tuple[Any, ...]], None]) -> None:
+        @pl.loop(0, self.peak.shape[0])
+        def in_head(head: jax.Array) -> None:
+            tiles = self.peak.shape[1] // self.tile_lines
+            pl.loop(0, tiles)(lambda tile: action((head, aligned_slice(tile, self.tile_lines))))
+
+
+def _across(column: jax.Array, like: jax.Array) -> jax.Array:
+    """Repeat what is the same in every lane, to the width of `like`."""
+    return jnp.tile(column, like.shape[-1] // LANES)
 
 
 def _matmul(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

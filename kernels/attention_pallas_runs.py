@@ -13,9 +13,6 @@ from jax import pallas as pl
 from podline.kernels.attention_plain import locate_tokens
 from podline.kernels.rows import Rows
 
-# Sixteen rows of bfloat16 fill a vector register. Copies and matmul operands start at multiples of it.
-TILE = 16
-
 
 class Runs(NamedTuple):
     """Run r is tokens `bounds[r]:bounds[r + 1]`, and is never empty."""
@@ -26,16 +23,16 @@ class Runs(NamedTuple):
     slots: jax.Array  # [max_runs]
 
 
-def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, at_tiles: bool = False) -> Runs:
-    """Cut the rows where a block starts and, with `at_tiles`, where a tile of a page starts."""
+def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, tile: int | None = None) -> Runs:
+    """Cut the rows where a block starts and, with `tile`, at each position that is a multiple of it."""
     tokens, max_rows = blocks * block_tokens, len(rows.lengths)
     token = jnp.arange(tokens)
     row, position = locate_tokens(rows, tokens)
     starts_run = (token == rows.bounds[row]) | (token % block_tokens == 0)
     max_runs = max_rows + blocks
-    if at_tiles:
-        starts_run |= position % TILE == 0
-        max_runs += max_rows + pl.cdiv(tokens, TILE)
+    if tile:
+        starts_run |= position % tile == 0
+        max_runs += max_rows + pl.cdiv(tokens, tile)
     is_live = row < rows.count
     runs_so_far = jnp.cumsum(starts_run & is_live)
     run = jnp.arange(min(max_runs, tokens) + 1)
@@ -44,11 +41,6 @@ def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, at_tiles: bool = Fal
     return Runs(block_bounds, bounds, position[bounds[:-1]], rows.slots[row[bounds[:-1]]])
 
 
-def block_size(tokens: int, limit: int) -> int:
-    """The largest power of two within `limit`, but no more than `tokens` needs and at least a tile."""
-    return max(TILE, min(pl.next_power_of_2(tokens), pl.next_power_of_2(limit + 1) // 2))
-
-
-def aligned_slice(index: jax.Array, size: int) -> pl.Slice:
+def aligned_slice(index: jax.Array | int, size: int) -> pl.Slice:
     """Piece `index` of an axis divided into pieces of `size`, with the alignment known to the compiler."""
     return pl.ds(pl.multiple_of(index * size, size), size)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from podline.kernels import attention_pallas, attention_plain
+from podline.kernels.attention_pallas_blocks import LANES
 from podline.kernels.backend import Backend
 from podline.kernels.pages import Pages, PageShape, describe
 from podline.kernels.rows import Rows
@@ -57,4 +58,4 @@ def attend_latent(
 
 def _stored_width(width: int, backend: Backend) -> int:
     """On a TPU each part fills whole vector registers, so that the kernel can take the latent alone."""
-    return width + -width % attention_pallas.LANES if backend == Backend.PALLAS else width
+    return width + -width % LANES if backend == Backend.PALLAS else width

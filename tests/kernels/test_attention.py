@@ -1,111 +1,44 @@
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.pallas import tpu as pltpu
 from jax.sharding import NamedSharding, PartitionSpec
 
 from podline.kernels import attention_pallas, attention_plain
-from podline.kernels.rows import Rows
+from podline.kernels.attention import describe_page
+from podline.kernels.attention_pallas_blocks import Blocks, Step
+from podline.kernels.backend import Backend
+from podline.kernels.pages import SCALED_DTYPES, encode
 from support import tpu
+from support.attention import (
+    MIXED,
+    SCALE,
+    STRICT,
+    abstract_pool,
+    abstract_rows,
+    assert_matches,
+    byte_count,
+    make_case,
+)
 
-SCALE = 0.11
-MAX_ROWS = 8
+SLOW = pytest.mark.slow
 
-# Each row is (tokens already cached, new tokens).
-MIXED = [(40, 1), (0, 1), (150, 1), (0, 0), (13, 70), (31, 3), (16, 1)]
-
-
-class Case(NamedTuple):
-    arguments: tuple  # queries, keys, values, pages, rows
-    result: np.ndarray
-    pages: np.ndarray
-
-
-def make_case(
-    spans,
-    tokens,
-    *,
-    heads=4,
-    kv_heads=2,
-    head_dim=64,
-    page_size=16,
-    dtype=jnp.float32,
-    page_dtype=None,
-    shared_pages=0,
-):
-    """Inputs on shuffled pages with NaN wherever nothing is stored, and the dense answer in float64.
-
-    All rows have the same first `shared_pages` pages.
-    """
-    rng = np.random.default_rng(0)
-    page_dtype = page_dtype or dtype
-    # The floor gives small cases the same shapes, so that they share a compiled program.
-    pages_per_slot = max([160, *map(sum, spans)]) // page_size + 1
-    pool_size = MAX_ROWS * pages_per_slot
-    page_tables = rng.permutation(pool_size).reshape(MAX_ROWS, pages_per_slot)
-    page_tables[:, :shared_pages] = page_tables[0, :shared_pages]
-    slots = rng.permutation(MAX_ROWS)
-    bounds = np.cumsum([0] + [new for _, new in spans])
-    lengths = [cached + new for cached, new in spans]
-
-    queries = rng.normal(size=(tokens, heads, head_dim)).astype(dtype)
-    entries = rng.normal(size=(tokens, kv_heads, 2 * head_dim)).astype(dtype)
-    queries[bounds[-1] :] = entries[bounds[-1] :] = np.nan
-
-    def places(row, start, stop):
-        positions = np.arange(start, stop)
-        return page_tables[slots[row], positions // page_size], slice(None), positions % page_size
-
-    before = np.full((pool_size, kv_heads, page_size, 2 * head_dim), np.nan, page_dtype)
-    for row, (cached, _) in enumerate(spans):
-        before[places(row, 0, cached)] = rng.normal(size=(cached, kv_heads, 2 * head_dim))
-    for row, (cached, _) in enumerate(spans):
-        before[places(row, cached, lengths[row])] = np.nan
-    after = before.copy()
-    for row, (cached, _) in enumerate(spans):
-        after[places(row, cached, lengths[row])] = entries[bounds[row] : bounds[row + 1]]
-
-    result = np.zeros(queries.shape)
-    for row, (cached, new) in enumerate(spans):
-        context = after[places(row, 0, lengths[row])].astype(np.float64).repeat(heads // kv_heads, axis=1)
-        for index in range(new):
-            keys, values = np.split(context[: cached + index + 1], 2, axis=-1)
-            query = queries[bounds[row] + index].astype(np.float64)
-            weights = np.exp(SCALE * np.einsum("hd,shd->hs", query, keys))
-            result[bounds[row] + index] = np.einsum("hs,shd->hd", weights, values) / weights.sum(1)[:, None]
-
-    empty_rows = MAX_ROWS - len(spans)
-    fields = [len(spans)], np.pad(bounds, (0, empty_rows), "edge"), lengths + [0] * empty_rows, slots
-    rows = Rows(*(jnp.asarray(field, jnp.int32) for field in (*fields, page_tables)))
-    return Case((queries, *np.split(entries, 2, axis=-1), before, rows), result, after)
-
-
-def assert_matches(outputs, result, pages, tolerance):
-    actual_result, actual_pages = (np.asarray(output, np.float32) for output in outputs)
-    np.testing.assert_allclose(actual_result, np.asarray(result, np.float32), atol=tolerance, equal_nan=False)
-    np.testing.assert_array_equal(actual_pages, np.asarray(pages, np.float32))
+# Rows that start before, at and far beyond the end of a window of 100.
+SLIDING = [(520, 1), (99, 1), (100, 1), (227, 3), (5, 2), (200, 280)]
 
 
 def abstract_arguments(
-    tokens, *, heads, kv_heads, head_dim, dtype, pool_bytes, page_size=16, table=(256, 512)
+    tokens, *, heads, kv_heads, head_dim, dtype, pool_bytes, page_dtype=None, table=(256, 512)
 ):
-    array, integers = (
-        partial(jax.ShapeDtypeStruct, dtype=dtype),
-        partial(jax.ShapeDtypeStruct, dtype=jnp.int32),
-    )
-    pool_size = pool_bytes // (kv_heads * page_size * 2 * head_dim * jnp.dtype(dtype).itemsize)
-    slots = table[0]
-    return (
-        array((tokens, heads, head_dim)),
-        array((tokens, kv_heads, head_dim)),
-        array((tokens, kv_heads, head_dim)),
-        array((pool_size, kv_heads, page_size, 2 * head_dim)),
-        Rows(integers((1,)), integers((slots + 1,)), integers((slots,)), integers((slots,)), integers(table)),
-    )
+    page_dtype = page_dtype or dtype
+    page_size = attention_pallas.page_size_multiple(page_dtype)
+    page = describe_page(kv_heads, page_size, head_dim, page_dtype, Backend.PALLAS)
+    vectors = [
+        jax.ShapeDtypeStruct((tokens, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)
+    ]
+    return *vectors, abstract_pool(page, pool_bytes), abstract_rows(*table)
 
 
 @pytest.mark.parametrize(
@@ -117,17 +50,45 @@ def abstract_arguments(
         pytest.param([(32, 5), (0, 40), (32, 1)], 64, {"shared_pages": 2}, 1e-5, id="shared pages"),
         pytest.param([(300, 1)], 1, {}, 1e-5, id="one token"),
         pytest.param([], 16, {}, 0, id="empty"),
+        pytest.param(SLIDING, 300, {"window": 100, "page_dtype": jnp.int8}, 1e-5, id="window and int8"),
+        pytest.param(
+            MIXED, 77, {"window": 1, "page_dtype": jnp.float8_e4m3fn}, 1e-5, id="window of 1 and fp8"
+        ),
     ],
 )
 def test_plain_equals_dense_attention(spans, tokens, options, tolerance):
     case = make_case(spans, tokens, **options)
-    assert_matches(attention_plain.attend(*case.arguments, scale=SCALE), case.result, case.pages, tolerance)
+    outputs = attention_plain.attend(*case.arguments, scale=SCALE, window=options.get("window"))
+    assert_matches(outputs, case.result, case.pages, tolerance)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_plain_memory_follows_neither_the_pool_nor_the_longest_context(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("int8", 1 / 254), ("float8_e4m3fn", 1 / 28), ("float8_e5m2", 1 / 14)]
+)
+def test_8_bit_pages_follow_each_parts_size(dtype, error):
+    parts = (
+        np.random.default_rng(0).normal(size=(2, 3, 64)) * np.array([[1e-9, 1, 0], [1e9, 3, 1]])[..., None]
+    )
+    entries, scales = jax.jit(partial(encode, dtype=dtype))(*parts)
+    decoded = (np.asarray(entries, np.float64).reshape(3, 2, 64) * np.asarray(scales)[..., None]).swapaxes(
+        0, 1
+    )
+    assert (np.abs(decoded - parts) <= 1.001 * error * np.abs(parts).max(axis=-1, keepdims=True)).all()
+    page = partial(describe_page, 3, 128, 64, backend=Backend.PALLAS)
+    assert byte_count(page("bfloat16")) >= 1.8 * byte_count(page(dtype))
+
+
+@pytest.mark.parametrize("page_dtype", ["float32", "bfloat16", "int8", "float8_e4m3fn"])
+def test_plain_memory_follows_neither_the_pool_nor_the_longest_context(page_dtype):
     arguments = abstract_arguments(
-        64, heads=9, kv_heads=3, head_dim=64, dtype=dtype, pool_bytes=1 << 30, table=(16, 8192)
+        64,
+        heads=9,
+        kv_heads=3,
+        head_dim=64,
+        dtype=jnp.float32,
+        page_dtype=page_dtype,
+        pool_bytes=1 << 30,
+        table=(16, 8192),
     )
     compiled = (
         jax.jit(partial(attention_plain.attend, scale=SCALE), donate_argnums=3).lower(*arguments).compile()
@@ -135,9 +96,8 @@ def test_plain_memory_follows_neither_the_pool_nor_the_longest_context(dtype):
     assert compiled.memory_analysis().temp_size_in_bytes < 8 << 20
 
 
-def interpreted(*arguments):
-    interpret = pltpu.InterpretParams(detect_races=True, on_race="raise")
-    return attention_pallas.attend(*arguments, scale=SCALE, interpret=interpret)
+def interpreted(*arguments, window=None):
+    return attention_pallas.attend(*arguments, scale=SCALE, window=window, interpret=STRICT)
 
 
 @pytest.mark.parametrize(
@@ -149,19 +109,69 @@ def interpreted(*arguments):
         ),
         pytest.param([], 128, {"heads": 6}, 0, id="empty"),
         pytest.param(MIXED, 77, {"head_dim": 128, "dtype": jnp.bfloat16}, 2e-2, id="bf16 heads of 128"),
-        pytest.param([(1030, 1)], 1, {"page_size": 1024, "page_dtype": jnp.bfloat16}, 1e-5, id="large pages"),
         pytest.param(
-            [(512, 1), (250, 290), (511, 1)],
+            MIXED,
+            77,
+            {"head_dim": 256, "page_size": 128, "page_dtype": jnp.int8, "window": 20},
+            1e-5,
+            id="int8 heads of 256",
+        ),
+        pytest.param(
+            MIXED, 77, {"heads": 20, "kv_heads": 1, "head_dim": 512}, 2e-5, id="heads of 512", marks=SLOW
+        ),
+        *(
+            pytest.param(
+                SLIDING,
+                300,
+                {"page_size": 128, "dtype": jnp.bfloat16, "page_dtype": dtype},
+                2e-2,
+                id=dtype,
+                marks=SLOW,
+            )
+            for dtype in SCALED_DTYPES
+        ),
+        pytest.param(
+            [(4096, 1), (250, 550), (511, 1)],
             1024,
-            {"heads": 7, "kv_heads": 1, "page_size": 64},
+            {"heads": 7, "kv_heads": 1, "page_size": 256},
             1e-5,
             id="several blocks",
         ),
     ],
 )
 def test_pallas_equals_plain(spans, tokens, options, tolerance):
-    arguments = make_case(spans, tokens, **options).arguments
-    assert_matches(interpreted(*arguments), *attention_plain.attend(*arguments, scale=SCALE), tolerance)
+    arguments, window = make_case(spans, tokens, **options).arguments, options.get("window")
+    expected = attention_plain.attend(*arguments, scale=SCALE, window=window)
+    assert_matches(interpreted(*arguments, window=window), *expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "page_dtype", "window"),
+    [
+        (32, "bfloat16", 100),
+        (512, "float8_e4m3fn", 300),
+        pytest.param(128, "int8", 1, marks=SLOW),
+        pytest.param(48, "float32", 257, marks=SLOW),
+        pytest.param(512, "bfloat16", None, marks=SLOW),
+    ],
+)
+def test_pallas_reads_across_the_edges_of_its_blocks(page_size, page_dtype, window):
+    case = make_case(SLIDING, 300, heads=6, page_size=page_size, page_dtype=page_dtype, window=window)
+    queries, *_, rows = case.arguments
+    blocks = Blocks(tokens=256, context=256, prefill=Step(256, 128), decode=Step(16, 256))
+    result = attention_pallas.read(
+        queries, case.pages, rows, scale=SCALE, window=window, blocks=blocks, interpret=STRICT
+    )
+    np.testing.assert_allclose(result, case.result, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "form", [partial(attention_plain.attend, scale=SCALE), interpreted], ids=["plain", "pallas"]
+)
+def test_a_layer_without_keys_reads_what_another_stored(form):
+    case = make_case(MIXED, 128, heads=6)
+    queries, *_, rows = case.arguments
+    assert_matches(form(queries, None, None, case.pages, rows), case.result, case.pages, 1e-5)
 
 
 def test_pallas_keeps_one_rows_overflow_from_the_others():
@@ -177,6 +187,7 @@ def test_pallas_keeps_one_rows_overflow_from_the_others():
     [
         ({"head_dim": 96}, "head sizes"),
         ({"page_size": 8}, "multiple of 16"),
+        ({"page_dtype": jnp.int8}, "int8 pages of a multiple of 128"),
         ({"page_dtype": jnp.float16}, "not float16"),
     ],
 )
@@ -185,19 +196,43 @@ def test_pallas_refuses_what_it_cannot_compile(options, message):
         interpreted(*make_case([], 16, **options).arguments)
 
 
-@pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
+# tokens, heads, KV heads, head size, dtype, page dtype, window, and the chips to try in `make test`
+SHAPES = [
+    (256, 32, 8, 128, "bfloat16", "bfloat16", None, "v5e v6e 7x"),
+    (1, 9, 3, 64, "float32", "float32", None, "v6e"),
+    (256, 9, 3, 64, "bfloat16", "int8", None, "v5e"),
+    (2048, 32, 16, 128, "bfloat16", "float8_e4m3fn", 1024, "v6e"),
+    (2048, 8, 1, 512, "bfloat16", "float8_e5m2", None, "7x"),
+    (2048, 16, 8, 256, "bfloat16", "bfloat16", 1024, ""),
+    (2048, 32, 16, 512, "float32", "float32", None, ""),
+    (16, 7, 1, 128, "float32", "int8", None, ""),
+]
+
+
 @pytest.mark.parametrize(
-    ("tokens", "heads", "kv_heads", "head_dim", "dtype"),
-    [(256, 32, 8, 128, jnp.bfloat16), (1, 9, 3, 64, jnp.float32)],
+    ("generation", "tokens", "heads", "kv_heads", "head_dim", "dtype", "page_dtype", "window"),
+    [
+        pytest.param(generation, *shape, marks=[] if generation in quick else SLOW)
+        for *shape, quick in SHAPES
+        for generation in tpu.TOPOLOGIES
+    ],
 )
-def test_pallas_compiles_without_copying_the_pool(generation, tokens, heads, kv_heads, head_dim, dtype):
+def test_pallas_compiles_without_copying_or_padding_the_pool(
+    generation, tokens, heads, kv_heads, head_dim, dtype, page_dtype, window
+):
     arguments = abstract_arguments(
-        tokens, heads=heads, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype, pool_bytes=3 << 30
+        tokens,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        dtype=dtype,
+        page_dtype=page_dtype,
+        pool_bytes=10 << 30,
     )
-    attend = partial(attention_pallas.attend, scale=SCALE)
+    attend = partial(attention_pallas.attend, scale=SCALE, window=window)
     memory = tpu.compile_for(tpu.mesh(generation), attend, *arguments, donate_argnums=3).memory_analysis()
-    assert memory.alias_size_in_bytes == 3 << 30
-    assert memory.temp_size_in_bytes < 64 << 20
+    assert memory.alias_size_in_bytes == pytest.approx(byte_count(arguments[3]), rel=1e-5)
+    assert memory.temp_size_in_bytes < (16 << 20) + 2 * byte_count(arguments[:3])
 
 
 @pytest.mark.parametrize("form", [attention_plain, attention_pallas], ids=["plain", "pallas"])
@@ -222,6 +257,7 @@ def test_smallest_page_size():
     assert attention_pallas.smallest_page_size(256, 8192) == 16
     assert attention_pallas.smallest_page_size(256, 16384) == 32
     assert attention_pallas.smallest_page_size(256, 131072) == 256
+    assert attention_pallas.smallest_page_size(256, 8192, "int8") == 128
 
 
 @pytest.mark.parametrize("generation", tpu.TOPOLOGIES)

@@ -1,0 +1,76 @@
+"""The block sizes of the Pallas attention kernels, chosen from the chip's vector memory (VMEM)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import pallas as pl
+from jax.pallas import tpu as pltpu
+from jax.typing import DTypeLike
+
+Shaped = jax.Array | jax.ShapeDtypeStruct
+
+LANES = 128
+
+# Sixteen rows of bfloat16 fill a vector register. Copies and matmul operands start at multiples of it.
+TILE = 16
+
+_INTERPRETED_VMEM_BYTES = 64 << 20
+_MOST_BLOCK_TOKENS = 512
+_MOST_CONTEXT_TOKENS = 4096
+
+
+class Step(NamedTuple):
+    """How much the inner loop takes at once: query lines against context positions."""
+
+    lines: int
+    span: int
+
+
+class Blocks(NamedTuple):
+    tokens: int  # of queries, in one step of the grid
+    context: int  # positions that are fetched together
+    prefill: Step  # in one KV head
+    decode: Step  # in all KV heads
+
+
+def vmem_bytes() -> int:
+    """The VMEM of the chip that is being traced for: 128 MiB on v5e and v6e, and 64 MiB on v5p and 7x."""
+    return pltpu.get_tpu_info().vmem_capacity_bytes if pltpu.is_tpu_device() else _INTERPRETED_VMEM_BYTES
+
+
+def operand_widths(key_dim: int, latent_dim: int | None) -> tuple[int, int]:
+    """The lanes of an entry that meet the queries, and those that meet the weights."""
+    return max(key_dim, LANES), latent_dim or max(key_dim, LANES)
+
+
+def choose_blocks(queries: Shaped, entries: Shaped, latent_dim: int | None = None) -> Blocks:
+    """Query blocks get up to a quarter of VMEM, and each of the two context buffers a thirty-second."""
+    tokens, heads, key_dim = queries.shape
+    _, kv_heads, _, width = entries.shape
+    key_width, value_width = operand_widths(key_dim, latent_dim)
+    # Queries and results are double-buffered, and the softmax's state is float32.
+    line_bytes = 2 * (key_width + value_width) * queries.dtype.itemsize + 4 * (2 * LANES + value_width)
+    block_tokens = block_size(tokens, min(_MOST_BLOCK_TOKENS, vmem_bytes() // 4 // (heads * line_bytes)))
+    position_bytes = kv_heads * width * entries.dtype.itemsize
+    context = block_size(_MOST_CONTEXT_TOKENS, vmem_bytes() // 32 // position_bytes, LANES)
+
+    group = heads // kv_heads
+
+    def lines_within(limit: int) -> int:
+        return next(lines for lines in range(limit, 0, -TILE) if block_tokens * group % lines == 0)
+
+    prefill = Step(lines_within(256), min(context, 512))
+    # With few heads, only a long span gives a decode step enough work to hide its latencies.
+    decode_span = block_size(min(context, 2048), (1 << 20) // (kv_heads * width), prefill.span)
+    return Blocks(block_tokens, context, prefill, Step(lines_within(group + -group % TILE), decode_span))
+
+
+def tile_positions(dtype: DTypeLike) -> int:
+    """The fewest positions of a page's entries that a copy can address."""
+    return 2 * TILE if jnp.dtype(dtype).itemsize == 1 else TILE
+
+
+def block_size(tokens: int, limit: int, least: int = TILE) -> int:
+    """The largest power of two within `limit`, but no more than `tokens` needs and no less than `least`."""
+    return max(least, min(pl.next_power_of_2(tokens), pl.next_power_of_2(limit + 1) // 2))

@@ -1,0 +1,98 @@
+"""How the Pallas attention kernel brings each run's context from HBM into VMEM."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax import pallas as pl
+from jax.pallas import tpu as pltpu
+
+from podline.kernels.attention_pallas_runs import Runs, aligned_slice
+
+Index = jax.Array | int
+
+
+@dataclass(frozen=True)
+class ContextStream:
+    """The context of every run in turn, block by block, with the next block always on its way."""
+
+    runs: Runs
+    page_tables: jax.Ref
+    pages_per_slot: int
+    window: int | None
+    pools: list[jax.Ref]  # the entries, and their scales if they have any
+    buffers: list[jax.Ref]  # for each pool, two pages of `block_tokens` positions
+    semaphores: jax.Ref  # [2]
+    next_buffer: jax.Ref  # [1]
+
+    @property
+    def block_tokens(self) -> int:
+        return self.buffers[0].shape[2]
+
+    @property
+    def copy_tokens(self) -> int:
+        """A whole page, unless pages are very large."""
+        return math.gcd(self.pools[0].shape[2], self.block_tokens)
+
+    def first_position(self, run: Index, block: Index) -> Index:
+        """Blocks start with the copy that holds the start of the run's window."""
+        if self.window is None:
+            return block * self.block_tokens
+        earliest = jnp.maximum(self.runs.positions[run] - self.window + 1, 0)
+        return lax.div(earliest, self.copy_tokens) * self.copy_tokens + block * self.block_tokens
+
+    def remaining(self, run: Index, block: Index) -> jax.Array:
+        """How many positions the run's context has from this block on."""
+        length = self.runs.positions[run] + self.runs.bounds[run + 1] - self.runs.bounds[run]
+        return length - self.first_position(run, block)
+
+    def block_count(self, run: jax.Array) -> jax.Array:
+        return pl.cdiv(self.remaining(run, 0), self.block_tokens)
+
+    def open(self) -> None:
+        self.next_buffer[0] = 0
+        self._prefetch(0, 0, 0)
+
+    def take(self, run: jax.Array, block: jax.Array) -> list[jax.Ref]:
+        """Wait for a block of each pool. Past the context's end it holds anything. Take blocks in order."""
+        buffer, remaining = self.next_buffer[0], self.remaining(run, block)
+        self.next_buffer[0] = 1 - buffer
+        is_last = remaining <= self.block_tokens
+        self._prefetch(jnp.where(is_last, run + 1, run), jnp.where(is_last, 0, block + 1), 1 - buffer)
+        context = [buffers.at[buffer] for buffers in self.buffers]
+
+        @pl.when(remaining >= self.block_tokens)
+        def wait_for_all_at_once() -> None:
+            for whole in context:  # A semaphore counts bytes, whichever copies brought them.
+                pltpu.make_async_copy(whole, whole, self.semaphores.at[buffer]).wait()
+
+        @pl.when(remaining < self.block_tokens)
+        def wait_for_each() -> None:
+            self._for_each_copy(run, block, buffer, lambda copy: copy.wait())
+
+        return context
+
+    def _prefetch(self, run: Index, block: Index, buffer: Index) -> None:
+        @pl.when(run < self.runs.block_bounds[pl.num_programs(0)])
+        def start_copies() -> None:
+            self._for_each_copy(run, block, buffer, lambda copy: copy.start())
+
+    def _for_each_copy(self, run: Index, block: Index, buffer: Index, action: Callable[[Any], None]) -> None:
+        size = self.copy_tokens
+        copies_per_page = self.pools[0].shape[2] // size
+        first_copy = lax.div(self.first_position(run, block), size)
+        page_table = self.runs.slots[run] * self.pages_per_slot
+
+        @pl.loop(0, pl.cdiv(jnp.minimum(self.remaining(run, block), self.block_tokens), size))
+        def copy(index: jax.Array) -> None:
+            page = self.page_tables[page_table + lax.div(first_copy + index, copies_per_page)]
+            part = lax.rem(first_copy + index, copies_per_page)
+            # Positions are axis 1 of a page's entries, and axis 2 of its scales.
+            for axis, (pool, buffers) in enumerate(zip(self.pools, self.buffers, strict=True), 1):
+                source = pool.at[page, *[slice(None)] * axis, aligned_slice(part, size)]
+                target = buffers.at[buffer, *[slice(None)] * axis, aligned_slice(index, size)]
+                action(pltpu.make_async_copy(source, target, self.semaphores.at[buffer]))

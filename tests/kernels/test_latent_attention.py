@@ -1,0 +1,87 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.pallas import tpu as pltpu
+
+from podline.kernels.attention_pallas import page_size_multiple
+from podline.kernels.backend import Backend
+from podline.kernels.latent_attention import attend_latent, describe_latent_page
+from support import tpu
+from support.attention import (
+    MIXED,
+    SCALE,
+    STRICT,
+    abstract_pool,
+    abstract_rows,
+    assert_matches,
+    byte_count,
+    make_case,
+)
+
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("backend", "heads", "latent_dim", "rope_dim", "dtype", "page_dtype"),
+    [
+        (Backend.PLAIN, 3, 24, 8, "float32", "float32"),
+        (Backend.NATIVE, 3, 24, 8, "float32", "int8"),
+        (Backend.PALLAS, 8, 448, 64, "float32", "float8_e4m3fn"),
+        (Backend.PALLAS, 32, 512, 64, "bfloat16", "bfloat16"),
+        pytest.param(Backend.PALLAS, 128, 512, 64, "bfloat16", "int8", marks=SLOW),
+        pytest.param(Backend.PALLAS, 3, 24, 8, "float32", "float32", marks=SLOW),
+    ],
+)
+def test_latent_attention_equals_dense_attention(backend, heads, latent_dim, rope_dim, dtype, page_dtype):
+    case = make_case(
+        MIXED,
+        80,
+        heads=heads,
+        head_dim=latent_dim,
+        rope_dim=rope_dim,
+        pad_to=128 if backend == Backend.PALLAS else 1,
+        page_size=128,
+        dtype=jnp.dtype(dtype),
+        page_dtype=page_dtype,
+    )
+    page = describe_latent_page(128, latent_dim, rope_dim, page_dtype, backend)
+    assert page == jax.tree.map(lambda pool: jax.ShapeDtypeStruct(pool.shape[1:], pool.dtype), case.pages)
+    with pltpu.force_tpu_interpret_mode(STRICT):
+        outputs = jax.jit(partial(attend_latent, scale=SCALE, backend=backend))(*case.arguments)
+    assert_matches(outputs, case.result, case.pages, 3e-2 if dtype == "bfloat16" else 2e-5)
+
+
+# tokens, heads, latent width, dtype, page dtype, and the chips that `make test` compiles it for
+SHAPES = [
+    (256, 128, 512, "bfloat16", "bfloat16", "v6e"),
+    (2048, 32, 512, "bfloat16", "float8_e4m3fn", "7x"),
+    (256, 8, 448, "bfloat16", "bfloat16", "v5e"),
+    (2048, 8, 512, "bfloat16", "int8", ""),
+    (64, 128, 512, "float32", "float32", ""),
+]
+
+
+@pytest.mark.parametrize(
+    ("generation", "tokens", "heads", "latent_dim", "dtype", "page_dtype"),
+    [
+        pytest.param(generation, *shape, marks=[] if generation in quick else SLOW)
+        for *shape, quick in SHAPES
+        for generation in tpu.TOPOLOGIES
+    ],
+)
+def test_latent_attention_compiles_without_copying_or_padding_the_pool(
+    generation, tokens, heads, latent_dim, dtype, page_dtype
+):
+    shapes = (heads, latent_dim), (heads, 64), (latent_dim,), (64,)
+    vectors = [jax.ShapeDtypeStruct((tokens, *shape), dtype) for shape in shapes]
+    page = describe_latent_page(page_size_multiple(page_dtype), latent_dim, 64, page_dtype, Backend.PALLAS)
+    pool = abstract_pool(page, 10 << 30)
+    attend = partial(attend_latent, scale=SCALE, backend=Backend.PALLAS)
+    compiled = tpu.compile_for(
+        tpu.mesh(generation), attend, *vectors, pool, abstract_rows(), donate_argnums=4
+    )
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == pytest.approx(byte_count(pool), rel=1e-5)
+    assert memory.temp_size_in_bytes < (16 << 20) + 3 * byte_count(vectors)
