@@ -7,21 +7,21 @@ from jax.typing import DTypeLike
 
 from podline.kernels import attention_native, attention_pallas, attention_plain
 from podline.kernels.backend import Backend
-from podline.kernels.pages import Pages, PageShape, describe
+from podline.kernels.pages import Pages, PageShape, page_shape
 from podline.kernels.rows import Rows
 
 
 def describe_page(
     kv_heads: int, page_size: int, head_dim: int, dtype: DTypeLike, backend: Backend
 ) -> PageShape:
-    """One page of one layer: an array, or with 8-bit numbers a tuple of arrays, each [kv_heads, ...].
+    """One page of one layer: an array, or with 8-bit numbers a pytree of arrays, each [kv_heads, ...].
 
     A pool is the same with a leading axis of pages, and starts as zeros. What lies within one head's page
     is the backend's own affair.
     """
     if backend == Backend.NATIVE:
         return attention_native.describe_page(kv_heads, page_size, head_dim, dtype)
-    return describe(kv_heads, page_size, 2 * head_dim, dtype)
+    return page_shape(kv_heads, page_size, 2 * head_dim, dtype)
 
 
 def attend(

@@ -88,7 +88,7 @@ def read(
 ) -> jax.Array:
     """See `podline.kernels.attention_plain.read`. By default `blocks` are chosen for the chip."""
     entries, scales = unpack(pages)
-    _check_supported(queries, entries)
+    _check_supported(queries, pages)
     tokens, heads, key_dim = queries.shape
     pool_size, kv_heads, _, width = entries.shape
     group = heads // kv_heads
@@ -110,7 +110,7 @@ def read(
     def block_of(lanes: int) -> pl.BlockSpec:
         return pl.BlockSpec((*block_shape, lanes), lambda block, *_: (0, block, 0))
 
-    layout = _Layout(blocks, rows.page_tables.shape[1], scale, window, latent_dim)
+    layout = _Layout(blocks, pages.dtype, rows.page_tables.shape[1], scale, window, latent_dim)
     result = pl.pallas_call(
         partial(_attend_block, layout=layout),
         out_shape=jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], value_width)),
@@ -138,21 +138,22 @@ def read(
     return result[:tokens, :, -(latent_dim or key_dim) :]
 
 
-def _check_supported(queries: jax.Array, entries: jax.Array) -> None:
+def _check_supported(queries: jax.Array, pages: Pages) -> None:
     if queries.dtype not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"TPU attention takes bfloat16 or float32 queries, not {queries.dtype}")
-    if entries.dtype.name not in DTYPES:
-        raise ValueError(f"TPU attention takes pages of {', '.join(DTYPES)}, not {entries.dtype}")
-    page_size, multiple = entries.shape[2], page_size_multiple(entries.dtype)
+    if pages.dtype.name not in DTYPES:
+        raise ValueError(f"TPU attention takes pages of {', '.join(DTYPES)}, not {pages.dtype}")
+    page_size, multiple = unpack(pages)[0].shape[2], page_size_multiple(pages.dtype)
     if page_size % multiple:
         raise ValueError(
-            f"TPU attention needs {entries.dtype} pages of a multiple of {multiple} tokens, not {page_size}"
+            f"TPU attention needs {pages.dtype} pages of a multiple of {multiple} tokens, not {page_size}"
         )
 
 
 @dataclass(frozen=True)
 class _Layout:
     blocks: Blocks
+    page_dtype: DTypeLike
     pages_per_slot: int
     scale: float
     window: int | None
@@ -251,6 +252,9 @@ class _Context:
     def _value_lanes(self) -> pl.Slice:
         return pl.ds(self._value_part * (self.entries.shape[2] - self.value_width), self.value_width)
 
+    def _load(self, *index: slice | pl.Slice) -> jax.Array:
+        return lax.bitcast_convert_type(self.entries[index], self.layout.page_dtype)
+
     def clear_values_from(self, used: jax.Array) -> None:
         """To the end of a span. An unused position may hold NaN, which even a weight of zero would spread."""
         span = self.layout.blocks.decode.span
@@ -261,7 +265,7 @@ class _Context:
                 is_used = lax.broadcasted_iota(jnp.int32, ref.shape, axis) < used - index * LANES
                 ref[...] = jnp.where(is_used, ref[...], jnp.zeros(ref.shape, ref.dtype))
 
-            if jnp.issubdtype(self.entries.dtype, jnp.floating):
+            if jnp.issubdtype(self.layout.page_dtype, jnp.floating):
                 clear_along(1, self.entries.at[:, aligned_slice(index, LANES), self._value_lanes])
             if self.scales is not None:
                 clear_along(2, self.scales.at[:, :, aligned_slice(index, LANES)])
@@ -271,7 +275,7 @@ class _Context:
         factor, latent_dim = self.layout.scale * math.log2(math.e), self.layout.latent_dim
 
         def part_scores(part: int, lanes: slice) -> jax.Array:
-            scores = _matmul("hld,hsd->hls", queries[..., lanes], self.entries[heads, positions, lanes])
+            scores = _matmul("hld,hsd->hls", queries[..., lanes], self._load(heads, positions, lanes))
             if self.scales is None:
                 return scores * factor
             return scores * (factor * self.scales[heads, pl.ds(part, 1), positions])
@@ -286,9 +290,7 @@ class _Context:
         """The sum of the values under each line of weights."""
         if self.scales is not None:
             weights *= self.scales[heads, pl.ds(self._value_part, 1), positions]
-        return _matmul(
-            "hls,hsd->hld", weights.astype(dtype), self.entries[heads, positions, self._value_lanes]
-        )
+        return _matmul("hls,hsd->hld", weights.astype(dtype), self._load(heads, positions, self._value_lanes))
 
 
 @dataclass(frozen=True)

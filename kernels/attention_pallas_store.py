@@ -16,7 +16,7 @@ from jax.pallas import tpu as pltpu
 
 from podline.kernels.attention_pallas_blocks import LANES, Shaped, block_size, tile_positions
 from podline.kernels.attention_pallas_runs import Runs, aligned_slice, cut_rows
-from podline.kernels.pages import Pages, encode, unpack
+from podline.kernels.pages import Pages, ScaledPages, encode, unpack
 from podline.kernels.rows import Rows
 
 _VMEM_BYTES = 40 << 20
@@ -60,12 +60,12 @@ def store(
 ) -> Pages:
     """See `podline.kernels.attention_plain.store`."""
     entries, scales = unpack(pages)
-    new_entries, new_scales = encode(first, second, entries.dtype)
+    new_entries, new_scales = encode(first, second, pages.dtype)
     of_entries, of_scales = tilings(entries)
     entries = _store(new_entries, entries, rows, of_entries, interpret)
     if scales is None or new_scales is None:
         return entries
-    return entries, _store(new_scales, scales, rows, of_scales, interpret)
+    return ScaledPages(entries, _store(new_scales, scales, rows, of_scales, interpret), pages.dtype)
 
 
 def _store(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.kernels.pages import Pages, encode, unpack
+from podline.kernels.pages import Pages, ScaledPages, encode, unpack
 from podline.kernels.rows import Rows
 
 _PREFILL_BLOCK_TOKENS = 64
@@ -40,14 +40,14 @@ def store(first: jax.Array, second: jax.Array, pages: Pages, rows: Rows) -> Page
     row, position = locate_tokens(rows, len(first))
     page = rows.page_tables[rows.slots[row], position // page_size]
     page = jnp.where(row < rows.count, page, pool_size)
-    new_entries, new_scales = encode(first, second, entries.dtype)
+    new_entries, new_scales = encode(first, second, pages.dtype)
     # Indexing the heads too keeps the indexed axes in front, where XLA needs no transposed copy of the pool.
     page, head, offset = page[:, None], jnp.arange(kv_heads), position[:, None] % page_size
     entries = entries.at[page, head, offset].set(new_entries, mode="drop")
     if scales is None:
         return entries
     places = page[..., None], head[:, None], jnp.arange(2), offset[..., None]
-    return entries, scales.at[places].set(new_scales, mode="drop")
+    return ScaledPages(entries, scales.at[places].set(new_scales, mode="drop"), pages.dtype)
 
 
 @partial(jax.jit, static_argnames=("scale", "window", "latent_dim"))
@@ -150,7 +150,7 @@ def _load(pages: Pages, page_ids: jax.Array, first_width: int) -> jax.Array:
     """The entries of some pages in float32, as [kv_heads, positions, width]."""
     entries, scales = unpack(pages)
     _, kv_heads, _, width = entries.shape
-    loaded = entries[page_ids].astype(jnp.float32)
+    loaded = entries[page_ids].view(pages.dtype).astype(jnp.float32)
     if scales is not None:
         first, second = jnp.unstack(scales[page_ids][..., None], axis=2)
         loaded *= jnp.where(jnp.arange(width) < first_width, first, second)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from podline.kernels import attention_pallas, attention_plain
 from podline.kernels.attention_pallas_blocks import LANES
 from podline.kernels.backend import Backend
-from podline.kernels.pages import Pages, PageShape, describe
+from podline.kernels.pages import Pages, PageShape, page_shape
 from podline.kernels.rows import Rows
 
 
@@ -18,7 +18,7 @@ def describe_latent_page(
     page_size: int, latent_dim: int, rope_dim: int, dtype: DTypeLike, backend: Backend
 ) -> PageShape:
     """One page of one layer, like `podline.kernels.attention.describe_page` with one head."""
-    return describe(
+    return page_shape(
         1, page_size, _stored_width(latent_dim, backend) + _stored_width(rope_dim, backend), dtype
     )
 

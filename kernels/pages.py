@@ -7,35 +7,56 @@ An 8-bit page also holds a scale for each part, which maps its largest number to
 Positions are the last axis of the scales, as they are of the scores that the scales multiply.
 """
 
+from dataclasses import dataclass, field
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
-
-# One layer's pool: entries [pages, kv_heads, page_size, width],
-# and with 8 bits also scales [pages, kv_heads, 2, page_size].
-Pages = jax.Array | tuple[jax.Array, ...]
-PageShape = jax.ShapeDtypeStruct | tuple[jax.ShapeDtypeStruct, ...]
 
 SCALED_DTYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
 DTYPES = ("float32", "bfloat16", *SCALED_DTYPES)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ScaledPages[Leaf]:
+    """8-bit pages. Their bits are held as int8: to index a float8 array, XLA on a CPU widens all of it."""
+
+    entries: Leaf  # [..., kv_heads, page_size, width]
+    scales: Leaf  # [..., kv_heads, 2, page_size]
+    dtype: np.dtype = field(metadata={"static": True})  # of the numbers that `entries` stand for
+
+
+# One page is described without the leading axis of pages that a layer's pool has.
+PageShape = jax.ShapeDtypeStruct | ScaledPages[jax.ShapeDtypeStruct]
+Pages = jax.Array | ScaledPages[jax.Array]
 
 
 def is_scaled(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype).name in SCALED_DTYPES
 
 
-def describe(kv_heads: int, page_size: int, width: int, dtype: DTypeLike) -> PageShape:
+def page_shape(kv_heads: int, page_size: int, width: int, dtype: DTypeLike) -> PageShape:
     if jnp.dtype(dtype).name not in DTYPES:
         raise ValueError(f"Pages must be one of {', '.join(DTYPES)}, not {jnp.dtype(dtype).name}")
     entries = jax.ShapeDtypeStruct((kv_heads, page_size, width), dtype)
     if not is_scaled(dtype):
         return entries
-    return entries, jax.ShapeDtypeStruct((kv_heads, 2, page_size), jnp.float32)
+    scales = jax.ShapeDtypeStruct((kv_heads, 2, page_size), jnp.float32)
+    return ScaledPages(entries.update(dtype=jnp.int8), scales, entries.dtype)
 
 
-def unpack(pages: Pages) -> tuple[jax.Array, jax.Array | None]:
+def describe(kv_heads: int, page_size: int, width: int, dtype: DTypeLike) -> Any:
+    """`page_shape`, with 8-bit pages as a pair whose entries have their own dtype."""
+    page = page_shape(kv_heads, page_size, width, dtype)
+    return (page.entries.update(dtype=dtype), page.scales) if isinstance(page, ScaledPages) else page
+
+
+def unpack[Leaf](pages: Leaf | ScaledPages[Leaf]) -> tuple[Leaf, Leaf | None]:
     """The entries, and the scales if there are any."""
-    return (pages[0], pages[1]) if isinstance(pages, tuple) else (pages, None)
+    return (pages.entries, pages.scales) if isinstance(pages, ScaledPages) else (pages, None)
 
 
 def encode(first: jax.Array, second: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
@@ -52,4 +73,4 @@ def _quantize(part: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     part = part.astype(jnp.float32)
     scale = jnp.maximum(jnp.abs(part).max(axis=-1, keepdims=True) / largest, jnp.finfo(jnp.float32).tiny)
     scaled = (part / scale).clip(-largest, largest)
-    return (scaled.round() if is_integer else scaled).astype(dtype), scale
+    return (scaled.round() if is_integer else scaled).astype(dtype).view(jnp.int8), scale

@@ -70,9 +70,9 @@ def test_8_bit_pages_follow_each_parts_size(dtype, error):
         np.random.default_rng(0).normal(size=(2, 3, 64)) * np.array([[1e-9, 1, 0], [1e9, 3, 1]])[..., None]
     )
     entries, scales = jax.jit(partial(encode, dtype=dtype))(*parts)
-    decoded = (np.asarray(entries, np.float64).reshape(3, 2, 64) * np.asarray(scales)[..., None]).swapaxes(
-        0, 1
-    )
+    decoded = (
+        np.asarray(entries.view(dtype), np.float64).reshape(3, 2, 64) * np.asarray(scales)[..., None]
+    ).swapaxes(0, 1)
     assert (np.abs(decoded - parts) <= 1.001 * error * np.abs(parts).max(axis=-1, keepdims=True)).all()
     page = partial(describe_page, 3, 128, 64, backend=Backend.PALLAS)
     assert byte_count(page("bfloat16")) >= 1.8 * byte_count(page(dtype))

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.pages import encode
+from podline.kernels.pages import ScaledPages, encode
 from podline.kernels.rows import Rows
 
 SCALE = 0.11
 MAX_ROWS = 8
+_FLOAT8_NAN = 0x7F
 
 # Each row is (tokens already cached, new tokens).
 MIXED = [(40, 1), (0, 1), (150, 1), (0, 0), (13, 70), (31, 3), (16, 1)]
@@ -89,7 +90,7 @@ def make_case(
     for row, (cached, _) in enumerate(spans):
         is_cached[places(row, cached, lengths[row])] = False
     before = [
-        np.where(is_cached, leaf, leaf.dtype.type(99 if leaf.dtype == np.int8 else np.nan))
+        np.where(is_cached, leaf, leaf.dtype.type(_FLOAT8_NAN if leaf.dtype == np.int8 else np.nan))
         for leaf in history
     ]
     after = [leaf.copy() for leaf in before]
@@ -99,7 +100,8 @@ def make_case(
 
     result = np.zeros(queries[0].shape)
     for row, (cached, new) in enumerate(spans):
-        entries, *scales = (leaf[places(row, 0, lengths[row])].astype(np.float64) for leaf in after)
+        entries, *scales = (leaf[places(row, 0, lengths[row])] for leaf in after)
+        entries = entries.view(jnp.dtype(page_dtype)).astype(np.float64)
         if scales:
             entries *= scales[0].repeat(stored_widths, axis=-1)
         entries = entries.repeat(heads // kv_heads, axis=1)
@@ -116,11 +118,11 @@ def make_case(
     fields = [len(spans)], np.pad(bounds, (0, empty_rows), "edge"), lengths + [0] * empty_rows, slots
     rows = Rows(*(jnp.asarray(field, jnp.int32) for field in (*fields, page_tables)))
     inputs = (*queries, *(part[:, 0] for part in new_parts)) if rope_dim else (queries[0], *new_parts)
-    return Case((*inputs, _as_pages(*before), rows), result, _as_pages(*after))
+    return Case((*inputs, _as_pages(page_dtype, *before), rows), result, _as_pages(page_dtype, *after))
 
 
-def _as_pages(entries, scales=None):
-    return entries if scales is None else (entries, scales.swapaxes(2, 3))
+def _as_pages(dtype, entries, scales=None):
+    return entries if scales is None else ScaledPages(entries, scales.swapaxes(2, 3), jnp.dtype(dtype))
 
 
 def assert_matches(outputs, result, pages, tolerance):
