@@ -60,7 +60,8 @@ def _shallow(config: StageConfig) -> StageConfig:
     before, after = kinds[: not config.is_first], kinds[: not config.is_last]
     if eagle := config.eagle:
         config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
-    model = replace(config.model, blocks=before + kinds + after)
+    vision = config.vision and replace(config.vision, layers=min(config.vision.layers, 2))
+    model = replace(config.model, blocks=before + kinds + after, vision=vision)
     return replace(config, model=model, layers=range(len(before), len(before) + len(kinds)), strands=())
 
 

@@ -11,6 +11,7 @@ from podline.runner.cache_groups import CacheGroups
 from podline.runner.errors import SetupError
 from podline.runner.models.config import KVShape, ModelConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig
+from podline.runner.vision.config import VisionConfig
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
@@ -25,6 +26,11 @@ class Limits:
     page_size: int = 16
     bucket_gap: int = 256
     max_logprobs: int = 20
+    image_tokens: int = 0  # whose embeddings the first stage keeps; with 0 it takes no images
+
+    @property
+    def largest_image(self) -> int:
+        return min(self.image_tokens, self.max_model_len)
 
     @property
     def pages_per_slot(self) -> int:
@@ -73,6 +79,11 @@ class StageConfig:
     @property
     def is_last(self) -> bool:
         return self.layers.stop == self.model.layers
+
+    @property
+    def vision(self) -> VisionConfig | None:
+        """The image encoder that this stage runs."""
+        return self.model.vision if self.is_first and self.limits.image_tokens else None
 
     @property
     def window(self) -> int:

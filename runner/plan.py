@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from podline.runner.vision.plan import EncoderWork, PlacedImage
+
 # vLLM's own limit on the tokens in all of a request's bad words.
 MAX_BAD_WORD_TOKENS = 1024
 
@@ -44,6 +46,7 @@ class Admission:
     prompt_length: int
     sampling: Sampling
     adapter: int = 0  # its id; 0 for the base model
+    images: tuple[PlacedImage, ...] = ()
 
 
 class NewPages(NamedTuple):
@@ -77,6 +80,7 @@ class StepPlan:
     new_pages: tuple[NewPages, ...] = ()
     frontier_step: int = -1  # the first stage starts from the Frontier of this step
     masked: bool = False  # grammar masks follow, and the last stage waits for them
+    encoder_work: EncoderWork | None = None  # only the first stage is sent it
 
     @property
     def samples(self) -> bool:

@@ -37,6 +37,8 @@ from podline.runner.tensors import (
     describe_frontier,
     describe_tensors,
 )
+from podline.runner.vision.inputs import ImageInputs
+from podline.runner.vision.store import ImageStore, load_encoder
 from podline.runner.weights import Update, Weights
 
 Inflow = Frontier | JaxIntermediateTensors
@@ -66,6 +68,10 @@ class Stage:
         self._modules: list[Flat[Any]] = []
         trunk, head = load_model(self._weights, config.model, config.layers)
         self._trunk = self._hold(trunk)
+        self.images: ImageStore | None = None
+        if config.vision:
+            encoder = self._hold(load_encoder(self._weights, config.vision, config.model.hidden_size))
+            self.images = ImageStore(config, encoder, self.programs, self._zeros)
         self._slots = Slots(config)
         self._page_tables: Any = None
         self._run_layers = self.programs.define(self._layers, (TENSORS_SHARDING, BY_RANK_AND_SHARD), (1,))
@@ -109,6 +115,7 @@ class Stage:
         """What each device holds for good, pages aside."""
         held = [array for module in self._modules for array in module.arrays]
         held += self._outlet.state if self._outlet else []
+        held += [self.images.cache] if self.images else []
         distinct = {id(array): array for array in held}.values()
         sizes = (jax.ShapeDtypeStruct(a.sharding.shard_shape(a.shape), a.dtype) for a in distinct)
         return sum(size.size * size.dtype.itemsize for size in sizes)
@@ -124,8 +131,9 @@ class Stage:
     def rehearse(self, bucket: Bucket) -> None:
         """Send the empty plan down the path that every step takes."""
         plan = StepPlan()
-        if self.adapters and bucket == self.buckets.all()[0]:
-            self.adapters.rehearse()
+        if bucket == self.buckets.all()[0]:
+            for part in filter(None, (self.adapters, self.images)):
+                part.rehearse()
         tensors = self.forward(plan, bucket, self._zeros(self.describe_inflow(bucket)))
         if self.config.is_last:
             self.sample(plan, bucket, tensors, None)
@@ -140,9 +148,11 @@ class Stage:
         self._padding = Padding(plan, self._slots, self.config)
         self._batch = self._padding.batch(bucket.tokens)
         self._seats = self.adapters.seat(plan, self._slots) if self.adapters else None
-        tensors, self.pages = self._run_layers(
-            bucket.tokens, self._trunk.arrays, self.pages, self._batch, self._page_tables, self._seats, inflow
-        )
+        if self.images and plan.encoder_work:
+            self.images.run(plan.encoder_work)
+        images = ImageInputs.of(self._batch, self._slots, self.config, self.images)
+        step = self._batch, self._page_tables, self._seats, images, inflow
+        tensors, self.pages = self._run_layers(bucket.tokens, self._trunk.arrays, self.pages, *step)
         return tensors
 
     def sample(
@@ -168,6 +178,7 @@ class Stage:
         batch: Batch,
         page_tables: jax.Array,
         seats: jax.Array | None,
+        images: ImageInputs,
         inflow: Any,
     ) -> tuple[JaxIntermediateTensors, KVCache]:
         trunk, config, size = self._trunk.rebuild(arrays), self.config, len(batch.tokens)
@@ -176,9 +187,10 @@ class Stage:
             extents.bounds[-1:], None if seats is None else seats[batch.slots][extents.locate(size)[0]]
         )
         hidden, block_inputs = self._receive(trunk, ids, tokens, inflow)
+        hidden, positions = images.merge(hidden, batch, extents), images.positions(batch, extents)
 
         attentions = [config.model.blocks[layer].attention for layer in config.layers]
-        rotations = {each: Rotation.at(extents.positions(size), each) for each in dict.fromkeys(attentions)}
+        rotations = {each: Rotation.at(positions, each) for each in dict.fromkeys(attentions)}
         rows = [
             Rows(batch.count, extents.bounds, extents.lengths, batch.slots, tables)
             for tables in jnp.unstack(page_tables, axis=1)

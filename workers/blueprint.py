@@ -17,6 +17,7 @@ from podline.runner.models.config import ModelConfig
 from podline.runner.models.families import parse_model_config
 from podline.runner.quantization import FP8, Quantization
 from podline.workers.hub import ModelSource
+from podline.workers.image_options import image_cache_tokens
 from podline.workers.messages import HostId
 from podline.workers.options import LORA_RANKS, EngineOptions
 from podline.workers.speculation import Speculation
@@ -62,8 +63,8 @@ class Blueprint:
 
     @property
     def model_id(self) -> str:
-        """The same for two replicas only if they run the same model."""
-        digest = hashlib.sha256(repr(self.last.model).encode()).hexdigest()[:16]
+        """The same for two replicas only if they run the same model, and take the same images."""
+        digest = hashlib.sha256(repr((self.last.model, self.limits.largest_image)).encode()).hexdigest()[:16]
         return f"{self.source.commit or self.source.known_folder} {digest}"
 
     @property
@@ -194,7 +195,8 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
         )
     kv_dtype = _KV_DTYPES[options.kv_cache_dtype]
     page_size = options.block_size or (tpu_page_size(slots, length, kv_dtype) if options.tpu else 16)
-    return Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs)
+    images = image_cache_tokens(options, model.vision, length)
+    return Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:

@@ -97,6 +97,15 @@ class EngineOptions(VllmOptions):
     speculative_config: dict[str, Any] | None = option(
         None, 'A drafter, such as {"method": "ngram", "num_speculative_tokens": 3}.'
     )
+    allowed_media_domains: list[str] = option([], "Hosts that images may be fetched from. Default: none.")
+    allowed_local_media_path: str | None = option(
+        None, "A folder that file:// URLs of images may point into."
+    )
+    limit_mm_per_prompt: dict[str, Any] | None = option(None, 'The most images in a request: {"image": N}.')
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image processor.")
+    encoder_cache_size: PositiveInt | None = option(
+        None, "Image tokens kept for each data-parallel rank. Default: 16384, or --max-model-len if less."
+    )
     enforce_eager: bool = option(False, "Compile each program on first use, and not at start-up.")
     bucket_gap: PositiveInt = option(
         256, "Compiled step sizes double until they are this many tokens apart.", multiple_of=16

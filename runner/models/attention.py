@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
@@ -25,7 +26,10 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, positions: jax.Array, config: AttentionConfig) -> "Rotation":
-        angles = positions.astype(jnp.float32)[:, None, None] * config.rope.frequencies(config.rotary_dim)
+        """`positions` is [tokens], or has a column for each of the rope's sections."""
+        sections = config.rope.sections
+        by_wave = positions[:, None] if positions.ndim == 1 else positions[:, np.repeat(range(3), sections)]
+        angles = by_wave.astype(jnp.float32)[:, None] * config.rope.frequencies(config.rotary_dim)
         return cls(jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude)
 
     def apply(self, heads: jax.Array, interleaved: bool = False) -> jax.Array:

@@ -14,6 +14,7 @@ from podline.runner.models.decoder import load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.sharding import DATA, MODEL
 from podline.runner.spec.config import EagleConfig
+from podline.runner.vision.store import load_encoder
 from podline.runner.weights import Weights
 
 
@@ -29,6 +30,8 @@ def tensors_of(config: StageConfig) -> dict[str, tuple[int, ...]]:
     """The names and shapes of the target's tensors that a stage may load."""
     weights = _recorder(model=config.model)
     load_model(weights, config.model, config.layers)
+    if config.vision:
+        load_encoder(weights, config.vision, config.model.hidden_size)
     if config.eagle and config.is_last:
         load_embedding(weights, config.model)
     return weights.requested
@@ -47,6 +50,8 @@ def adaptable_modules(model: ModelConfig) -> dict[str, tuple[int, int]]:
 def audit(checkpoint: Checkpoint, model: ModelConfig) -> None:
     weights = _recorder(checkpoint, model)
     load_model(weights, model, range(model.layers))
+    if model.vision:
+        load_encoder(weights, model.vision, model.hidden_size)
     tied_head = re.escape(f"{model.head}.weight")  # It is often stored as well.
     _refuse_unused(checkpoint, weights, tied_head, *model.spare_tensors)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from podline.runner.models.rope import Rope
 from podline.runner.quantization import Quantization
+from podline.runner.vision.config import VisionConfig
 
 Json = Mapping[str, Any]
 Activation = Literal["silu", "gelu_pytorch_tanh"]
@@ -132,6 +133,7 @@ class ModelConfig:
     block_gains: bool = False  # each block multiplies its output by a stored number
     block_input_size: int = 0  # of an embedding of the token that each block gets for itself
     logit_cap: float | None = None
+    vision: VisionConfig | None = None
 
     @property
     def layers(self) -> int:

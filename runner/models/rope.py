@@ -24,6 +24,7 @@ class Rope:
     whole_head_gain: float = 1.0  # YaRN's, for models that turn only a part of each head
     turning_share: float = 1.0  # of the waves; the slowest ones stand still
     interleaved: bool = False  # a wave's two numbers are neighbours, and not half a head apart
+    sections: tuple[int, ...] = ()  # M-RoPE: how many waves turn with each of a token's positions
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
@@ -38,8 +39,8 @@ class Rope:
             raise SetupError("A partial_rotary_factor other than 1 is not supported.")
         try:
             match kind:
-                case "default":
-                    return cls(kind, theta)
+                case "default" | "mrope":
+                    return cls("default", theta)
                 case "linear":
                     return cls(kind, theta, raw["factor"])
                 case "llama3":

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from podline.runner.config import StageConfig
 from podline.runner.programs import Flat, Programs
-from podline.runner.sharding import BY_RANK, DATA, describe
+from podline.runner.sharding import BY_RANK, describe
+from podline.runner.tensors import activation_dtype
 from podline.runner.vision.config import Idefics3Vision, Qwen25Vision, VisionConfig
 from podline.runner.vision.idefics3 import Idefics3Encoder
 from podline.runner.vision.layers import Encoder, Extent
@@ -28,43 +30,27 @@ def load_encoder(weights: Weights, config: VisionConfig, text_size: int) -> Enco
     return Idefics3Encoder(weights, config, text_size)
 
 
-def merge(embedded: jax.Array, tokens: jax.Array, cache: jax.Array) -> jax.Array:
-    """A token of -1 - r stands for row r of the cache."""
-    return jnp.where(tokens[:, None] < 0, cache[jnp.maximum(-1 - tokens, 0)].astype(embedded.dtype), embedded)
-
-
 class ImageStore:
-    """Each rank has `capacity` rows, one for each image token, and its scheduler never asks for more.
+    """Each rank has a row for each of `Limits.image_tokens`, and its scheduler never asks for more.
 
     An image's rows needn't be neighbours, so no room is lost between images. Programs run in the order
     of their launch, so a row can be given away while a step that reads it is still in flight.
     """
 
     def __init__(
-        self,
-        encoder: Encoder,
-        programs: Programs,
-        zeros: Callable[[Any], Any],
-        *,
-        capacity: int,
-        most_tokens: int,
-        dtype: str,
-        activations: Any,
+        self, config: StageConfig, encoder: Flat[Encoder], programs: Programs, zeros: Callable[[Any], Any]
     ) -> None:
-        self.encoder = Flat(encoder)
-        self.cache = zeros(describe(programs.mesh, (capacity, encoder.text_size), dtype))
-        self.buckets = bucket_sizes(encoder.config, most_tokens)
-        self._config = encoder.config
-        self._capacity = capacity
-        self._dtype, self._activations = jnp.dtype(dtype), activations
-        self._ranks: int = programs.mesh.shape[DATA]
+        assert config.vision is not None
+        self._config = config.vision
+        self._encoder = encoder
+        self._capacity = config.limits.image_tokens
+        self._dtype, self._activations = jnp.dtype(config.dtype), activation_dtype(config, programs.mesh)
+        self._ranks = config.dp
         self._rows: dict[tuple[int, str], np.ndarray] = {}
-        self._taken = np.zeros((self._ranks, capacity), bool)
+        self._taken = np.zeros((self._ranks, self._capacity), bool)
         self._run_encode = programs.define(self._encode_images, BY_RANK, donate=(1,))
-
-    @property
-    def resident(self) -> list[jax.Array]:
-        return [*self.encoder.arrays, self.cache]
+        self.buckets = bucket_sizes(self._config, config.limits.largest_image)
+        self.cache = zeros(describe(programs.mesh, (self._capacity, config.model.hidden_size), config.dtype))
 
     def rehearse(self) -> None:
         """An abstract stage is only measured, by its largest bucket."""
@@ -76,17 +62,19 @@ class ImageStore:
         """Launches the encoder. The ranks' images are encoded side by side."""
         for rank, key in work.freed:
             self._free(rank, key)
+        if not work.encodings:
+            return
         queues = [self._pieces([e for e in work.encodings if e.rank == rank]) for rank in range(self._ranks)]
         for pieces in zip_longest(*queues):
             most = max(len(piece.pixels) for piece in pieces if piece)
             self._launch(pieces, self.buckets[bisect_left(self.buckets, most)])
 
-    def point(self, tokens: np.ndarray, start: int, rank: int, images: Sequence[PlacedImage]) -> None:
-        """In a prompt's `tokens` from `start` on, puts each image token's row in its place, for `merge`."""
+    def find(self, rows: np.ndarray, start: int, rank: int, images: Sequence[PlacedImage]) -> None:
+        """Fills in the `rows` of the image tokens among a prompt's tokens from `start` on."""
         for image in images:
-            first, end = np.searchsorted(image.places, (start, start + len(tokens)))
+            first, end = np.searchsorted(image.places, (start, start + len(rows)))
             if end > first:
-                tokens[image.places[first:end] - start] = -1 - self._rows[rank, image.key][first:end]
+                rows[image.places[first:end] - start] = self._rows[rank, image.key][first:end]
 
     def _free(self, rank: int, key: str) -> None:
         if (rows := self._rows.pop((rank, key), None)) is not None:
@@ -118,10 +106,10 @@ class ImageStore:
         counts = np.array([len(piece.pixels) if piece else 0 for piece in pieces], np.int32)
         extent = Extent(counts, np.full_like(counts, -(-counts.max() // block_size(config))))
         stacked = Patches(*(column.reshape(-1, *column.shape[2:]) for column in padded))
-        self.cache = self._run_encode(size, self.encoder.arrays, self.cache, stacked, extent)
+        self.cache = self._run_encode(size, self._encoder.arrays, self.cache, stacked, extent)
 
     def _encode_images(
         self, arrays: list[jax.Array], cache: jax.Array, patches: Patches, extent: Extent
     ) -> jax.Array:
-        embeddings = self.encoder.rebuild(arrays)(patches, extent, self._activations)
+        embeddings = self._encoder.rebuild(arrays)(patches, extent, self._activations)
         return cache.at[patches.tokens].set(embeddings.astype(cache.dtype), mode="drop")

@@ -11,6 +11,7 @@ from podline.runner.plan import Admission, NewPages, PlannedRows, Sampling, Step
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.runner.tensors import describe_frontier
+from podline.runner.vision.plan import EncoderWork
 from support.models import VOCABULARY, config_of
 
 CPU_BACKEND = Backend.NATIVE if native.available() else Backend.PLAIN
@@ -42,27 +43,31 @@ class Ring:
         first = 1 + (slot % self.limits.slots * self.groups + group) * self.limits.pages_per_slot
         return list(range(first, first + self.limits.pages_per_slot))[::-1]
 
-    def step(self, rows, admissions=(), masks=None):
+    def step(self, rows, admissions=(), masks=None, encoder_work=None):
         pages = tuple(
             NewPages(request.slot, group, 0, self.pages_of(request.slot, group))
             for request in admissions
             for group in range(self.groups)
         )
-        plan = StepPlan(0, PlannedRows.of(rows), tuple(admissions), pages)
+        plan = StepPlan(0, PlannedRows.of(rows), tuple(admissions), pages, encoder_work=encoder_work)
         flow = self.frontier
         for stage in self.stages:
             flow = stage.forward(plan, stage.buckets.pick(plan), flow)
         self.frontier, pending = stage.sample(plan, stage.buckets.pick(plan), flow, masks)
         return pending.wait()
 
-    def generate(self, prompt, count, sampling=None, slot=0, chunk=64, adapter=0):
-        """The output, and the logits that each of its tokens was chosen from."""
+    def generate(self, prompt, count, sampling=None, slot=0, chunk=64, adapter=0, images=((), ())):
+        """The output, and the logits that each of its tokens was chosen from.
+
+        `images` is what `Shown.plan_entries` gives.
+        """
         sampling = sampling or Sampling(logprobs=True)
-        admissions = [Admission(slot, np.array(prompt, np.int32), len(prompt), sampling, adapter)]
+        admissions = [Admission(slot, np.array(prompt, np.int32), len(prompt), sampling, adapter, images[0])]
+        work = EncoderWork((), images[1])
         for start in range(0, len(prompt), chunk):
             size = min(chunk, len(prompt) - start)
-            result = self.step([(slot, start, size, 0, start + size == len(prompt))], admissions)
-            admissions = []
+            result = self.step([(slot, start, size, 0, start + size == len(prompt))], admissions, None, work)
+            admissions, work = [], None
         output, logits = [], []
         while True:
             (samples,) = (samples for samples in result.samples if len(samples.slots))

@@ -39,17 +39,26 @@ class _Parser(FlexibleArgumentParser):
 
 
 def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
-    for architecture in (blueprint.last.model.architecture, *_DRAFT_ARCHITECTURES):
+    model = blueprint.last.model
+    for architecture in (model.architecture, *_DRAFT_ARCHITECTURES):
         ModelRegistry.register_model(architecture, _StagedModel)
+    if model.vision:
+        from podline.workers.engine import image_processors  # Slow to import.
+
+        stand_in = image_processors.with_images(_StagedModel, type(model.vision))
+        ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor
     if blueprint.last.dp > 1:
         arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: blueprint.last.dp}
     try:
         validate_parsed_serve_args(arguments)
-        return arguments, AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+        config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     except (ValueError, TypeError, KeyError, OSError) as error:
         raise SetupError(f"vLLM refuses these options: {error}") from error
+    if model.vision:
+        image_processors.configure(config, model.vision, blueprint)
+    return arguments, config
 
 
 def _command_line(blueprint: Blueprint) -> list[str]:
@@ -73,6 +82,10 @@ def _command_line(blueprint: Blueprint) -> list[str]:
         flags["speculative_config"] = draft | {
             key: speculation[key] for key in ("method", "num_speculative_tokens")
         }
+    if blueprint.last.model.vision:
+        flags |= options.model_dump(include={"limit_mm_per_prompt", "mm_processor_kwargs"}, exclude_none=True)
+        # vLLM's cache would leave out pixels that one engine has seen. Here, any replica may get a request.
+        flags |= {"mm_processor_cache_gb": 0, "encoder_cache_size": limits.image_tokens or 1}
     if blueprint.role != Role.BOTH:
         flags["kv_transfer_config"] = {
             "kv_connector": PodlineConnector.__name__,

@@ -54,6 +54,7 @@ class PipelineExecutor(Executor):
                 | "compile_or_warm_up_model"
                 | "get_kv_connector_handshake_metadata"
                 | "notify_kv_cache_ready"
+                | "reset_encoder_cache"  # The translator sees that in the scheduler's next output.
                 | "shutdown"
             ):
                 return []

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -14,6 +15,7 @@ from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.multimodal.processing import ProcessorInputs
 
 from podline.runner.vision.config import CHANNELS, Idefics3Vision, VisionConfig
+from podline.workers.blueprint import Blueprint
 from podline.workers.engine.image_sources import refusal
 from podline.workers.engine.images import GRID, PIXELS
 
@@ -23,14 +25,18 @@ class ImageLimits(NamedTuple):
     most_tokens: int  # of one image
 
 
-def set_limits(config: VllmConfig, limits: ImageLimits) -> None:
-    """vLLM makes its processors itself, and gives them only its ModelConfig."""
-    config.model_config.podline_images = limits
+def configure(config: VllmConfig, vision: VisionConfig, blueprint: Blueprint) -> None:
+    """vLLM makes its processors and connectors itself, from nothing but its ModelConfig."""
+    model, options = config.model_config, blueprint.options
+    model.podline_images = ImageLimits(vision, blueprint.limits.largest_image)
+    model.allowed_media_domains = list(options.allowed_media_domains)
+    model.allowed_local_media_path = options.allowed_local_media_path or ""
 
 
-def with_images(stand_in: type, vision: VisionConfig) -> type:
+@cache
+def with_images(stand_in: type, family: type[VisionConfig]) -> type:
     """A subclass of `stand_in` that vLLM takes for a model of this family."""
-    if isinstance(vision, Idefics3Vision):
+    if family is Idefics3Vision:
         from vllm.model_executor.models.idefics3 import Idefics3ForConditionalGeneration as Original
     else:
         from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration as Original

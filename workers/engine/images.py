@@ -98,11 +98,11 @@ class EncoderPlanner:
                 self._encodings.append(Encoding(rank, feature.identifier, item[PIXELS].data, _grid(item)))
                 self._held.add((rank, feature.identifier))
 
-    def take(self) -> EncoderWork:
+    def take(self) -> EncoderWork | None:
         """What was freed in a step with nothing to run has waited for this one."""
         work = EncoderWork(tuple(self._freed), tuple(self._encodings))
         self._freed, self._encodings = [], []
-        return work
+        return work if any(work) else None
 
     def _free(self, entries: set[tuple[int, str]]) -> None:
         self._freed += sorted(entries & self._held)

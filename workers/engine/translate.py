@@ -24,6 +24,7 @@ from podline.runner.plan import (
     StepPlan,
     StepResult,
 )
+from podline.workers.engine.images import EncoderPlanner, place_images
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Translator:
         self._config = config
         self._steps_in_flight = steps_in_flight
         self._step = 0
+        self._encoder = EncoderPlanner()
         self.tenants: dict[str, _Tenant] = {}
         slots = config.limits.slots
         self._free_slots = [list(range(rank * slots, (rank + 1) * slots)) for rank in range(config.dp)]
@@ -65,6 +67,7 @@ class Translator:
             if scheduled.new_block_ids_to_zero or scheduled.kv_cache_block_copies:
                 raise NotImplementedError("the scheduler asked for pages to be zeroed or copied")
             admissions += [self._admit(rank, request) for request in scheduled.scheduled_new_reqs]
+            self._encoder.follow(rank, scheduled)
             cached = scheduled.scheduled_cached_reqs
             for request_id, start, blocks in [
                 *zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True),
@@ -91,7 +94,13 @@ class Translator:
             return None
         masked = any(scheduled.has_structured_output_requests for scheduled in ranks)
         plan = StepPlan(
-            self._step, PlannedRows.of(rows), tuple(admissions), tuple(new_pages), frontier_step, masked
+            self._step,
+            PlannedRows.of(rows),
+            tuple(admissions),
+            tuple(new_pages),
+            frontier_step,
+            masked,
+            self._encoder.take(),
         )
         self._step += 1
         return PlannedStep(plan, tenants)
@@ -156,7 +165,8 @@ class Translator:
         score_prompt = params.prompt_logprobs is not None and len(tokens) == prompt_length
         sampling = _sampling(params, score_prompt, self._config.model.vocab_size)
         adapter = request.lora_request.lora_int_id if request.lora_request else 0
-        admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling, adapter)
+        images = place_images(request.mm_features)
+        admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling, adapter, images)
         self.tenants[request.req_id] = _Tenant(
             request.req_id, admission, params, scores=[] if score_prompt else None
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig
-from podline.runner.models.families import deepseek, gemma3, gemma4, llama, mistral, qwen
+from podline.runner.models.families import deepseek, gemma3, gemma4, idefics3, llama, mistral, qwen, qwen_vl
 from podline.runner.quantization import SPARE_SCALES, Quantization
 
 FAMILIES: dict[str, Callable[[Json], ModelConfig]] = {
@@ -21,6 +21,8 @@ FAMILIES: dict[str, Callable[[Json], ModelConfig]] = {
     "Gemma3ForConditionalGeneration": gemma3.text_of_gemma3,
     "Gemma4ForCausalLM": gemma4.gemma4,
     "Gemma4ForConditionalGeneration": gemma4.text_of_gemma4,
+    "Idefics3ForConditionalGeneration": idefics3.idefics3,
+    "Qwen2_5_VLForConditionalGeneration": qwen_vl.qwen2_5_vl,
 }
 
 

@@ -1,0 +1,18 @@
+"""Idefics3 and SmolVLM: a Llama decoder behind a SigLIP encoder."""
+
+from dataclasses import replace
+
+from podline.runner.errors import SetupError
+from podline.runner.models.config import Json, ModelConfig
+from podline.runner.models.families.llama import llama
+from podline.runner.vision.config import Idefics3Vision
+
+
+def idefics3(raw: Json) -> ModelConfig:
+    text = raw.get("text_config") or {}
+    if (kind := text.get("model_type", "llama")) != "llama":
+        raise SetupError(f"An Idefics3 model's text part must be of the type 'llama', not {kind!r}.")
+    tied = bool(raw.get("tie_word_embeddings"))  # transformers doesn't heed the text part's own setting.
+    return replace(
+        llama(text), prefix="model.text_model", tied_embeddings=tied, vision=Idefics3Vision.parse(raw)
+    )

@@ -1,0 +1,79 @@
+"""What images add to a step's layers: embeddings on the first stage, and positions on every stage.
+
+With M-RoPE a token has a position in time, one down and one across, and in text the three are the same.
+An image's tokens share one time, and the text after it goes on from the end of its longer side. So each
+position is the token's index plus a shift, and after the last image the shift never changes. The host
+knows the shifts, and the device, which alone knows how many drafts were accepted, knows the indices.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podline.runner.batch import Batch
+from podline.runner.config import StageConfig
+from podline.runner.slots import Slots
+from podline.runner.tensors import Extents
+from podline.runner.vision.plan import PlacedImage
+from podline.runner.vision.store import ImageStore
+
+
+class ImageInputs(NamedTuple):
+    """Each part is None where a stage has no use for it. Tokens are laid out as in `Batch.tokens`."""
+
+    cache: Any = None
+    rows: Any = None  # [tokens]: the row of the cache that is the token's embedding, or -1
+    shifts: Any = None  # [tokens, 3]
+
+    @classmethod
+    def of(cls, batch: Batch, slots: Slots, config: StageConfig, store: ImageStore | None) -> "ImageInputs":
+        if not config.limits.image_tokens:
+            return cls()
+        size, each = len(batch.tokens), config.limits.slots
+        rows = np.full(size, -1, np.int32) if store else None
+        shifts = np.zeros((size, 3), np.int32) if config.model.blocks[0].attention.rope.sections else None
+        for rank, count in enumerate(batch.count.tolist()):
+            end = rank * size // config.dp
+            for row in range(rank * each, rank * each + count):
+                first, end = end, end + int(batch.counts[row])
+                images, start = slots.requests[rank * each + batch.slots[row]].images, int(batch.starts[row])
+                if store and rows is not None and not batch.continues[row]:
+                    store.find(rows[first:end], start, rank, images)
+                if shifts is not None:
+                    _shift(shifts[first:end], start, images)
+        return cls(store.cache if store else None, rows, shifts)
+
+    def merge(self, embedded: jax.Array, batch: Batch, extents: Extents) -> jax.Array:
+        if self.cache is None:
+            return embedded
+        rows = self.rows[_as_planned(batch, extents)]
+        return jnp.where(rows[:, None] >= 0, self.cache[rows].astype(embedded.dtype), embedded)
+
+    def positions(self, batch: Batch, extents: Extents) -> jax.Array:
+        """[tokens], or with M-RoPE [tokens, 3]."""
+        indices = extents.positions(len(batch.tokens))
+        return indices if self.shifts is None else indices[:, None] + self.shifts[_as_planned(batch, extents)]
+
+
+def _as_planned(batch: Batch, extents: Extents) -> jax.Array:
+    """Where each token is in the plan, which has no drafts. A draft goes with the token before it."""
+    rows, offsets = extents.locate(len(batch.tokens))
+    ends = jnp.cumsum(batch.counts)
+    return jnp.minimum((ends - batch.counts)[rows] + offsets, ends[rows] - 1)
+
+
+def _shift(shifts: np.ndarray, start: int, images: Sequence[PlacedImage]) -> None:
+    """Fills in the shifts of a prompt's tokens from `start` on."""
+    for image in images:
+        assert image.grid is not None
+        rows, columns = image.grid
+        first = int(image.places[0]) - start
+        end = first + rows * columns
+        shifts[max(end, 0) :] += max(rows, columns) - rows * columns
+        if end > 0 and first < len(shifts):
+            inside = np.arange(max(first, 0), min(end, len(shifts)))
+            down, across = np.divmod(inside - first, columns)
+            shifts[inside] += np.stack([0 * down, down, across], axis=1) - (inside - first)[:, None]

@@ -1,0 +1,66 @@
+"""Checks the image flags against the model, before anything is started."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from podline.runner.errors import SetupError
+from podline.runner.vision.config import Idefics3Vision, VisionConfig
+from podline.workers.options import EngineOptions
+
+# The largest image that Qwen2.5-VL's processor makes unless it is told otherwise.
+_DEFAULT_CACHE_TOKENS = 16384
+_IMAGE_OPTIONS = (
+    "allowed_local_media_path",
+    "allowed_media_domains",
+    "encoder_cache_size",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+)
+
+
+def image_cache_tokens(options: EngineOptions, vision: VisionConfig | None, max_model_len: int) -> int:
+    """The size of each rank's cache of image embeddings, or 0 if no image is taken."""
+    if vision is None:
+        for name in _IMAGE_OPTIONS:
+            if getattr(options, name):
+                raise SetupError(f"--{name.replace('_', '-')} has no use: this model takes only text.")
+        return 0
+    for problem in _problems(options, vision):
+        raise SetupError(problem)
+    if (options.limit_mm_per_prompt or {}).get("image") == 0:
+        return 0
+    return options.encoder_cache_size or min(_DEFAULT_CACHE_TOKENS, max_model_len)
+
+
+def _problems(options: EngineOptions, vision: VisionConfig) -> Iterator[str]:
+    for kind, most in (options.limit_mm_per_prompt or {}).items():
+        if type(most) is not int or most < 0 or (most and kind != "image"):
+            yield f"--limit-mm-per-prompt takes only a number of images, not {most!r} for {kind!r}."
+    for name, value in (options.mm_processor_kwargs or {}).items():
+        if name not in vision.processor_options:
+            known = ", ".join(vision.processor_options)
+            yield f"--mm-processor-kwargs can't set {name!r} for this model. It can set: {known}."
+        elif wanted := _wanted_instead(name, value, vision):
+            yield f"In --mm-processor-kwargs, {name} must be {wanted}, not {value!r}."
+    for domain in options.allowed_media_domains:
+        if not re.fullmatch(r"[A-Za-z0-9._-]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:]*", domain):
+            yield f"--allowed-media-domains takes a host's name or address, and {domain!r} is neither."
+    if (path := options.allowed_local_media_path) is not None and not (
+        path[:1] == "/" and Path(path).is_dir()
+    ):
+        yield f"--allowed-local-media-path must be the absolute path of a folder, and {path!r} is not."
+
+
+def _wanted_instead(name: str, value: Any, vision: VisionConfig) -> str | None:
+    def is_count(number: Any) -> bool:
+        return type(number) is int and number > 0
+
+    if name == "do_image_splitting":
+        return None if isinstance(value, bool) else "true or false"
+    if name != "size":
+        return None if is_count(value) else "a positive whole number"
+    edges = {"longest_edge"} if isinstance(vision, Idefics3Vision) else {"longest_edge", "shortest_edge"}
+    fits = isinstance(value, dict) and set(value) == edges and all(map(is_count, value.values()))
+    return None if fits else f"an object with a positive whole number as {' and '.join(sorted(edges))}"
