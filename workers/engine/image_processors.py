@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.exceptions import PromptUpdateMismatchError
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.multimodal.processing import ProcessorInputs
@@ -71,9 +72,7 @@ class _Processor:
         self._check_sizes(inputs, limits)
         try:
             result = super().apply(replace(inputs, mm_uuid_items=None), timing_ctx)  # type: ignore[misc]
-        except RuntimeError as error:
-            if "prompt" not in str(error):
-                raise
+        except PromptUpdateMismatchError:
             raise refusal("The prompt lacks the placeholder of an image, or has been cut off.") from None
         spans = result["mm_placeholders"].get("image", ())
         items = [
