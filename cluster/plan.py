@@ -75,7 +75,7 @@ class ReplicaPlan:
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> Self:
-        stages, footprint = _abstract_stages(blueprint), _footprint(blueprint)
+        stages, footprint = abstract_stages(blueprint), _footprint(blueprint)
         free = footprint.slice_type.generation.hbm_bytes
         pools = [PoolSize.assuming(blueprint, stage, free, scratch=0) for stage in stages]
         if not any(pool.shortfall for pool in pools):
@@ -142,7 +142,7 @@ def _has_room(blueprint: Blueprint) -> bool:
     free = _footprint(blueprint).slice_type.generation.hbm_bytes
     return not any(
         PoolSize.assuming(blueprint, stage, free, scratch_allowance(stage.config)).shortfall
-        for stage in _abstract_stages(blueprint)
+        for stage in abstract_stages(blueprint)
     )
 
 
@@ -164,7 +164,7 @@ def _footprint(blueprint: Blueprint) -> Footprint:
     return footprint_of(blueprint, SliceType.parse(str(blueprint.options.tpu)))
 
 
-def _abstract_stages(blueprint: Blueprint) -> list[Stage]:
+def abstract_stages(blueprint: Blueprint) -> list[Stage]:
     dp, tp = blueprint.last.dp, blueprint.last.tp
     devices = absent_devices(_footprint(blueprint))[: dp * tp]
     mesh, (backend, _) = make_mesh(devices, dp, tp), choose_backend(blueprint, "tpu")

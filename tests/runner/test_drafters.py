@@ -7,7 +7,8 @@ from podline.runner.errors import SetupError
 from podline.runner.plan import Admission, Controls, Sampling
 from podline.runner.spec.config import NgramConfig, parse_eagle_config
 from support.eagle import FITTED_PROMPTS, DenseEagle, as_speculators
-from support.models import assert_greedy, config_of
+from support.families import TINY_FAMILIES
+from support.models import assert_greedy, config_of, save_tiny_model
 from support.stages import Ring
 
 DRAFTS = 3
@@ -46,6 +47,11 @@ def test_eagle_drafts_alike_on_one_stage_and_on_three_sharded_ones(tiny_model, t
     counts = accepted_counts(tiny_model, tiny_eagle)
     assert min(counts[1:]) == 1 and max(counts) > 2, "there were both rejections and runs of acceptances"
     assert accepted_counts(tiny_model, tiny_eagle, stages=3, tp=2) == counts
+
+
+def test_an_ordinary_draft_cache_beside_the_targets_latents(tiny_eagle, tmp_path):
+    target = save_tiny_model(tmp_path, **TINY_FAMILIES["deepseek-v3"])
+    assert accepted_counts(target, tiny_eagle, stages=2)
 
 
 def test_the_speculators_format(tiny_model, tiny_eagle, tmp_path):

@@ -1,11 +1,11 @@
-import numpy as np
 import pytest
 
 from podline.kernels.backend import Backend
 from podline.runner.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
+from support.checks import assert_matches_transformers
 from support.families import TINY_FAMILIES
-from support.models import config_of, random_prompt, reference_logits, save_tiny_model
+from support.models import config_of, save_tiny_model
 from support.stages import Ring
 
 THETA = {"rope_theta": 500.0}
@@ -23,13 +23,6 @@ FAMILIES = {
     "qwen2": {"family": "Qwen2"},
     "qwen3": {"family": "Qwen3", "head_dim": 32},
 }
-
-
-def assert_matches_transformers(folder, ring, tolerance=2e-4, slot=0):
-    prompt = random_prompt(0, 40)
-    output, logits = ring.generate(prompt, 4, slot=slot, chunk=24)
-    expected = reference_logits(folder, prompt + output[:-1])[len(prompt) - 1 :]
-    np.testing.assert_allclose(logits, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,7 +53,9 @@ def test_experts_spread_over_ranks_and_shards(tmp_path):
     folder = save_tiny_model(tmp_path, **TINY_FAMILIES["deepseek-v3"])
     ring = Ring(folder, tp=2, dp=2, expert_parallel=True)
     assert_matches_transformers(folder, ring, tolerance=5e-4, slot=5)
-    assert ring.stages[0].resident_bytes < 0.8 * Ring(folder, tp=2, dp=2).stages[0].resident_bytes
+    experts = 2 * 8 * 3 * 64 * 32 * 4  # layers, experts, matrices, their sizes, float32
+    saved = Ring(folder, tp=2, dp=2).stages[0].resident_bytes - ring.stages[0].resident_bytes
+    assert saved == experts // 2 - experts // 4
 
 
 def test_bfloat16_is_close(tiny_model):

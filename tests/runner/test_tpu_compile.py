@@ -4,11 +4,14 @@ import dataclasses
 import math
 import re
 
+import jax
 import pytest
 
+from podline.cluster.plan import abstract_stages
 from podline.cluster.tpu import Footprint, SliceType
 from podline.cluster.tpu_compiler import absent_devices
 from podline.kernels.backend import Backend
+from podline.runner.budget import _shallow as shallow
 from podline.runner.config import Limits, StageConfig, cut_into_strands, split_layers
 from podline.runner.models.families import parse_model_config
 from podline.runner.page_port import PagePort
@@ -16,7 +19,8 @@ from podline.runner.plan import StepPlan
 from podline.runner.sharding import make_mesh
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
-from support.tpu import LLAMA_8B, LLAMA_70B
+from support.families import BLOCK_FP8, FULL_SIZE
+from support.tpu import LLAMA_8B, LLAMA_70B, save_config, topology_of
 
 SMALL_STEPS = Limits(slots=4, step_tokens=16, max_model_len=1024)
 SERVING = Limits(slots=256, step_tokens=2048, max_model_len=8192)
@@ -49,9 +53,11 @@ def new_bytes(program):
 
 def assert_pool_stays_in_place(stage, program):
     """A copy of even one layer's pages would show."""
-    pool_bytes = sum(pages.size * pages.dtype.itemsize for pages in stage.pages) // stage.mesh.size
+    pool_bytes = (
+        sum(pages.size * pages.dtype.itemsize for pages in jax.tree.leaves(stage.pages)) // stage.mesh.size
+    )
     assert program.memory_analysis().alias_size_in_bytes >= pool_bytes
-    assert new_bytes(program) < pool_bytes / len(stage.config.layers) / 2
+    assert new_bytes(program) < pool_bytes / len(stage.pages) / 2
 
 
 def sizes(shallow, *, limits=SERVING):
@@ -80,6 +86,29 @@ def test_llama_70b_on_two_slices_has_two_all_reduces_a_layer_and_gathers_no_weig
         for shape, _ in found:
             assert math.prod(map(int, shape.split(","))) <= limits.step_tokens * config.model.hidden_size
         assert_pool_stays_in_place(stage, program)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("raw", "tpu", "flags"),
+    [
+        (FULL_SIZE["qwen3-30b-a3b"], "v6e-4", {"enable_expert_parallel": True}),
+        (FULL_SIZE["gemma-3-27b"], "v6e-4", {"kv_cache_dtype": "fp8", "quantization": "int8"}),
+        (FULL_SIZE["gemma-4-e2b"], "v6e-1", {"enable_lora": True}),
+        (FULL_SIZE["deepseek-v3"] | BLOCK_FP8, "v6e-32", {"enable_expert_parallel": True}),
+    ],
+    ids=["qwen3-30b-a3b", "gemma-3-27b", "gemma-4-e2b", "deepseek-v3"],
+)
+def test_experts_latents_and_windows_copy_neither_cache_nor_weights(tmp_path, raw, tpu, flags):
+    settings = {"tpu": tpu, "max_model_len": 8192, "max_num_batched_tokens": 256} | flags
+    blueprint = topology_of(save_config(tmp_path, raw), **settings).generating
+    (whole,) = abstract_stages(blueprint)
+    stage = Stage(shallow(whole.config), whole.mesh, whole.backend, None)
+    stage.allocate((8 << 30) // stage.layout.bytes)
+    program = compile_layers(stage)
+    assert stage.backend == Backend.PALLAS and "attention" in program.as_text()
+    assert_pool_stays_in_place(stage, program)
+    assert new_bytes(program) < 128 << 20
 
 
 def test_pages_leave_and_enter_the_pool_without_a_copy_of_it():

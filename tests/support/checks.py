@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from support.client import together
-from support.models import EOS, VOCABULARY, assert_greedy, random_prompt, reference_logprobs
+from support.models import EOS, VOCABULARY, assert_greedy, random_prompt, reference_logits, reference_logprobs
 
 CLOSE = {"atol": 2e-3}
 
@@ -113,3 +113,10 @@ def check_a_random_mix(client, seed, count=24, baseline=None):
     answers = dict(zip(order, together(order), strict=True))
     for call, (prompt, options) in zip(calls, mix, strict=True):
         assert_same_choices(answers[call], (baseline or client).choices(prompt, **options))
+
+
+def assert_matches_transformers(folder, ring, tolerance=2e-4, slot=0):
+    prompt = random_prompt(0, 40)
+    output, logits = ring.generate(prompt, 4, slot=slot, chunk=24)
+    expected = reference_logits(folder, prompt + output[:-1])[len(prompt) - 1 :]
+    np.testing.assert_allclose(logits, expected, atol=tolerance)

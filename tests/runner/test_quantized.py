@@ -1,0 +1,114 @@
+"""8-bit weights against transformers on the very numbers that they stand for, and 8-bit pages."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from podline.runner.checkpoint import Checkpoint
+from podline.runner.errors import SetupError
+from podline.runner.models.audit import audit
+from podline.runner.models.families import parse_model_config
+from podline.runner.quantization import Quantization
+from support.checks import assert_matches_transformers
+from support.families import TINY_FAMILIES
+from support.models import config_of, save_tiny_model
+from support.stages import Ring
+from support.tpu import LLAMA_8B
+
+BLOCK_MATRIX = re.compile(r"model\.layers\..*proj[^.]*\.weight")
+
+
+def compressed(**weights):
+    scheme = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8} | weights}
+    return {"quant_method": "compressed-tensors", "config_groups": {"0": scheme}, "ignore": ["lm_head"]}
+
+
+def round_blocks(matrix, block, dtype):
+    """The 8-bit numbers, their scales, and what they stand for."""
+    height, width = (size or whole for size, whole in zip(block, matrix.shape, strict=True))
+    peaks = torch.nn.functional.max_pool2d(matrix.abs()[None], (height, width), ceil_mode=True)[0]
+    scales = peaks / (127 if dtype == torch.int8 else 448)
+    spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(matrix), : matrix.shape[1]]
+    numbers = ((matrix / spread).round() if dtype == torch.int8 else matrix / spread).to(dtype)
+    return numbers, scales, numbers.float() * spread
+
+
+def save_quantized(original, root, block, settings, scale_name, dtype=torch.float8_e4m3fn, skipped="^$"):
+    """The checkpoint as it would be published, and one in float32 with the same numbers."""
+    stored, meant = (shutil.copytree(original, root / name) for name in ("stored", "meant"))
+    narrow, wide = load_file(original / "model.safetensors"), load_file(original / "model.safetensors")
+    for name in [name for name in wide if BLOCK_MATRIX.fullmatch(name) and not re.search(skipped, name)]:
+        narrow[name], scales, wide[name] = round_blocks(wide[name], block, dtype)
+        narrow[name.replace("weight", scale_name)] = scales if any(block) else scales.reshape(())
+        narrow[name.replace("weight", "input_scale")] = torch.ones(())
+    save_file(narrow, stored / "model.safetensors")
+    save_file(wide, meant / "model.safetensors")
+    config = json.loads((original / "config.json").read_text())
+    (stored / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return stored, meant
+
+
+def narrow_share(ring):
+    arrays = [array for stage in ring.stages for array in stage._trunk.arrays]
+    return sum(array.size for array in arrays if array.itemsize == 1) / sum(array.size for array in arrays)
+
+
+def test_a_block_scaled_checkpoint_whose_blocks_are_cut_by_shards(tmp_path):
+    original = save_tiny_model(tmp_path / "original", **TINY_FAMILIES["deepseek-v3"])
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}
+    stored, meant = save_quantized(original, tmp_path, (32, 32), settings, "weight_scale_inv")
+    audit(Checkpoint(stored), config_of(stored))
+    ring = Ring(stored, tp=2)
+    assert_matches_transformers(meant, ring, tolerance=5e-4)
+    assert narrow_share(ring) > 0.75
+
+
+@pytest.mark.parametrize(
+    ("block", "settings"),
+    [
+        ((1, None), compressed(strategy="channel") | {"ignore": ["lm_head", r"re:.*\.1\.mlp\..*"]}),
+        ((None, None), {"quant_method": "fp8", "ignored_layers": ["model.layers.1.mlp"]}),
+    ],
+    ids=["by channel", "by tensor"],
+)
+def test_checkpoints_with_coarser_scales_and_a_layer_left_out(tiny_model, tmp_path, block, settings):
+    stored, meant = save_quantized(tiny_model, tmp_path, block, settings, "weight_scale", skipped=r"1\.mlp")
+    audit(Checkpoint(stored), config_of(stored))
+    assert_matches_transformers(meant, Ring(stored))
+
+
+def test_int8_while_loading(tmp_path):
+    original = save_tiny_model(tmp_path / "original", **TINY_FAMILIES["qwen3-moe"])
+    _, meant = save_quantized(original, tmp_path, (1, None), None, "weight_scale", torch.int8)
+    ring = Ring(original, model=replace(config_of(original), quantization=Quantization("int8")), tp=2)
+    assert_matches_transformers(meant, ring, tolerance=5e-4)
+    assert narrow_share(ring) > 0.75
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, r"fp8 \(e5m2\)"),
+        (compressed(type="int", num_bits=4, strategy="group"), r"compressed-tensors \(int4, by group\)"),
+    ],
+)
+def test_other_formats_are_refused_by_name(settings, named):
+    with pytest.raises(SetupError, match=named):
+        parse_model_config(LLAMA_8B | {"quantization_config": settings})
+
+
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("deepseek-v2", marks=pytest.mark.slow)])
+def test_8_bit_pages_are_close(tmp_path, family):
+    folder = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
+    ring = Ring(folder, kv_dtype="int8")
+    assert_matches_transformers(folder, ring, tolerance=0.4)
+    assert max(jax.tree.leaves(ring.stages[0].pages), key=np.size).itemsize == 1

@@ -1,0 +1,73 @@
+"""Experts, latents and windows under vLLM's scheduler, from one layout of stages to another."""
+
+import functools
+
+import pytest
+
+from support import checks
+from support.client import together
+from support.families import TINY_FAMILIES, WINDOW
+from support.models import assert_greedy, random_prompt, save_tiny_model
+
+PAGE = 16
+QUICK = "gemma4"  # It has the most: windows, shared KV, and pages of two shapes.
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != QUICK)) for name in TINY_FAMILIES],
+)
+def served(request, start_cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    model = save_tiny_model(folder, with_tokenizer=True, **TINY_FAMILIES[request.param])
+    pools = {"prefill": "pp=2,tp=2", "decode": "pp=1", "prefill_threshold": 8}
+    drafter = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    settings = {"max_model_len": 320, "num_gpu_blocks_override": 44, "speculative_config": drafter}
+    with start_cluster(model=str(model), **pools, **settings) as cluster:
+        yield cluster, model
+        cluster.assert_clean()
+        assert cluster.metric("podline:kv_transfer_fallbacks_total") == 0
+
+
+def test_prompts_that_end_on_either_side_of_a_page_of_the_window(served):
+    cluster, model = served
+    lengths = [WINDOW + 4 * PAGE + offset for offset in (-2, -1, 0, 1)] + [10, 5 * PAGE, 200]
+    for length in lengths:
+        checks.check_greedy_and_logprobs(cluster, model, random_prompt(length, length))
+    cluster.assert_clean()
+    assert cluster.metric("podline:kv_transfers_total") == len(lengths)
+
+
+def test_a_crowd_with_shared_prefixes(served):
+    cluster, model = served
+    stem = random_prompt(1, 100)
+    prompts = [stem[: 20 * (i % 6)] + random_prompt(i, 3 + 7 * i) for i in range(12)]
+    outputs = together([functools.partial(cluster.tokens, prompt, max_tokens=60) for prompt in prompts])
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_greedy(model, prompt, output)
+    checks.assert_prompt_scores(model, stem, cluster.complete(stem, prompt_logprobs=2), best=2)
+
+
+def test_a_sliding_group_stops_growing_at_its_window(served):
+    cluster, model = served
+    (replica,) = cluster.replicas(role="decode")
+    engine = cluster.supervisors[replica["id"]]._gateway.engine
+    scheduler, held = engine.scheduler, []
+    schedule = scheduler.schedule
+
+    def counting(*arguments):
+        step = schedule(*arguments)
+        for request in scheduler.running:
+            held.append(
+                [sum(map(bool, ids)) for ids in scheduler.kv_cache_manager.get_block_ids(request.request_id)]
+            )
+        return step
+
+    scheduler.schedule = counting
+    try:
+        assert_greedy(model, [5], cluster.tokens([5], max_tokens=300))
+    finally:
+        del scheduler.schedule
+    windows = cluster.topology.generating.last.cache_groups.windows
+    for window, most in zip(windows, map(max, zip(*held, strict=True)), strict=True):
+        assert most <= WINDOW // PAGE + 2 if window else most >= 300 // PAGE
