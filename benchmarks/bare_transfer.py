@@ -2,12 +2,9 @@
 
 import contextlib
 import multiprocessing
-import os
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-
-os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 import jax
 import numpy as np
