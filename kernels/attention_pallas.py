@@ -188,7 +188,8 @@ def _attend_block(
     def attend_run(run: jax.Array) -> None:
         start = runs.bounds[run] * group - block * block_lines
         end = runs.bounds[run + 1] * group - block * block_lines
-        is_short = end - start <= 2 * blocks.decode.lines
+        # A decode row, one with drafts, or a scrap of a prompt.
+        is_short = end - start <= max(2 * blocks.decode.lines, blocks.prefill.lines // 4)
 
         @pl.loop(0, stream.block_count(run))
         def attend_context_block(context_block: jax.Array) -> None:
@@ -201,7 +202,7 @@ def _attend_block(
                 """Of the token at an offset in the context. Comparing lines avoids a vector division."""
                 return start + jnp.maximum(distance + offset, 0) * group
 
-            def attend_span(heads: slice | pl.Slice, step: Step, span: jax.Array) -> None:
+            def attend_span(heads: pl.Slice, step: Step, span: jax.Array) -> None:
                 positions, offset = aligned_slice(span, step.span), span * step.span
                 stop = jnp.minimum(end, first_line_at(offset + step.span - 1 + window)) if window else end
 
@@ -219,18 +220,14 @@ def _attend_block(
                     weigh = partial(context.weigh, heads=heads, positions=positions, dtype=queries.dtype)
                     softmax.add(lines, in_run, scores, weigh)
 
-            def attend_heads(heads: slice | pl.Slice, step: Step) -> None:
-                pl.loop(0, pl.cdiv(used, step.span))(partial(attend_span, heads, step))
+            def attend_in_steps(step: Step) -> None:
+                @pl.loop(0, kv_heads // step.heads)
+                def attend_heads(index: jax.Array) -> None:
+                    heads = aligned_slice(index, step.heads)
+                    pl.loop(0, pl.cdiv(used, step.span))(partial(attend_span, heads, step))
 
-            # A decode row, or one with a few drafts, fills little of a tile. It takes the smallest there is,
-            # and all heads at once so that their short chains of work can overlap.
-            @pl.when(is_short)
-            def decode() -> None:
-                attend_heads(slice(None), blocks.decode)
-
-            @pl.when(~is_short)
-            def prefill() -> None:
-                pl.loop(0, kv_heads)(lambda head: attend_heads(pl.ds(head, 1), blocks.prefill))
+            pl.when(is_short)(partial(attend_in_steps, blocks.decode))
+            pl.when(~is_short)(partial(attend_in_steps, blocks.prefill))
 
     softmax.write_result(result)
 
@@ -270,7 +267,7 @@ class _Context:
             if self.scales is not None:
                 clear_along(2, self.scales.at[:, :, aligned_slice(index, LANES)])
 
-    def scores(self, queries: jax.Array, heads: slice | pl.Slice, positions: pl.Slice) -> jax.Array:
+    def scores(self, queries: jax.Array, heads: pl.Slice, positions: pl.Slice) -> jax.Array:
         """In base 2."""
         factor, latent_dim = self.layout.scale * math.log2(math.e), self.layout.latent_dim
 
@@ -284,9 +281,7 @@ class _Context:
             return part_scores(0, slice(latent_dim)) + part_scores(1, slice(latent_dim, None))
         return part_scores(0, slice(queries.shape[2]))
 
-    def weigh(
-        self, weights: jax.Array, heads: slice | pl.Slice, positions: pl.Slice, dtype: DTypeLike
-    ) -> jax.Array:
+    def weigh(self, weights: jax.Array, heads: pl.Slice, positions: pl.Slice, dtype: DTypeLike) -> jax.Array:
         """The sum of the values under each line of weights."""
         if self.scales is not None:
             weights *= self.scales[heads, pl.ds(self._value_part, 1), positions]

@@ -1,5 +1,6 @@
 """The block sizes of the Pallas attention kernels, chosen from the chip's vector memory (VMEM)."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -21,8 +22,9 @@ _MOST_CONTEXT_TOKENS = 4096
 
 
 class Step(NamedTuple):
-    """How much the inner loop takes at once: query lines against context positions."""
+    """How much the inner loop takes at once: in some KV heads, query lines against context positions."""
 
+    heads: int
     lines: int
     span: int
 
@@ -30,8 +32,8 @@ class Step(NamedTuple):
 class Blocks(NamedTuple):
     tokens: int  # of queries, in one step of the grid
     context: int  # positions that are fetched together
-    prefill: Step  # in one KV head
-    decode: Step  # in all KV heads
+    prefill: Step
+    decode: Step
 
 
 def vmem_bytes() -> int:
@@ -60,10 +62,14 @@ def choose_blocks(queries: Shaped, entries: Shaped, latent_dim: int | None = Non
     def lines_within(limit: int) -> int:
         return next(lines for lines in range(limit, 0, -TILE) if block_tokens * group % lines == 0)
 
-    prefill = Step(lines_within(256), min(context, 512))
-    # With few heads, only a long span gives a decode step enough work to hide its latencies.
+    # One head's matmuls overlap with another's softmax. Wide heads keep the matrix unit busy without that.
+    prefill_heads, prefill_lines = (math.gcd(kv_heads, 2), 512) if key_width == LANES else (1, 256)
+    prefill = Step(prefill_heads, lines_within(prefill_lines), min(context, 512))
+    # A decode row fills little of a tile. It takes the smallest there is, and hides its latencies
+    # behind all the heads and, where those are few, a long span.
     decode_span = block_size(min(context, 2048), (1 << 20) // (kv_heads * width), prefill.span)
-    return Blocks(block_tokens, context, prefill, Step(lines_within(group + -group % TILE), decode_span))
+    decode = Step(kv_heads, lines_within(group + -group % TILE), decode_span)
+    return Blocks(block_tokens, context, prefill, decode)
 
 
 def tile_positions(dtype: DTypeLike) -> int:

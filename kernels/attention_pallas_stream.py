@@ -1,9 +1,8 @@
 """How the Pallas attention kernel brings each run's context from HBM into VMEM."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,9 @@ from jax.pallas import tpu as pltpu
 from podline.kernels.attention_pallas_runs import Runs, aligned_slice
 
 Index = jax.Array | int
+
+# Started one by one, copies would spend most of their time on the loop and on loading their pages' ids.
+COPIES_PER_TURN = 8
 
 
 @dataclass(frozen=True)
@@ -59,40 +61,51 @@ class ContextStream:
 
     def take(self, run: jax.Array, block: jax.Array) -> list[jax.Ref]:
         """Wait for a block of each pool. Past the context's end it holds anything. Take blocks in order."""
-        buffer, remaining = self.next_buffer[0], self.remaining(run, block)
+        buffer = self.next_buffer[0]
         self.next_buffer[0] = 1 - buffer
-        is_last = remaining <= self.block_tokens
+        is_last = self.remaining(run, block) <= self.block_tokens
         self._prefetch(jnp.where(is_last, run + 1, run), jnp.where(is_last, 0, block + 1), 1 - buffer)
-        context = [buffers.at[buffer] for buffers in self.buffers]
 
-        @pl.when(remaining >= self.block_tokens)
-        def wait_for_all_at_once() -> None:
-            for whole in context:  # A semaphore counts bytes, whichever copies brought them.
-                pltpu.make_async_copy(whole, whole, self.semaphores.at[buffer]).wait()
+        # A semaphore counts bytes, whichever copies brought them, so each bit of the count is one wait.
+        count = self._copy_count(run, block)
+        for bit in range((self.block_tokens // self.copy_tokens).bit_length()):
+            pl.when(count & (1 << bit) != 0)(partial(self._wait, buffer, self.copy_tokens << bit))
+        return [buffers.at[buffer] for buffers in self.buffers]
 
-        @pl.when(remaining < self.block_tokens)
-        def wait_for_each() -> None:
-            self._for_each_copy(run, block, buffer, lambda copy: copy.wait())
+    def _copy_count(self, run: Index, block: Index) -> jax.Array:
+        return pl.cdiv(jnp.minimum(self.remaining(run, block), self.block_tokens), self.copy_tokens)
 
-        return context
+    def _wait(self, buffer: Index, positions: int) -> None:
+        for arrived in _pieces(self.buffers, buffer, pl.ds(0, positions)):
+            pltpu.make_async_copy(arrived, arrived, self.semaphores.at[buffer]).wait()
 
     def _prefetch(self, run: Index, block: Index, buffer: Index) -> None:
         @pl.when(run < self.runs.block_bounds[pl.num_programs(0)])
         def start_copies() -> None:
-            self._for_each_copy(run, block, buffer, lambda copy: copy.start())
+            size, count = self.copy_tokens, self._copy_count(run, block)
+            copies_per_page = self.pools[0].shape[2] // size
+            first_copy = lax.div(self.first_position(run, block), size)
+            page_table = self.runs.slots[run] * self.pages_per_slot
 
-    def _for_each_copy(self, run: Index, block: Index, buffer: Index, action: Callable[[Any], None]) -> None:
-        size = self.copy_tokens
-        copies_per_page = self.pools[0].shape[2] // size
-        first_copy = lax.div(self.first_position(run, block), size)
-        page_table = self.runs.slots[run] * self.pages_per_slot
+            def start_copy(index: jax.Array) -> None:
+                page = self.page_tables[page_table + lax.div(first_copy + index, copies_per_page)]
+                part = lax.rem(first_copy + index, copies_per_page)
+                sources = _pieces(self.pools, page, aligned_slice(part, size))
+                targets = _pieces(self.buffers, buffer, aligned_slice(index, size))
+                for source, target in zip(sources, targets, strict=True):
+                    pltpu.async_copy(source, target, self.semaphores.at[buffer])
 
-        @pl.loop(0, pl.cdiv(jnp.minimum(self.remaining(run, block), self.block_tokens), size))
-        def copy(index: jax.Array) -> None:
-            page = self.page_tables[page_table + lax.div(first_copy + index, copies_per_page)]
-            part = lax.rem(first_copy + index, copies_per_page)
-            # Positions are axis 1 of a page's entries, and axis 2 of its scales.
-            for axis, (pool, buffers) in enumerate(zip(self.pools, self.buffers, strict=True), 1):
-                source = pool.at[page, *[slice(None)] * axis, aligned_slice(part, size)]
-                target = buffers.at[buffer, *[slice(None)] * axis, aligned_slice(index, size)]
-                action(pltpu.make_async_copy(source, target, self.semaphores.at[buffer]))
+            batches = lax.div(count, COPIES_PER_TURN)
+
+            @pl.loop(0, batches)
+            def start_batch(batch: jax.Array) -> None:
+                pl.loop(0, COPIES_PER_TURN, unroll=True)(
+                    lambda index: start_copy(batch * COPIES_PER_TURN + index)
+                )
+
+            pl.loop(batches * COPIES_PER_TURN, count)(start_copy)
+
+
+def _pieces(arrays: list[jax.Ref], page: Index, positions: pl.Slice) -> list[jax.Ref]:
+    """Positions are axis 1 of a page's entries, and axis 2 of its scales."""
+    return [array.at[page, *[slice(None)] * axis, positions] for axis, array in enumerate(arrays, 1)]

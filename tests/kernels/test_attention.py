@@ -158,7 +158,7 @@ def test_pallas_equals_plain(spans, tokens, options, tolerance):
 def test_pallas_reads_across_the_edges_of_its_blocks(page_size, page_dtype, window):
     case = make_case(SLIDING, 300, heads=6, page_size=page_size, page_dtype=page_dtype, window=window)
     queries, *_, rows = case.arguments
-    blocks = Blocks(tokens=256, context=256, prefill=Step(256, 128), decode=Step(16, 256))
+    blocks = Blocks(tokens=256, context=256, prefill=Step(1, 256, 128), decode=Step(2, 16, 256))
     result = attention_pallas.read(
         queries, case.pages, rows, scale=SCALE, window=window, blocks=blocks, interpret=STRICT
     )
