@@ -69,6 +69,7 @@ def attend(
     """See `podline.kernels.attention.attend`. With `interpret`, the kernels are simulated on the CPU."""
     if queries.shape[2] not in HEAD_DIMS:
         raise ValueError(f"TPU attention takes head sizes {HEAD_DIMS}, not {queries.shape[2]}")
+    _check_supported(queries, pages)
     if keys is not None:
         pages = store(keys, values, pages, rows, interpret)
     return read(queries, pages, rows, scale=scale, window=window, interpret=interpret), pages

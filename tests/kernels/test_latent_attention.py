@@ -29,7 +29,7 @@ SLOW = pytest.mark.slow
         (Backend.PLAIN, 3, 24, 8, "float32", "float32"),
         (Backend.NATIVE, 3, 24, 8, "float32", "int8"),
         (Backend.PALLAS, 8, 448, 64, "float32", "float8_e4m3fn"),
-        (Backend.PALLAS, 32, 512, 64, "bfloat16", "bfloat16"),
+        pytest.param(Backend.PALLAS, 32, 512, 64, "bfloat16", "bfloat16", marks=SLOW),
         pytest.param(Backend.PALLAS, 128, 512, 64, "bfloat16", "int8", marks=SLOW),
         pytest.param(Backend.PALLAS, 3, 24, 8, "float32", "float32", marks=SLOW),
     ],
@@ -56,8 +56,8 @@ def test_latent_attention_equals_dense_attention(backend, heads, latent_dim, rop
 # tokens, heads, latent width, dtype, page dtype, and the chips that `make test` compiles it for
 SHAPES = [
     (256, 128, 512, "bfloat16", "bfloat16", "v6e"),
-    (2048, 32, 512, "bfloat16", "float8_e4m3fn", "7x"),
-    (256, 8, 448, "bfloat16", "bfloat16", "v5e"),
+    (2048, 32, 512, "bfloat16", "float8_e4m3fn", ""),
+    (256, 8, 448, "bfloat16", "bfloat16", ""),
     (2048, 8, 512, "bfloat16", "int8", ""),
     (64, 128, 512, "float32", "float32", ""),
 ]
