@@ -7,11 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-import psutil
-
 from benchmarks.bare_transfer import bare_transfer
 from benchmarks.load import Target, percentile, random_prompt
-from benchmarks.server import MODEL, podline_serve
+from benchmarks.server import MODEL, pin, podline_serve
 
 STREAMS, STREAM_TOKENS = 4, 300
 LONG_PROMPT, PROMPT_EVERY_SECONDS = 768, 4.0
@@ -38,8 +36,7 @@ def compare_with_bare_transfer(target: Target, rounds: int) -> None:
 def pin_replicas(target: Target) -> None:
     for core, replica in zip(sorted(os.sched_getaffinity(0)), target.replicas(), strict=False):
         for pid in [replica["pid"], *(host["pid"] for stage in replica["stages"] for host in stage["hosts"])]:
-            for thread in psutil.Process(pid).threads():
-                os.sched_setaffinity(thread.id, {core})
+            pin(pid, core)
 
 
 def measure_gaps(name: str, target: Target) -> None:

@@ -1,15 +1,18 @@
 """Runs `podline serve` on loopback for as long as a measurement or a test needs it."""
 
 import contextlib
+import os
 import random
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_SECONDS, _STOP_SECONDS = 900, 90
@@ -30,10 +33,19 @@ class Server:
     console: Path
 
 
+def pin(pid: int, core: int) -> None:
+    for thread in psutil.Process(pid).threads():
+        os.sched_setaffinity(thread.id, {core})
+
+
+def podline_serve(model: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    return run_server(["podline.cluster.cli", "serve", model], flags)
+
+
 @contextlib.contextmanager
-def podline_serve(model: str, *flags: str) -> Iterator[Server]:
+def run_server(module_and_arguments: Sequence[str], flags: Sequence[str]) -> Iterator[Server]:
     port = free_port()
-    command = [sys.executable, "-m", "podline.cluster.cli", "serve", model, "--port", str(port), *flags]
+    command = [sys.executable, "-m", *module_and_arguments, "--port", str(port), *flags]
     with tempfile.NamedTemporaryFile(prefix="podline-console-") as console:
         process = subprocess.Popen(command, stdout=console, stderr=subprocess.STDOUT)
         server = Server(f"http://127.0.0.1:{port}", process, Path(console.name))

@@ -43,16 +43,17 @@ def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Dev
     devices, wanted = jax.devices(), blueprint.last.tp * blueprint.last.dp
     if len(devices) < wanted:
         raise SetupError(f"A stage needs {wanted} devices (tp x dp), and JAX finds {len(devices)}.")
-    # A CPU program that comes from the cache hangs in its first collective between processes.
-    if devices[0].platform != "cpu" or blueprint.hosts_per_stage == 1:
-        _use_compile_cache(options.compile_cache)
+    if folder := compile_cache(blueprint):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     return devices[:wanted]
 
 
-def _use_compile_cache(folder: str | None) -> None:
+def compile_cache(blueprint: Blueprint) -> Path | None:
+    if jax.default_backend() == "cpu" and blueprint.hosts_per_stage > 1:
+        return None  # A CPU program that comes from a cache hangs in its first collective between processes.
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    jax.config.update("jax_compilation_cache_dir", folder or str(cache_home / "podline/xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return Path(blueprint.options.compile_cache or cache_home / "podline/xla")
 
 
 def choose_backend(blueprint: Blueprint, platform: str) -> tuple[Backend, str]:

@@ -1,5 +1,6 @@
 """How many KV pages a stage gets. Serving and `podline plan` both ask here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,13 +20,19 @@ class PoolSize:
     most: int | None
 
     @classmethod
-    def measure(cls, blueprint: Blueprint, abstract: Stage, free: int) -> Self:
+    def measure(
+        cls,
+        blueprint: Blueprint,
+        abstract: Stage,
+        free: int,
+        scratch_of: Callable[[Stage, int], int] = measure_scratch,
+    ) -> Self:
         """`free` is the bytes on each device before anything is loaded. What can't fit isn't compiled."""
         bare = cls.assuming(blueprint, abstract, free, scratch=0)
         if bare.shortfall:
             return bare
         trial_pages = bare.pages if bare.most else bare.least
-        return cls.assuming(blueprint, abstract, free, measure_scratch(abstract, trial_pages))
+        return cls.assuming(blueprint, abstract, free, scratch_of(abstract, trial_pages))
 
     @classmethod
     def assuming(cls, blueprint: Blueprint, abstract: Stage, free: int, scratch: int) -> Self:

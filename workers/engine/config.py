@@ -16,6 +16,7 @@ from podline.workers.blueprint import Blueprint, Role
 from podline.workers.engine.connector import PodlineConnector
 from podline.workers.engine.executor import PipelineExecutor
 from podline.workers.engine.ranks import RANKS, RankedScheduler
+from podline.workers.engine.turns import EvenScheduler
 from podline.workers.options import VllmOptions
 
 _DRAFT_ARCHITECTURES = ("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM")
@@ -49,6 +50,8 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor
+    if blueprint.options.async_scheduling:
+        arguments.scheduler_cls = EvenScheduler
     if blueprint.last.dp > 1:
         arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: blueprint.last.dp}
     try:
@@ -73,6 +76,9 @@ def _command_line(blueprint: Blueprint) -> list[str]:
         "max_num_batched_tokens": limits.step_tokens,
         "block_size": limits.page_size,
         "pipeline_parallel_size": len(blueprint.stages),
+        "pp_microbatch_min_tokens": max(
+            limits.step_tokens // 4, 32
+        ),  # One prompt can then fill several stages.
         "enforce_eager": True,
     }
     if blueprint.last.model.quantization:  # vLLM would look for its own kernels for it.

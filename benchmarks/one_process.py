@@ -1,0 +1,108 @@
+"""vLLM's own server over Podline's runner, in one process: what the cluster's cost is measured against."""
+
+import argparse
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import uvicorn
+import uvloop
+
+from podline.runner.outlet import PendingResult
+from podline.runner.plan import StepPlan, StepResult
+from podline.runner.sharding import make_mesh
+from podline.runner.stage import Stage
+from podline.workers.blueprint import Blueprint, draw_blueprint
+from podline.workers.devices import choose_backend
+from podline.workers.engine.config import vllm_settings
+from podline.workers.engine.core import Engine
+from podline.workers.engine.frontend import build_front_end
+from podline.workers.hub import ModelSource
+from podline.workers.options import EngineOptions
+from podline.workers.protocol import Abort, Job, Submit
+from podline.workers.transport import Ring
+
+
+class LocalPipeline:
+    """One stage, launched by the engine's own thread. It takes no grammars."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.pages = 1 + blueprint.limits.slots * blueprint.pages_per_sequence
+        self.failure: Future[Any] = Future()
+        backend, _ = choose_backend(blueprint, "cpu")
+        mesh = make_mesh(jax.devices()[:1], 1, 1)
+        self.stage = Stage(blueprint.last, mesh, backend, blueprint.source.checkpoint())
+        self.stage.allocate(self.pages)
+        for bucket in self.stage.buckets.all():
+            self.stage.rehearse(bucket)
+        self._ring = Ring(self.stage, "127.0.0.1")
+        self._launched: queue.SimpleQueue[tuple[PendingResult, Future[list[StepResult]]]] = (
+            queue.SimpleQueue()
+        )
+        threading.Thread(target=self._finish, daemon=True).start()
+
+    def submit(self, plan: StepPlan, on_done: Callable[[Future[list[StepResult]]], None]) -> None:
+        done: Future[list[StepResult]] = Future()
+        done.add_done_callback(on_done)
+        self._launched.put((self.launch(plan), done))
+
+    def launch(self, plan: StepPlan) -> PendingResult:
+        bucket = self.stage.buckets.pick(plan)
+        tensors = self.stage.forward(plan, bucket, self._ring.take(plan, bucket))
+        frontier, result = self.stage.sample(plan, bucket, tensors, None)
+        if plan.samples:
+            self._ring.offer(plan, frontier)
+        return result
+
+    def _finish(self) -> None:
+        while True:
+            result, done = self._launched.get()
+            done.set_result([result.wait()])
+
+
+class LocalEngine:
+    """The source of a front end's outputs."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.pipeline = LocalPipeline(blueprint)
+        self.deliver: Callable[[Any], Any] = lambda outputs: None
+        config = vllm_settings(blueprint)[1]
+        self.engine = Engine(config, self.pipeline, lambda _, sent: self.deliver(sent.outputs))  # type: ignore[arg-type]
+        self.engine.connect(0)
+        threading.Thread(target=self.engine.run, daemon=True).start()
+
+    def submit(self, job: Job) -> None:
+        self.engine.receive(0, Submit(job.request))
+
+    def abort(self, request_ids: list[str]) -> None:
+        self.engine.receive(0, Abort(request_ids))
+
+
+def blueprint_of(model: str, **options: Any) -> Blueprint:
+    return draw_blueprint(EngineOptions(model=model, **options), ModelSource.find(model))
+
+
+async def serve(blueprint: Blueprint, port: int) -> None:
+    source, loop = LocalEngine(blueprint), asyncio.get_running_loop()
+    front_end = await build_front_end(blueprint, source, engines=1)
+    source.deliver = lambda outputs: loop.call_soon_threadsafe(front_end.sink.deliver, 0, outputs)
+    print("\nServing in one process", flush=True)
+    await uvicorn.Server(uvicorn.Config(front_end.app, port=port, log_level="warning")).serve()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--max-num-seqs", type=int)
+    arguments = parser.parse_args()
+    uvloop.run(serve(blueprint_of(arguments.model, max_num_seqs=arguments.max_num_seqs), arguments.port))
+
+
+if __name__ == "__main__":
+    main()

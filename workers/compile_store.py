@@ -1,0 +1,104 @@
+"""Keeps what a stage has compiled on disk, so that a warm start needn't even trace its programs.
+
+JAX's own cache is keyed by a program's text, and making that text is much of the work.
+Ours is keyed by all that the text is made from.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+import podline.kernels.backend
+import podline.runner
+from podline.runner.budget import measure_scratch
+from podline.runner.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+_PACKAGES = ("jax", "jaxlib", "libtpu", "flax", "numpy")
+_VARIABLES = ("JAX_", "XLA_", "LIBTPU_INIT_ARGS")
+
+
+class CompileStore:
+    """Without a folder it keeps nothing. Whatever goes wrong with a file, the stage simply compiles."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+
+    def scratch(self, abstract: Stage, pages: int) -> int:
+        path = self._path("scratch", abstract, pages)
+        if (measured := _read(path, int)) is None:
+            measured = measure_scratch(abstract, pages)
+            _write(path, lambda: measured)
+        return measured
+
+    @contextlib.contextmanager
+    def programs(self, stage: Stage, pages: int) -> Iterator[None]:
+        """Gives the stage those that are stored, and stores the table if it grows within the block."""
+        path, table = self._path("programs", stage, pages), stage.programs.compiled
+        devices = list(stage.mesh.devices.flat)
+
+        def load(stored: dict[Any, Any]) -> dict[Any, Any]:
+            return {
+                key: deserialize_and_load(*each, execution_devices=devices) for key, each in stored.items()
+            }
+
+        table |= (stored := _read(path, load) or {})
+        yield
+        if len(table) > len(stored):
+            _write(path, lambda: {key: serialize(program) for key, program in table.items()})
+
+    def _path(self, kind: str, stage: Stage, pages: int) -> Path | None:
+        devices = [
+            (device, device.device_kind, device.client.platform_version) for device in stage.mesh.devices.flat
+        ]
+        shapes = [
+            (array.shape, array.dtype) for array in stage.resident
+        ]  # A draft checkpoint has a say in them.
+        facts = stage.config, stage.backend, pages, shapes, devices, _this_install()
+        return self._folder and self._folder / f"{kind}-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+
+
+def _read[Value](path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
+    try:
+        return convert(pickle.loads(path.read_bytes())) if path and path.exists() else None
+    except Exception as error:
+        logger.warning("Could not load %s: %r", path, error)
+        return None
+
+
+def _write(path: Path | None, make: Callable[[], Any]) -> None:
+    if path is None:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as file:
+            pickle.dump(make(), file)
+            file.close()
+            os.replace(file.name, path)
+    except Exception as error:
+        logger.warning("Could not write %s: %r", path, error)
+
+
+@cache
+def _this_install() -> tuple[Any, ...]:
+    code = hashlib.sha256()
+    for module in (podline.kernels.backend, podline.runner):
+        for path in sorted(Path(str(module.__file__)).parent.rglob("*.py")):
+            code.update(path.read_bytes())
+    versions = [found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)]
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    instructions = ""  # A CPU program is compiled for the very ones that its machine has.
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        instructions = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return code.hexdigest(), versions, settings, instructions
