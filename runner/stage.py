@@ -111,13 +111,17 @@ class Stage:
         self._replace(self._weights.apply_update(update))
 
     @property
-    def resident_bytes(self) -> int:
-        """What each device holds for good, pages aside."""
+    def resident(self) -> list[Any]:
+        """What the devices hold for good, pages aside."""
         held = [array for module in self._modules for array in module.arrays]
         held += self._outlet.state if self._outlet else []
         held += [self.images.cache] if self.images else []
-        distinct = {id(array): array for array in held}.values()
-        sizes = (jax.ShapeDtypeStruct(a.sharding.shard_shape(a.shape), a.dtype) for a in distinct)
+        return list({id(array): array for array in held}.values())
+
+    @property
+    def resident_bytes(self) -> int:
+        """On each device."""
+        sizes = (jax.ShapeDtypeStruct(a.sharding.shard_shape(a.shape), a.dtype) for a in self.resident)
         return sum(size.size * size.dtype.itemsize for size in sizes)
 
     def allocate(self, pages: int) -> None:

@@ -149,12 +149,14 @@ def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Rol
 
 
 def pair_up(*pools: Blueprint) -> list[Blueprint]:
-    """Give a prefill and a decode pool the same size of page, and strands that suit both."""
+    """Give a prefill and a decode pool the same sizes of page and image, and strands that suit both."""
     strands = cut_into_strands([stage for pool in pools for stage in pool.stages])
     page_size = max(pool.limits.page_size for pool in pools)
+    image_tokens = min(pool.limits.image_tokens for pool in pools)
 
     def adapt(stage: StageConfig) -> StageConfig:
-        return replace(stage, strands=strands, limits=replace(stage.limits, page_size=page_size))
+        limits = replace(stage.limits, page_size=page_size, image_tokens=image_tokens)
+        return replace(stage, strands=strands, limits=limits)
 
     return [replace(pool, stages=tuple(map(adapt, pool.stages))) for pool in pools]
 

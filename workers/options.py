@@ -104,7 +104,7 @@ class EngineOptions(VllmOptions):
     limit_mm_per_prompt: dict[str, Any] | None = option(None, 'The most images in a request: {"image": N}.')
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image processor.")
     encoder_cache_size: PositiveInt | None = option(
-        None, "Image tokens kept for each data-parallel rank. Default: 16384, or --max-model-len if less."
+        None, "Image tokens kept for each data-parallel rank. Default: 2048, or 16384 with --tpu."
     )
     enforce_eager: bool = option(False, "Compile each program on first use, and not at start-up.")
     bucket_gap: PositiveInt = option(

@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from vllm.config import VllmConfig
@@ -25,7 +25,9 @@ _DRAFT_ARCHITECTURES = ("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eag
 class _StagedModel(torch.nn.Module):
     """Stands in for vLLM's torch model, which it would import in a subprocess to learn what it supports."""
 
-    supports_pp = True
+    supports_pp = supports_lora = True
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}
+    embedding_modules: ClassVar[dict[str, str]] = {}
 
     def __init__(self, vllm_config: VllmConfig, prefix: str = "") -> None: ...
     def embed_input_ids(self, input_ids: Any) -> None: ...
