@@ -1,13 +1,15 @@
 """Who may come in, and how many at once."""
 
+import asyncio
 import contextlib
 import hmac
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 
 from podline.cluster.config import ServeConfig
 from podline.cluster.fleet import Fleet
 from podline.cluster.metrics import Metrics
+from podline.runner.errors import SetupError
 from podline.workers.blueprint import Role
 from podline.workers.protocol import Refusal
 
@@ -16,18 +18,43 @@ class Door:
     def __init__(self, config: ServeConfig, role: Role, fleet: Fleet, metrics: Metrics) -> None:
         keys = config.api_key or [os.environ.get("VLLM_API_KEY", "")]
         self._keys = [key.encode() for key in keys if key]
+        self._admin_key = (config.admin_key or os.environ.get("PODLINE_ADMIN_KEY", "")).encode()
+        if self._admin_key in self._keys:
+            raise SetupError("The admin key must differ from every API key.")
         self._config = config
         self._role = role
         self._fleet = fleet
         self._metrics = metrics
+        self._open = asyncio.Event()
+        self._open.set()
+        self._held = 0
         self.sequences = 0
 
-    def check_key(self, offered: bytes | None) -> None:
-        if self._keys and not any(hmac.compare_digest(offered or b"", key) for key in self._keys):
+    @property
+    def has_admin_key(self) -> bool:
+        return bool(self._admin_key)
+
+    def check_key(self, offered: bytes) -> None:
+        if self._keys and not _is_among(offered, [*self._keys, self._admin_key]):
             raise Refusal("This route needs a valid API key.", status=401)
 
-    @contextlib.contextmanager
-    def enter(self, sequences: int) -> Iterator[None]:
+    def check_admin_key(self, offered: bytes) -> None:
+        if not _is_among(offered, [self._admin_key]):
+            raise Refusal("This route needs the admin key.", status=401)
+
+    def hold(self, held: bool) -> None:
+        """Whole requests wait here, so that all of one's prompts, choices and beams get the same weights."""
+        if held:
+            self._open.clear()
+        else:
+            self._open.set()
+
+    @property
+    def quiet(self) -> bool:
+        return not self._open.is_set() and self.sequences == self._held
+
+    @contextlib.asynccontextmanager
+    async def enter(self, sequences: int) -> AsyncIterator[None]:
         """A request that is larger than the whole queue gets in when nothing else is there."""
         slots = sum(member.slots for member in self._fleet.ready(self._role))
         room = -(-slots // self._config.ingress_replicas) + self._config.max_queued_requests
@@ -36,6 +63,19 @@ class Door:
             raise Refusal("The server's queue is full. Try again shortly.", status=429)
         self.sequences += sequences
         try:
+            await self._wait_out_hold(sequences)
             yield
         finally:
             self.sequences -= sequences
+
+    async def _wait_out_hold(self, sequences: int) -> None:
+        self._held += sequences
+        try:
+            while sequences and not self._open.is_set():
+                await self._open.wait()
+        finally:
+            self._held -= sequences
+
+
+def _is_among(offered: bytes, keys: list[bytes]) -> bool:
+    return any(key and hmac.compare_digest(offered, key) for key in keys)

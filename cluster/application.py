@@ -56,7 +56,8 @@ def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
             "graceful_shutdown_timeout_s": config.drain_timeout + config.recovery_timeout,
         },
     )
-    return ingress.bind(config, topology, *pools)
+    modules = [module.anchored() for module in config.lora_modules]
+    return ingress.bind(config.model_copy(update={"lora_modules": modules}), topology, *pools)
 
 
 def _scaling(scale: Scale, config: ServeConfig) -> dict[str, Any]:

@@ -1,15 +1,64 @@
 """The one typed config behind the flags, the YAML file and Ray Serve's own config file."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_origin
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from podline.runner.errors import SetupError
 from podline.workers.blueprint import Role
 from podline.workers.options import EngineOptions, option
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be printable text")
+    return text
+
+
+AdapterName = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+PathText = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_printable)]
+
+
+class LoraModule(BaseModel):
+    """An adapter, written as in vLLM: NAME=PATH, or JSON with these keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: AdapterName
+    path: PathText
+    base_model_name: str | None = None
+    is_3d_lora_weight: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = json.loads(value)
+        elif isinstance(value, str):
+            name, equals, path = value.partition("=")
+            if not equals:
+                raise ValueError(f"expected NAME=PATH or JSON, not {value!r}")
+            return {"name": name, "path": path}
+        return _known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
+
+    def anchored(self) -> Self:
+        """For other processes, which have a working directory and a home of their own."""
+        folder = Path(self.path).expanduser()
+        return self.model_copy(update={"path": str(folder.resolve())}) if folder.is_dir() else self
 
 
 class Scale(BaseModel):
@@ -79,6 +128,15 @@ class ServeConfig(EngineOptions):
     api_key: list[str] = option(
         [], "Keys, of which clients must show one. Default: $VLLM_API_KEY.", repr=False
     )
+    admin_key: str | None = option(
+        None,
+        "The key to the routes for adapters, weights and the profiler, which exist only with one. "
+        "Default: $PODLINE_ADMIN_KEY.",
+        repr=False,
+    )
+    lora_modules: list[LoraModule] = option(
+        [], "Adapters to serve, each NAME=PATH or JSON. A path is a folder or a Hugging Face name."
+    )
     replicas: Scale = option(Scale(), "N, or MIN:MAX to scale with the load.")
     prefill: Pool | None = option(None, "A pool that runs prompts, such as replicas=1,pp=2,tp=4.")
     decode: Pool | None = option(None, "A pool that generates, such as replicas=1:4,tp=4.")
@@ -105,6 +163,17 @@ class ServeConfig(EngineOptions):
             raise ValueError("--grpc-port and --port must differ")
         if not all(self.api_key):
             raise ValueError("--api-key is empty")
+        if self.admin_key in ("", *self.api_key):
+            raise ValueError("--admin-key must not be empty, and must differ from every --api-key")
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        names = [module.name for module in self.lora_modules]
+        if names and not self.enable_lora:
+            raise ValueError("--lora-modules needs --enable-lora")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"--lora-modules has two adapters named {repeated[0]!r}")
         return self
 
     @property
@@ -128,7 +197,7 @@ def parse_config(settings: Mapping[str, Any]) -> ServeConfig:
     try:
         values = normalize_keys(settings)
         for name, field in ServeConfig.model_fields.items():
-            if field.annotation == list[str] and isinstance(values.get(name), str):
+            if get_origin(field.annotation) is list and isinstance(values.get(name), str):
                 values[name] = [values[name]]
         return ServeConfig(**values)
     except ValidationError as error:

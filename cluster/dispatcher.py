@@ -17,6 +17,7 @@ from podline.workers.kv_plan import KVTicket
 from podline.workers.protocol import (
     Abandon,
     Abort,
+    Declined,
     Job,
     LeaseEnded,
     Outputs,
@@ -37,6 +38,7 @@ class Flight:
     replica: Member | None = None  # where it generates
     prefiller: Member | None = None  # where its prompt runs, or its pages wait
     keys: list[int] = field(default_factory=list)
+    weights_version: int = 0  # that its output comes from
     may_use_prefill_pool: bool = True
     deadline: float = 0.0  # while it waits for a replica
     # A request that was in a crash is a suspect until it next yields a token. Suspects go to a replica
@@ -84,15 +86,43 @@ class Dispatcher:
         for flight in sorted(self._waiting.values(), key=lambda flight: flight.suspect_since is None):
             if self._place(flight):
                 continue
-            if time.monotonic() > flight.deadline:
+            if obstacle := self._lasting_obstacle(flight):
+                self._fail(flight, obstacle, retryable=True)
+            elif time.monotonic() > flight.deadline:
                 seconds = self._config.recovery_timeout
                 self._fail(flight, f"No replica could take the request within {seconds:g} s.", retryable=True)
-            elif flight.suspect_since is not None:
+            elif flight.suspect_since is not None and self._able(flight, self._role):
                 self._suspects_wait = True
+
+    def _able(self, flight: Flight, role: Role) -> list[Member]:
+        """Those with its adapter, and with the weights that it began with, or else the current ones."""
+
+        def suits(status: Status) -> bool:
+            if flight.job.adapter and flight.job.adapter not in status.adapters:
+                return False
+            if flight.output:
+                return status.weights_version == flight.weights_version
+            return status.weights_version >= self._fleet.orders.weights_version
+
+        return [member for member in self._fleet.ready(role) if suits(member.status)]
+
+    def _lasting_obstacle(self, flight: Flight) -> str | None:
+        orders, adapter = self._fleet.orders, flight.job.adapter
+        outdated = flight.output and flight.weights_version < orders.weights_version
+        if not (outdated or adapter) or self._able(flight, self._role):
+            return None
+        if outdated:
+            return "The request's replica was lost, and the weights that it began with have been replaced."
+        if adapter not in orders.standing:
+            return "The request's adapter has been unloaded."
+        outcomes = [member.record.outcomes.get(adapter) for member in self._fleet.ready(self._role)]
+        if outcomes and all(outcome and outcome.error for outcome in outcomes):
+            return "No replica could load the request's adapter. /cluster says why."
+        return None
 
     def _place(self, flight: Flight, ticket: KVTicket | None = None) -> bool:
         job, router = flight.job, self._router
-        replicas = self._fleet.ready(self._role)
+        replicas = self._able(flight, self._role)
         if (since := flight.suspect_since) is not None:
             # One that hasn't spoken since may have gone in the same event, and its end would be blamed.
             replicas = [
@@ -109,7 +139,7 @@ class Dispatcher:
             and (router.uncached_tokens(replica, length, flight.keys) > self._config.prefill_threshold)
         ):
             flight.may_use_prefill_pool = False
-            if prefillers := self._fleet.ready(Role.PREFILL):
+            if prefillers := self._able(flight, Role.PREFILL):
                 flight.prefiller = router.choose(prefillers, length, flight.keys)
                 self._assign(flight, flight.prefiller, Prefill(job.request), length)
                 return True
@@ -117,9 +147,9 @@ class Dispatcher:
         flight.replica, flight.may_use_prefill_pool = replica, False
         if since is not None:
             self._trials[replica] = flight
-        self._assign(
-            flight, replica, Submit(job.request, tuple(flight.output), ticket), 0 if ticket else length
-        )
+        flight.weights_version = replica.status.weights_version
+        submit = Submit(job.request, tuple(flight.output), ticket, flight.weights_version)
+        self._assign(flight, replica, submit, 0 if ticket else length)
         return True
 
     def _assign(self, flight: Flight, member: Member, message: Any, tokens: int) -> None:
@@ -146,7 +176,10 @@ class Dispatcher:
                 flight.prefiller.link.send(message)
             case Received(_, whole):
                 self._release_lease(flight, received=whole)
-            case LeaseEnded():
+            case Declined() if member is flight.replica:
+                self._leave_replica(flight)
+                self._wait(flight)
+            case LeaseEnded() | Declined():
                 self._give_up_on_prefill(flight)
         return None
 
@@ -192,8 +225,7 @@ class Dispatcher:
             if flight.prefiller is member:
                 self._give_up_on_prefill(flight)
             else:
-                self._release_lease(flight, received=False)
-                flight.replica = None
+                self._leave_replica(flight)
                 self._metrics.count("requests_migrated")
                 self._wait(flight)
             if crashed and flight.replica is None:
@@ -206,18 +238,21 @@ class Dispatcher:
         self.sink.fail(flight.job.id, message, retryable)
 
     def _end(self, flight: Flight) -> None:
-        request_id = flight.job.id
+        if flight.replica and self._config.enable_prefix_caching and len(flight.output) > 1:
+            flight.replica.prefixes.add(self._keys(flight))  # The conversation's next turn begins with this.
+        self._leave_replica(flight)
+        del self.flights[flight.job.id]
+        self._waiting.pop(flight.job.id, None)
+
+    def _leave_replica(self, flight: Flight) -> None:
         self._release_lease(flight, received=False)
         if replica := flight.replica:
-            del replica.backlog[request_id]
+            del replica.backlog[flight.job.id]
             if self._trials.get(replica) is flight:
                 del self._trials[replica]
-            if self._config.enable_prefix_caching and len(flight.output) > 1:
-                replica.prefixes.add(self._keys(flight))  # The conversation's next turn begins with this.
-        del self.flights[request_id]
-        self._waiting.pop(request_id, None)
+            flight.replica = None
 
     def _keys(self, flight: Flight) -> list[int]:
         return prefix_keys(
-            [*flight.job.prompt, *flight.output], flight.job.cache_salt, self._router.page_size
+            [*flight.job.prompt, *flight.output], flight.job.prefix_salt, self._router.page_size
         )

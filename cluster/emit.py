@@ -109,6 +109,8 @@ def _as_typed(value: Any) -> Any:
     """As a user would write it: with hyphens and without defaults. Fields kept out of reprs are secrets."""
     if isinstance(value, Scale):
         return value.least if value.least == value.most else f"{value.least}:{value.most}"
+    if isinstance(value, list):
+        return list(map(_as_typed, value))
     if not isinstance(value, BaseModel):
         return value
     return {

@@ -37,7 +37,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         details: dict[str, Any] = {"metavar": "N" if int in kinds else "VALUE"}
         if field.annotation is bool:
             details = {"action": argparse.BooleanOptionalAction}
-        elif field.annotation == list[str]:
+        elif get_origin(field.annotation) is list:
             details |= {"nargs": "+", "action": "extend"}
         elif dict[str, Any] in kinds:
             details = {"type": json.loads, "metavar": "JSON"}

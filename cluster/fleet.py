@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from podline.cluster.records import Record, State
+from podline.cluster.orders import Orders
+from podline.cluster.records import Record, Stance, State
 from podline.cluster.registry import Registry
 from podline.cluster.router import PrefixIndex
 from podline.cluster.topology import Topology
@@ -40,6 +41,8 @@ class Member:
     others_tokens: int = 0
 
     def hear(self, status: Status) -> None:
+        if status.weights_version != self.status.weights_version:
+            self.prefixes.clear()
         self.status, self.last_status = status, time.monotonic()
         self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
         self.others_tokens = max(status.waiting_tokens - sum(self.backlog.values()), 0)
@@ -65,7 +68,8 @@ class Fleet:
     def __init__(self, registry: Registry, topology: Topology) -> None:
         self._registry = registry
         self._topology = topology
-        self._timeout = topology.generating.options.failure_timeout
+        self.timeout = topology.generating.options.failure_timeout
+        self.orders = Orders()
         self.records: dict[str, Record] = {}
         self.members: dict[str, Member] = {}
         self.on_message: Callable[[Member, Any], None] = lambda member, message: None
@@ -82,6 +86,11 @@ class Fleet:
             for member in self.members.values()
             if member.record.role == role and member.record.state == State.READY and member.last_status
         ]
+
+    def stances(self) -> dict[str, Stance]:
+        """Of the ingresses that still report."""
+        since = time.monotonic() - self.timeout
+        return {r.id: r.stance for r in self.records.values() if r.stance and self._last_beats[r.id] > since}
 
     def _note_opening(self) -> None:
         self._opened = (
@@ -102,7 +111,7 @@ class Fleet:
         member = self.members.get(record.id)
         status, state, detail = member.status if member else Status(), record.state, record.detail
         if not (member and member.last_status):
-            if time.monotonic() - self._last_beats[record.id] > self._timeout:
+            if time.monotonic() - self._last_beats[record.id] > self.timeout:
                 state, detail = State.FAILED, self._lost.get(record.id, "stopped reporting")
             elif state == State.READY:
                 state, detail = (
@@ -110,6 +119,8 @@ class Fleet:
                     if record.id in self._lost
                     else (State.STARTING, detail)
                 )
+        adapters = sorted((name, adapter.token) for name, adapter in self.orders.adapters.items())
+        errors = {token: outcome.error for token, outcome in record.outcomes.items() if outcome.error}
         return {
             "id": record.id,
             "role": record.role,
@@ -121,13 +132,16 @@ class Fleet:
             "running": status.running,
             "waiting": status.waiting,
             "kv_usage": status.kv_usage,
+            "weights_version": status.weights_version if member and member.last_status else None,
+            "adapters": [name for name, token in adapters if token in status.adapters],
+            "adapter_errors": {name: errors[token] for name, token in adapters if token in errors},
             "stages": record.stages,
         }
 
     async def watch(self) -> None:
         while True:
             try:
-                self._take_in(await asyncio.wait_for(asyncio.to_thread(self._registry.read), self._timeout))
+                self._take_in(await asyncio.wait_for(asyncio.to_thread(self._registry.read), self.timeout))
             except Exception as error:  # Requests go on over the links that exist.
                 logger.warning("Could not read the replicas' records: %r", error)
             self.on_poll()
@@ -149,7 +163,7 @@ class Fleet:
             member = self.members.get(record.id)
             if member and member.record.endpoint == record.endpoint:
                 member.record = record
-            elif now - self._last_beats[record.id] > _FORGET_AFTER * self._timeout:
+            elif now - self._last_beats[record.id] > _FORGET_AFTER * self.timeout:
                 asyncio.get_running_loop().run_in_executor(None, self._registry.remove, record.id)
             elif record.state == State.READY and record.endpoint and record.id not in self._readers:
                 self._readers[record.id] = asyncio.create_task(self._follow(record))
@@ -171,7 +185,7 @@ class Fleet:
             crashed = await self._read(member)
             self._lost[record.id] = "lost its pipeline"
         except TimeoutError:
-            self._lost[record.id] = f"was silent for {self._timeout:g} s"
+            self._lost[record.id] = f"was silent for {self.timeout:g} s"
         except LinkLost as error:
             crashed, self._lost[record.id] = True, str(error)
         finally:
@@ -181,11 +195,11 @@ class Fleet:
 
     async def _read(self, member: Member) -> bool:
         loop = asyncio.get_running_loop()
-        async with asyncio.timeout(self._timeout) as silence:
+        async with asyncio.timeout(self.timeout) as silence:
             while not isinstance(message := await member.link.receive(), Farewell):
                 self.on_message(member, message)
                 if isinstance(message, Status):
-                    silence.reschedule(loop.time() + self._timeout)
+                    silence.reschedule(loop.time() + self.timeout)
                     member.hear(message)
                     self._note_opening()
                     self._lost.pop(member.record.id, None)

@@ -1,15 +1,19 @@
 """What an ingress is made of: vLLM's routes and ours, over a dispatcher and its fleet."""
 
 import asyncio
-import itertools
 import os
+import time
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
+from podline.cluster.admin import Admin
+from podline.cluster.admin_api import mount_admin_routes
 from podline.cluster.admission import Door
 from podline.cluster.config import ServeConfig
+from podline.cluster.desk import POLL_SECONDS, Desk
 from podline.cluster.dispatcher import Dispatcher
 from podline.cluster.fleet import Fleet
 from podline.cluster.guard import Guard
@@ -31,6 +35,7 @@ class Front:
         self._metrics = Metrics(self.fleet)
         self.dispatcher = Dispatcher(config, topology, self.fleet, self._metrics)
         self.door = Door(config, topology.generating.role, self.fleet, self._metrics)
+        self._desk = Desk(front_id, registry, self.fleet, self.door, self.dispatcher)
         self.tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> Any:
@@ -48,9 +53,15 @@ class Front:
             "/metrics": self._page,
         }.items():
             front_end.app.add_api_route(path, answer, methods=["GET"])
-        self.tasks.append(asyncio.create_task(self.fleet.watch()))
+        admin = Admin(self._topology, self.fleet, self._desk)
+        if self.door.has_admin_key:
+            mount_admin_routes(front_end.app, admin, self.door)
+        if self._config.enable_lora:
+            self._desk.offer_adapters = front_end.offer_adapters
+        await admin.load_modules(self._config.lora_modules)
+        self.tasks += map(asyncio.create_task, (self.fleet.watch(), self._desk.watch()))
         if self._config.ingress_replicas > 1:
-            self.tasks.append(asyncio.create_task(self._share_metrics()))
+            self.tasks.append(asyncio.create_task(self._report_to_peers()))
         return front_end.app
 
     async def _health(self) -> Response:
@@ -59,7 +70,12 @@ class Front:
     async def _cluster(self) -> Response:
         fleet = self.fleet
         return JSONResponse(
-            {"model": self._config.model, "healthy": fleet.healthy, "replicas": fleet.describe()}
+            {
+                "model": self._config.model,
+                "healthy": fleet.healthy,
+                "weights_version": fleet.orders.weights_version,
+                "replicas": fleet.describe(),
+            }
         )
 
     async def _page(self) -> Response:
@@ -69,11 +85,15 @@ class Front:
             page = await asyncio.to_thread(merge_pages, pages or {self._id: page})
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
-    async def _share_metrics(self) -> None:
-        """A scrape reaches any one ingress, so each has to be able to answer for all."""
-        for beat in itertools.count():
-            record = Record(
-                self._id, None, State.READY, beat=beat, pid=os.getpid(), metrics=self._metrics.page()
-            )
-            await asyncio.to_thread(self._registry.publish, record)
-            await asyncio.sleep(_SHARE_SECONDS)
+    async def _report_to_peers(self) -> None:
+        """A scrape or an administrator's call reaches any one ingress, which has to answer for all."""
+        record = Record(self._id, None, State.READY, pid=os.getpid())
+        due = 0.0
+        while True:
+            latest = replace(record, stance=self._desk.stance)
+            if time.monotonic() > due:
+                latest = replace(latest, beat=record.beat + 1, metrics=self._metrics.page())
+                due = time.monotonic() + min(_SHARE_SECONDS, self.fleet.timeout / 3)
+            if latest != record:
+                await asyncio.to_thread(self._registry.publish, record := latest)
+            await asyncio.sleep(POLL_SECONDS)

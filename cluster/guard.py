@@ -29,6 +29,11 @@ def error_response(refusal: Refusal) -> JSONResponse:
     )
 
 
+def offered_key(headers: dict[bytes, bytes]) -> bytes:
+    bearer = headers.get(b"authorization", b"")
+    return bearer[7:] if bearer[:7].lower() == b"bearer " else headers.get(b"x-api-key", b"")
+
+
 class Guard:
     """`screen(method, path, body)` raises a Refusal, or says how many sequences the request generates."""
 
@@ -44,12 +49,9 @@ class Guard:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if path not in OPEN_ROUTES:
-                bearer = headers.get(b"authorization", b"")
-                self._door.check_key(
-                    bearer[7:] if bearer[:7].lower() == b"bearer " else headers.get(b"x-api-key")
-                )
+                self._door.check_key(offered_key(headers))
             body = await _read_body(receive, headers)
-            with self._door.enter(self._screen(scope["method"], path, body)):
+            async with self._door.enter(self._screen(scope["method"], path, body)):
                 return await run_exchange(self._app, scope, body, receive, _StreamStart(scope, receive, send))
         except Refusal as refusal:
             return await error_response(refusal)(scope, receive, send)

@@ -1,11 +1,13 @@
 """The Ray Serve deployment that clients talk to."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
 from typing import Any
 
 from ray import serve
+from ray.serve.schema import ApplicationStatus
 
 from podline.cluster.config import ServeConfig
 from podline.cluster.front import Front
@@ -22,6 +24,7 @@ class Ingress:
         """The pools' handles are here only to make them part of the application."""
         context = serve.get_replica_context()
         self._id = f"ingress-{context.replica_id.unique_id}"
+        self._application = context.app_name
         self._registry = Registry(context.app_name, topology.fingerprint)
         self._front = Front(self._id, config, topology, self._registry)
 
@@ -38,6 +41,12 @@ class Ingress:
         for task in self._front.tasks:
             if task.done():
                 task.result()
+
+    async def __del__(self) -> None:
+        """The orders outlast an update, but a later application of this name must not inherit them."""
+        application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
+        if application is None or application.status == ApplicationStatus.DELETING:
+            await asyncio.to_thread(self._registry.clear_orders)
 
     # Serve's gRPC proxy calls the methods that have the service's names.
 

@@ -12,6 +12,7 @@ from podline.cluster.embedded import embedded_ray, prepare_environment
 from podline.cluster.progress import say
 from podline.cluster.topology import Topology
 from podline.cluster.tpu_discovery import discover
+from podline.cluster.vetting import vet_adapter
 from podline.runner.errors import SetupError
 from podline.workers.address import host_and_port, listen
 
@@ -32,6 +33,9 @@ def serve_until_stopped(config: ServeConfig) -> int:
             _use_local_chips(topology)
         if config.address is None or topology.generating.source.commit is None:
             _check_weights(topology)
+        if config.address is None:
+            for module in config.lora_modules:
+                vet_adapter(module, topology.generating)
         say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
         from podline.cluster.console import run_application  # Ray reads its environment on import.
 

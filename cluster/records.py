@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from podline.workers.blueprint import Role
 from podline.workers.link import Endpoint
+from podline.workers.orders import Outcome
 
 
 class State(StrEnum):
@@ -13,6 +14,14 @@ class State(StrEnum):
     READY = "ready"
     DRAINING = "draining"
     FAILED = "failed"
+
+
+class Stance(NamedTuple):
+    """How far an ingress has followed the orders."""
+
+    revision: int
+    quiet: bool  # It holds new requests back, and its earlier ones have ended.
+    adapters_in_use: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -29,4 +38,6 @@ class Record:
     slots: int = 0
     kv_tokens: int = 0
     stages: list[dict[str, Any]] = field(default_factory=list)
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the standing orders, by token
     metrics: bytes = b""  # an ingress's page, for its peers
+    stance: Stance | None = None

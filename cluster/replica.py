@@ -4,7 +4,7 @@ import asyncio
 
 from ray import serve
 
-from podline.cluster.autoscaling import LOAD, load_of
+from podline.cluster.autoscaling import LOAD
 from podline.cluster.registry import Registry
 from podline.cluster.supervisor import Supervisor
 from podline.workers.blueprint import Blueprint
@@ -13,7 +13,6 @@ from podline.workers.blueprint import Blueprint
 class Replica:
     async def __init__(self, blueprint: Blueprint, fingerprint: str, drain_seconds: float) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
-        self._blueprint = blueprint
         self._drain_seconds = drain_seconds
         registry = Registry(context.app_name, fingerprint)
         self._supervisor = Supervisor(context.replica_id.unique_id, blueprint, registry, drain_seconds)
@@ -25,7 +24,7 @@ class Replica:
             raise RuntimeError("the replica's engine has hung or ended")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD: load_of(self._supervisor.status, self._blueprint)}
+        return {LOAD: self._supervisor.load}
 
     async def __del__(self) -> None:
         """Serve calls this on scale-down, on an update and when the replica's node drains."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 # Costs are in prompt tokens. A request that is running slows a newcomer about as much as this many.
@@ -12,7 +12,7 @@ _FULL_CACHE_COST = 2048
 _CROWDED = 0.85
 
 
-def prefix_keys(tokens: Sequence[int], salt: str | None, page_size: int) -> list[int]:
+def prefix_keys(tokens: Sequence[int], salt: Hashable, page_size: int) -> list[int]:
     """A key for each whole page, which stands for everything up to that page's end."""
     pages = (
         tuple(tokens[first : first + page_size]) for first in range(0, len(tokens) - page_size + 1, page_size)
@@ -36,6 +36,9 @@ class PrefixIndex:
             self._keys.move_to_end(key)
         while len(self._keys) > self._capacity:
             self._keys.popitem(last=False)
+
+    def clear(self) -> None:
+        self._keys.clear()
 
     def pages_cached(self, keys: Sequence[int]) -> int:
         return sum(1 for _ in itertools.takewhile(self._keys.__contains__, keys))

@@ -31,6 +31,12 @@ def show_status(url: str, api_key: str | None) -> int:
         )
         detail = load if replica["state"] in ("ready", "draining") else replica["detail"]
         print(f"  {replica['id']} ({replica['role']}) {replica['state']}: {detail}")
+        if replica["weights_version"]:
+            print(f"    weights: version {replica['weights_version']}")
+        if replica["adapters"]:
+            print(f"    adapters: {', '.join(replica['adapters'])}")
+        for name, error in replica["adapter_errors"].items():
+            print(f"    lacks the adapter {name}: {error}")
         for stage in replica["stages"]:
             first, end = stage["layers"]
             hosts = (f"pid {h['pid']} on {h['node']} ({' '.join(h['devices'])})" for h in stage["hosts"])

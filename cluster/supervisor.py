@@ -14,10 +14,12 @@ from typing import Any
 
 import ray
 
+from podline.cluster.autoscaling import load_of
 from podline.cluster.gateway import STATUS_SECONDS, Gateway
 from podline.cluster.placement import reserve
 from podline.cluster.records import Record, State
 from podline.cluster.registry import Registry
+from podline.cluster.steward import Steward
 from podline.runner.errors import SetupError
 from podline.workers.blueprint import Blueprint
 from podline.workers.messages import HostId
@@ -44,6 +46,8 @@ class Supervisor:
         self._progress: dict[int, str] = {}
         self._pipeline: Pipeline | None = None
         self._gateway: Gateway | None = None
+        self._steward: Steward | None = None
+        self._load = 0.0
         self._leaving = threading.Event()
         self._gone = threading.Event()
         self.first_start: Future[None] = Future()
@@ -61,6 +65,13 @@ class Supervisor:
     @property
     def status(self) -> Status:
         return gateway.status if (gateway := self._gateway) else Status()
+
+    @property
+    def load(self) -> float:
+        """For the autoscaler, which mustn't take requests that the ingresses hold back for a lull."""
+        if not ((steward := self._steward) and steward.orders.hold):
+            self._load = load_of(self.status, self._blueprint)
+        return self._load
 
     def drain(self, seconds: float) -> None:
         """Take no new requests, and end when the others have. Those that outlast `seconds` migrate."""
@@ -114,7 +125,13 @@ class Supervisor:
         logger.error("Replica %s failed: %s", self._record.id, cause, exc_info=None if expected else error)
         epoch = self._record.epoch + 1
         self._publish(
-            state=State.FAILED, detail=cause, last_failure=cause, endpoint=None, stages=[], epoch=epoch
+            state=State.FAILED,
+            detail=cause,
+            last_failure=cause,
+            endpoint=None,
+            stages=[],
+            outcomes={},
+            epoch=epoch,
         )
 
     def _serve_one_epoch(self) -> None:
@@ -123,6 +140,8 @@ class Supervisor:
         self._publish(state=State.STARTING, detail="placing stages")
         with reserve(blueprint) as seats, ThreadPoolExecutor(1, "vllm-import") as background:
             settings = background.submit(_vllm_settings, blueprint)  # As slow as loading a small model.
+            if weights := self._registry.orders().weights:
+                blueprint = replace(blueprint, weights=weights.source, weights_version=weights.version)
             self._pipeline = pipeline = Pipeline(blueprint, self._note_progress)
             try:
                 pipeline.start(seats)
@@ -144,18 +163,25 @@ class Supervisor:
                 detail=pipeline.reports[pipeline.hosts[0]].kernels,
                 endpoint=gateway.endpoint,
                 slots=config.dp * config.limits.slots,
-                kv_tokens=config.dp * (pipeline.pages - 1) * config.limits.page_size,
+                kv_tokens=config.dp * blueprint.tokens_in(pipeline.pages - 1),
                 stages=_describe_stages(pipeline),
             )
             if not self.first_start.done():
                 self.first_start.set_result(None)
+            self._follow_orders(pipeline, gateway.engine)
             threading.Thread(target=self._heed_drain_notices, args=(pipeline,), daemon=True).start()
             if not self._leaving.is_set():
                 gateway.engine.run()
         finally:
-            self._gateway = None
+            self._gateway = self._steward = None
             gateway.close(crashed=not pipeline.failure.done() or pipeline.failure.result().crashed)
             gateway.engine.structured_output_manager.executor.shutdown(wait=False, cancel_futures=True)
+
+    def _follow_orders(self, pipeline: Pipeline, engine: Any) -> None:
+        """Until an adapter is in stock, ingresses send only the requests that don't need it."""
+        steward = Steward(self._record.id, pipeline, engine.restock, lambda got: self._publish(outcomes=got))
+        threading.Thread(target=steward.run, args=(self._registry.orders,), daemon=True).start()
+        self._steward = steward
 
     def _note_progress(self, host: HostId, text: str) -> None:
         if host.worker == 0:

@@ -17,6 +17,7 @@ from podline.workers.address import host_and_port
 from podline.workers.blueprint import Blueprint
 from podline.workers.link import Link, LinkLost, LinkSilent, Listener
 from podline.workers.messages import Failure, HostId, HostReport, Progress, Pulse
+from podline.workers.orders import AnyOrder, Discard, Outcome
 
 
 class PipelineFailed(RuntimeError):
@@ -56,6 +57,7 @@ class Pipeline:
         self._actors: dict[HostId, Any] = {}
         self._links: dict[HostId, Link] = {}
         self._in_flight: deque[_Step] = deque()
+        self._asked: dict[int, tuple[Future[Outcome], dict[HostId, Outcome]]] = {}
         self._lock = threading.RLock()
         self._listener = Listener(ray.util.get_node_ip_address(), self._listen)
 
@@ -100,6 +102,19 @@ class Pipeline:
 
     def send_masks(self, masks: Masks) -> None:
         self.broadcast(masks, self._last_hosts)
+
+    def ask(self, order: AnyOrder) -> Future[Outcome]:
+        """Done when every host has carried the order out, or one has failed to. Steps go on meanwhile."""
+        future: Future[Outcome] = Future()
+        with self._lock:
+            self._asked[order.token] = future, {}
+        self.broadcast(order)
+        return future
+
+    def discard(self, token: int) -> None:
+        with self._lock:
+            self._asked.pop(token, None)
+        self.broadcast(Discard(token))
 
     def broadcast(self, message: Any, hosts: list[HostId] | None = None) -> None:
         for host in hosts or self.hosts:
@@ -151,6 +166,8 @@ class Pipeline:
                     case Pulse():
                         self.pulses[host] = message
                         self._check_deadline()
+                    case Outcome():
+                        self._gather(host, message)
                     case Progress(text):
                         self._on_progress(host, text)
                     case Failure(reason):
@@ -168,6 +185,18 @@ class Pipeline:
             step.parts[host] = result
             if len(step.parts) == len(self._last_hosts):
                 self._in_flight.popleft().future.set_result(list(step.parts.values()))
+
+    def _gather(self, host: HostId, outcome: Outcome) -> None:
+        with self._lock:
+            if outcome.token not in self._asked:
+                return
+            future, parts = self._asked[outcome.token]
+            parts[host] = outcome
+            if outcome.error or len(parts) == len(self.hosts):
+                del self._asked[outcome.token]
+                error = outcome.error and f"On {self._name(host)}: {outcome.error}"
+                traces = tuple(trace for _, part in sorted(parts.items()) for trace in part.traces)
+                future.set_result(Outcome(outcome.token, error, traces))
 
     def _check_deadline(self) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 """What an ingress and a replica say to each other. vLLM's own objects travel inside, unopened."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +11,13 @@ class Submit(NamedTuple):
     request: Any  # vLLM's EngineCoreRequest
     earlier_output: tuple[int, ...] = ()  # what a replica that is gone had generated for it
     ticket: KVTicket | None = None
+    weights_version: int = 0
+
+
+class Declined(NamedTuple):
+    """The replica has other weights by now, or no longer has the adapter. It has done nothing."""
+
+    request_id: str
 
 
 class Abort(NamedTuple):
@@ -36,6 +43,8 @@ class Status:
     slots_used: int = 0
     leases: int = 0
     has_served: bool = False
+    weights_version: int = 0
+    adapters: frozenset[int] = frozenset()
     counters: dict[str, float] = field(default_factory=dict)  # totals since the engine started
 
     @property
@@ -96,8 +105,9 @@ class Job(NamedTuple):
     id: str
     request: Any
     prompt: Sequence[int]
-    cache_salt: str | None
+    prefix_salt: Hashable  # all but the tokens that decides whether two prompts can share pages
     scores_prompt: bool
+    adapter: int | None
 
 
 class Source(Protocol):

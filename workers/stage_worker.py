@@ -20,11 +20,14 @@ from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.blueprint import Blueprint, Role
+from podline.workers.chores import Chores
 from podline.workers.devices import CompileCounter, choose_backend, free_bytes, start_jax
 from podline.workers.kv_mover import KVMover
 from podline.workers.link import Link, LinkLost
 from podline.workers.messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
+from podline.workers.orders import AdapterOrder, Discard, ProfileOrder, SwapWeights, WeightsOrder
 from podline.workers.pool import PoolSize
+from podline.workers.profiler import Profiler
 from podline.workers.transport import Ring
 
 PULSE_SECONDS = 0.25
@@ -40,13 +43,14 @@ class StageWorker:
         self._compiles = CompileCounter()
         self._steps_finished = 0
         self._mover: KVMover | None = None
-        self._launched: queue.SimpleQueue[tuple[JaxIntermediateTensors, PendingResult | None]] = (
+        self._profiler = Profiler(host, ip)
+        self._launched: queue.SimpleQueue[tuple[int, JaxIntermediateTensors, PendingResult | None]] = (
             queue.SimpleQueue()
         )
         self._spawn(self._pulse)
 
     def load(self, node_id: str, coordinator: str, neighbours: int) -> HostReport:
-        config, source = self._config, self._blueprint.source
+        config, source = self._config, self._blueprint.weights
         devices = start_jax(self._blueprint, self._host.worker, coordinator)
         mesh = make_mesh(devices, config.dp, config.tp)
         backend, kernels = choose_backend(self._blueprint, devices[0].platform)
@@ -63,6 +67,7 @@ class StageWorker:
         draft = self._blueprint.draft_source if config.is_last else None
         self._stage = Stage(config, mesh, backend, checkpoint, draft.checkpoint() if draft else None)
         self._ring = Ring(self._stage, self._ip)
+        self._chores = Chores(self._blueprint, self._stage, self._profiler, self._driver.send)
         names = tuple(f"{device.platform}:{device.id}" for device in mesh.local_devices)
         if config.strands:
             self._mover = KVMover(self._stage, self._host, self._ip, self._driver.send)
@@ -96,14 +101,17 @@ class StageWorker:
             match message := self._driver.receive(patient=True):
                 case StepPlan():
                     plan, bucket = message, self._stage.buckets.pick(message)
-                    tensors = self._stage.forward(plan, bucket, self._ring.take(plan, bucket))
-                    if not self._config.is_last:
-                        self._ring.offer(plan, tensors)
-                        self._launched.put((tensors, None))
-                    elif not plan.masked:
-                        self._sample(plan, bucket, tensors, None)
+                    with self._profiler.launching(plan, bucket):
+                        tensors = self._stage.forward(plan, bucket, self._ring.take(plan, bucket))
+                        if not self._config.is_last:
+                            self._ring.offer(plan, tensors)
+                            self._launched.put((plan.step, tensors, None))
+                        elif not plan.masked:
+                            self._sample(plan, bucket, tensors, None)
                 case Masks():
                     self._sample(plan, bucket, tensors, message)
+                case AdapterOrder() | WeightsOrder() | ProfileOrder() | SwapWeights() | Discard():
+                    self._chores.handle(message)
                 case _ if self._mover:
                     self._mover.handle(message)
 
@@ -113,16 +121,17 @@ class StageWorker:
         frontier, result = self._stage.sample(plan, bucket, tensors, masks)
         if plan.samples:
             self._ring.offer(plan, frontier)
-        self._launched.put((tensors, result))
+        self._launched.put((plan.step, tensors, result))
 
     def _finish(self) -> None:
         while True:
-            tensors, result = self._launched.get()
+            step, tensors, result = self._launched.get()
             if result is None or result.outcome is None:
                 tensors.hidden.block_until_ready()
             if result is not None:
                 self._driver.send(result.wait())
             self._steps_finished += 1
+            self._profiler.finished(step)
 
     def _pulse(self) -> None:
         while True:

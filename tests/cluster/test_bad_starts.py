@@ -54,6 +54,11 @@ def test_bad_flags(refusal, tiny_model, flags, cause):
     assert cause in refusal(tiny_model, *flags.split())
 
 
+def test_an_adapter_that_is_none(refusal, tiny_model):
+    said = refusal(tiny_model, "--enable-lora", "--lora-modules", f"sql={tiny_model}")
+    assert "'sql'" in said and "adapter_config.json" in said
+
+
 def test_an_unknown_model(refusal, tmp_path):
     assert "no folder" in refusal(tmp_path / "nothing")
     assert "neither a folder nor a model" in refusal("not/a/model")

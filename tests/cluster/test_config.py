@@ -1,8 +1,10 @@
 """Flags and config files, as people type them."""
 
+import pickle
+
 import pytest
 
-from podline.cluster.config import Pool, Scale
+from podline.cluster.config import LoraModule, Pool, Scale
 from podline.cluster.flags import Parser, add_config_flags, config_from, parse_flags
 from podline.runner.errors import SetupError
 
@@ -89,6 +91,12 @@ def test_quotes_count_in_a_templates_variables(from_file):
     assert config.default_chat_template_kwargs == {"think": False, "year": "2025", "depth": 2, "a": "b"}
 
 
+def test_an_adapter_is_a_pair_json_or_a_mapping(from_file):
+    config = from_flags('m --enable-lora --lora-modules a=/x=1 {"name":"b","path":"org/b"}')
+    assert config.lora_modules == [LoraModule(name="a", path="/x=1"), LoraModule(name="b", path="org/b")]
+    assert config == from_file("model: m\nenable-lora: true\nlora-modules: [a=/x=1, {name: b, path: org/b}]")
+
+
 def test_a_pool_is_a_line_or_a_mapping(from_file):
     config = from_file("model: m\nprefill: pp=2, max-num-seqs=8\ndecode:\n  replicas: 1:4\n  tp: 2")
     assert config == from_flags("m --prefill pp=2,max_num_seqs=8 --decode replicas=1:4,tp=2")
@@ -135,6 +143,11 @@ def test_a_bad_file_is_refused_with_the_cause(from_file, content, message):
         ("--prefill 2 --decode tp=1", "--prefill: expected key=value"),
         ("--hf-overrides {", "--hf-overrides"),
         ("--config /nowhere.yaml", "Could not read /nowhere.yaml"),
+        ("--lora-modules a=/a", "needs --enable-lora"),
+        ("--enable-lora --lora-modules /a", "expected NAME=PATH or JSON"),
+        ("--enable-lora --lora-modules a=/a a=/b", "two adapters named 'a'"),
+        ('--enable-lora --lora-modules {"name":"a","folder":"/a"}', "no option 'folder'"),
+        ("--api-key k --admin-key k", "must differ from every --api-key"),
         ("second", "unexpected argument 'second'"),
     ],
 )
@@ -143,8 +156,14 @@ def test_a_bad_flag_is_refused_by_name(flags, message):
         from_flags(f"m {flags}")
 
 
-@pytest.mark.parametrize("line", ["api-key: 'hunter2", "api-key: hunter2: x", "api-key: {hunter2: x}"])
-def test_no_message_repeats_a_key(from_file, line):
+@pytest.mark.parametrize("option", ["api-key", "admin-key"])
+@pytest.mark.parametrize("value", ["'hunter2", "hunter2: x", "{hunter2: x}"])
+def test_no_message_repeats_a_key(from_file, option, value):
     with pytest.raises(SetupError) as refusal:
-        from_file(f"model: m\n{line}")
+        from_file(f"model: m\n{option}: {value}")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_keys_stay_with_the_ingress():
+    config = from_flags("m --api-key hunter2 --admin-key hunter22")
+    assert b"hunter2" not in repr(config).encode() + pickle.dumps(config.pools())

@@ -176,8 +176,11 @@ def test_emit_keeps_settings_as_they_are_and_leaves_out_keys(emit):
         "override-generation-config": {"temperature": 1e-5},
         "enable-prefix-caching": False,
         "compile-cache": "/shared/xla",
+        "enable-lora": True,
+        "lora-modules": [{"name": "sql", "path": "/shared/sql", "base-model-name": "no"}],
     }
-    cluster, serve = emit(settings | {"api-key": "hunter2", "port": 9000}, folder="My Models: " + "é_x" * 30)
+    keys = {"api-key": "hunter2", "admin-key": "hunter22"}
+    cluster, serve = emit(settings | keys | {"port": 9000}, folder="My Models: " + "é_x" * 30)
     checked_cluster(cluster)
     assert checked_arguments(load(serve)) == {"model": "org/model"} | settings
     assert load(serve)["http_options"] == {"host": "0.0.0.0", "port": 9000}

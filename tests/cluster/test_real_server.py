@@ -70,6 +70,11 @@ def test_the_console_shows_progress_and_a_line_to_try(server):
     assert KEY not in console and "Traceback" not in console
 
 
+def test_without_an_admin_key_there_are_no_admin_routes(client):
+    for route in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/admin/weights", "/admin/profile"):
+        assert client.post(route).status_code == 404
+
+
 def test_status(server, capsys):
     assert main(["status", server.url, "--api-key", KEY]) == 0
     assert "layers 19-29" in capsys.readouterr().out

@@ -40,7 +40,7 @@ class Client:
     def get(self, path):
         return requests.get(self.url + path, headers=self.headers, timeout=PATIENCE)
 
-    def post(self, path, **body):
+    def post(self, path, /, **body):
         stream = bool(body.get("stream"))
         return requests.post(
             self.url + path, json=body, headers=self.headers, stream=stream, timeout=PATIENCE

@@ -29,6 +29,7 @@ class LocalCluster(Client):
         self.topology = Topology.of(self.config)
         self.registry = Registry(uuid.uuid4().hex, self.topology.fingerprint)
         self.front = Front("ingress", self.config, self.topology, self.registry)
+        self.admin = Client(self.url, self.config.admin_key)
         self.supervisors = {}
         self.server = None
 
@@ -37,6 +38,7 @@ class LocalCluster(Client):
         self.supervisors[name] = Supervisor(
             name, self.topology.blueprints[role], self.registry, self.config.drain_timeout
         )
+        return name
 
     async def serve(self):
         app = await self.front.open()

@@ -9,6 +9,7 @@ from unittest import mock
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.sampling_params import SamplingParams
@@ -18,6 +19,7 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.metrics.stats import SchedulerStats
 
 from podline.workers.engine.executor import PipelineExecutor
+from podline.workers.engine.images import media_keys
 from podline.workers.engine.screening import check_params
 from podline.workers.protocol import Job, Source
 
@@ -44,10 +46,13 @@ class ClusterCore:
             # With a seed, any replica continues the same text. The choices of one request share `params`.
             request.sampling_params = copy.copy(params)
             request.sampling_params.seed = self._seeds.getrandbits(63)
-        scores = params.prompt_logprobs is not None
-        self._source.submit(
-            Job(request.request_id, request, request.prompt_token_ids, request.cache_salt, scores)
-        )
+        adapter = None
+        if lora := request.lora_request:
+            # vLLM's prefix cache goes by name and path, which can both come back with other weights.
+            adapter = lora.lora_int_id
+            request.lora_request = LoRARequest(lora.lora_name, adapter, lora_path=str(adapter))
+        salt, scores = (request.cache_salt, adapter, media_keys(request)), params.prompt_logprobs is not None
+        self._source.submit(Job(request.request_id, request, request.prompt_token_ids, salt, scores, adapter))
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         self._source.abort(request_ids)

@@ -21,10 +21,12 @@ from podline.workers.engine.connector import KEEP_PAGES, TICKET
 from podline.workers.engine.executor import PipelineExecutor
 from podline.workers.kv_handoff import Handoff
 from podline.workers.kv_plan import KVTicket
+from podline.workers.orders import Stock, SwapWeights
 from podline.workers.pipeline import Pipeline
 from podline.workers.protocol import (
     Abandon,
     Abort,
+    Declined,
     Outputs,
     Prefill,
     Prefilled,
@@ -67,6 +69,9 @@ class Engine(EngineCore):
         self._clients: set[int] = set()
         self._last_stats: Any = None
         self._has_served = False
+        self._weights_version = pipeline.blueprint.weights_version
+        self._stock = Stock()
+        self._leftovers: set[int] = set()  # orders that no longer stand, but that the stages still hold
         self.last_turn = time.monotonic()
         self.handoff = None if self._role == Role.BOTH else Handoff(pipeline, self._tell)
         executor = functools.partial(PipelineExecutor, pipeline=pipeline, handoff=self.handoff)
@@ -86,12 +91,15 @@ class Engine(EngineCore):
     def disconnect(self, client: int) -> None:
         self._later(self._forget, client)
 
+    def restock(self, stock: Stock) -> None:
+        self._later(self._take_stock, stock)
+
     def receive(self, client: int, message: Any) -> None:
         """Called on the client's own thread, which so does the hashing of its prompts."""
         inner = functools.partial(_inner_id, client)
         match message:
-            case Submit(request, earlier_output, ticket):
-                self._prepare(client, request, earlier_output, ticket)
+            case Submit(request, earlier_output, ticket, weights_version):
+                self._prepare(client, request, earlier_output, ticket, weights_version)
             case Prefill(request):
                 keep_pages = {"kv_transfer_params": {KEEP_PAGES: True}}
                 request.sampling_params = SamplingParams(temperature=0, max_tokens=1, extra_args=keep_pages)
@@ -120,6 +128,8 @@ class Engine(EngineCore):
             slots_used=len(self.model_executor.translator.tenants),
             leases=len(self.handoff.leases) if self.handoff else 0,
             has_served=self._has_served,
+            weights_version=self._weights_version,
+            adapters=self._stock.adapters,
             counters={"compiles_after_warmup": compiles}
             | dict(self.handoff.counters if self.handoff else {}),
         )
@@ -129,10 +139,11 @@ class Engine(EngineCore):
         idle_steps = 0
         while True:
             self.last_turn = time.monotonic()
-            busy = self.scheduler.has_requests() or self.batch_queue or self._resuming
+            self._discard_leftovers()
+            self._swap_weights_if_due()
             # A few empty steps in a row are only the rhythm of the pipeline, or news working its way through.
             stalled = idle_steps > 2 * self.batch_queue_size
-            if self._read_inbox(_IDLE_SECONDS if not busy else _POLL_SECONDS if stalled else 0):
+            if self._read_inbox(_IDLE_SECONDS if not self._busy else _POLL_SECONDS if stalled else 0):
                 idle_steps = 0
             self.model_executor.check_health()
             self._resume_those_ready()
@@ -140,6 +151,36 @@ class Engine(EngineCore):
             self._hand_over_drafts(outputs or {})
             idle_steps = 0 if executed else idle_steps + 1
             self._publish(outputs or {}, quiet=idle_steps > 0)
+
+    @property
+    def _busy(self) -> bool:
+        """A lease too counts as one of the scheduler's requests."""
+        return bool(self.scheduler.has_requests() or self.batch_queue or self._resuming)
+
+    def _take_stock(self, stock: Stock) -> None:
+        self._leftovers |= self._stock.tokens - stock.tokens
+        self._stock = stock
+
+    def _discard_leftovers(self) -> None:
+        if self._leftovers:
+            in_use = {r.lora_request.lora_int_id for r in self._requests() if r.lora_request}
+            for token in self._leftovers - in_use:
+                self._pipeline.discard(token)
+            self._leftovers &= in_use
+
+    def _swap_weights_if_due(self) -> None:
+        """Ingresses send no new request to a replica whose weights are old, so it does become idle."""
+        weights = self._stock.weights
+        if weights is None or weights.version <= self._weights_version or self._busy:
+            return
+        for rank in self.ranks:
+            rank.reset_encoder_cache()
+            if not rank.reset_prefix_cache():
+                raise RuntimeError("pages of the old weights are still in use")
+        self._pipeline.broadcast(SwapWeights(weights.token))
+        if self.handoff:
+            self.handoff.adopt_version(weights.version)
+        self._weights_version = weights.version
 
     def _hand_over_drafts(self, outputs: dict[int, EngineCoreOutputs]) -> None:
         """vLLM's post_step would also give old drafts to requests whose step is still in another stage."""
@@ -188,6 +229,7 @@ class Engine(EngineCore):
         sent: EngineCoreRequest,
         output: tuple[int, ...] = (),
         ticket: KVTicket | None = None,
+        weights_version: int | None = None,
     ) -> None:
         sent.client_index, sent.request_id = client, _inner_id(client, sent.request_id)
         try:
@@ -199,9 +241,14 @@ class Engine(EngineCore):
         if output:
             request.append_output_token_ids(list(output))
             request.prefill_stats = None  # The ingress has counted this prompt already.
-        self._later(self._admit, request, ticket)
+        self._later(self._admit, request, ticket, weights_version)
 
-    def _admit(self, request: Request, ticket: KVTicket | None) -> None:
+    def _admit(self, request: Request, ticket: KVTicket | None, weights_version: int | None) -> None:
+        """Any version may run a prompt for another replica, since its ticket says which one did."""
+        lacks_adapter = request.lora_request and request.lora_request.lora_int_id not in self._stock.adapters
+        if lacks_adapter or weights_version not in (None, self._weights_version):
+            self._tell(Declined(request.request_id))
+            return
         self._has_served = True
         if ticket and self.handoff:
             self.handoff.expect(request.request_id, ticket)

@@ -1,6 +1,7 @@
 """vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -9,11 +10,13 @@ from starlette.middleware import Middleware
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.exceptions import VLLMClientError
+from vllm.lora.request import LoRARequest
 
 from podline.workers.blueprint import Blueprint
 from podline.workers.engine.client import TASKS, ClusterCore, ClusterLLM
 from podline.workers.engine.config import vllm_settings
 from podline.workers.engine.screening import SERVED_ROUTES, Screen
+from podline.workers.orders import AdapterOrder
 from podline.workers.protocol import Source
 
 
@@ -29,6 +32,14 @@ class FrontEnd:
         self.app.user_middleware.append(Middleware(middleware, **options))
         self.app.middleware_stack = None  # vLLM has already built it once.
 
+    def offer_adapters(self, adapters: Iterable[AdapterOrder]) -> None:
+        """These are from now on in /v1/models, and what a request's `model` can choose."""
+        models = self.app.state.openai_serving_models
+        models.lora_requests = models.registry.lora_requests = {
+            each.name: LoRARequest(each.name, each.token, each.source.name, each.base_model_name)
+            for each in adapters
+        }
+
 
 async def build_front_end(blueprint: Blueprint, source: Source, engines: int) -> FrontEnd:
     arguments, config = vllm_settings(blueprint)
@@ -41,7 +52,11 @@ async def build_front_end(blueprint: Blueprint, source: Source, engines: int) ->
     # Podline's own check of keys covers every route, and vLLM's only some.
     app.user_middleware[:] = [m for m in app.user_middleware if m.cls.__name__ != "AuthenticationMiddleware"]
     await init_app_state(llm, app.state, arguments, TASKS)
-    screen = Screen(_body_fields(app), has_priorities=blueprint.options.scheduling_policy == "priority")
+    screen = Screen(
+        _body_fields(app),
+        has_priorities=blueprint.options.scheduling_policy == "priority",
+        takes_images=config.model_config.is_multimodal_model,
+    )
     return FrontEnd(app, llm, core, screen)
 
 

@@ -8,6 +8,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from podline.runner.plan import MAX_BAD_WORD_TOKENS
+from podline.workers.engine.images import check_media_parts
 from podline.workers.protocol import Refusal
 
 MAX_N = 256
@@ -126,9 +127,10 @@ _HARMLESS = (("best_of", 1), ("store", False))
 class Screen:
     """Looks at a request's body before vLLM does, which would ignore what it doesn't know."""
 
-    def __init__(self, fields: Mapping[str, set[str]], has_priorities: bool) -> None:
+    def __init__(self, fields: Mapping[str, set[str]], has_priorities: bool, takes_images: bool) -> None:
         self._fields = fields
         self._has_priorities = has_priorities
+        self._takes_images = takes_images
 
     def __call__(self, method: str, path: str, raw: bytes) -> int:
         """How many sequences the request generates."""
@@ -144,6 +146,7 @@ class Screen:
             raise Refusal("The request's body must be a JSON object.")
         for name, value in body.items():
             self._check(path, name, value)
+        check_media_parts(body, self._takes_images)
         return _count_sequences(path, body) if path in GENERATING_ROUTES else 0
 
     def _check(self, path: str, name: str, value: Any) -> None:

@@ -1,0 +1,67 @@
+"""What administrators have asked of the cluster. It is one value, which replicas and ingresses follow.
+
+A change is first proposed, so that every replica can try it, and only then made.
+"""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from podline.cluster.config import LoraModule
+from podline.workers.orders import AdapterOrder, AnyOrder, WeightsOrder
+
+# For requests that have chosen an adapter, but have not reached a dispatcher yet.
+_RETIREMENT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Orders:
+    """Times are by the wall clock of the head, where every ingress runs."""
+
+    revision: int = 0
+    weights: WeightsOrder | None = None
+    adapters: dict[str, AdapterOrder] = field(default_factory=dict)
+    modules: tuple[LoraModule, ...] = ()  # the --lora-modules that have been acted on
+    # Unloaded adapters stay in stock until this time, and for as long as requests use them.
+    retired: dict[AdapterOrder, float] = field(default_factory=dict)
+    # Each lapses at this time, unless the ingress that made it renews it.
+    proposals: dict[AnyOrder, float] = field(default_factory=dict)
+    hold_for: WeightsOrder | None = None
+
+    @property
+    def weights_version(self) -> int:
+        return self.weights.version if self.weights else 0
+
+    @property
+    def hold(self) -> bool:
+        """Whether new requests are to wait in their ingress."""
+        return self.hold_for is not None and self.proposals.get(self.hold_for, 0) > time.time()
+
+    @property
+    def standing(self) -> dict[int, AnyOrder]:
+        """All that stages are to have carried out, by token."""
+        orders = [self.weights, *self.adapters.values(), *self.retired, *self.proposals]
+        return {order.token: order for order in orders if order}
+
+    def with_adapter(self, adapter: AdapterOrder) -> Self:
+        rest = self.without_adapter(adapter.name)
+        return replace(rest, adapters=rest.adapters | {adapter.name: adapter})
+
+    def without_adapter(self, name: str) -> Self:
+        adapters = dict(self.adapters)
+        if (gone := adapters.pop(name, None)) is None:
+            return self
+        retired = self.retired | {gone: time.time() + _RETIREMENT_SECONDS}
+        return replace(self, adapters=adapters, retired=retired)
+
+    def without_proposal(self, order: AnyOrder) -> Self:
+        return replace(self, proposals={key: end for key, end in self.proposals.items() if key != order})
+
+    def tidied(self, adapters_in_use: Collection[int]) -> Self:
+        now = time.time()
+        return replace(
+            self,
+            proposals={order: end for order, end in self.proposals.items() if end > now},
+            retired={a: end for a, end in self.retired.items() if end > now or a.token in adapters_in_use},
+        )

@@ -1,0 +1,39 @@
+"""Looks at an adapter or a checkpoint before any replica is asked to load it. All of this is slow."""
+
+from podline.cluster.config import LoraModule
+from podline.runner.errors import SetupError
+from podline.workers.adapter_files import fetch_adapter
+from podline.workers.blueprint import Blueprint, read_model
+from podline.workers.hub import ModelSource
+from podline.workers.orders import AdapterOrder
+
+
+def vet_adapter(module: LoraModule, blueprint: Blueprint) -> AdapterOrder:
+    names = blueprint.options.served_model_name or [blueprint.options.model]
+    try:
+        if module.name in names:
+            raise SetupError("The model itself has that name.")
+        if module.base_model_name not in (None, *names):
+            raise SetupError(f"Its base_model_name is not one of the model's names: {', '.join(names)}.")
+        source = ModelSource.find(module.path)
+        digest = fetch_adapter(source, blueprint).digest
+    except (SetupError, OSError) as error:
+        raise SetupError(f"The adapter {module.name!r} can't be loaded. {error}") from None
+    return AdapterOrder(module.name, source, digest, module.base_model_name)
+
+
+def vet_checkpoint(path: str, revision: str | None, blueprint: Blueprint) -> ModelSource:
+    """Files on Hugging Face are left to the stages, each of which downloads only its own."""
+    from podline.runner.models.audit import audit  # It imports JAX, which an ingress otherwise does without.
+
+    try:
+        source = ModelSource.find(path, revision)
+        if (source.folder() / "config.json").exists():
+            theirs, ours = (vars(read_model(blueprint.options, each)) for each in (source, blueprint.source))
+            if differences := [name for name in ours if theirs[name] != ours[name]]:
+                raise SetupError(f"Its config.json differs from the model's in {', '.join(differences)}.")
+        if source.commit is None:
+            audit(source.checkpoint(), blueprint.last.model)
+    except (SetupError, OSError) as error:
+        raise SetupError(f"An update needs every tensor of the served model, in its shape. {error}") from None
+    return source

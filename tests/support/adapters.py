@@ -1,0 +1,50 @@
+"""Adapters saved by PEFT, and PEFT in float32 as their oracle."""
+
+import functools
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from support.checks import CLOSE
+
+
+def _load(checkpoint):
+    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+
+
+def save_adapter(checkpoint, folder, rank, targets, seed=0):
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=rank, lora_alpha=8, target_modules=targets)
+    model = peft.get_peft_model(_load(checkpoint), config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(0.0, 0.15)
+    model.save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def _reference(checkpoint, adapter):
+    model = _load(checkpoint)
+    if adapter is None:
+        return model
+    head = model.lm_head.weight
+    own = head.detach().clone()
+    adapted = peft.PeftModel.from_pretrained(model, adapter)
+    head.data = own  # PEFT has restored the head that the adapter was saved with, from before any update.
+    return adapted
+
+
+def expected_logprobs(prompt, output, checkpoint, adapter=None):
+    with torch.no_grad():
+        logits = _reference(checkpoint, adapter)(torch.tensor([prompt + output[:-1]])).logits[0]
+    return logits.log_softmax(-1).numpy()[len(prompt) - 1 :][range(len(output)), output]
+
+
+def comes_from(prompt, choice, checkpoint, adapter=None):
+    """Whether every logprob of the choice is that of these weights."""
+    expected = expected_logprobs(prompt, choice["token_ids"], checkpoint, adapter)
+    return np.allclose(choice["logprobs"]["token_logprobs"], expected, **CLOSE)
