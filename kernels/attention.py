@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from podline.kernels import attention_native, attention_pallas, attention_plain
 from podline.kernels.backend import Backend
+from podline.kernels.fusion import rotate
 from podline.kernels.pages import Pages, PageShape, page_shape
 from podline.kernels.rows import Rows
 
@@ -52,3 +54,30 @@ def attend(
         Backend.NATIVE: attention_native.attend,
     }
     return forms[backend](queries, keys, values, pages, rows, scale=scale, window=window)
+
+
+def rotate_and_attend(
+    projected: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+    pages: Pages,
+    rows: Rows,
+    *,
+    heads: int,
+    scale: float,
+    backend: Backend,
+    window: int | None = None,
+) -> tuple[jax.Array, Pages]:
+    """`attend`, after RoPE on the queries and keys.
+
+    projected  [tokens, heads + 2 * kv_heads, head_dim]: queries, keys and values, or only the queries
+    rotation   cosines and sines, each [tokens, 1, head_dim / 2] in float32
+    """
+    if backend == Backend.NATIVE:
+        return attention_native.rotate_and_attend(
+            projected, rotation, pages, rows, heads=heads, scale=scale, window=window
+        )
+    queries, keys, values = rotate(projected[:, :heads], *rotation), None, None
+    if projected.shape[1] > heads:
+        keys, values = jnp.split(projected[:, heads:], 2, axis=1)
+        keys = rotate(keys, *rotation)
+    return attend(queries, keys, values, pages, rows, scale=scale, backend=backend, window=window)

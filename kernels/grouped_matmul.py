@@ -36,7 +36,7 @@ def grouped_matmul(
     if backend == Backend.NATIVE:
         native.require()
         call = jax.ffi.ffi_call(native.GROUPED_MATMUL, jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
-        scales_operand = native.NO_SCALES if scales is None else scales
+        scales_operand = native.ABSENT if scales is None else scales
         return call(x.astype(jnp.float32), packed, scales_operand, sizes).astype(dtype)
     if backend == Backend.PALLAS:
         return grouped_matmul_pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)

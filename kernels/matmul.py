@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from podline.kernels import grouped_matmul_pallas, native
 from podline.kernels.backend import Backend
+from podline.kernels.fusion import Norm, finish
 
 PANEL_WIDTH = 32  # kPanelWidth in kernels/cpu/kernels.h
 QUANTIZED_DTYPES = (jnp.int8, jnp.float8_e4m3fn)
@@ -83,19 +84,21 @@ def matmul(
     backend: Backend,
     scales: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
+    norm: Norm | None = None,
+    gate: str | None = None,
+    residual: jax.Array | None = None,
 ) -> jax.Array:
-    """`x @ weight.T`, [tokens, outputs], summed in float32.
+    """`finish(norm(x) @ weight.T, gate, residual)`, summed in float32. The weight has `outputs` rows.
 
-    Only the first `live[0]` tokens matter. The native form spends no time on the others and gives zeros.
+    Only the first `live[0]` tokens matter. The native form spends no time on the others.
     """
     tokens, inputs = x.shape
     check_packed(packed, scales, (), outputs, inputs, backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
-        native.require()
-        call = jax.ffi.ffi_call(native.MATMUL, jax.ShapeDtypeStruct((tokens, outputs), jnp.float32))
-        product = call(x.astype(jnp.float32), packed, native.NO_SCALES if scales is None else scales, live)
-    elif scales is None:
+        return _native(x, packed, scales, live, outputs, norm, gate, residual).astype(dtype)
+    x = x if norm is None else norm(x)
+    if scales is None:
         product = _multiply(x, packed)
     elif scales.shape[1] == 1:
         # On a TPU, XLA widens the weight inside the product.
@@ -107,7 +110,33 @@ def matmul(
         product = jnp.where(jnp.arange(tokens)[:, None] < live, product, 0)
     else:
         product = _multiply(x, unpack(packed, outputs=outputs, backend=backend, scales=scales, dtype=x.dtype))
-    return product.astype(dtype)
+    return finish(product.astype(dtype), gate, residual)
+
+
+def _native(
+    x: jax.Array,
+    packed: jax.Array,
+    scales: jax.Array | None,
+    live: jax.Array,
+    outputs: int,
+    norm: Norm | None,
+    gate: str | None,
+    residual: jax.Array | None,
+) -> jax.Array:
+    native.require()
+    if gate and outputs % (2 * PANEL_WIDTH):  # The kernel pairs whole panels of gates and values.
+        return finish(_native(x, packed, scales, live, outputs, norm, None, None), gate, residual)
+    result = jax.ShapeDtypeStruct((len(x), outputs // 2 if gate else outputs), jnp.float32)
+    return jax.ffi.ffi_call(native.MATMUL, result)(
+        x.astype(jnp.float32),
+        packed,
+        native.ABSENT if scales is None else scales,
+        live,
+        native.ABSENT if norm is None else norm.gains,
+        native.ABSENT if residual is None else residual.astype(jnp.float32),
+        norm_eps=np.float32(0 if norm is None else norm.eps),
+        gate=gate or "",
+    )
 
 
 def _multiply(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -12,7 +13,9 @@ MATMUL = "podline_matmul"
 GROUPED_MATMUL = "podline_grouped_matmul"
 ATTEND = "podline_attend"
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-NO_SCALES = np.zeros(0, np.float32)  # the operand for weights or pages that have none
+ABSENT = np.zeros(0, np.float32)  # in place of an operand that is left out
+
+_SMALLEST_STREAM = 256 << 10  # bytes
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,13 @@ def set_threads(count: int | None) -> None:
     require().podline_set_threads(count or 0)
 
 
+def use_huge_pages(weights: Iterable[jax.Array]) -> None:
+    """Have the system move large arrays to huge pages if it can, from which the kernels read faster."""
+    for buffer in (shard.data for array in weights for shard in array.addressable_shards):
+        if buffer.nbytes >= _SMALLEST_STREAM:
+            require().podline_use_huge_pages(buffer.unsafe_buffer_pointer(), buffer.nbytes)
+
+
 @functools.cache
 def _load() -> ctypes.CDLL | None:
     spec = importlib.util.find_spec("podline.kernels._cpu")
@@ -59,6 +69,8 @@ def _load() -> ctypes.CDLL | None:
     library.podline_instruction_set.restype = ctypes.c_char_p
     library.podline_use_instruction_set.restype = ctypes.c_bool
     library.podline_set_threads.restype = None
+    library.podline_use_huge_pages.restype = None
+    library.podline_use_huge_pages.argtypes = ctypes.c_void_p, ctypes.c_size_t
     for target in (MATMUL, GROUPED_MATMUL, ATTEND):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return library

@@ -8,7 +8,6 @@ Positions are the last axis of the scales, as they are of the scores that the sc
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,12 +45,6 @@ def page_shape(kv_heads: int, page_size: int, width: int, dtype: DTypeLike) -> P
         return entries
     scales = jax.ShapeDtypeStruct((kv_heads, 2, page_size), jnp.float32)
     return ScaledPages(entries.update(dtype=jnp.int8), scales, entries.dtype)
-
-
-def describe(kv_heads: int, page_size: int, width: int, dtype: DTypeLike) -> Any:
-    """`page_shape`, with 8-bit pages as a pair whose entries have their own dtype."""
-    page = page_shape(kv_heads, page_size, width, dtype)
-    return (page.entries.update(dtype=dtype), page.scales) if isinstance(page, ScaledPages) else page
 
 
 def unpack[Leaf](pages: Leaf | ScaledPages[Leaf]) -> tuple[Leaf, Leaf | None]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from podline.kernels import native
 from podline.kernels.backend import Backend
 from podline.kernels.rows import Rows
 from podline.runner import inlet
@@ -80,6 +81,7 @@ class Stage:
         self.adapters = config.lora and Adapters(
             config, config.lora, self._weights.banks, self.programs, self._replace
         )
+        self._settle_weights()
 
     def _hold(self, module: Any) -> Flat[Any]:
         self._modules.append(Flat(module))
@@ -89,6 +91,10 @@ class Stage:
         for old, new in successors:
             for module in self._modules:
                 module.replace(old, new)
+
+    def _settle_weights(self) -> None:
+        if self.backend == Backend.NATIVE and not self.programs.abstract:
+            native.use_huge_pages(array for module in self._modules for array in module.arrays)
 
     def _load_drafter(self, trunk: Trunk, head: Head, checkpoint: Checkpoint | None) -> Drafter | None:
         config = self.config
@@ -109,6 +115,7 @@ class Stage:
 
     def apply_update(self, update: Update) -> None:
         self._replace(self._weights.apply_update(update))
+        self._settle_weights()
 
     @property
     def resident(self) -> list[Any]:

@@ -13,6 +13,20 @@ struct QueryBlock {
   int64_t row, kv_head, first_token, tokens;
 };
 
+// The positions that a block reads, from `first` to `last`.
+template <typename Stored>
+struct Reach {
+  const Attention<Stored>& problem;
+  const QueryBlock& block;
+  int64_t first_query = problem.rows.position(block.row, block.first_token);
+  int64_t first = problem.first_visible(first_query), last = first_query + block.tokens - 1;
+
+  // A position outside is taken for the nearest within.
+  int64_t find_span(int64_t position) const {
+    return problem.find_span(block.row, block.kv_head, std::clamp(position, first, last));
+  }
+};
+
 // Of the kChunkLength keys from `start` on, those from index `begin` to `end`, and their values.
 template <typename Stored>
 struct Chunk {
@@ -20,14 +34,20 @@ struct Chunk {
   // Spans outside those indices repeat the nearest within, so that all can be read.
   const Stored* spans[kChunkSpans];
   const float* scales[kChunkSpans];
+  // For each span, the one that is read a chunk later. Past the block's end, those are the next block's.
+  const Stored* ahead[kChunkSpans];
 
-  // The block reads the positions from `first` to `last`.
-  Chunk(const Attention<Stored>& problem, const QueryBlock& block, int64_t start, int64_t first, int64_t last)
-      : start(start), begin(index_of(first)), end(index_of(last + 1)) {
+  Chunk(const Reach<Stored>& reach, const Reach<Stored>& next, int64_t start)
+      : start(start), begin(index_of(reach.first)), end(index_of(reach.last + 1)) {
+    const Attention<Stored>& problem = reach.problem;
+    const int64_t stop = (reach.last & -kSpanLength) + kSpanLength;
+    const int64_t lead = std::min<int64_t>(kChunkLength, stop - (reach.first & -kSpanLength));
     for (int index = 0; index < kChunkSpans; ++index) {
-      const int64_t position = std::clamp(start + index * kSpanLength, first, last);
-      const int64_t span = problem.find_span(block.row, block.kv_head, position);
+      const int64_t position = start + index * kSpanLength, later = position + lead;
+      const int64_t span = reach.find_span(position);
       spans[index] = problem.entries_of(span);
+      ahead[index] = problem.entries_of(later < stop ? reach.find_span(later)
+                                                     : next.find_span(next.first + later - stop));
       if constexpr (kIsScaled<Stored>) prefetch<2 * kSpanLength>(scales[index] = problem.scales_of(span));
     }
   }
@@ -75,15 +95,15 @@ PODLINE_OUTLINE void score_keys(const float* queries, const Chunk<Stored>& chunk
 }
 
 // sums = sums * decays + weights · values, for one or two vectors of the head from `column` on. It keeps
-// to the chunk's indices, since an unused position may hold NaN. On the way, it fetches `next`'s keys.
+// to the chunk's indices, since an unused position may hold NaN. On the way, it fetches later keys.
 template <int kRows, int kVectors, typename Stored>
 PODLINE_OUTLINE void add_values(const float* weights, const float* decays, const Chunk<Stored>& chunk,
-                                const Chunk<Stored>& next, int64_t head_dim, int64_t column, float* sums) {
+                                int64_t head_dim, int64_t column, float* sums) {
   Tile<kRows, kVectors> tile;
   for (int64_t key = chunk.begin; key < chunk.end;) {
     const int64_t first = key & -kSpanLength, end = std::min(first + kSpanLength, chunk.end);
     const Stored* value = chunk.key(first) + (kSpanLength + key - first) * head_dim + column;
-    const Stored* ahead = next.key(first) + kSpanLength * column;
+    const Stored* ahead = chunk.ahead[first / kSpanLength] + kSpanLength * column;
     for (; key < end; ++key, value += head_dim, ahead += kVectors * kLanes) {
       Floats vectors[kVectors];
       prefetch<kVectors * kLanes>(ahead);
@@ -135,29 +155,39 @@ PODLINE_INLINE void scale(const float* source, float factor, float* target, int6
   for (int64_t d = 0; d < size; d += kLanes) store(target + d, load(source + d) * factor);
 }
 
+// One of a token's queries or keys, after RoPE and times `factor`.
 template <typename Stored>
-void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
-  constexpr float kLog2E = 1.44269504f;
+PODLINE_OUTLINE void read_rotated(const Attention<Stored>& problem, int64_t token, int64_t head, float factor,
+                                  float* __restrict target) {
+  const float* source = problem.head_of(token, head);
+  if (!problem.cos) return scale(source, factor, target, problem.head_dim);
+  const int64_t half = problem.head_dim / 2;
+  const float *cos = problem.cos + token * half, *sin = problem.sin + token * half;
+  for (int64_t d = 0; d < half; ++d) {
+    target[d] = (source[d] * cos[d] - source[half + d] * sin[d]) * factor;
+    target[half + d] = (source[half + d] * cos[d] + source[d] * sin[d]) * factor;
+  }
+}
+
+// `next` is the block that this thread is likely to be given next.
+template <typename Stored>
+void attend_block(const Attention<Stored>& problem, const QueryBlock& block, const QueryBlock& next) {
   const int64_t head_dim = problem.head_dim, group = problem.heads / problem.kv_heads;
   const int64_t count = block.tokens * group;
-  const int64_t first_position = problem.rows.position(block.row, block.first_token);
-  const auto chunk_at = [&](int64_t start) {
-    return Chunk<Stored>(problem, block, start, problem.first_visible(first_position),
-                         first_position + block.tokens - 1);
-  };
-  const auto offset_of = [&](int64_t query) {
-    const int64_t token = block.first_token + query / group, head = block.kv_head * group + query % group;
-    return (token * problem.heads + head) * head_dim;
-  };
+  const Reach<Stored> reach{problem, block}, next_reach{problem, next};
+  const auto token_of = [&](int64_t query) { return block.first_token + query / group; };
+  const auto head_of = [&](int64_t query) { return block.kv_head * group + query % group; };
 
-  std::vector<float> queries(count * head_dim), sums(count * head_dim);
+  float *const queries = scratch(2 * count * head_dim), *const sums = queries + count * head_dim;
+  std::fill_n(sums, count * head_dim, 0.0f);
   std::vector<Softmax> softmaxes(count);
   for (int64_t query = 0; query < count; ++query) {
-    scale(problem.queries + offset_of(query), problem.scale * kLog2E, &queries[query * head_dim], head_dim);
+    read_rotated(problem, token_of(query), head_of(query), problem.scale * kLog2E,
+                 queries + query * head_dim);
   }
 
-  for (auto chunk = chunk_at(problem.first_visible(first_position) & -kChunkLength); chunk.end > 0;) {
-    const auto next = chunk_at(chunk.start + kChunkLength);
+  for (int64_t start = reach.first & -kChunkLength; start <= reach.last; start += kChunkLength) {
+    const Chunk<Stored> chunk(reach, next_reach, start);
     for_each_tile(count, [&](auto height, int64_t first) {
       constexpr int kRows = decltype(height)::value;
       alignas(kCacheLine) float scores[kRows][kChunkLength];
@@ -165,7 +195,7 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
 
       float decays[kRows];
       for (int row = 0; row < kRows; ++row) {
-        const int64_t position = first_position + (first + row) / group;
+        const int64_t position = reach.first_query + (first + row) / group;
         const int64_t begin = chunk.index_of(problem.first_visible(position));
         const int64_t end = chunk.index_of(position + 1);
         chunk.apply_scales(scores[row], 0);
@@ -176,22 +206,22 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block) {
       float* tile_sums = &sums[first * head_dim];
       int64_t column = 0;
       for (; column + 2 * kLanes <= head_dim; column += 2 * kLanes) {
-        add_values<kRows, 2>(scores[0], decays, chunk, next, head_dim, column, tile_sums);
+        add_values<kRows, 2>(scores[0], decays, chunk, head_dim, column, tile_sums);
       }
       if (column < head_dim) {
-        add_values<kRows, 1>(scores[0], decays, chunk, next, head_dim, column, tile_sums);
+        add_values<kRows, 1>(scores[0], decays, chunk, head_dim, column, tile_sums);
       }
     });
-    chunk = next;
   }
 
   for (int64_t query = 0; query < count; ++query) {
-    scale(&sums[query * head_dim], 1 / softmaxes[query].total, problem.result + offset_of(query), head_dim);
+    float* target = problem.result + (token_of(query) * problem.heads + head_of(query)) * head_dim;
+    scale(&sums[query * head_dim], 1 / softmaxes[query].total, target, head_dim);
   }
 }
 
 template <typename Stored>
-void attend(const Attention<Stored>& problem) {
+std::vector<QueryBlock> cut_into_blocks(const Attention<Stored>& problem) {
   const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / (problem.heads / problem.kv_heads));
   std::vector<QueryBlock> blocks;
   for (int64_t row = 0; row < problem.rows.count; ++row) {
@@ -202,5 +232,5 @@ void attend(const Attention<Stored>& problem) {
       }
     }
   }
-  parallel_for(blocks.size(), [&](int64_t block) { attend_block(problem, blocks[block]); });
+  return blocks;
 }

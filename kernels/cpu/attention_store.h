@@ -68,31 +68,29 @@ PODLINE_INLINE float store_vector(const float* vector, int64_t size, Stored* tar
 }
 
 template <typename Stored>
-PODLINE_OUTLINE void store_head(const Attention<Stored>& problem, int64_t kv_head) {
-  const Rows& rows = problem.rows;
-  const int64_t head_dim = problem.head_dim;
-  for (int64_t row = 0; row < rows.count; ++row) {
-    for (int64_t token = rows.bounds[row]; token < rows.bounds[row + 1]; ++token) {
-      const int64_t position = rows.position(row, token), index = position % kSpanLength;
-      const int64_t source = (token * problem.kv_heads + kv_head) * head_dim;
-      const int64_t span = problem.find_span(row, kv_head, position);
-      Stored* key = problem.entries_of(span) + index;
-      Stored* value = problem.entries_of(span) + (kSpanLength + index) * head_dim;
-      const float key_scale = store_vector<kSpanLength>(problem.keys + source, head_dim, key);
-      const float value_scale = store_vector<1>(problem.values + source, head_dim, value);
-      if constexpr (kIsScaled<Stored>) {
-        problem.scales_of(span)[index] = key_scale;
-        problem.scales_of(span)[kSpanLength + index] = value_scale;
-      }
+PODLINE_OUTLINE void store_block(const Attention<Stored>& problem, const QueryBlock& block) {
+  const int64_t head_dim = problem.head_dim, key_head = problem.heads + block.kv_head;
+  float* const key = scratch(head_dim);
+  for (int64_t token = block.first_token; token < block.first_token + block.tokens; ++token) {
+    const int64_t position = problem.rows.position(block.row, token), index = position % kSpanLength;
+    const int64_t span = problem.find_span(block.row, block.kv_head, position);
+    Stored* const entries = problem.entries_of(span);
+    read_rotated(problem, token, key_head, 1, key);
+    const float* value = problem.head_of(token, key_head + problem.kv_heads);
+    const float key_scale = store_vector<kSpanLength>(key, head_dim, entries + index);
+    const float value_scale = store_vector<1>(value, head_dim, entries + (kSpanLength + index) * head_dim);
+    if constexpr (kIsScaled<Stored>) {
+      problem.scales_of(span)[index] = key_scale;
+      problem.scales_of(span)[kSpanLength + index] = value_scale;
     }
   }
 }
 
 template <typename Stored>
-void store_tokens(const Attention<Stored>& problem) {
+void store_tokens(const Attention<Stored>& problem, const std::vector<QueryBlock>& blocks) {
   if (problem.rows.bounds[problem.rows.count] < kMinParallelStore) {
-    for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) store_head(problem, kv_head);
+    for (const QueryBlock& block : blocks) store_block(problem, block);
   } else {
-    parallel_for(problem.kv_heads, [&](int64_t kv_head) { store_head(problem, kv_head); });
+    parallel_for(blocks.size(), [&](int64_t task) { store_block(problem, blocks[task]); });
   }
 }

@@ -6,8 +6,10 @@
 #include <initializer_list>
 #include <numeric>
 #include <string>
+#include <string_view>
 
 #include "dispatch.h"
+#include "huge_pages.h"
 #include "thread_pool.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -20,12 +22,20 @@ using Indices = ffi::BufferR1<ffi::S32>;
 using Tables = ffi::BufferR2<ffi::S32>;
 using Matrix = ffi::BufferR2<ffi::F32>;
 using Heads = ffi::BufferR3<ffi::F32>;
-using Scales = ffi::Buffer<ffi::F32>;  // Empty where the elements need none.
+using Optional = ffi::Buffer<ffi::F32>;  // Empty where the operand is left out.
 
 template <typename Buffer>
 bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
   const auto dimensions = buffer.dimensions();
   return std::equal(dimensions.begin(), dimensions.end(), shape.begin(), shape.end());
+}
+
+const float* data_or_null(const Optional& buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+bool is_empty_or(const Optional& buffer, std::initializer_list<int64_t> shape) {
+  return !data_or_null(buffer) || has_shape(buffer, shape);
 }
 
 template <typename Element>
@@ -39,12 +49,18 @@ constexpr ffi::DataType kDataType<Float8E4M3> = ffi::F8E4M3FN;
 template <>
 constexpr ffi::DataType kDataType<Float8E5M2> = ffi::F8E5M2;
 
-// Calls `body` with a pointer to the buffer's elements, which must be of one of the listed types.
+// Calls `body` with `data` as a pointer to elements of `type`, which must be one of those listed.
 template <typename Element, typename... Others, typename Body>
-Error with_elements(const ffi::AnyBuffer& buffer, const Body& body) {
-  if (buffer.element_type() == kDataType<Element>) return body(static_cast<Element*>(buffer.untyped_data()));
-  if constexpr (sizeof...(Others) > 0) return with_elements<Others...>(buffer, body);
+Error with_elements(ffi::DataType type, void* data, const Body& body) {
+  if (type == kDataType<Element>) return body(static_cast<Element*>(data));
+  if constexpr (sizeof...(Others) > 0) return with_elements<Others...>(type, data, body);
   return Error::InvalidArgument("no kernel takes weights or pages of this type");
+}
+
+// Pages of bytes are always held as int8, and `name` says what those stand for.
+ffi::DataType stored_type(const ffi::AnyBuffer& pages, std::string_view name) {
+  if (pages.element_type() != ffi::S8) return pages.element_type();
+  return name == "float8_e4m3fn" ? ffi::F8E4M3FN : name == "float8_e5m2" ? ffi::F8E5M2 : ffi::S8;
 }
 
 // Whether this is `groups` packed matrices, with or without an axis for a single group.
@@ -55,43 +71,60 @@ bool is_packed(const Buffer& buffer, int64_t groups, int64_t outputs, int64_t in
          (groups == 1 && has_shape(buffer, {panels, inputs, kPanelWidth}));
 }
 
-Error multiply(Matrix x, ffi::AnyBuffer packed, Scales scales, const int32_t* sizes, int64_t groups,
-               Matrix result) {
+Error multiply(Matrix x, ffi::AnyBuffer packed, Optional scales, const int32_t* sizes, int64_t groups,
+               const Fusion& fusion, Matrix result) {
   const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1], outputs = result.dimensions()[1];
-  if (!is_packed(packed, groups, outputs, inputs) || !has_shape(result, {tokens, outputs})) {
+  const bool is_gated = fusion.gate != Gate::kNone;
+  const int64_t sums = is_gated ? 2 * outputs : outputs;
+  if (!is_packed(packed, groups, sums, inputs) || !has_shape(result, {tokens, outputs}) ||
+      (is_gated && outputs % kPanelWidth)) {
     return Error::InvalidArgument("matmul: the shapes do not agree");
   }
-  return with_elements<float, BFloat16, int8_t, Float8E4M3>(packed, [&](auto* panels) {
+  const auto run = [&](auto* panels) {
     using Weight = std::remove_pointer_t<decltype(panels)>;
     const auto axes = scales.dimensions();
     const int64_t blocks = axes.size() < 2 ? 0 : axes[axes.size() - 2];
-    if (kIsScaled<Weight> && (blocks < 1 || inputs % blocks || !is_packed(scales, groups, outputs, blocks))) {
+    if (kIsScaled<Weight> && (blocks < 1 || inputs % blocks || !is_packed(scales, groups, sums, blocks))) {
       return Error::InvalidArgument("matmul: the scales do not divide the weight");
     }
     const Matmul<Weight> problem{
         x.typed_data(), panels, scales.typed_data(), sizes, result.typed_data(),
-        groups, inputs, outputs, blocks};
+        groups, inputs, outputs, blocks, fusion};
     current_instruction_set().kernels->run(problem);
     return Error::Success();
-  });
+  };
+  return with_elements<float, BFloat16, int8_t, Float8E4M3>(packed.element_type(), packed.untyped_data(),
+                                                            run);
 }
 
-Error matmul(Matrix x, ffi::AnyBuffer packed, Scales scales, Indices live, ffi::Result<Matrix> result) {
+Error matmul(Matrix x, ffi::AnyBuffer packed, Optional scales, Indices live, Optional norm_gains,
+             Optional residual, float norm_eps, std::string_view gate, ffi::Result<Matrix> result) {
   if (!has_shape(live, {1})) return Error::InvalidArgument("matmul: `live` must be one number");
   const int64_t tokens = result->dimensions()[0], outputs = result->dimensions()[1];
+  if (!is_empty_or(norm_gains, {x.dimensions()[1]}) || !is_empty_or(residual, {tokens, outputs})) {
+    return Error::InvalidArgument("matmul: the norm or the residual has the wrong shape");
+  }
+  Fusion fusion{data_or_null(norm_gains), norm_eps, Gate::kNone, data_or_null(residual)};
+  if (gate == "silu") {
+    fusion.gate = Gate::kSilu;
+  } else if (gate == "gelu_pytorch_tanh") {
+    fusion.gate = Gate::kGeluTanh;
+  } else if (!gate.empty()) {
+    return Error::InvalidArgument("matmul: no kernel has the activation " + std::string(gate));
+  }
   const int32_t size = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
   std::fill(result->typed_data() + size * outputs, result->typed_data() + tokens * outputs, 0.0f);
-  return multiply(x, packed, scales, &size, 1, *result);
+  return multiply(x, packed, scales, &size, 1, fusion, *result);
 }
 
-Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, Scales scales, Indices sizes,
+Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, Optional scales, Indices sizes,
                      ffi::Result<Matrix> result) {
   const int32_t *first = sizes.typed_data(), *end = first + sizes.element_count();
   if (std::any_of(first, end, [](int32_t size) { return size < 0; }) ||
       std::accumulate(first, end, int64_t{0}) > x.dimensions()[0]) {
     return Error::InvalidArgument("matmul: the groups' sizes are out of range");
   }
-  return multiply(x, packed, scales, first, end - first, *result);
+  return multiply(x, packed, scales, first, end - first, Fusion{}, *result);
 }
 
 // Only what the live rows reach is looked at: the rest of the tables may hold anything.
@@ -126,22 +159,22 @@ bool is_aliased(const void* argument, ffi::RemainingRets results, size_t index) 
   return result.has_value() && result.value()->untyped_data() == argument;
 }
 
-// A call that stores returns the pages and any scales in `updated`. In one that doesn't, the keys and
-// values have no tokens.
-Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Scales scales, Indices count,
-             Indices bounds, Indices lengths, Indices slots, Tables page_tables, float scale, int64_t window,
-             ffi::Result<Heads> result, ffi::RemainingRets updated) {
+// A call that stores returns the pages and any scales in `updated`. In one that doesn't, `projected` has
+// only queries.
+Error attend(Heads projected, Optional cos, Optional sin, ffi::AnyBuffer pages, Optional scales,
+             Indices count, Indices bounds, Indices lengths, Indices slots, Tables page_tables, float scale,
+             int64_t window, std::string_view dtype, ffi::Result<Heads> result, ffi::RemainingRets updated) {
   if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
   const bool stores = !updated.empty();
-  const int64_t tokens = queries.dimensions()[0], heads = queries.dimensions()[1];
-  const int64_t head_dim = queries.dimensions()[2], kv_heads = keys.dimensions()[1];
+  const int64_t tokens = result->dimensions()[0], heads = result->dimensions()[1];
+  const int64_t head_dim = result->dimensions()[2], kv_heads = pages.dimensions()[1];
   const int64_t page_count = pages.dimensions()[0], page_size = pages.dimensions()[2];
-  const int64_t max_rows = lengths.dimensions()[0], stored = stores ? tokens : 0;
-  if (!has_shape(keys, {stored, kv_heads, head_dim}) || !has_shape(values, {stored, kv_heads, head_dim}) ||
+  const int64_t max_rows = lengths.dimensions()[0];
+  if (!has_shape(projected, {tokens, stores ? heads + 2 * kv_heads : heads, head_dim}) ||
+      !is_empty_or(cos, {tokens, 1, head_dim / 2}) || sin.element_count() != cos.element_count() ||
       !has_shape(pages, {page_count, kv_heads, page_size, 2 * head_dim}) || !has_shape(count, {1}) ||
-      !has_shape(bounds, {max_rows + 1}) || !has_shape(slots, {max_rows}) ||
-      !has_shape(*result, {tokens, heads, head_dim}) || kv_heads < 1 || heads < 1 || heads % kv_heads != 0 ||
-      head_dim % 8 != 0 || page_size % kSpanLength != 0) {
+      !has_shape(bounds, {max_rows + 1}) || !has_shape(slots, {max_rows}) || kv_heads < 1 || heads < 1 ||
+      heads % kv_heads != 0 || head_dim % 8 != 0 || page_size % kSpanLength != 0) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
   const Rows rows{bounds.typed_data(),      lengths.typed_data(),  slots.typed_data(),
@@ -151,7 +184,7 @@ Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Scal
   }
   if (window < 1) return Error::InvalidArgument("attention: the window is empty");
 
-  return with_elements<float, BFloat16, int8_t, Float8E4M3, Float8E5M2>(pages, [&](auto* pool) {
+  const auto run = [&](auto* pool) {
     using Stored = std::remove_pointer_t<decltype(pool)>;
     if (kIsScaled<Stored> && !has_shape(scales, {page_count, kv_heads, 2, page_size})) {
       return Error::InvalidArgument("attention: the scales do not agree with the pages");
@@ -161,8 +194,8 @@ Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Scal
       return Error::InvalidArgument("attention: the pages must be aliased to the result");
     }
     const Attention<Stored> problem{
-        queries.typed_data(), stores ? keys.typed_data() : nullptr, values.typed_data(), pool,
-        scales.typed_data(), result->typed_data(), rows, heads, kv_heads, head_dim, page_size, window, scale};
+        projected.typed_data(), data_or_null(cos), sin.typed_data(), pool, scales.typed_data(),
+        result->typed_data(), rows, heads, kv_heads, head_dim, page_size, window, scale, stores};
     const Error error = check_rows(problem, tokens, page_tables.dimensions()[0], page_count);
     if (error.failure()) return error;
 
@@ -170,7 +203,9 @@ Error attend(Heads queries, Heads keys, Heads values, ffi::AnyBuffer pages, Scal
     std::fill(problem.result + live_tokens * token_size, problem.result + tokens * token_size, 0.0f);
     kernels_dividing(head_dim).run(problem);
     return Error::Success();
-  });
+  };
+  return with_elements<float, BFloat16, int8_t, Float8E4M3, Float8E5M2>(stored_type(pages, dtype),
+                                                                        pages.untyped_data(), run);
 }
 
 }  // namespace
@@ -181,25 +216,29 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul,
                               ffi::Ffi::Bind()
                                   .Arg<Matrix>()          // x
                                   .Arg<ffi::AnyBuffer>()  // packed
-                                  .Arg<Scales>()          // scales
+                                  .Arg<Optional>()        // scales
                                   .Arg<Indices>()         // live
+                                  .Arg<Optional>()        // norm_gains
+                                  .Arg<Optional>()        // residual
+                                  .Attr<float>("norm_eps")
+                                  .Attr<std::string_view>("gate")
                                   .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_grouped_matmul, grouped_matmul,
                               ffi::Ffi::Bind()
                                   .Arg<Matrix>()          // x
                                   .Arg<ffi::AnyBuffer>()  // packed
-                                  .Arg<Scales>()          // scales
+                                  .Arg<Optional>()        // scales
                                   .Arg<Indices>()         // sizes
                                   .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                               ffi::Ffi::Bind()
-                                  .Arg<Heads>()           // queries
-                                  .Arg<Heads>()           // keys
-                                  .Arg<Heads>()           // values
+                                  .Arg<Heads>()           // projected
+                                  .Arg<Optional>()        // cos
+                                  .Arg<Optional>()        // sin
                                   .Arg<ffi::AnyBuffer>()  // pages
-                                  .Arg<Scales>()          // scales
+                                  .Arg<Optional>()        // scales
                                   .Arg<Indices>()         // count
                                   .Arg<Indices>()         // bounds
                                   .Arg<Indices>()         // lengths
@@ -207,12 +246,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Arg<Tables>()          // page_tables
                                   .Attr<float>("scale")
                                   .Attr<int64_t>("window")
+                                  .Attr<std::string_view>("dtype")
                                   .Ret<Heads>()
                                   .RemainingRets());
 
 extern "C" {
 
 void podline_set_threads(int count) { set_thread_count(count); }
+
+void podline_use_huge_pages(uintptr_t address, uintptr_t size) { use_huge_pages(address, size); }
 
 const char* podline_instruction_set() { return current_instruction_set().name; }
 

@@ -5,13 +5,18 @@
 
 #include "attention.h"
 #include "attention_store.h"
+#include "matmul_fusion.h"
+
 #include "matmul.h"
 
 template <typename Stored>
 void store_and_attend(const Attention<Stored>& problem) {
+  const std::vector<QueryBlock> blocks = cut_into_blocks(problem);
   // Rows may share pages, so every store comes before any read.
-  if (problem.keys) store_tokens(problem);
-  attend(problem);
+  if (problem.stores) store_tokens(problem, blocks);
+  parallel_for(blocks.size(), [&](int64_t task) {
+    attend_block(problem, blocks[task], blocks[std::min<size_t>(task + 1, blocks.size() - 1)]);
+  });
 }
 
 constexpr Kernels kKernels{kLanes,

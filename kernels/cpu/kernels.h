@@ -23,6 +23,16 @@ constexpr int kPanelWidth = 32;
 // Its scales, if it has any, are kSpanLength for the keys and then as many for the values.
 constexpr int kSpanLength = 16;
 
+enum class Gate { kNone, kSilu, kGeluTanh };
+
+// The steps of kernels/fusion.py. Those whose pointer is null are left out.
+struct Fusion {
+  const float* norm_gains = nullptr;  // [inputs]
+  float norm_eps = 0;
+  Gate gate = Gate::kNone;          // The weight has whole panels of gates, and then as many of values.
+  const float* residual = nullptr;  // [tokens, outputs]
+};
+
 // Each group has the next `sizes[group]` tokens and a weight of its own. An ordinary matmul is one group.
 template <typename Weight>
 struct Matmul {
@@ -32,6 +42,7 @@ struct Matmul {
   const int32_t* sizes;  // [groups]
   float* result;         // [tokens, outputs]
   int64_t groups, inputs, outputs, blocks;
+  Fusion fusion;
 };
 
 // The arrays of kernels/rows.py.
@@ -44,20 +55,26 @@ struct Rows {
   int64_t position(int64_t row, int64_t token) const { return lengths[row] - (bounds[row + 1] - token); }
 };
 
-// The arrays are those of kernels/attention.py. Without keys and values, nothing is stored.
+// The arrays are those of kernels/attention.py.
 template <typename Stored>
 struct Attention {
-  const float *queries, *keys, *values;
+  const float* projected;  // [tokens, heads, head_dim], or to store [tokens, heads + 2 * kv_heads, head_dim]
+  const float *cos, *sin;  // [tokens, head_dim / 2], or null to rotate nothing
   Stored* pages;
   float *scales, *result;
   Rows rows;
   int64_t heads, kv_heads, head_dim, page_size, window;
   float scale;
+  bool stores;
+
+  const float* head_of(int64_t token, int64_t head) const {
+    return projected + (token * (stores ? heads + 2 * kv_heads : heads) + head) * head_dim;
+  }
 
   // Which of the pool's spans holds `position` of a row's sequence.
   int64_t find_span(int64_t row, int64_t kv_head, int64_t position) const {
-    const int64_t page = rows.page_table(row)[position / page_size];
-    return ((page * kv_heads + kv_head) * page_size + position % page_size) / kSpanLength;
+    const uint32_t span = position / kSpanLength, page_spans = page_size / kSpanLength;
+    return (rows.page_table(row)[span / page_spans] * kv_heads + kv_head) * page_spans + span % page_spans;
   }
 
   Stored* entries_of(int64_t span) const { return pages + span * 2 * kSpanLength * head_dim; }

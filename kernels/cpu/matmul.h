@@ -5,8 +5,9 @@
 // for each block of inputs, and the blocks' sums are scaled and added in order.
 
 // A block of tokens should stay in the L2 cache while the panels stream past it.
-constexpr int64_t kTokenBlockBytes = 256 << 10;
+constexpr int64_t kTokenBlockBytes = 192 << 10;
 constexpr int64_t kMinTokenBlock = 48;
+constexpr int64_t kMaxTokenBlock = 96;
 // How far ahead to fetch when a panel is read only once.
 constexpr int64_t kStreamAheadBytes = 2048;
 
@@ -25,14 +26,14 @@ struct TokenBlock {
 };
 
 // Multiplies a tile of tokens by kVectors vectors of outputs, from `column` of a panel on. Vectors
-// past the panel's width come from the next panel.
+// past the panel's width come from the panel that is `gap` further.
 template <int kRows, int kVectors, typename Weight>
 PODLINE_OUTLINE void multiply_tile(const Matmul<Weight>& problem, int64_t token, int64_t panel, int column,
-                                   float* result, Prefetcher& prefetcher) {
+                                   int64_t gap, float* result, Prefetcher& prefetcher) {
   constexpr int kPanelVectors = kPanelWidth / kLanes;
   const int64_t inputs = problem.inputs, blocks = kIsScaled<Weight> ? problem.blocks : 1;
-  const auto offset_of = [](int v, int64_t panel_length) {
-    return v / kPanelVectors * panel_length * kPanelWidth + v % kPanelVectors * kLanes;
+  const auto offset_of = [gap](int v, int64_t panel_length) {
+    return v / kPanelVectors * gap * panel_length * kPanelWidth + v % kPanelVectors * kLanes;
   };
   const float* x = problem.x + token * inputs;
   const Weight* weights = problem.panels + panel * inputs * kPanelWidth + column;
@@ -67,32 +68,27 @@ PODLINE_OUTLINE void multiply_tile(const Matmul<Weight>& problem, int64_t token,
   prefetcher.address = ahead;
 }
 
+// Gives each token of the block kPanelWidth sums. On the way, it fetches the panel that this thread is likely
+// to read next, and what `finish_panel` will touch from `first_output` on.
 template <typename Weight>
-void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int64_t own_panel) {
-  const int64_t inputs = problem.inputs, outputs = problem.outputs, panel = block.first_panel + own_panel;
-  const int64_t width = std::min<int64_t>(kPanelWidth, outputs - own_panel * kPanelWidth);
-
+void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int64_t panel, int64_t next_panel,
+                    int64_t first_output, float* sums) {
   constexpr int64_t kInputBytes = kPanelWidth * sizeof(Weight);
-  const int64_t tile_width = tile_vectors(block.tokens) * kLanes;
+  const int64_t tile_width = tile_vectors(block.tokens) * kLanes, panel_bytes = problem.inputs * kInputBytes;
   const int64_t passes = ceil_div(block.tokens, kTileRows) * kPanelWidth / tile_width;
-  const int64_t lead = passes == 1 ? kStreamAheadBytes : inputs * kInputBytes;
-  const Weight* weights = problem.panels + panel * inputs * kPanelWidth;
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead, ceil_div(kInputBytes, passes)};
+  const int64_t ahead = passes == 1 ? panel * panel_bytes + kStreamAheadBytes : next_panel * panel_bytes;
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(problem.panels) + ahead, ceil_div(kInputBytes, passes)};
 
-  for_each_tile(block.tokens, [&](auto height, int64_t first_row) {
+  for_each_tile(block.tokens, [&](auto height, int64_t row) {
     constexpr int kRows = decltype(height)::value, kVectors = tile_vectors(kRows);
-    const int64_t token = block.first_token + first_row;
-    alignas(kCacheLine) float sums[kRows][kPanelWidth];
-    for (int column = 0; column < kPanelWidth; column += kVectors * kLanes) {
-      multiply_tile<kRows, kVectors>(problem, token, panel, column, sums[0] + column, prefetcher);
+    for (int64_t token = block.first_token + row; token < block.first_token + row + kRows; ++token) {
+      const int64_t offset = token * problem.outputs + first_output;
+      prefetch<kPanelWidth>(problem.result + offset);
+      if (problem.fusion.residual) prefetch<kPanelWidth>(problem.fusion.residual + offset);
     }
-    for (int row = 0; row < kRows; ++row) {
-      float* target = problem.result + (token + row) * outputs + own_panel * kPanelWidth;
-      if (width == kPanelWidth) {
-        for (int lane = 0; lane < kPanelWidth; lane += kLanes) store(target + lane, load(sums[row] + lane));
-      } else {
-        std::copy_n(sums[row], width, target);
-      }
+    for (int column = 0; column < kPanelWidth; column += kVectors * kLanes) {
+      multiply_tile<kRows, kVectors>(problem, block.first_token + row, panel, column, 0,
+                                     sums + row * kPanelWidth + column, prefetcher);
     }
   });
 }
@@ -100,35 +96,66 @@ void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int6
 // One token is bound by memory, and a core reads two streams a third faster than it reads one.
 // That does not hold for bytes, where widening is the limit.
 template <typename Weight>
-void multiply_two_panels(const Matmul<Weight>& problem, const TokenBlock& block, int64_t own_panel) {
-  float* result = problem.result + block.first_token * problem.outputs + own_panel * kPanelWidth;
-  Prefetcher unused{};
-  multiply_tile<1, 2 * kPanelWidth / kLanes>(problem, block.first_token, block.first_panel + own_panel, 0,
-                                             result, unused);
+bool takes_two_panels(const TokenBlock& block) {
+  return block.tokens == 1 && !kIsScaled<Weight>;
 }
 
 template <typename Weight>
-void matmul(const Matmul<Weight>& problem) {
-  const int64_t panels = ceil_div(problem.outputs, kPanelWidth);
-  const int64_t paired_panels = kIsScaled<Weight> ? 0 : problem.outputs / (2 * kPanelWidth) * 2;
-  const int64_t token_bytes = std::max<int64_t>(problem.inputs, 1) * sizeof(float);
-  const int64_t most = std::max(kMinTokenBlock, kTokenBlockBytes / token_bytes / kTileRows * kTileRows);
+void multiply_two_panels(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t gap,
+                         float* sums) {
+  Prefetcher unused{};
+  multiply_tile<1, 2 * kPanelWidth / kLanes>(problem, token, panel, 0, gap, sums, unused);
+}
+
+// A block's results from the `index`th kPanelWidth outputs.
+template <typename Weight>
+void compute_columns(const Matmul<Weight>& problem, const TokenBlock& block, int64_t index) {
+  const int64_t outputs = problem.outputs, panel = block.first_panel + index, column = index * kPanelWidth;
+  const int64_t offset = block.first_token * outputs + column;
+  const Fusion& fusion = problem.fusion;
+  alignas(kCacheLine) float sums[2 * kMaxTokenBlock * kPanelWidth];
+  float* const more_sums = sums + block.tokens * kPanelWidth;
+
+  if (fusion.gate != Gate::kNone) {
+    const int64_t gap = outputs / kPanelWidth;
+    if (takes_two_panels<Weight>(block)) {
+      multiply_two_panels(problem, block.first_token, panel, gap, sums);
+    } else {
+      multiply_panel(problem, block, panel, panel + gap, column, sums);
+      multiply_panel(problem, block, panel + gap, panel + 1, column, more_sums);
+    }
+  } else if (takes_two_panels<Weight>(block) && index < outputs / (2 * kPanelWidth) * 2) {
+    if (index % 2) return;  // It went with the one before.
+    multiply_two_panels(problem, block.first_token, panel, 1, sums);
+    finish_panel(more_sums, nullptr, fusion, problem.result, offset + kPanelWidth, kPanelWidth);
+  } else {
+    multiply_panel(problem, block, panel, panel + 1, column, sums);
+  }
+  for (int64_t row = 0; row < block.tokens; ++row) {
+    finish_panel(sums + row * kPanelWidth, more_sums + row * kPanelWidth, fusion, problem.result,
+                 offset + row * outputs, std::min<int64_t>(kPanelWidth, outputs - column));
+  }
+}
+
+template <typename Weight>
+void matmul(const Matmul<Weight>& given) {
+  Matmul<Weight> problem = given;
+  const int64_t columns = ceil_div(problem.outputs, kPanelWidth);
+  const int64_t panels = problem.fusion.gate == Gate::kNone ? columns : 2 * columns;
+  const int64_t fitting = kTokenBlockBytes / (std::max<int64_t>(problem.inputs, 1) * sizeof(float));
+  const int64_t most = std::clamp(fitting / kTileRows * kTileRows, kMinTokenBlock, kMaxTokenBlock);
 
   std::vector<TokenBlock> blocks;
-  for (int64_t group = 0, token = 0; group < problem.groups; ++group) {
+  int64_t token = 0;
+  for (int64_t group = 0; group < problem.groups; ++group) {
     const int64_t end = token + problem.sizes[group];
     for (int64_t left = ceil_div(end - token, most); left > 0; --left) {
-      blocks.push_back({group * panels, token, (end - token) / left});
+      const int64_t tiles = ceil_div(end - token, left * kTileRows);
+      blocks.push_back({group * panels, token, std::min(tiles * kTileRows, end - token)});
       token += blocks.back().tokens;
     }
   }
-  parallel_for(blocks.size() * panels, [&](int64_t task) {
-    const TokenBlock& block = blocks[task / panels];
-    const int64_t panel = task % panels;
-    if (block.tokens > 1 || panel >= paired_panels) {
-      multiply_panel(problem, block, panel);
-    } else if (panel % 2 == 0) {
-      multiply_two_panels(problem, block, panel);
-    }
-  });
+  if (problem.fusion.norm_gains) problem.x = normalize(problem.x, token, problem.inputs, problem.fusion);
+  parallel_for(blocks.size() * columns,
+               [&](int64_t task) { compute_columns(problem, blocks[task / columns], task % columns); });
 }

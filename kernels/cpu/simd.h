@@ -5,6 +5,7 @@ using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 using Lanes = std::make_index_sequence<kLanes>;
 
 constexpr int kCacheLine = 64;
+constexpr float kLog2E = 1.44269504f;
 constexpr float kRounder = 3 << 22;  // Adding it leaves the nearest integer in the low bits.
 
 PODLINE_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -57,16 +58,21 @@ PODLINE_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<kLane..
   return Floats{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
 }
 
-PODLINE_INLINE float max_of_lanes(Floats vector) {
-  float result = vector[0];
-  for (int lane = 1; lane < kLanes; ++lane) result = std::max(result, float{vector[lane]});
-  return result;
+template <int kDistance, size_t... kLane>
+PODLINE_INLINE Floats swap_lanes(Floats vector, std::index_sequence<kLane...>) {
+  return Floats{vector[kLane ^ kDistance]...};
 }
 
+template <int kDistance = kLanes / 2>
+PODLINE_INLINE float max_of_lanes(Floats vector) {
+  if constexpr (kDistance == 0) return vector[0];
+  else return max_of_lanes<kDistance / 2>(max(vector, swap_lanes<kDistance>(vector, Lanes{})));
+}
+
+template <int kDistance = kLanes / 2>
 PODLINE_INLINE float sum_of_lanes(Floats vector) {
-  float result = 0;
-  for (int lane = 0; lane < kLanes; ++lane) result += vector[lane];
-  return result;
+  if constexpr (kDistance == 0) return vector[0];
+  else return sum_of_lanes<kDistance / 2>(vector + swap_lanes<kDistance>(vector, Lanes{}));
 }
 
 // 2^x for x <= 0, within 3e-7. It is exactly 1 at 0, and exactly 0 below -100, so that no

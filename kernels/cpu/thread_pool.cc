@@ -1,9 +1,5 @@
 #include "thread_pool.h"
 
-#include <sched.h>
-#include <unistd.h>
-
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -12,33 +8,15 @@
 #include <thread>
 #include <vector>
 
+#include "placement.h"
+
 namespace podline {
 namespace {
 
 // Long enough to bridge the gap between two kernels of a step, which is shorter than a wake-up.
 constexpr std::chrono::microseconds kSpinTime{100};
-
-#ifdef __linux__
-int usable_cpus() {
-  cpu_set_t mask;
-  return sched_getaffinity(getpid(), sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : 1;
-}
-
-int current_cpu() { return sched_getcpu(); }
-
-// With no idle CPU, Linux tends to wake a thread on its waker's, where it is of no help.
-void move_off(int cpu) {
-  cpu_set_t allowed;
-  if (cpu < 0 || cpu != current_cpu() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(cpu, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
-}
-#else
-int usable_cpus() { return std::max(1u, std::thread::hardware_concurrency()); }
-int current_cpu() { return -1; }
-void move_off(int) {}
-#endif
+// How often a waiting thread looks whether the one that it waits for has lost its CPU.
+constexpr std::chrono::microseconds kPatience{20};
 
 void relax() {
 #if defined(__x86_64__)
@@ -51,12 +29,15 @@ void relax() {
 // Where threads wait for a condition on (sequentially consistent) atomics: spinning, then asleep.
 class Signal {
  public:
-  template <typename Condition>
-  void wait(Condition ready) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!ready()) {
-      if (std::chrono::steady_clock::now() > deadline) return sleep(ready);
-      relax();
+  // While it spins it calls `gives_way` now and then, which returns true to end the spinning.
+  template <typename Condition, typename Check>
+  void wait(Condition ready, Check gives_way) {
+    const auto start = std::chrono::steady_clock::now();
+    for (auto checked = start; !ready(); relax()) {
+      const auto now = std::chrono::steady_clock::now();
+      if (now - checked < kPatience) continue;
+      if (gives_way() || now - start >= kSpinTime) return sleep(ready);
+      checked = now;
     }
   }
 
@@ -83,6 +64,7 @@ class Signal {
 
 // Each thread starts on its own share of a job's tasks and then takes from the others' shares,
 // so a job ends without a worker that the scheduler has not run.
+// A thread that loses its CPU to another process in the middle of a task is given that of one that waits.
 class ThreadPool {
  public:
   void resize(int threads) {
@@ -108,12 +90,13 @@ class ThreadPool {
       shares_[thread].next.store(count * thread / threads, std::memory_order_relaxed);
       shares_[thread].end = count * (thread + 1) / threads;
     }
+    owner_thread_ = current_thread();
     owner_cpu_.store(current_cpu(), std::memory_order_relaxed);
     open_job_ = ++last_job_;
     job_posted_.notify();
     drain(0);
     open_job_ = kNoJob;
-    job_left_.wait([&] { return busy_workers_ == 0; });
+    job_left_.wait([&] { return busy_workers_ == 0; }, [&] { return pull_a_worker(); });
     return true;
   }
 
@@ -123,6 +106,7 @@ class ThreadPool {
   struct alignas(64) Share {
     std::atomic<int64_t> next{0};
     int64_t end = 0;
+    std::atomic<Thread> busy_worker{Thread{}};
   };
 
   void start() {
@@ -140,17 +124,42 @@ class ThreadPool {
     uint64_t job = kNoJob;
     while (true) {
       const uint64_t done = job;
-      job_posted_.wait([&] {
+      const auto has_news = [&] {
         job = open_job_;
         return (job != kNoJob && job != done) || stopping_;
+      };
+      job_posted_.wait(has_news, [&] {
+        join(thread, done, [&] {
+          if (pull_if_stalled(owner_thread_)) owner_cpu_.store(current_cpu(), std::memory_order_relaxed);
+        });
+        return false;
       });
       if (stopping_) return;
+      // With no idle CPU, Linux tends to wake a thread on its waker's, where it is of no help.
       move_off(owner_cpu_.load(std::memory_order_relaxed));
-      // Checking after signing in means that either the owner waits for us, or we see its job closed.
-      ++busy_workers_;
-      if (open_job_ == job) drain(thread);
-      if (--busy_workers_ == 0) job_left_.notify();
+      join(thread, job, [&] { drain(thread); });
     }
+  }
+
+  // Calls `body` if the job is still open, and keeps its owner from leaving meanwhile.
+  template <typename Body>
+  void join(size_t thread, uint64_t job, const Body& body) {
+    if (job == kNoJob || open_job_ != job) return;
+    shares_[thread].busy_worker = current_thread();
+    // Checking after signing in means that either the owner waits for us, or we see its job closed.
+    ++busy_workers_;
+    if (open_job_ == job) body();
+    shares_[thread].busy_worker = Thread{};
+    if (--busy_workers_ == 0) job_left_.notify();
+    move_off(owner_cpu_.load(std::memory_order_relaxed));
+  }
+
+  bool pull_a_worker() {
+    owner_cpu_.store(current_cpu(), std::memory_order_relaxed);
+    for (const Share& share : shares_) {
+      if (pull_if_stalled(share.busy_worker)) return true;
+    }
+    return false;
   }
 
   void drain(size_t thread) {
@@ -168,6 +177,7 @@ class ThreadPool {
   std::vector<Share> shares_;
   TaskFunction function_ = nullptr;
   const void* context_ = nullptr;
+  Thread owner_thread_;
   uint64_t last_job_ = kNoJob;
 
   alignas(64) std::atomic<uint64_t> open_job_{kNoJob};
@@ -187,6 +197,15 @@ ThreadPool& pool() {
 }  // namespace
 
 void set_thread_count(int count) { pool().resize(count); }
+
+float* scratch(int64_t count) {
+  struct alignas(64) Line {
+    float numbers[16];
+  };
+  thread_local std::vector<Line> lines;
+  if (const size_t needed = count / 16 + 1; lines.size() < needed) lines = std::vector<Line>(needed);
+  return lines[0].numbers;
+}
 
 void run_tasks(int64_t count, TaskFunction function, const void* context) {
   if (count > 1 && pool().try_run(count, function, context)) return;

@@ -8,6 +8,9 @@ namespace podline {
 // 0 restores the default: the CPUs in the process's affinity mask when work next arrives.
 void set_thread_count(int count);
 
+// Room for `count` floats that is this thread's own, until its next call.
+float* scratch(int64_t count);
+
 using TaskFunction = void (*)(const void* context, int64_t task);
 void run_tasks(int64_t count, TaskFunction function, const void* context);
 

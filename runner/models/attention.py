@@ -8,13 +8,14 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from podline.kernels.attention import attend
+from podline.kernels.attention import rotate_and_attend
+from podline.kernels.fusion import normalize, rotate
 from podline.kernels.latent_attention import attend_latent
 from podline.kernels.matmul import unpack
 from podline.kernels.rows import Rows
 from podline.runner.kv_cache import Pages
 from podline.runner.models.config import AttentionConfig, ModelConfig
-from podline.runner.models.layers import Linear, RMSNorm, Tokens, normalize
+from podline.runner.models.layers import Linear, RMSNorm, Tokens
 from podline.runner.weights import Axis, Weights
 
 _LATENT_NORM_EPS = 1e-6  # whatever the model's other norms have
@@ -33,11 +34,7 @@ class Rotation(NamedTuple):
         return cls(jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude)
 
     def apply(self, heads: jax.Array, interleaved: bool = False) -> jax.Array:
-        """The result is never interleaved, which queries and keys needn't be as long as they agree."""
-        wide = heads.astype(jnp.float32)
-        first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, axis=-1)
-        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
+        return rotate(heads, self.cos, self.sin, interleaved)
 
 
 class Context(NamedTuple):
@@ -67,31 +64,34 @@ class Attention(nnx.Module):
         self.norm_eps = model.norm_eps
         self.backend = weights.backend
 
-    def __call__(self, x: jax.Array, pages: Pages, context: Context) -> tuple[jax.Array, Pages]:
+    def __call__(
+        self, x: jax.Array, pages: Pages, context: Context, norm: RMSNorm | None, residual: jax.Array | None
+    ) -> tuple[jax.Array, Pages]:
         config = self.config
-        projected = self.qkv(x, *context.tokens).reshape(len(x), -1, config.head_dim)
-        queries = projected[:, : self.heads]
-        queries = context.rotation.apply(queries if self.q_norm is None else self.q_norm(queries))
-        keys, values = self._to_store(projected[:, self.heads :], context.rotation)
-        mixed, pages = attend(
-            queries,
-            keys,
-            values,
+        projected = self.qkv(x, *context.tokens, norm=norm).reshape(len(x), -1, config.head_dim)
+        if config.qk_norm or config.value_norm or config.values_from_keys:
+            projected = self._adjust_heads(projected)
+        mixed, pages = rotate_and_attend(
+            projected,
+            context.rotation,
             pages,
             context.rows,
+            heads=self.heads,
             scale=config.scale,
             window=config.window,
             backend=self.backend,
         )
-        return self.output(mixed.reshape(len(x), -1), *context.tokens), pages
+        return self.output(mixed.reshape(len(x), -1), *context.tokens, residual=residual), pages
 
-    def _to_store(self, heads: jax.Array, rotation: Rotation) -> tuple[jax.Array | None, jax.Array | None]:
+    def _adjust_heads(self, projected: jax.Array) -> jax.Array:
+        queries, others = jnp.split(projected, [self.heads], axis=1)
+        queries = queries if self.q_norm is None else self.q_norm(queries)
         if self.config.kv_source is not None:
-            return None, None
-        keys, values = (heads, heads) if self.config.values_from_keys else jnp.split(heads, 2, axis=1)
+            return queries
+        keys, values = (others, others) if self.config.values_from_keys else jnp.split(others, 2, axis=1)
         if self.config.value_norm:
             values = normalize(values, self.norm_eps).astype(values.dtype)
-        return rotation.apply(keys if self.k_norm is None else self.k_norm(keys)), values
+        return jnp.concatenate([queries, keys if self.k_norm is None else self.k_norm(keys), values], axis=1)
 
 
 class LatentAttention(nnx.Module):
@@ -121,10 +121,12 @@ class LatentAttention(nnx.Module):
         self.heads = config.heads // weights.shards
         self.backend = weights.backend
 
-    def __call__(self, x: jax.Array, pages: Pages, context: Context) -> tuple[jax.Array, Pages]:
+    def __call__(
+        self, x: jax.Array, pages: Pages, context: Context, norm: RMSNorm | None, residual: jax.Array | None
+    ) -> tuple[jax.Array, Pages]:
         config, latent = self.config, self.latent
         cuts = [self.down.outputs - latent.rope_dim - latent.kv_rank, self.down.outputs - latent.rope_dim]
-        queries, latents, rope_keys = jnp.split(self.down(x, *context.tokens), cuts, axis=1)
+        queries, latents, rope_keys = jnp.split(self.down(x, *context.tokens, norm=norm), cuts, axis=1)
         if self.query_norm is not None and self.query_up is not None:
             queries = self.query_up(self.query_norm(queries), *context.tokens)
         queries, rope_queries = jnp.split(queries.reshape(len(x), self.heads, -1), [config.head_dim], axis=2)
@@ -146,4 +148,4 @@ class LatentAttention(nnx.Module):
             backend=self.backend,
         )
         values = jnp.einsum("thl,hvl->thv", mixed, value_up, precision=precision)
-        return self.output(values.reshape(len(x), -1), *context.tokens), pages
+        return self.output(values.reshape(len(x), -1), *context.tokens, residual=residual), pages

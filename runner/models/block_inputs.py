@@ -3,8 +3,9 @@
 import jax
 from flax import nnx
 
+from podline.kernels.fusion import ACTIVATIONS
 from podline.runner.models.config import ModelConfig
-from podline.runner.models.layers import ACTIVATIONS, Linear, RMSNorm, Tokens, Vocabulary
+from podline.runner.models.layers import Linear, RMSNorm, Tokens, Vocabulary
 from podline.runner.sharding import join_shards
 from podline.runner.weights import Axis, Weights
 

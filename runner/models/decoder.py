@@ -42,11 +42,12 @@ class Block(nnx.Module):
         self, x: jax.Array, pages: Pages, context: Context, own_input: jax.Array | None
     ) -> tuple[jax.Array, Pages]:
         with jax.named_scope("attention"):
-            mixed, pages = self.attention(self.before_attention(x), pages, context)
-            x += mixed if self.after_attention is None else self.after_attention(mixed)
+            residual = x if self.after_attention is None else None
+            y, pages = self.attention(x, pages, context, self.before_attention, residual)
+            x = y if self.after_attention is None else x + self.after_attention(y)
         with jax.named_scope("mlp"):
-            y = self.mlp(self.before_mlp(x), context.tokens)
-            x += y if self.after_mlp is None else self.after_mlp(y)
+            y = self.mlp(x, context.tokens, self.before_mlp, x if self.after_mlp is None else None)
+            x = y if self.after_mlp is None else x + self.after_mlp(y)
         if self.mixer is not None and own_input is not None:
             x += self.mixer(x, own_input, context.tokens)
         return x if self.gain is None else (x * self.gain[...]).astype(x.dtype), pages
@@ -81,7 +82,7 @@ class Head(nnx.Module):
 
     @jax.named_scope("head")
     def __call__(self, hidden: jax.Array, tokens: Tokens) -> jax.Array:
-        logits = self.vocabulary.logits(self.norm(hidden), tokens.live, self.adapters, tokens.seats)
+        logits = self.vocabulary.logits(hidden, self.norm, tokens.live, self.adapters, tokens.seats)
         return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 

@@ -38,12 +38,13 @@ class Eagle3(nnx.Module):
     ) -> tuple[jax.Array, Pages]:
         normed = self.hidden_norm(hidden)
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
-        mixed, pages = self.attention(jnp.concatenate([embedded, normed], axis=-1), pages, context)
-        x = (normed if self.norm_before_residual else hidden) + mixed
-        return x + self.mlp(self.mlp_norm(x), context.tokens), pages
+        residual = normed if self.norm_before_residual else hidden
+        joined = jnp.concatenate([embedded, normed], axis=-1)
+        x, pages = self.attention(joined, pages, context, None, residual)
+        return self.mlp(x, context.tokens, self.mlp_norm, x), pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        return self.head.logits(self.norm(hidden), live)
+        return self.head.logits(hidden, self.norm, live)
 
     def to_target(self, draft_tokens: jax.Array) -> jax.Array:
         return draft_tokens if self.offsets is None else draft_tokens + self.offsets[...][draft_tokens]

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from podline.kernels.fusion import finish
 from podline.kernels.grouped_matmul import grouped_matmul
 from podline.runner.models.config import Experts, MlpConfig
-from podline.runner.models.layers import GatedMLP, Tokens, gate
+from podline.runner.models.layers import GatedMLP, RMSNorm, Tokens
 from podline.runner.sharding import DATA, MODEL, sum_shards
 from podline.runner.weights import Axis, Tensors, Weights
 
@@ -79,7 +80,8 @@ class MixtureOfExperts(nnx.Module):
         self.activation = config.activation
         self.spread = weights.expert_parallel
 
-    def __call__(self, x: jax.Array, tokens: Tokens) -> jax.Array:
+    def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
+        x = norm(x)
         with jax.named_scope("router"):
             chosen, shares = self.router(x)
             chosen = jnp.where(jnp.arange(len(x))[:, None] < tokens.live, chosen, -1)
@@ -91,7 +93,7 @@ class MixtureOfExperts(nnx.Module):
             y = self._own_experts(x, chosen, shares)
         if self.shared is not None:
             y += self.shared.down.own_share(self.shared.inner(x, tokens), *tokens)
-        return sum_shards(y)
+        return finish(sum_shards(y), residual=residual)
 
     def _own_experts(self, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
         """Choices of experts that aren't here sort to the end, where they cost nothing."""
@@ -100,6 +102,6 @@ class MixtureOfExperts(nnx.Module):
         experts = jnp.where(is_here, chosen, held).ravel()
         order = jnp.argsort(experts)
         sizes = jnp.sum(experts[:, None] == jnp.arange(held), axis=0, dtype=jnp.int32)
-        inner = gate(self.gate_up(x[order // chosen.shape[1]], sizes), self.activation)
+        inner = finish(self.gate_up(x[order // chosen.shape[1]], sizes), gate=self.activation)
         results = self.down(inner, sizes)[jnp.argsort(order)].reshape(*chosen.shape, -1)
         return jnp.where(is_here[..., None], results * shares[..., None], 0).sum(axis=1).astype(x.dtype)

@@ -1,6 +1,5 @@
 """The smallest layers, which all families share. Each is written for one device's shard of its weights."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul import matmul, take_rows
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.config import MlpConfig, ModelConfig
 from podline.runner.sharding import MODEL, join_shards, sum_shards
 from podline.runner.weights import Axis, Weights
-
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True)}
 
 
 class Tokens(NamedTuple):
@@ -22,11 +20,6 @@ class Tokens(NamedTuple):
 
     live: jax.Array  # [1]: the tokens after this many are padding
     seats: jax.Array | None = None  # [tokens]: where each one's adapter is, or -1
-
-
-def normalize(x: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
 
 
 class RMSNorm(nnx.Module):
@@ -40,7 +33,11 @@ class RMSNorm(nnx.Module):
         return cls(weights, name, size or model.hidden_size, model.norm_eps, model.norm_offset)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return (normalize(x, self.eps) * (self.scale[...] + self.offset)).astype(x.dtype)
+        return self.operands(x)
+
+    @property
+    def operands(self) -> Norm:
+        return Norm(self.scale[...] + self.offset if self.offset else self.scale[...], self.eps)
 
 
 class Linear(nnx.Module):
@@ -53,22 +50,42 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(weights.vector(biases)) if bias else None
         self.adapters = LowRank.of(weights, outputs, inputs) if weights.in_blocks(tensors) else None
         self.outputs, self.inputs = weights.shard_shape(tensors)
-        self.partial = inputs.split
+        self.partial = inputs.split and weights.shards > 1
         self.backend = weights.backend
 
     def __call__(
-        self, x: jax.Array, live: jax.Array, seats: jax.Array | None = None, dtype: Any = None
+        self,
+        x: jax.Array,
+        live: jax.Array,
+        seats: jax.Array | None = None,
+        dtype: Any = None,
+        *,
+        norm: RMSNorm | None = None,
+        gate: str | None = None,
+        residual: jax.Array | None = None,
     ) -> jax.Array:
-        y = self.own_share(x, live, seats, dtype)
+        """The matmul takes `norm`, `gate` and `residual` along, unless another step comes in between."""
+        if self.adapters is not None and seats is not None:
+            y = self.own_share(x if norm is None else norm(x), live, seats, dtype)
+        elif self.partial or self.bias is not None:
+            y = self._multiply(x, live, dtype, norm)
+        else:
+            return self._multiply(x, live, dtype, norm, gate=gate, residual=residual)
         if self.partial:
             y = sum_shards(y)
-        return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+        return finish(y if self.bias is None else (y + self.bias[...]).astype(y.dtype), gate, residual)
 
     def own_share(
         self, x: jax.Array, live: jax.Array, seats: jax.Array | None = None, dtype: Any = None
     ) -> jax.Array:
         """Before the sum over shards, and without the bias."""
-        y = matmul(
+        y = self._multiply(x, live, dtype)
+        return y if self.adapters is None or seats is None else y + self.adapters(x, seats).astype(y.dtype)
+
+    def _multiply(
+        self, x: jax.Array, live: jax.Array, dtype: Any, norm: RMSNorm | None = None, **after: Any
+    ) -> jax.Array:
+        return matmul(
             x,
             self.weight,
             live,
@@ -76,8 +93,9 @@ class Linear(nnx.Module):
             backend=self.backend,
             scales=self.scales,
             out_dtype=dtype,
+            norm=None if norm is None else norm.operands,
+            **after,
         )
-        return y if self.adapters is None or seats is None else y + self.adapters(x, seats).astype(y.dtype)
 
 
 class Vocabulary(nnx.Module):
@@ -103,11 +121,16 @@ class Vocabulary(nnx.Module):
         return sum_shards(jnp.where(held, rows, 0))
 
     def logits(
-        self, x: jax.Array, live: jax.Array, adapters: LowRank | None = None, seats: jax.Array | None = None
+        self,
+        x: jax.Array,
+        norm: RMSNorm,
+        live: jax.Array,
+        adapters: LowRank | None = None,
+        seats: jax.Array | None = None,
     ) -> jax.Array:
-        own = self.table(x, live, dtype=jnp.float32)
+        own = self.table(x, live, dtype=jnp.float32, norm=norm)
         if adapters is not None and seats is not None:
-            own += adapters(x, seats)
+            own += adapters(norm(x), seats)
         return join_shards(own)[:, : self.size]
 
 
@@ -119,13 +142,8 @@ class GatedMLP(nnx.Module):
         self.down = Linear(weights, {down: hidden}, inner, config.bias)
         self.activation = config.activation
 
-    def __call__(self, x: jax.Array, tokens: Tokens) -> jax.Array:
-        return self.down(self.inner(x, tokens), *tokens)
+    def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
+        return self.down(self.inner(x, tokens, norm), *tokens, residual=residual)
 
-    def inner(self, x: jax.Array, tokens: Tokens) -> jax.Array:
-        return gate(self.gate_up(x, *tokens), self.activation)
-
-
-def gate(gates_and_values: jax.Array, activation: str) -> jax.Array:
-    gates, values = jnp.split(gates_and_values, 2, axis=-1)
-    return ACTIVATIONS[activation](gates) * values
+    def inner(self, x: jax.Array, tokens: Tokens, norm: RMSNorm | None = None) -> jax.Array:
+        return self.gate_up(x, *tokens, norm=norm, gate=self.activation)

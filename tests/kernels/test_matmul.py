@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from podline.kernels import grouped_matmul_pallas, native
 from podline.kernels.backend import Backend
+from podline.kernels.fusion import Norm
 from podline.kernels.grouped_matmul import grouped_matmul
 from podline.kernels.matmul import matmul, pack, unpack
 from support import tpu
@@ -96,6 +97,33 @@ def test_native_gives_a_row_the_same_bits_in_any_batch_or_group(instruction_set,
     for size in range(18):
         np.testing.assert_array_equal(weights.multiply(x, size, group=1)[:size], whole[:size])
         np.testing.assert_array_equal(weights.multiply_groups(x, [2, size, 1])[2:-1], whole[2 : 2 + size])
+
+
+@pytest.mark.parametrize(
+    ("gate", "outputs", "dtype", "blocks"),
+    [
+        (None, 101, jnp.float32, 0),
+        ("silu", 192, jnp.float32, 0),
+        ("gelu_pytorch_tanh", 128, jnp.int8, 1),
+        ("silu", 80, jnp.float32, 0),
+    ],
+)
+def test_native_fuses_the_steps_of_the_plain_form(instruction_set, gate, outputs, dtype, blocks):
+    x, weights = normal(200, 99), Weights(1, outputs, 99, dtype, blocks)
+    norm, residual = Norm(normal(99), 0.1), normal(200, outputs // 2 if gate else outputs)
+
+    @partial(jax.jit, static_argnums=0)
+    def fused(backend, x, live, packed, scales):
+        steps = {"norm": norm, "gate": gate, "residual": residual}
+        return matmul(x, packed, live, outputs=outputs, backend=backend, scales=scales, **steps)
+
+    def multiply(backend, live):
+        return np.asarray(fused(backend, x, np.int32([live]), *weights.packed(backend, 0)))[:live]
+
+    whole = multiply(Backend.NATIVE, 200)
+    np.testing.assert_allclose(whole, multiply(Backend.PLAIN, 200), rtol=1e-5, atol=3e-4)
+    for live in 0, 1, 7:
+        np.testing.assert_array_equal(multiply(Backend.NATIVE, live), whole[:live])
 
 
 @each_host_backend

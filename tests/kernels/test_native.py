@@ -11,6 +11,7 @@ import pytest
 
 from podline.kernels import attention_native, native
 from podline.kernels.backend import Backend
+from podline.kernels.fusion import rotate
 from podline.kernels.matmul import matmul, pack, packed_shape, take_rows
 from podline.kernels.rows import Rows
 
@@ -245,6 +246,21 @@ def test_decoding_gives_the_same_bits_as_prefill(instruction_set, dtype, window)
     prefilled = sequences.attend([(0, 0, 3), (0, 3, 140)])
     decoded = sequences.attend([(0, position, position + 1) for position in range(140)])
     np.testing.assert_array_equal(decoded, prefilled)
+
+
+@pytest.mark.parametrize("head_dim", [24, 64])
+def test_queries_and_keys_are_rotated_in_passing(instruction_set, head_dim):
+    sequences = Sequences([40], head_dim=head_dim)
+    queries, keys, values, pages, rows = sequences.arguments([(0, 0, 40)])
+    angles = normal(4, len(queries), 1, head_dim // 2)
+    rotation = np.cos(angles), np.sin(angles)
+    fused = jax.jit(functools.partial(attention_native.rotate_and_attend, heads=6, scale=SCALE))
+    result, stored = fused(np.concatenate([queries, keys, values], axis=1), rotation, pages, rows)
+
+    expected = jit_attend(rotate(queries, *rotation), rotate(keys, *rotation), values, pages, rows)
+    np.testing.assert_allclose(result, expected[0], atol=2e-6)
+    np.testing.assert_allclose(stored, expected[1], atol=1e-6)
+    np.testing.assert_array_equal(fused(queries, rotation, stored, rows)[0], result)
 
 
 def test_a_row_sees_what_a_later_row_stores():

@@ -1,0 +1,40 @@
+"""The small steps around a matmul or an attention, in plain JAX. The native kernels do them in passing."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True)}
+
+
+def normalize(x: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
+class Norm(NamedTuple):
+    """RMSNorm over the last axis."""
+
+    gains: jax.Array  # float32
+    eps: float
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (normalize(x, self.eps) * self.gains).astype(x.dtype)
+
+
+def finish(y: jax.Array, gate: str | None = None, residual: jax.Array | None = None) -> jax.Array:
+    """`gate` names an activation for the first half of `y`, which then multiplies the second half."""
+    if gate is not None:
+        gates, values = jnp.split(y, 2, axis=-1)
+        y = ACTIVATIONS[gate](gates) * values
+    return y if residual is None else residual.astype(y.dtype) + y
+
+
+def rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool = False) -> jax.Array:
+    """RoPE. The result is never interleaved, which queries and keys needn't be as long as they agree."""
+    wide = heads.astype(jnp.float32)
+    first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(heads.dtype)
