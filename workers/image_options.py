@@ -9,8 +9,8 @@ from podline.runner.errors import SetupError
 from podline.runner.vision.config import Idefics3Vision, VisionConfig
 from podline.workers.options import EngineOptions
 
-# The largest image that Qwen2.5-VL's processor makes unless it is told otherwise.
-_DEFAULT_CACHE_TOKENS = 16384
+# The largest image that Qwen2.5-VL's processor makes. On a CPU, encoding it would outlast --step-timeout.
+_TPU_CACHE_TOKENS, _CPU_CACHE_TOKENS = 16384, 2048
 _IMAGE_OPTIONS = (
     "allowed_local_media_path",
     "allowed_media_domains",
@@ -31,7 +31,8 @@ def image_cache_tokens(options: EngineOptions, vision: VisionConfig | None, max_
         raise SetupError(problem)
     if (options.limit_mm_per_prompt or {}).get("image") == 0:
         return 0
-    return options.encoder_cache_size or min(_DEFAULT_CACHE_TOKENS, max_model_len)
+    default = _TPU_CACHE_TOKENS if options.tpu else _CPU_CACHE_TOKENS
+    return options.encoder_cache_size or min(default, max_model_len)
 
 
 def _problems(options: EngineOptions, vision: VisionConfig) -> Iterator[str]:

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -98,7 +98,10 @@ class Pipeline:
             if self.failure.done():
                 raise self.failure.result()
             self._in_flight.append(step)
-        self.broadcast(plan)
+        first, rest = self.hosts[: len(self._last_hosts)], self.hosts[len(self._last_hosts) :]
+        self.broadcast(plan, first)
+        if rest:
+            self.broadcast(replace(plan, encoder_work=None) if plan.encoder_work else plan, rest)
 
     def send_masks(self, masks: Masks) -> None:
         self.broadcast(masks, self._last_hosts)

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -97,8 +98,9 @@ class StageWorker:
 
     def _launch(self) -> None:
         """Nothing here waits for a device, so several steps can be in flight."""
+        receive = self._read_ahead() if self._config.vision else partial(self._driver.receive, patient=True)
         while True:
-            match message := self._driver.receive(patient=True):
+            match message := receive():
                 case StepPlan():
                     plan, bucket = message, self._stage.buckets.pick(message)
                     with self._profiler.launching(plan, bucket):
@@ -114,6 +116,17 @@ class StageWorker:
                     self._chores.handle(message)
                 case _ if self._mover:
                     self._mover.handle(message)
+
+    def _read_ahead(self) -> Callable[[], Any]:
+        """Pixels overflow a socket's buffer, so a launch that is held up would look like a lost host."""
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def read() -> None:
+            while True:
+                inbox.put(self._driver.receive(patient=True))
+
+        self._spawn(read)
+        return inbox.get
 
     def _sample(
         self, plan: StepPlan, bucket: Bucket, tensors: JaxIntermediateTensors, masks: Masks | None
