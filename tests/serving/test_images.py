@@ -13,6 +13,8 @@ from PIL import Image
 from podline.cluster.config import parse_config
 from podline.cluster.topology import Topology
 from podline.runner.errors import SetupError
+from podline.workers.engine.images import check_media_parts
+from podline.workers.protocol import Refusal
 from support.client import DEFAULTS, events, eventually, stage_pid, together
 from support.images import (
     FAMILIES,
@@ -221,7 +223,10 @@ def test_bad_image_flags_stop_the_start(qwen, options, cause):
         Topology.of(parse_config({"model": str(qwen)} | options))
 
 
-def test_a_text_model_takes_no_image_flags(tiny_model):
+def test_a_text_model_takes_neither_images_nor_their_flags(tiny_model):
+    check_media_parts({"messages": messages("image_url")}, takes_images=False)
+    with pytest.raises(Refusal, match="takes only text"):
+        check_media_parts({"messages": messages("Look:", SERVED)}, takes_images=False)
     with pytest.raises(SetupError, match=r"--allowed-media-domains .* takes only text"):
         Topology.of(parse_config({"model": str(tiny_model), "allowed_media_domains": ["example.com"]}))
 
