@@ -20,19 +20,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import topologies
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.tpu_bundles import Loop, dump_flags, read_kernel
+from benchmarks.tpu_models import CHIPS, MODELS, absent_mesh
 from podline.kernels import attention_pallas
 from podline.kernels.attention_pallas_blocks import Blocks, Step, choose_blocks
 from podline.kernels.attention_pallas_stream import COPIES_PER_TURN
 from podline.kernels.rows import Rows
 
-CHIPS = {"v5e": "v5e:2x4", "v6e": "v6e:2x4", "7x": "tpu7x:2x2x1"}
-# Query heads and KV heads on one device.
-MODELS = {"Llama-3.1-8B, tp 1": (32, 8), "Llama-3.3-70B, tp 8": (8, 1), "Qwen3-30B-A3B, tp 2": (16, 2)}
 HEAD_DIM, TOKENS, SLOTS, MAX_MODEL_LEN, POOL_TOKENS = 128, 2048, 16, 8192, 1 << 20
 MATMUL, COPY_WAIT = "vmatmul", "dma.done"
 
@@ -125,21 +122,16 @@ def main() -> None:
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=list(CHIPS))
     parser.add_argument("--page-size", type=int, choices=[16, 32, 64, 128, 256, 512], default=128)
     arguments = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program leaves no dump.
 
     print("Each figure is Podline's / JAX's.\n")
     print("| Chip | Model | Phase | Queries x positions | Bundles | Matrix unit in use | Spills |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        # libtpu reads these as it loads. With them it asks no metadata service, and locks no chips.
-        os.environ.update(
-            TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1", LIBTPU_INIT_ARGS=dump_flags(Path(folder))
-        )
-        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v6e-8")
-        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-        for chip, (model, (heads, kv_heads)) in product(arguments.chips, MODELS.items()):
-            mesh = Mesh(topologies.get_topology_desc(CHIPS[chip], "tpu").devices[:1], "device")
+        os.environ["LIBTPU_INIT_ARGS"] = dump_flags(Path(folder))
+        for chip, model in product(arguments.chips, MODELS):
+            heads, kv_heads = (model.config[f"num_{kind}_heads"] // model.tp for kind in ("attention", "key_value"))
+            mesh = absent_mesh(chip, 1)
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 for phase, step, ours, theirs in compare(
                     mesh, Path(folder), heads, kv_heads, arguments.page_size
