@@ -85,7 +85,7 @@ def our_costs(
 def compare(
     mesh: Mesh, dumps: Path, heads: int, kv_heads: int, page_size: int
 ) -> Iterator[tuple[str, Step, Cost, Cost]]:
-    def array(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+    def array(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
 
     def schedule(kernel: Callable[..., jax.Array], *arguments: Any) -> tuple[Loop, dict[str, int]]:
@@ -130,7 +130,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIBTPU_INIT_ARGS"] = dump_flags(Path(folder))
         for chip, model in product(arguments.chips, MODELS):
-            heads, kv_heads = (model.config[f"num_{kind}_heads"] // model.tp for kind in ("attention", "key_value"))
+            heads, kv_heads = (
+                model.config[f"num_{kind}_heads"] // model.tp for kind in ("attention", "key_value")
+            )
             mesh = absent_mesh(chip, 1)
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 for phase, step, ours, theirs in compare(

@@ -65,7 +65,9 @@ class Program:
             instruction = Instruction(name, result, opcode, re.findall(r"%([\w.-]+)", operands), attributes)
             types[name] = result
             if opcode == "conditional":
-                yield from self._accesses(instruction.computations("branch_computations")[branch], branch, times)
+                yield from self._accesses(
+                    instruction.computations("branch_computations")[branch], branch, times
+                )
             elif opcode == "while":
                 (condition,), (body,) = map(instruction.computations, ("condition", "body"))
                 limit = re.search(r"constant\((\d+)\)", self._bodies[condition])

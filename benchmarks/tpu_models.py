@@ -20,7 +20,9 @@ class Model(NamedTuple):
         return f"{self.name}, tp {self.tp}"
 
 
-def _config(architecture: str, layers: int, hidden_size: int, mlp_size: int, heads: int, **rest: Any) -> dict[str, Any]:
+def _config(
+    architecture: str, layers: int, hidden_size: int, mlp_size: int, heads: int, **rest: Any
+) -> dict[str, Any]:
     return {
         "architectures": [architecture],
         "num_hidden_layers": layers,

@@ -11,7 +11,7 @@ import math
 import re
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -106,13 +106,19 @@ def measure(chip: str, model: Model, requests: int, context: int) -> Figures:
             for access in Program(text).accesses(branch=branch if name == "sample" else 0)
         )
 
-    accessed = sum(repeats(name) * program.cost_analysis()["bytes accessed"] for name, program in programs.items())
+    costs: dict[str, Any] = {name: program.cost_analysis() for name, program in programs.items()}
+    accessed = sum(repeats(name) * cost["bytes accessed"] for name, cost in costs.items())
     return Figures(
-        needed=step_bytes(StageConfig(whole, range(whole.layers), limits, tp=model.tp), requests, requests, context),
+        needed=step_bytes(
+            StageConfig(whole, range(whole.layers), limits, tp=model.tp), requests, requests, context
+        ),
         greedy=total(GREEDY),
         filtered=total(FILTERED),
         cost_analysis=attention + accessed,
-        copies=sum(count_copies(programs[name], list(Program(texts[name]).accesses())) for name in ("layers", "logits")),
+        copies=sum(
+            count_copies(programs[name], list(Program(texts[name]).accesses()))
+            for name in ("layers", "logits")
+        ),
         touches_host=any(map(touches_host, texts.values())),
     )
 
@@ -123,12 +129,17 @@ def main() -> None:
     parser.add_argument("--requests", type=int, choices=[16, 64, 256], default=64)
     parser.add_argument("--context", type=int, default=1024)
     arguments = parser.parse_args()
-    print("| Chip | Model | Needed, GB | HBM, greedy | HBM, top-k and top-p | Cost analysis | Copies | Host |")
+    print(
+        "| Chip | Model | Needed, GB | HBM, greedy | HBM, top-k and top-p | Cost analysis | Copies | Host |"
+    )
     print("|---|---|---|---|---|---|---|---|")
     for chip, model in product(arguments.chips, MODELS):
         needed, *totals, copies, host = measure(chip, model, arguments.requests, arguments.context)
         ratios = " | ".join(f"{total / needed:.2f}" for total in totals)
-        print(f"| {chip} | {model} | {needed / 1e9:.1f} | {ratios} | {copies} | {'yes' if host else 'no'} |", flush=True)
+        print(
+            f"| {chip} | {model} | {needed / 1e9:.1f} | {ratios} | {copies} | {'yes' if host else 'no'} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
