@@ -32,8 +32,12 @@ def vet_checkpoint(path: str, revision: str | None, blueprint: Blueprint) -> Mod
             theirs, ours = (vars(read_model(blueprint.options, each)) for each in (source, blueprint.source))
             if differences := [name for name in ours if theirs[name] != ours[name]]:
                 raise SetupError(f"Its config.json differs from the model's in {', '.join(differences)}.")
-        if source.commit is None:
-            audit(source.checkpoint(), blueprint.last.model)
-    except (SetupError, OSError) as error:
+        checkpoint = None if source.commit else source.checkpoint()
+    except OSError as error:
+        raise SetupError(f"Could not read {path}: {error.strerror}.") from None
+    try:
+        if checkpoint:
+            audit(checkpoint, blueprint.last.model)
+    except SetupError as error:
         raise SetupError(f"An update needs every tensor of the served model, in its shape. {error}") from None
     return source

@@ -5,33 +5,50 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from ray import serve
 
-from benchmarks.server import free_port, podline_serve
+from benchmarks.server import free_port
+from podline.cluster.application import build_app
 from podline.cluster.cli import main
+from podline.cluster.config import parse_config
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
+from podline.cluster.registry import Registry
+from podline.cluster.topology import Topology
 from podline.cluster.training import update_weights
 from support.adapters import comes_from, save_adapter
-from support.client import Client, together
+from support.client import Client, eventually, together
 from support.models import random_prompt, save_tiny_model
 
 KEY = "for-admins"
 
 
+@pytest.fixture
+def ports(ray_cluster):
+    http, rpc = free_port(), free_port()
+    grpc_options = parse_config({"model": "any", "grpc_port": rpc}).grpc_options
+    serve.start(proxy_location="HeadOnly", http_options={"port": http}, grpc_options=grpc_options)
+    yield http, rpc
+    serve.shutdown()
+
+
 @pytest.mark.slow
-def test_changes_reach_both_ingresses(tiny_settings, tiny_model, tmp_path, monkeypatch, capsys):
+def test_changes_reach_both_ingresses_and_end_with_the_application(
+    ports, tiny_settings, tiny_model, tmp_path, capsys
+):
     adapter = save_adapter(tiny_model, tmp_path / "adapter", 4, ["q_proj", "lm_head"])
-    versions, port = [tiny_model, save_tiny_model(tmp_path / "new", seed=1)], free_port()
-    flags = [f"--{name}={value}" for name, value in tiny_settings.items() if name != "model"]
-    flags += ["--ingress-replicas=2", f"--grpc-port={port}", "--enable-lora", f"--lora-modules=a={adapter}"]
-    monkeypatch.setenv("PODLINE_ADMIN_KEY", KEY)
-    with podline_serve(str(tiny_model), *flags) as server, ThreadPoolExecutor(8) as pool:
-        client, admin, prompt = Client(server.url), Client(server.url, KEY), random_prompt(0, 40)
+    versions, url = [tiny_model, save_tiny_model(tmp_path / "new", seed=1)], f"http://127.0.0.1:{ports[0]}"
+    lora = {"enable_lora": True, "lora_modules": f"a={adapter}", "admin_key": KEY}
+    settings = tiny_settings | lora | {"ingress_replicas": 2}
+    serve.run(build_app(settings), name="administered")
+    client, admin, prompt = Client(url), Client(url, KEY), random_prompt(0, 40)
+    eventually(lambda: client.get("/health").ok)
+    with ThreadPoolExecutor(1) as pool:
         ask = functools.partial(client.choices, prompt, logprobs=0)
 
         assert admin.post("/v1/load_lora_adapter", lora_name="b", lora_path=str(adapter)).ok
         for (choice,) in together(8 * [functools.partial(ask, model="b")]):
             assert comes_from(prompt, choice, tiny_model, adapter)
-        with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        with grpc.insecure_channel(f"127.0.0.1:{ports[1]}", [("grpc.enable_http_proxy", 0)]) as channel:
             codecs = GenerateRequest.SerializeToString, GenerateResponse.FromString
             sampling = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
             request = GenerateRequest(tokens={"ids": prompt}, model="a", sampling=sampling)
@@ -44,12 +61,16 @@ def test_changes_reach_both_ingresses(tiny_settings, tiny_model, tmp_path, monke
                 answers.append(ask(n=3, temperature=1, max_tokens=40))
             return [*answers, ask()]
 
-        update = pool.submit(update_weights, server.url, versions[1])
+        update = pool.submit(update_weights, url, versions[1], admin_key=KEY)
         for answers in together(6 * [keep_asking]):
             matches = [[all(comes_from(prompt, c, v) for c in each) for v in versions] for each in answers]
             assert all(sum(row) == 1 for row in matches) and matches[-1][1]
         assert update.result() == 1
 
-        assert main(["status", server.url]) == 0
-        assert "weights: version 1\n    adapters: a, b" in capsys.readouterr().out
-        assert KEY not in (console := server.console.read_text()) and "Traceback" not in console
+    assert main(["status", url]) == 0
+    assert "weights: version 1\n    adapters: a, b" in capsys.readouterr().out
+
+    registry = Registry("administered", Topology.of(parse_config(settings)).fingerprint)
+    assert registry.orders().weights_version == 1
+    serve.delete("administered")
+    assert not registry.orders().standing

@@ -20,6 +20,8 @@ from safetensors.numpy import load_file, save_file
 
 from podline.cluster.training import UpdateFailed, update_weights
 from podline.workers.blueprint import Role
+from podline.workers.hub import ModelSource
+from podline.workers.orders import WeightsOrder
 from podline.workers.protocol import Declined
 from support.adapters import comes_from, save_adapter
 from support.client import PATIENCE, Client, events, eventually, stage_pid, together
@@ -334,3 +336,20 @@ def test_a_lost_stage_comes_back_with_the_current_weights_and_adapters(cluster, 
     }
     assert len(whole["token_ids"]) == 400 and comes_from(prompt, whole, checkpoint, adapters["b"])
     assert cluster.metric("podline:requests_migrated_total") > 0
+
+
+@pytest.mark.slow
+def test_a_request_whose_weights_are_lost_fails_and_goes_on_with_no_others(cluster, checkpoint):
+    """As for an ingress that has missed the hold: its request is running when the version changes."""
+    (decode,) = cluster.replicas(role="decode")
+    weights = WeightsOrder(ModelSource.find(str(checkpoint)), decode["weights_version"] + 1)
+    stream = events(cluster.stream(fresh_prompt(5), max_tokens=500, n=100, temperature=1))
+    next(stream)
+    cluster.registry.amend(lambda orders: dataclasses.replace(orders, weights=weights))
+    cluster.checkpoint = checkpoint
+    eventually(lambda: weights.token in cluster.front.fleet.records[decode["id"]].outcomes)
+    assert cluster.replicas(role="decode")[0]["weights_version"] == decode["weights_version"]
+    os.kill(stage_pid(decode, 0), signal.SIGKILL)
+    error = next(event["error"] for event in stream if "error" in event)
+    assert error["code"] == 503 and "have been replaced" in error["message"]
+    check(cluster)
