@@ -35,8 +35,8 @@ def show_status(url: str, api_key: str | None) -> int:
             print(f"    weights: version {replica['weights_version']}")
         if replica["adapters"]:
             print(f"    adapters: {', '.join(replica['adapters'])}")
-        for name, error in replica["adapter_errors"].items():
-            print(f"    lacks the adapter {name}: {error}")
+        for name, cause in replica["adapter_errors"].items():
+            print(f"    lacks the adapter {name}: {cause}")
         for stage in replica["stages"]:
             first, end = stage["layers"]
             hosts = (f"pid {h['pid']} on {h['node']} ({' '.join(h['devices'])})" for h in stage["hosts"])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 from podline.cluster.orders import Orders
 from podline.workers.orders import AdapterOrder, AnyOrder, Outcome, ProfileOrder, Stock, WeightsOrder
@@ -40,8 +41,9 @@ class Steward:
             except Exception as error:  # The last ones still stand.
                 logger.warning("Could not read the orders: %r", error)
             self._follow(self.orders)
-            awaited = [future for token, future in self._asked.items() if token not in self._outcomes]
-            futures.wait([self._pipeline.failure, *awaited], _POLL_SECONDS, futures.FIRST_COMPLETED)  # type: ignore[misc]
+            awaited: list[Future[Any]] = [self._pipeline.failure]
+            awaited += (future for token, future in self._asked.items() if token not in self._outcomes)
+            futures.wait(awaited, _POLL_SECONDS, futures.FIRST_COMPLETED)
 
     def _follow(self, orders: Orders) -> None:
         standing = orders.standing
