@@ -8,7 +8,7 @@ from jax import lax
 
 from podline.runner.batch import SampleBatch
 
-_GROUP = 256
+_GROUP = 128  # divides most vocabularies, which then need no padding
 
 
 class Draw(NamedTuple):
@@ -24,22 +24,29 @@ def apply_masks(logits: jax.Array, bits: jax.Array) -> jax.Array:
 
 def draw(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> Draw:
     """The noise depends only on the request's seed and the position, never on the batch around it."""
-    random = (batch.temperature > 0)[:, None]
+    random, greedy = (batch.temperature > 0)[:, None], best(logits)
 
     def draw_at_random() -> Draw:
         scaled = logits / jnp.where(random, batch.temperature[:, None], 1)[..., None]
         kept = jnp.where(random[..., None], _filter(scaled, batch), scaled)
         drawn = jax.vmap(jax.vmap(_gumbel_draw, (0, None, 0)))(kept, batch.seeds, positions)
-        return Draw(jnp.where(random, drawn, best(logits)), kept)
+        return Draw(jnp.where(random, drawn, greedy), kept)
 
-    return lax.cond(random.any(), draw_at_random, lambda: Draw(best(logits), logits))
+    return lax.cond(random.any(), draw_at_random, lambda: Draw(greedy, logits))
 
 
 def best(scores: jax.Array) -> jax.Array:
-    """An argmax as two plain reductions, which the CPU vectorizes. NaN still gives an index in range."""
-    size = scores.shape[-1]
-    is_best = scores == scores.max(axis=-1, keepdims=True)
-    return jnp.where(is_best, jnp.arange(size), size - 1).min(axis=-1)
+    """An argmax that looks for the best group first, since a CPU vectorizes a maximum but not an argmax."""
+    groups = _in_groups(scores.astype(jnp.float32))
+    group = groups.max(axis=-1).argmax(axis=-1)
+    members = jnp.take_along_axis(groups, group[..., None, None], axis=-2, mode="clip")[..., 0, :]
+    return group * _GROUP + members.argmax(axis=-1)
+
+
+def _in_groups(scores: jax.Array) -> jax.Array:
+    *leading, size = scores.shape
+    padding = [(0, 0)] * len(leading) + [(0, -size % _GROUP)]
+    return jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*leading, -1, _GROUP)
 
 
 def _filter(logits: jax.Array, batch: SampleBatch) -> jax.Array:
@@ -79,8 +86,8 @@ def _keep_best(logits: jax.Array, weights: jax.Array, enough: jax.Array) -> jax.
 
 def _gumbel_draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
     """Draws a group of tokens by its total probability, and then a token from that group."""
-    groups = jnp.pad(logits, (0, -len(logits) % _GROUP), constant_values=-jnp.inf).reshape(-1, _GROUP)
+    groups = _in_groups(logits)
     key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
     noise = jax.random.gumbel(key, (len(groups) + _GROUP,))
-    group = best(jnp.log(jnp.exp(groups - logits.max()).sum(axis=1)) + noise[_GROUP:])
-    return jnp.minimum(group * _GROUP + best(groups[group] + noise[:_GROUP]), len(logits) - 1)
+    group = jnp.argmax(jnp.log(jnp.exp(groups - logits.max()).sum(axis=1)) + noise[_GROUP:])
+    return jnp.minimum(group * _GROUP + jnp.argmax(groups[group] + noise[:_GROUP]), len(logits) - 1)

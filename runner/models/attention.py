@@ -31,7 +31,10 @@ class Rotation(NamedTuple):
         sections = config.rope.sections
         by_wave = positions[:, None] if positions.ndim == 1 else positions[:, np.repeat(range(3), sections)]
         angles = by_wave.astype(jnp.float32)[:, None] * config.rope.frequencies(config.rotary_dim)
-        return cls(jnp.cos(angles) * config.rope.amplitude, jnp.sin(angles) * config.rope.amplitude)
+        # In a loop over waves, a CPU's compiler would unroll the cosine, which takes it half a second.
+        flat = lax.optimization_barrier(angles.ravel())
+        cos, sin = jnp.cos(flat) * config.rope.amplitude, jnp.sin(flat) * config.rope.amplitude
+        return cls(cos.reshape(angles.shape), sin.reshape(angles.shape))
 
     def apply(self, heads: jax.Array, interleaved: bool = False) -> jax.Array:
         return rotate(heads, self.cos, self.sin, interleaved)
