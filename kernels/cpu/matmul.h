@@ -10,6 +10,8 @@ constexpr int64_t kMinTokenBlock = 48;
 constexpr int64_t kMaxTokenBlock = 96;
 // How far ahead to fetch when a panel is read only once.
 constexpr int64_t kStreamAheadBytes = 2048;
+// One token is bound by memory, and a core reads three streams a third faster than it reads one.
+constexpr int kStreams = 3;
 
 // A low tile has registers left to span a whole panel.
 constexpr int tile_vectors(int rows) { return rows <= 2 ? kPanelWidth / kLanes : 2; }
@@ -25,16 +27,11 @@ struct TokenBlock {
   int64_t first_panel, first_token, tokens;  // Panels are counted across the groups.
 };
 
-// Multiplies a tile of tokens by kVectors vectors of outputs, from `column` of a panel on. Vectors
-// past the panel's width come from the panel that is `gap` further.
+// Multiplies a tile of tokens by kVectors vectors of outputs, from `column` of a panel on.
 template <int kRows, int kVectors, typename Weight>
 PODLINE_OUTLINE void multiply_tile(const Matmul<Weight>& problem, int64_t token, int64_t panel, int column,
-                                   int64_t gap, float* result, Prefetcher& prefetcher) {
-  constexpr int kPanelVectors = kPanelWidth / kLanes;
+                                   float* result, Prefetcher& prefetcher) {
   const int64_t inputs = problem.inputs, blocks = kIsScaled<Weight> ? problem.blocks : 1;
-  const auto offset_of = [gap](int v, int64_t panel_length) {
-    return v / kPanelVectors * gap * panel_length * kPanelWidth + v % kPanelVectors * kLanes;
-  };
   const float* x = problem.x + token * inputs;
   const Weight* weights = problem.panels + panel * inputs * kPanelWidth + column;
   auto [ahead, step] = prefetcher;
@@ -44,20 +41,17 @@ PODLINE_OUTLINE void multiply_tile(const Matmul<Weight>& problem, int64_t token,
     const float* const end = x + inputs / blocks;
     PODLINE_PRAGMA(GCC unroll 2)
     for (; x != end; ++x, weights += kPanelWidth, ahead += step) {
-      // The CPU follows two panels well enough by itself.
-      if constexpr (kVectors <= kPanelVectors) prefetch<kVectors * kLanes>(reinterpret_cast<Weight*>(ahead));
+      prefetch<kVectors * kLanes>(reinterpret_cast<Weight*>(ahead));
       Floats vectors[kVectors];
       PODLINE_UNROLL
-      for (int v = 0; v < kVectors; v += 2) load_pair(weights + offset_of(v, inputs), vectors + v);
+      for (int v = 0; v < kVectors; v += 2) load_pair(weights + v * kLanes, vectors + v);
       tile.accumulate(x, inputs, vectors);
     }
     if constexpr (kIsScaled<Weight>) {
       const float* source = problem.scales + (panel * blocks + block) * kPanelWidth + column;
       Floats scales[kVectors];
       PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        scales[v] = load(source + offset_of(v, blocks)) * kLoadFactor<Weight>;
-      }
+      for (int v = 0; v < kVectors; ++v) scales[v] = load(source + v * kLanes) * kLoadFactor<Weight>;
       if (block == 0) Tile<kRows, kVectors>{}.write(result, kPanelWidth);
       tile.add_scaled_to(result, kPanelWidth, scales);
     } else {
@@ -87,24 +81,42 @@ void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int6
       if (problem.fusion.residual) prefetch<kPanelWidth>(problem.fusion.residual + offset);
     }
     for (int column = 0; column < kPanelWidth; column += kVectors * kLanes) {
-      multiply_tile<kRows, kVectors>(problem, block.first_token + row, panel, column, 0,
+      multiply_tile<kRows, kVectors>(problem, block.first_token + row, panel, column,
                                      sums + row * kPanelWidth + column, prefetcher);
     }
   });
 }
 
-// One token is bound by memory, and a core reads two streams a third faster than it reads one.
-// That does not hold for bytes, where widening is the limit.
+// With bytes, the limit is not memory but widening them.
 template <typename Weight>
-bool takes_two_panels(const TokenBlock& block) {
+bool is_memory_bound(const TokenBlock& block) {
   return block.tokens == 1 && !kIsScaled<Weight>;
 }
 
-template <typename Weight>
-void multiply_two_panels(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t gap,
-                         float* sums) {
-  Prefetcher unused{};
-  multiply_tile<1, 2 * kPanelWidth / kLanes>(problem, token, panel, 0, gap, sums, unused);
+// One token times kPanels panels at once, which are `gap` apart and have no scales.
+template <int kPanels, typename Weight>
+PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t gap,
+                                   float* sums) {
+  constexpr int kPairs = kPanelWidth / (2 * kLanes), kAhead = 8 * kPanelWidth;
+  const int64_t inputs = problem.inputs, stride = gap * inputs * kPanelWidth;
+  const float* x = problem.x + token * inputs;
+  const Weight* weights = problem.panels + panel * inputs * kPanelWidth;
+  Tile<1, 2> tiles[kPanels * kPairs];
+  for (int64_t input = 0; input < inputs; ++input, weights += kPanelWidth) {
+    PODLINE_UNROLL
+    for (int pair = 0; pair < kPanels * kPairs; ++pair) {
+      const Weight* source = weights + pair / kPairs * stride + pair % kPairs * 2 * kLanes;
+      if (pair % kPairs == 0) prefetch<kPanelWidth>(source + kAhead);
+      Floats vectors[2];
+      load_pair(source, vectors);
+      tiles[pair].accumulate(x + input, 0, vectors);
+    }
+  }
+  PODLINE_UNROLL
+  for (int pair = 0; pair < kPanels * kPairs; ++pair) {
+    tiles[pair].template restore_order<Weight>();
+    tiles[pair].write(sums + pair * 2 * kLanes, 0);
+  }
 }
 
 // A block's results from the `index`th kPanelWidth outputs.
@@ -118,16 +130,18 @@ void compute_columns(const Matmul<Weight>& problem, const TokenBlock& block, int
 
   if (fusion.gate != Gate::kNone) {
     const int64_t gap = outputs / kPanelWidth;
-    if (takes_two_panels<Weight>(block)) {
-      multiply_two_panels(problem, block.first_token, panel, gap, sums);
+    if (is_memory_bound<Weight>(block)) {
+      stream_panels<2>(problem, block.first_token, panel, gap, sums);
     } else {
       multiply_panel(problem, block, panel, panel + gap, column, sums);
       multiply_panel(problem, block, panel + gap, panel + 1, column, more_sums);
     }
-  } else if (takes_two_panels<Weight>(block) && index < outputs / (2 * kPanelWidth) * 2) {
-    if (index % 2) return;  // It went with the one before.
-    multiply_two_panels(problem, block.first_token, panel, 1, sums);
-    finish_panel(more_sums, nullptr, fusion, problem.result, offset + kPanelWidth, kPanelWidth);
+  } else if (is_memory_bound<Weight>(block) && index < outputs / (kStreams * kPanelWidth) * kStreams) {
+    if (index % kStreams) return;  // It went with one before.
+    stream_panels<kStreams>(problem, block.first_token, panel, 1, sums);
+    for (int later = kPanelWidth; later < kStreams * kPanelWidth; later += kPanelWidth) {
+      finish_panel(sums + later, nullptr, fusion, problem.result, offset + later, kPanelWidth);
+    }
   } else {
     multiply_panel(problem, block, panel, panel + 1, column, sums);
   }
