@@ -1,5 +1,6 @@
 """The small steps around a matmul or an attention, in plain JAX. The native kernels do them in passing."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -7,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True)}
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
+}
 
 
 def normalize(x: jax.Array, eps: float) -> jax.Array:

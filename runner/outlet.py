@@ -128,7 +128,7 @@ class Outlet:
             )
         for chunk in padding.score_chunks(at_least=bucket.rehearsal):
             hidden = self._run_excerpt(bucket.tokens, tensors, chunk.rows, chunk.offsets)
-            tokens = Tokens(chunk.count, None if seats is None else seats[chunk.slots])  # type: ignore[arg-type]
+            tokens = Tokens(chunk.count, None if seats is None else seats[chunk.slots])
             scores = self._run_score(0, self._head.arrays, hidden, chunk.targets, tokens)
             result.scores.append((chunk, scores))
         return result

@@ -78,9 +78,9 @@ class Stage:
         self._run_layers = self.programs.define(self._layers, (TENSORS_SHARDING, BY_RANK_AND_SHARD), (1,))
         self._outlet = Outlet(config, self.programs, self._hold(head), self._zeros) if head else None
         self.drafter = self._load_drafter(trunk, head, draft_checkpoint) if head else None
-        self.adapters = config.lora and Adapters(
-            config, config.lora, self._weights.banks, self.programs, self._replace
-        )
+        self.adapters: Adapters | None = None
+        if config.lora:
+            self.adapters = Adapters(config, config.lora, self._weights.banks, self.programs, self._replace)
         self._settle_weights()
 
     def _hold(self, module: Any) -> Flat[Any]:
@@ -143,8 +143,9 @@ class Stage:
         """Send the empty plan down the path that every step takes."""
         plan = StepPlan()
         if bucket == self.buckets.all()[0]:
-            for part in filter(None, (self.adapters, self.images)):
-                part.rehearse()
+            for part in self.adapters, self.images:
+                if part:
+                    part.rehearse()
         tensors = self.forward(plan, bucket, self._zeros(self.describe_inflow(bucket)))
         if self.config.is_last:
             self.sample(plan, bucket, tensors, None)
@@ -226,6 +227,6 @@ class Stage:
             inputs = None if inflow.block_inputs is None else join_shards(inflow.block_inputs)
         else:
             hidden = trunk.embedding(ids, tokens, activation_dtype(self.config, self.mesh))
-            inputs = trunk.block_inputs and trunk.block_inputs(ids, hidden, tokens.live)
+            inputs = trunk.block_inputs(ids, hidden, tokens.live) if trunk.block_inputs else None
         to_come = self.config.model.layers - self.config.layers.start
         return hidden, [] if inputs is None else jnp.split(inputs, to_come, axis=1)
