@@ -136,6 +136,7 @@ def interpreted(*arguments, window=None):
             {"heads": 7, "kv_heads": 1, "page_size": 256},
             1e-5,
             id="several blocks",
+            marks=SLOW,
         ),
     ],
 )
@@ -149,7 +150,7 @@ def test_pallas_equals_plain(spans, tokens, options, tolerance):
     ("page_size", "page_dtype", "window"),
     [
         (32, "bfloat16", 100),
-        (512, "float8_e4m3fn", 300),
+        pytest.param(512, "float8_e4m3fn", 300, marks=SLOW),
         pytest.param(128, "int8", 1, marks=SLOW),
         pytest.param(48, "float32", 257, marks=SLOW),
         pytest.param(512, "bfloat16", None, marks=SLOW),
@@ -198,9 +199,9 @@ def test_pallas_refuses_what_it_cannot_compile(options, message):
 
 # tokens, heads, KV heads, head size, dtype, page dtype, window, and the chips to try in `make test`
 SHAPES = [
-    (256, 32, 8, 128, "bfloat16", "bfloat16", None, "7x"),
+    (256, 32, 8, 128, "bfloat16", "bfloat16", None, ""),
     (1, 9, 3, 64, "float32", "float32", None, ""),
-    (256, 9, 3, 64, "bfloat16", "int8", None, "v5e"),
+    (256, 9, 3, 64, "bfloat16", "int8", None, ""),
     (256, 32, 16, 128, "bfloat16", "float8_e4m3fn", 1024, "v6e"),
     (2048, 8, 1, 512, "bfloat16", "float8_e5m2", None, ""),
     (2048, 16, 8, 256, "bfloat16", "bfloat16", 1024, ""),
@@ -260,7 +261,8 @@ def test_smallest_page_size():
     assert attention_pallas.smallest_page_size(256, 8192, "int8") == 128
 
 
-@pytest.mark.parametrize("generation", ["v5e", *(pytest.param(name, marks=SLOW) for name in ("v6e", "7x"))])
+@SLOW
+@pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
 def test_the_largest_page_tables_allowed_fit_in_scalar_memory(generation):
     slots, pages_per_slot = 256, 960
     assert attention_pallas.smallest_page_size(slots, 16 * pages_per_slot) == 16
