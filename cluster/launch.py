@@ -4,7 +4,8 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from podline.cluster.config import ServeConfig
@@ -15,6 +16,7 @@ from podline.cluster.tpu_discovery import discover
 from podline.cluster.vetting import vet_adapter
 from podline.runner.errors import SetupError
 from podline.workers.address import host_and_port, listen
+from podline.workers.hub import ModelSource
 
 
 class _Stop(BaseException):
@@ -31,8 +33,7 @@ def serve_until_stopped(config: ServeConfig) -> int:
         topology = Topology.of(config)
         if config.address is None:
             _use_local_chips(topology)
-        if config.address is None or topology.generating.source.commit is None:
-            _check_weights(topology)
+        await_weights = _get_weights(config, topology)
         if config.address is None:
             for module in config.lora_modules:
                 vet_adapter(module, topology.generating)
@@ -41,6 +42,7 @@ def serve_until_stopped(config: ServeConfig) -> int:
 
         with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
+            await_weights()
             run_application(config, topology)
     return 0
 
@@ -73,12 +75,37 @@ def _use_local_chips(topology: Topology) -> None:
         os.environ.update(host.environment)
 
 
+def _get_weights(config: ServeConfig, topology: Topology) -> Callable[[], None]:
+    """Weights that are here are checked at once. Others download while Ray starts; the result waits."""
+    source = topology.generating.source
+    if config.address is not None and source.commit is not None:
+        return lambda: None  # Each of the cluster's hosts downloads its own.
+    if not (missing := source.missing_files()):
+        _check_weights(topology)
+        return lambda: None
+    say(f"Downloading {source.name}: {', '.join(missing)}")
+    # If it fails, the check tries again and says why. It is a daemon, so that Ctrl-C needn't wait for it.
+    download = threading.Thread(target=_download, args=(source,), name="download", daemon=True)
+    download.start()
+
+    def finish() -> None:
+        download.join(config.startup_timeout)
+        if download.is_alive():
+            raise SetupError(f"{source.name} did not download within {config.startup_timeout:g} s.")
+        _check_weights(topology)
+
+    return finish
+
+
+def _download(source: ModelSource) -> None:
+    with contextlib.suppress(SetupError):
+        source.checkpoint()
+
+
 def _check_weights(topology: Topology) -> None:
     from podline.runner.models.audit import audit, audit_draft
 
     blueprint = topology.generating
-    if missing := blueprint.source.missing_files():
-        say(f"Downloading {blueprint.source.name}: {', '.join(missing)}")
     audit(blueprint.source.checkpoint(), blueprint.last.model)
     if blueprint.draft_source and blueprint.last.eagle:
         audit_draft(blueprint.draft_source.checkpoint(), blueprint.last.eagle)

@@ -215,7 +215,12 @@ def _describe_stages(pipeline: Pipeline) -> list[dict[str, Any]]:
         {
             "layers": [config.layers.start, config.layers.stop],
             "hosts": [
-                {"node": report.node, "pid": report.pid, "devices": list(report.devices)}
+                {
+                    "node": report.node,
+                    "pid": report.pid,
+                    "devices": list(report.devices),
+                    "compile_seconds": round(pipeline.compile_seconds[host], 2),
+                }
                 for host, report in pipeline.reports.items()
                 if host.stage == stage
             ],

@@ -45,14 +45,12 @@ class Budget:
 def measure_scratch(stage: Stage, pages: int) -> int:
     """Compiles the largest programs of a stage like this one, with a pool of this size.
 
-    A layer reuses the scratch space of the one before it, so on a TPU, where every layer adds to a long
-    compile, a few stand for all. On the CPU, warm-up finds this very program in the compile cache.
+    A layer reuses the scratch space of the one before it, so a few stand for all.
     """
-    on_cpu = stage.mesh.devices.flat[0].platform == "cpu"
-    return _scratch(stage.config if on_cpu else _shallow(stage.config), stage.mesh, stage.backend, pages)
+    return _scratch(shallow(stage.config), stage.mesh, stage.backend, pages)
 
 
-def _shallow(config: StageConfig) -> StageConfig:
+def shallow(config: StageConfig) -> StageConfig:
     """One block of each kind, and at least two."""
     own = config.model.blocks[config.layers.start : config.layers.stop]
     kinds = tuple(dict.fromkeys(replace(b, attention=replace(b.attention, kv_source=None)) for b in own))

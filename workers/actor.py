@@ -42,5 +42,5 @@ class StageActor:
         self._worker = StageWorker(blueprint, host, ray.util.get_node_ip_address(), link)
         return self._worker.load(ray.get_runtime_context().get_node_id(), coordinator, neighbours)
 
-    def warm_up(self, pages: int, upstream: Outlets) -> None:
-        self._worker.warm_up(pages, upstream)
+    def warm_up(self, pages: int, upstream: Outlets) -> float:
+        return self._worker.warm_up(pages, upstream)

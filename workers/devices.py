@@ -43,9 +43,8 @@ def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Dev
     devices, wanted = jax.devices(), blueprint.last.tp * blueprint.last.dp
     if len(devices) < wanted:
         raise SetupError(f"A stage needs {wanted} devices (tp x dp), and JAX finds {len(devices)}.")
-    if folder := compile_cache(blueprint):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A CPU program that has come from JAX's own cache would lose its code on the way into ours.
+    jax.config.update("jax_enable_compilation_cache", False)
     return devices[:wanted]
 
 

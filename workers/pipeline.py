@@ -49,6 +49,7 @@ class Pipeline:
         self.hosts = blueprint.hosts
         self.pages = 0
         self.reports: dict[HostId, HostReport] = {}
+        self.compile_seconds: dict[HostId, float] = {}
         self.pulses = dict.fromkeys(self.hosts, Pulse())
         self.failure: Future[PipelineFailed] = Future()
         self.on_message: Callable[[HostId, Any], None] = lambda host, message: None
@@ -86,7 +87,8 @@ class Pipeline:
         started = time.monotonic()
         self.reports = self._on_every_host("load", options.startup_timeout, load)
         self.pages = min(report.pages for report in self.reports.values())
-        self._on_every_host("compile", options.startup_timeout - (time.monotonic() - started), warm_up)
+        left = options.startup_timeout - (time.monotonic() - started)
+        self.compile_seconds = self._on_every_host("compile", left, warm_up)
         for link in self._links.values():
             link.set_timeout(options.failure_timeout)
 

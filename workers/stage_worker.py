@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,8 @@ from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.blueprint import Blueprint, Role
 from podline.workers.chores import Chores
-from podline.workers.devices import CompileCounter, choose_backend, free_bytes, start_jax
+from podline.workers.compile_store import CompileStore
+from podline.workers.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
 from podline.workers.kv_mover import KVMover
 from podline.workers.link import Link, LinkLost
 from podline.workers.messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
@@ -42,6 +43,7 @@ class StageWorker:
         self._ip = ip
         self._driver = driver
         self._compiles = CompileCounter()
+        self._compile_seconds = 0.0
         self._steps_finished = 0
         self._mover: KVMover | None = None
         self._profiler = Profiler(host, ip)
@@ -57,7 +59,12 @@ class StageWorker:
         backend, kernels = choose_backend(self._blueprint, devices[0].platform)
         self._driver.send(Progress("measuring memory"))
         free = free_bytes(mesh.local_devices, neighbours)
-        pool = PoolSize.measure(self._blueprint, Stage(config, mesh, backend, None), free)
+        self._store, abstract = (
+            CompileStore(compile_cache(self._blueprint)),
+            Stage(config, mesh, backend, None),
+        )
+        with self._compiling():
+            pool = PoolSize.measure(self._blueprint, abstract, free, self._store.scratch)
         pool.budget.require(pool.least)
 
         tensors = tensors_of(config)
@@ -77,17 +84,14 @@ class StageWorker:
             self._ip, node_id, os.getpid(), names, backend, kernels, pool.pages, self._ring.outlets, holders
         )
 
-    def warm_up(self, pages: int, upstream: Outlets) -> None:
+    def warm_up(self, pages: int, upstream: Outlets) -> float:
+        """The seconds that this host has spent on getting its programs, from a cache or not."""
         self._ring.connect(upstream)
         self._stage.allocate(pages)
-        if not self._blueprint.options.enforce_eager:
-            buckets = self._stage.buckets.all()
-            for number, bucket in enumerate(buckets, 1):
-                self._driver.send(Progress(f"compiling {number} of {len(buckets)}"))
-                self._stage.rehearse(bucket)
-            if self._mover:
-                self._mover.rehearse(sends=self._blueprint.role == Role.PREFILL)
-            self._stage.programs.frozen = True
+        with self._compiling(), self._store.programs(self._stage, pages):
+            if not self._blueprint.options.enforce_eager:
+                self._rehearse()
+                self._stage.programs.frozen = True
         jax.monitoring.register_event_duration_secs_listener(self._compiles)
         gc.collect()
         gc.freeze()  # A full collection would otherwise stall a step for as long as it takes to walk JAX.
@@ -95,6 +99,21 @@ class StageWorker:
         self._spawn(self._finish)
         if self._mover:
             self._spawn(self._mover.watch)
+        return self._compile_seconds
+
+    def _rehearse(self) -> None:
+        buckets = self._stage.buckets.all()
+        for number, bucket in enumerate(buckets, 1):
+            self._driver.send(Progress(f"compiling {number} of {len(buckets)}"))
+            self._stage.rehearse(bucket)
+        if self._mover:
+            self._mover.rehearse(sends=self._blueprint.role == Role.PREFILL)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._compile_seconds += time.monotonic() - start
 
     def _launch(self) -> None:
         """Nothing here waits for a device, so several steps can be in flight."""

@@ -11,7 +11,7 @@ from podline.cluster.plan import abstract_stages
 from podline.cluster.tpu import Footprint, SliceType
 from podline.cluster.tpu_compiler import absent_devices
 from podline.kernels.backend import Backend
-from podline.runner.budget import _shallow as shallow
+from podline.runner.budget import shallow
 from podline.runner.config import Limits, StageConfig, cut_into_strands, split_layers
 from podline.runner.models.families import parse_model_config
 from podline.runner.page_port import PagePort

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
+
+from podline.workers.engine.turns import EvenScheduler
 
 RANKS = "podline_ranks"  # in vLLM's additional_config
 # A rank is worth one more request to wait behind for each this many tokens of the prompt that it holds.
@@ -43,7 +44,7 @@ class RankedScheduler:
     """The part of vLLM's SchedulerInterface that our engine uses."""
 
     def __init__(self, vllm_config: VllmConfig, **options: Any) -> None:
-        kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
+        kind = EvenScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
         self.ranks = [kind(vllm_config, **options) for _ in range(vllm_config.additional_config[RANKS])]
         self.connector, self.ec_connector = self.ranks[0].connector, None
 
