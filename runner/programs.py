@@ -36,6 +36,7 @@ class Programs:
         self.abstract = abstract
         self.frozen = False
         self.compiled: dict[tuple[str, int], jax.stages.Compiled] = {}
+        self.before_first_run: Callable[[tuple[str, int]], None] = lambda key: None
 
     def define(
         self,
@@ -56,6 +57,7 @@ class Programs:
                 if self.frozen:
                     raise LookupError(f"{name}[{size}] was not compiled at warm-up")
                 program = self.compiled[name, size] = self._compile(function, arguments, outputs, donate)
+                self.before_first_run((name, size))
             if self.abstract:
                 return program.out_info
             if spans_hosts:

@@ -39,7 +39,7 @@ class CompileStore:
         path = self._path("scratch", abstract, pages)
         if (measured := _read(path, int)) is None:
             measured = measure_scratch(abstract, pages)
-            _write(path, lambda: measured)
+            _write(path, measured)
         return measured
 
     @contextlib.contextmanager
@@ -48,15 +48,27 @@ class CompileStore:
         path, table = self._path("programs", stage, pages), stage.programs.compiled
         devices = list(stage.mesh.devices.flat)
 
-        def load(stored: dict[Any, Any]) -> dict[Any, Any]:
-            return {
-                key: deserialize_and_load(*each, execution_devices=devices) for key, each in stored.items()
-            }
+        stored: dict[tuple[str, int], Any] = {}
 
-        table |= (stored := _read(path, load) or {})
+        def load(found: dict[tuple[str, int], Any]) -> None:
+            table.update(
+                {key: deserialize_and_load(*each, execution_devices=devices) for key, each in found.items()}
+            )
+            stored.update(found)
+
+        def keep(key: tuple[str, int]) -> None:
+            with _survived(
+                f"serialize {key}"
+            ):  # Now, since a CPU program with a sort can't be once it has run.
+                stored[key] = serialize(table[key])
+
+        _read(path, load)
+        known, idle = len(stored), stage.programs.before_first_run
+        stage.programs.before_first_run = keep if path else idle
         yield
-        if len(table) > len(stored):
-            _write(path, lambda: {key: serialize(program) for key, program in table.items()})
+        stage.programs.before_first_run = idle
+        if len(stored) > known:
+            _write(path, stored)
 
     def _path(self, kind: str, stage: Stage, pages: int) -> Path | None:
         devices = [
@@ -69,25 +81,30 @@ class CompileStore:
         return self._folder and self._folder / f"{kind}-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
 
 
-def _read[Value](path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
+@contextlib.contextmanager
+def _survived(task: str) -> Iterator[None]:
     try:
-        return convert(pickle.loads(path.read_bytes())) if path and path.exists() else None
+        yield
     except Exception as error:
-        logger.warning("Could not load %s: %r", path, error)
-        return None
+        logger.warning("Could not %s: %r", task, error)
 
 
-def _write(path: Path | None, make: Callable[[], Any]) -> None:
+def _read[Value](path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
+    with _survived(f"load {path}"):
+        if path and path.exists():
+            return convert(pickle.loads(path.read_bytes()))
+    return None
+
+
+def _write(path: Path | None, value: Any) -> None:
     if path is None:
         return
-    try:
+    with _survived(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as file:
-            pickle.dump(make(), file)
+            pickle.dump(value, file)
             file.close()
             os.replace(file.name, path)
-    except Exception as error:
-        logger.warning("Could not write %s: %r", path, error)
 
 
 @cache
