@@ -15,6 +15,7 @@ EMBEDDED_RAY_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for a node that listens on loopback only.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",  # A streamed chunk then costs a third less than as an actor's result.
     "RAY_worker_niceness": "0",  # At Ray's default, any other program would starve the stages.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages make weights faster to read.
 }
