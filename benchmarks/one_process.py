@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import queue
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -91,8 +92,9 @@ async def serve(blueprint: Blueprint, port: int) -> None:
     source, loop = LocalEngine(blueprint), asyncio.get_running_loop()
     front_end = await build_front_end(blueprint, source, engines=1)
     source.deliver = lambda outputs: loop.call_soon_threadsafe(front_end.sink.deliver, 0, outputs)
-    print("\nServing in one process", flush=True)
-    await uvicorn.Server(uvicorn.Config(front_end.app, port=port, log_level="warning")).serve()
+    with socket.create_server(("127.0.0.1", port), backlog=1024) as listener:
+        print("\nServing in one process", flush=True)
+        await uvicorn.Server(uvicorn.Config(front_end.app, log_level="warning")).serve([listener])
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import statistics
 
 import numpy as np
 import psutil
@@ -42,6 +43,17 @@ def test_ranks_hold_more_than_one_could(mesh):
     for each in connections:
         each.close()
     mesh.assert_clean()
+
+
+def test_requests_that_arrive_together_are_spread_over_both_stages(mesh, monkeypatch):
+    (supervisor,) = mesh.supervisors.values()
+    pipeline, sizes = supervisor._pipeline, []
+    submit = pipeline.submit
+    monkeypatch.setattr(
+        pipeline, "submit", lambda plan, done: (sizes.append(len(plan.rows.slots)), submit(plan, done))
+    )
+    mesh.choices([[1 + number] for number in range(8)], max_tokens=40)
+    assert statistics.mode(sizes) == 4
 
 
 def test_grammars_on_a_mesh(mesh, tiny_model):

@@ -52,7 +52,7 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor
-    if blueprint.options.async_scheduling:
+    if blueprint.options.async_scheduling and len(blueprint.stages) > 1:
         arguments.scheduler_cls = EvenScheduler
     if blueprint.last.dp > 1:
         arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: blueprint.last.dp}
