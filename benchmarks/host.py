@@ -55,13 +55,11 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
-        self.calls: Counter[str] = Counter()
 
     def time(self, part: str, call: Callable[..., Any], *arguments: Any) -> Any:
         start = time.thread_time()
         result = call(*arguments)
         self.seconds[part] += time.thread_time() - start  # type: ignore[assignment]
-        self.calls[part] += 1
         return result
 
     def watch(self, part: str, owner: Any, *methods: str) -> None:
@@ -89,14 +87,19 @@ def engine_costs(model: str) -> dict[int, dict[str, float]]:
             )
 
         def carry(*arguments: Any) -> Any:
-            clock.time("links", lambda: (sender.send(arguments[position]), receiver.receive()))
+            clock.time("links", sender.send, arguments[position])
+            clock.time("links", receiver.receive)
             return call(*arguments)
 
         return carry
 
+    def count_finished(sent: Any) -> None:
+        if ended := sum(output.finished for output in sent.outputs):
+            finished.release(ended)
+
     local.pipeline.launch = carrying(local.pipeline.launch, 0)  # type: ignore[method-assign]
     translator.output = carrying(translator.output, 1)
-    local.deliver = carrying(lambda sent: [finished.release() for each in sent.outputs if each.finished], 0)
+    local.deliver = carrying(count_finished, 0)
     costs = {}
     for count, tokens in BATCHES.items():
         clock.seconds.clear()
@@ -152,8 +155,9 @@ def main() -> None:
                 flush=True,
             )
             ingress = {count: ingress_cost(cluster, count) for count in BATCHES}
+        engine = engine_costs(model)
         print(f"{'CPU ms a step':14}" + "".join(f"{part:>11}" for part in (*PARTS, "all")))
-        for count, costs in engine_costs(model).items():
+        for count, costs in engine.items():
             row = [(costs | {"ingress": ingress[count]})[part] for part in PARTS]
             print(f"{count:<14}" + "".join(f"{1000 * seconds:11.2f}" for seconds in (*row, sum(row))))
 

@@ -48,7 +48,7 @@ def read_kernel(folder: Path, name: str) -> tuple[Loop, dict[str, int]]:
     for index, bundle in enumerate(bundles):
         if (branch := _BRANCH.search(bundle)) and int(branch[1]) <= index:
             shadow = range(index + 1, min(index + 1 + _BRANCH_SHADOW, len(bundles)))
-            labelled = (later for later in shadow if _BUNDLE.match(bundles[later])[2])
+            labelled = (later for later in shadow if (line := _BUNDLE.match(bundles[later])) and line[2])
             ends[int(branch[1])] = next(labelled, shadow.stop)
 
     def read_loop(start: int, end: int) -> Loop:

@@ -43,4 +43,4 @@ def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, tile: int | None = N
 
 def aligned_slice(index: jax.Array | int, size: int) -> pl.Slice:
     """Piece `index` of an axis divided into pieces of `size`, with the alignment known to the compiler."""
-    return pl.ds(pl.multiple_of(index * size, size), size)
+    return pl.ds(pl.multiple_of(index * size, size), size)  # type: ignore[arg-type]

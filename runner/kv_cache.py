@@ -36,7 +36,7 @@ class PageLayout:
     def of(cls, config: StageConfig, backend: Backend) -> Self:
         entries: dict[tuple[KVShape, int], int] = {}
         taken: Counter[tuple[int, KVShape]] = Counter()
-        places = {}
+        places: dict[int, Place] = {}
         for layer in config.cache_layers:
             if (cached := config.cache_groups.layers.get(layer)) is None:
                 places[layer] = places[config.model.blocks[layer].attention.kv_source or 0]

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
 from podline.runner.errors import SetupError
 
-FP8 = "float8_e4m3fn"
+FP8: Final = "float8_e4m3fn"
 # Activations are never quantized here, and KV pages find their own scales.
 SPARE_SCALES = r".*\.(input_scale(_ub)?|activation_scale|[qkv]_scale|kv_scale|prob_scale)"
 

@@ -113,7 +113,7 @@ class Weights:
 
     def scaled_matrix(self, tensors: Tensors) -> tuple[Any, Any]:
         """With its scales, or None where it isn't quantized."""
-        return (*self._load(self._matrix(tensors)), None)[:2]
+        return self._load_with_scales(self._matrix(tensors))
 
     def expert_matrices(self, experts: Sequence[Tensors]) -> tuple[Any, Any]:
         """Like `scaled_matrix`, with a first axis for the experts that a device holds."""
@@ -133,7 +133,7 @@ class Weights:
 
         shapes = {name: shape for recipe in recipes for name, shape in recipe.stored_shapes.items()}
         specs = tuple(describe(self.mesh, (held, *_local_shape(s)), s.dtype, split) for s in recipes[0].specs)
-        return (*self._load(Recipe(shapes, specs, check, read)), None)[:2]
+        return self._load_with_scales(Recipe(shapes, specs, check, read))
 
     def read_update(self, checkpoint: Checkpoint) -> Update:
         """This host's shards of all that has been loaded, from another checkpoint. Nothing changes yet."""
@@ -198,6 +198,10 @@ class Weights:
             return tuple(pack(matrix, self.backend) for matrix in recipe.read(checkpoint, shard))
 
         return Recipe(recipe.stored_shapes, tuple(map(repack, recipe.specs)), recipe.check, read)
+
+    def _load_with_scales(self, recipe: Recipe) -> tuple[Any, Any]:
+        values, *scales = self._load(recipe)
+        return values, scales[0] if scales else None
 
     def _load(self, recipe: Recipe) -> tuple[Any, ...]:
         numbers = sum(

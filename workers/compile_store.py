@@ -51,9 +51,8 @@ class CompileStore:
         stored: dict[tuple[str, int], Any] = {}
 
         def load(found: dict[tuple[str, int], Any]) -> None:
-            table.update(
-                {key: deserialize_and_load(*each, execution_devices=devices) for key, each in found.items()}
-            )
+            for key, (code, inputs, outputs) in found.items():
+                table[key] = deserialize_and_load(code, inputs, outputs, execution_devices=devices)
             stored.update(found)
 
         def keep(key: tuple[str, int]) -> None:

@@ -48,7 +48,7 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
     if model.vision:
         from podline.workers.engine import image_processors  # Slow to import.
 
-        stand_in = image_processors.with_images(_StagedModel, type(model.vision))
+        stand_in = image_processors.with_images(_StagedModel, type(model.vision))  # type: ignore[arg-type]
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor

@@ -85,7 +85,8 @@ class _Processor:
 
     def _check_sizes(self, inputs: ProcessorInputs, limits: ImageLimits) -> None:
         """Before any work: a processor enlarges small images, so a short request can fill any memory."""
-        images, total = inputs.mm_data_items.get("image") or (), 0
+        images: Any = inputs.mm_data_items.get("image") or ()
+        total = 0
         for index in range(len(images)):
             if images.get(index) is None:
                 raise refusal("An image has no URL. Images are not kept, so a uuid can't stand for one.")

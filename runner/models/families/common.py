@@ -57,10 +57,15 @@ def mlp(raw: Json, key: str = "intermediate_size", **differences: Any) -> MlpCon
     return MlpConfig(size(raw, key), activation, **differences)
 
 
-def decoder(raw: Json, blocks: Iterable[BlockConfig], **differences: Any) -> ModelConfig:
-    positions = size(raw, "max_position_embeddings")
-    if "context_length" not in differences and (rope := Rope.parse(raw)).kind == "linear":
-        positions = int(positions * rope.factor)  # The other kinds state the stretched length themselves.
+def _stretched_length(raw: Json) -> int:
+    """The other kinds of scaling state it themselves."""
+    rope = Rope.parse(raw)
+    return int(size(raw, "max_position_embeddings") * (rope.factor if rope.kind == "linear" else 1))
+
+
+def decoder(
+    raw: Json, blocks: Iterable[BlockConfig], context_length: int = 0, **differences: Any
+) -> ModelConfig:
     return ModelConfig(
         architecture="",
         blocks=tuple(blocks),
@@ -68,5 +73,6 @@ def decoder(raw: Json, blocks: Iterable[BlockConfig], **differences: Any) -> Mod
         vocab_size=size(raw, "vocab_size"),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-        **{"context_length": positions} | differences,
+        context_length=context_length or _stretched_length(raw),
+        **differences,
     )
