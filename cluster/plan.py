@@ -12,7 +12,7 @@ from podline.cluster.plan_roofline import Roofline
 from podline.cluster.topology import footprint_of, widest_split
 from podline.cluster.tpu import Footprint, SliceType
 from podline.cluster.tpu_compiler import absent_devices
-from podline.runner.config import StageConfig
+from podline.runner.budget import scratch_allowance
 from podline.runner.errors import SetupError
 from podline.runner.models.decoder import load_model
 from podline.runner.sharding import make_mesh
@@ -144,20 +144,6 @@ def _has_room(blueprint: Blueprint) -> bool:
         PoolSize.assuming(blueprint, stage, free, scratch_allowance(stage.config)).shortfall
         for stage in abstract_stages(blueprint)
     )
-
-
-def scratch_allowance(config: StageConfig) -> int:
-    """More than a stage's programs are seen to need. A search can't afford to compile each candidate."""
-    model, limits = config.model, config.limits
-    mlps = [block.mlp for block in model.blocks]
-    copies = max(mlp.experts.chosen if mlp.experts else 1 for mlp in mlps) * (
-        config.dp if config.expert_parallel else 1
-    )
-    activations = limits.step_tokens * (
-        copies * model.hidden_size + max(mlp.size for mlp in mlps) // config.tp
-    )
-    logits = limits.slots * config.window * model.vocab_size if config.is_last else 0
-    return 4 * (4 * activations + 20 * logits) + (64 << 20)
 
 
 def _footprint(blueprint: Blueprint) -> Footprint:

@@ -42,6 +42,20 @@ class Budget:
             )
 
 
+def scratch_allowance(config: StageConfig) -> int:
+    """More than a stage's programs are seen to need. It is for where compiling them wouldn't pay."""
+    model, limits = config.model, config.limits
+    mlps = [block.mlp for block in model.blocks]
+    copies = max(mlp.experts.chosen if mlp.experts else 1 for mlp in mlps) * (
+        config.dp if config.expert_parallel else 1
+    )
+    activations = limits.step_tokens * (
+        copies * model.hidden_size + max(mlp.size for mlp in mlps) // config.tp
+    )
+    logits = limits.slots * config.window * model.vocab_size if config.is_last else 0
+    return 4 * (4 * activations + 20 * logits) + (64 << 20)
+
+
 def measure_scratch(stage: Stage, pages: int) -> int:
     """Compiles the largest programs of a stage like this one, with a pool of this size.
 

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from podline.runner.budget import Budget, measure_scratch
+from podline.runner.budget import Budget, measure_scratch, scratch_allowance
 from podline.runner.errors import SetupError
 from podline.runner.stage import Stage
 from podline.workers.blueprint import Blueprint
 
 # A CPU's memory is not ours alone, so there a replica's pool stays at this unless a flag says otherwise.
 CPU_POOL_BYTES = 1 << 30
+_WIDE_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class PoolSize:
             return bare
         trial_pages = bare.pages if bare.most else bare.least
         return cls.assuming(blueprint, abstract, free, scratch_of(abstract, trial_pages))
+
+    @classmethod
+    def if_roomy(cls, blueprint: Blueprint, abstract: Stage, free: int) -> Self | None:
+        """A pool of a set size that leaves so much room that no measurement could change it."""
+        pool = cls.assuming(blueprint, abstract, free, _WIDE_MARGIN * scratch_allowance(abstract.config))
+        return pool if pool.pages == pool.most else None
 
     @classmethod
     def assuming(cls, blueprint: Blueprint, abstract: Stage, free: int, scratch: int) -> Self:

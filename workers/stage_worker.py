@@ -64,7 +64,8 @@ class StageWorker:
             Stage(config, mesh, backend, None),
         )
         with self._compiling():
-            pool = PoolSize.measure(self._blueprint, abstract, free, self._store.scratch)
+            sizes = self._blueprint, abstract, free
+            pool = PoolSize.if_roomy(*sizes) or PoolSize.measure(*sizes, self._store.scratch)
         pool.budget.require(pool.least)
 
         tensors = tensors_of(config)
