@@ -5,9 +5,9 @@ import json
 import pytest
 
 from podline.cluster.cli import main
-from podline.cluster.plan import scratch_allowance
 from podline.cluster.plan_roofline import Roofline
 from podline.cluster.tpu import SliceType
+from podline.runner.budget import scratch_allowance
 from support.tpu import LLAMA_8B, LLAMA_70B, LLAMA_70B_PARAMETERS, save_config, topology_of
 
 V6E = SliceType.parse("v6e-1").generation

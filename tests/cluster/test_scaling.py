@@ -5,11 +5,14 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from benchmarks.server import podline_serve
 from support.client import Client, eventually
 from support.models import random_prompt
 
 
+@pytest.mark.slow
 def test_no_request_fails_while_a_pool_grows_loses_an_engine_and_shrinks(tiny_settings):
     flags = [f"--{name}={value}" for name, value in tiny_settings.items() if name != "model"]
     flags += ["--replicas=1:2", "--upscale-delay=1", "--downscale-delay=3"]

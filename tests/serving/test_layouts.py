@@ -77,6 +77,7 @@ def test_hosts_are_processes_without_vllm_or_torch(mesh):
         ]
 
 
+@pytest.mark.slow
 def test_a_group_is_replaced_whole(mesh, tiny_model):
     (replica,) = mesh.replicas()
     processes = [psutil.Process(host["pid"]) for stage in replica["stages"] for host in stage["hosts"]]
@@ -87,6 +88,7 @@ def test_a_group_is_replaced_whole(mesh, tiny_model):
     assert not any(process.is_running() for process in processes)
 
 
+@pytest.mark.slow
 def test_collectives_between_hosts_of_several_devices(start_cluster, tiny_model):
     with start_cluster(tensor_parallel_size=4, hosts_per_stage=2, enforce_eager=True) as cluster:
         checks.check_greedy_and_logprobs(cluster, tiny_model, random_prompt(0, 30))

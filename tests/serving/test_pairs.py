@@ -11,7 +11,7 @@ import peft
 import pytest
 import torch
 
-from support.client import DEFAULTS, together
+from support.client import DEFAULTS, eventually, together
 from support.images import Shown, picture, reference_model, save_tiny_image_model
 
 FEATURES = (
@@ -95,6 +95,7 @@ def test_all_features_at_once(start_cluster, tiny_eagle, tmp_path, family):
     with start_cluster(
         model=str(model), **settings_for(SERVERS[family], tmp_path / "adapter", tiny_eagle)
     ) as cluster:
+        eventually(lambda: all(replica["adapters"] for replica in cluster.replicas()))
 
         def ask(shown, mix):
             options = DEFAULTS | {

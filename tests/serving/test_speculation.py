@@ -27,7 +27,10 @@ def plain(start_cluster):
         yield cluster
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("synchronous" in name)) for name in SETUPS],
+)
 def drafting(request, start_cluster, tiny_eagle):
     method, layout = SETUPS[request.param]
     own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny_eagle)}
@@ -88,6 +91,7 @@ def test_drafts_that_reach_the_greatest_length(drafting, plain):
         assert drafting.tokens(prompt, **options) == plain.tokens(prompt, **options)
 
 
+@pytest.mark.slow
 def test_streams_with_the_speculators_format_survive_a_kill(start_cluster, plain, tiny_eagle, tmp_path):
     config = {
         "method": "eagle3",
