@@ -177,7 +177,12 @@ def test_pages_of_another_kind_are_refused_before_they_move(cluster, tiny_model)
 
 
 @pytest.mark.parametrize(
-    ("role", "name"), [("prefill", "SIGKILL"), ("decode", "SIGKILL"), ("decode", "SIGSTOP")]
+    ("role", "name"),
+    [
+        ("prefill", "SIGKILL"),
+        ("decode", "SIGKILL"),
+        pytest.param("decode", "SIGSTOP", marks=pytest.mark.slow),
+    ],
 )
 def test_streams_survive_a_lost_stage_in_either_pool(cluster, role, name):
     victim, seed = pid_of(cluster, role), next(SEEDS) * 100
