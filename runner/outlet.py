@@ -19,7 +19,7 @@ from podline.runner.models.decoder import Head
 from podline.runner.models.layers import Tokens
 from podline.runner.plan import Admission, Logprobs, Masks, Samples, Sampling, Scores, StepPlan, StepResult
 from podline.runner.programs import Flat, Programs
-from podline.runner.sharding import describe, fetch, join_shards, write_line
+from podline.runner.sharding import describe, fetch, join_shards, line_of_one_rank, write_line
 from podline.runner.tensors import Frontier, JaxIntermediateTensors, describe_frontier
 
 _NOBODY = Admission(slot=-1, tokens=np.zeros(0, np.int32), prompt_length=0, sampling=Sampling())
@@ -143,7 +143,7 @@ class Outlet:
     def _admit(self, request: Admission, rehearsal: bool) -> None:
         config = self._config
         rank, slot = divmod(request.slot, config.limits.slots)
-        slots = np.where(np.arange(config.dp) == rank, slot, config.limits.slots).astype(np.int32)
+        slots = line_of_one_rank(rank, slot, config.dp, config.limits.slots)
 
         def for_each_rank(line: Any) -> Any:
             return jax.tree.map(lambda x: np.repeat(x[None], config.dp, axis=0), line)

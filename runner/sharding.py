@@ -40,8 +40,12 @@ def own_shard(whole: jax.Array) -> jax.Array:
     return lax.dynamic_slice_in_dim(whole, lax.axis_index(MODEL) * width, width, axis=-1)
 
 
+def line_of_one_rank(rank: int, line: int, ranks: int, lines: int) -> np.ndarray:
+    """An index for `write_line`. The other ranks get one that is out of range, and so write nothing."""
+    return np.where(np.arange(ranks) == rank, line, lines).astype(np.int32)
+
+
 def write_line(state: Any, index: jax.Array, line: Any) -> Any:
-    """A rank that has nothing to write is given an index that is out of range."""
     return jax.tree.map(lambda field, value: field.at[index].set(value, mode="drop"), state, line)
 
 

@@ -56,9 +56,8 @@ class CompileStore:
             stored.update(found)
 
         def keep(key: tuple[str, int]) -> None:
-            with _survived(
-                f"serialize {key}"
-            ):  # Now, since a CPU program with a sort can't be once it has run.
+            """At once, since a CPU program with a sort can't be serialized after it has run."""
+            with _survived(f"serialize {key}"):
                 stored[key] = serialize(table[key])
 
         _read(path, load)
@@ -73,9 +72,8 @@ class CompileStore:
         devices = [
             (device, device.device_kind, device.client.platform_version) for device in stage.mesh.devices.flat
         ]
-        shapes = [
-            (array.shape, array.dtype) for array in stage.resident
-        ]  # A draft checkpoint has a say in them.
+        # The config doesn't give all of these: a draft checkpoint has a say in them.
+        shapes = [(array.shape, array.dtype) for array in stage.resident]
         facts = stage.config, stage.backend, pages, shapes, devices, _this_install()
         return self._folder and self._folder / f"{kind}-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
 

@@ -15,7 +15,7 @@ from podline.runner.lora.adapter import Adapter
 from podline.runner.lora.low_rank import Bank
 from podline.runner.plan import StepPlan
 from podline.runner.programs import Programs
-from podline.runner.sharding import BY_RANK_AND_SHARD, write_line
+from podline.runner.sharding import BY_RANK_AND_SHARD, line_of_one_rank, write_line
 from podline.runner.shards import Axis
 from podline.runner.slots import Slots
 
@@ -74,8 +74,7 @@ class Adapters:
         return seats.ravel()
 
     def _write(self, adapter: Adapter, rank: int, seat: int) -> None:
-        """The other ranks get a seat that is out of range."""
-        seats = np.where(np.arange(self._config.dp) == rank, seat, self._lora.seats).astype(np.int32)
+        seats = line_of_one_rank(rank, seat, self._config.dp, self._lora.seats)
         old = [bank.arrays for bank in self._banks]
         new = self._run_write(0, old, seats, [self._lines(bank, adapter) for bank in self._banks])
         if not self._abstract:
