@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 from jax.sharding import Mesh
@@ -10,12 +10,11 @@ from jax.sharding import Mesh
 from podline.kernels.attention import describe_page
 from podline.kernels.backend import Backend
 from podline.kernels.latent_attention import describe_latent_page
+from podline.kernels.pages import Pages
 from podline.runner.config import StageConfig
 from podline.runner.models.config import KVShape
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
-# One array, or a few for 8-bit pages and their scales, as [pages, KV heads, ...]. The kernels know the rest.
-Pages = Any
 # Layers of different cache groups share an entry. Each rank numbers its own pages from 0.
 KVCache = list[Pages]
 

@@ -57,13 +57,18 @@ class ModelSource:
 
     def checkpoint(self, tensors: Iterable[str] | None = None) -> Checkpoint:
         """Downloads only the files that hold `tensors`, if they are given."""
+        return Checkpoint(self.folder_with(self.missing_files(tensors)), tensors)
+
+    def folder_with(self, files: Iterable[str]) -> Path:
+        """Downloads those of a repository's files that this host lacks."""
         folder = self.folder()
-        for name in self.missing_files(tensors):
-            try:
-                hf_hub_download(self.name, name, revision=self.commit, cache_dir=folder.parents[2])
-            except Exception as error:
-                raise SetupError(f"Could not download {name} of {self.name}: {_reason(error)}") from None
-        return Checkpoint(folder, tensors)
+        for name in files:
+            if self.commit and not (folder / name).exists():
+                try:
+                    hf_hub_download(self.name, name, revision=self.commit, cache_dir=folder.parents[2])
+                except Exception as error:
+                    raise SetupError(f"Could not download {name} of {self.name}: {_reason(error)}") from None
+        return folder
 
 
 def _download_small_files(name: str, revision: str | None) -> Path:

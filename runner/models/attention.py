@@ -12,8 +12,8 @@ from podline.kernels.attention import rotate_and_attend
 from podline.kernels.fusion import normalize, rotate
 from podline.kernels.latent_attention import attend_latent
 from podline.kernels.matmul import unpack
+from podline.kernels.pages import Pages
 from podline.kernels.rows import Rows
-from podline.runner.kv_cache import Pages
 from podline.runner.models.config import AttentionConfig, ModelConfig
 from podline.runner.models.layers import Linear, RMSNorm, Tokens
 from podline.runner.weights import Axis, Weights

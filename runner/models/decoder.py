@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.runner.kv_cache import Pages
+from podline.kernels.pages import Pages
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.attention import Attention, Context, LatentAttention
 from podline.runner.models.block_inputs import BlockInputMixer, BlockInputs

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.runner.kv_cache import Pages
+from podline.kernels.pages import Pages
 from podline.runner.models.attention import Attention, Context
 from podline.runner.models.layers import GatedMLP, Linear, RMSNorm, Vocabulary
 from podline.runner.spec.config import EagleConfig

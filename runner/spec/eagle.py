@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from podline.kernels.pages import Pages
 from podline.kernels.rows import Rows
 from podline.runner.config import StageConfig
 from podline.runner.history import History
-from podline.runner.kv_cache import KVCache, Pages, Place
+from podline.runner.kv_cache import KVCache, Place
 from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -15,6 +14,7 @@ from podline.runner.config import LoraConfig
 from podline.runner.errors import SetupError
 from podline.runner.lora.adapter import read_adapter
 from podline.runner.plan import Admission, Sampling
+from support.adapters import adapt, load, save_adapter
 from support.checks import assert_matches_transformers
 from support.families import TINY_FAMILIES
 from support.models import config_of, random_prompt, save_tiny_model
@@ -30,17 +30,6 @@ ADAPTERS = {
         "alpha_pattern": {"k_proj": 1},
     },
 }
-
-
-def save_adapter(base, folder, **settings):
-    torch.manual_seed(settings["r"])
-    model = peft.get_peft_model(
-        transformers.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**settings)
-    )
-    for parameter in (parameter for name, parameter in model.named_parameters() if "lora_" in name):
-        parameter.data.normal_(0, 0.08)
-    model.save_pretrained(folder)
-    return model.eval().requires_grad_(False)
 
 
 def last_logits(ring, prompts, adapters):
@@ -65,7 +54,7 @@ def test_more_adapters_than_seats_share_steps_with_the_base_model(tmp_path):
     ring = Ring(base, stages=2, tp=2, dp=2, lora=LoraConfig(seats=2, rank=8))
     references = {0: transformers.AutoModelForCausalLM.from_pretrained(base).requires_grad_(False)}
     for number, settings in ADAPTERS.items():
-        references[number] = save_adapter(base, tmp_path / str(number), **settings)
+        references[number] = adapt(load(base), tmp_path / str(number), settings["r"], 0.08, **settings)
         for stage in ring.stages:
             stage.adapters.stock(number, read_adapter(tmp_path / str(number), config_of(base), 8))
 
@@ -81,7 +70,7 @@ def test_more_adapters_than_seats_share_steps_with_the_base_model(tmp_path):
 
 def test_an_adapter_that_does_not_fit_is_refused_with_the_reason(tiny_model, tmp_path):
     good, model = tmp_path / "good", config_of(tiny_model)
-    save_adapter(tiny_model, good, r=4, target_modules=["q_proj"])
+    save_adapter(tiny_model, good, 4, ["q_proj"])
     tensors = load_file(good / "adapter_model.safetensors")
     config, name = json.loads((good / "adapter_config.json").read_text()), min(tensors)
     for changed_tensors, changed_config, named in [

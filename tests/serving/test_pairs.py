@@ -7,10 +7,9 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
-import torch
 
+from support.adapters import adapt
 from support.client import DEFAULTS, eventually, together
 from support.images import Shown, picture, reference_model, save_tiny_image_model
 
@@ -50,18 +49,6 @@ def test_the_docs_have_the_table_and_only_the_drafters_exclude_each_other():
     assert table() in PAGE.read_text(), f"docs/features.md should have this table:\n{table()}"
 
 
-def save_adapter(model, folder):
-    torch.manual_seed(0)
-    targets = r".*(language|text)_model.*\.(q_proj|v_proj|down_proj)|lm_head"
-    adapted = peft.get_peft_model(
-        copy.deepcopy(reference_model(str(model))), peft.LoraConfig(target_modules=targets)
-    )
-    for parameter in (parameter for name, parameter in adapted.named_parameters() if "lora_" in name):
-        parameter.data.normal_(0, 0.15)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
-
-
 def settings_for(features, adapter, eagle):
     drafter = (
         {"method": "ngram", "prompt_lookup_min": 1}
@@ -87,7 +74,8 @@ def settings_for(features, adapter, eagle):
 def test_all_features_at_once(start_cluster, tiny_eagle, tmp_path, family):
     """Each request has an image, and they take a grammar, prompt logprobs and the adapter in every mix."""
     model = save_tiny_image_model(tmp_path / "model", family)
-    adapted = save_adapter(model, tmp_path / "adapter")
+    targets = r".*(language|text)_model.*\.(q_proj|v_proj|down_proj)|lm_head"
+    adapted = adapt(copy.deepcopy(reference_model(str(model))), tmp_path / "adapter", target_modules=targets)
     extras = {"structured_outputs": {"regex": PATTERN}, "prompt_logprobs": 1, "model": "tuned"}
     mixes = [dict(mix) for count in range(4) for mix in combinations(extras.items(), count)]
     asked = [Shown(model, f"Picture {seed}", picture(seed), "shows") for seed in range(len(mixes))]

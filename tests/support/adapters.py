@@ -10,25 +10,29 @@ import transformers
 from support.checks import CLOSE
 
 
-def _load(checkpoint):
+def load(checkpoint):
     return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
 
 
-def save_adapter(checkpoint, folder, rank, targets, seed=0):
+def adapt(model, folder, seed=0, spread=0.15, **settings):
+    """Gives the model a random adapter, which is also saved."""
     torch.manual_seed(seed)
-    config = peft.LoraConfig(r=rank, lora_alpha=8, target_modules=targets)
-    model = peft.get_peft_model(_load(checkpoint), config)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "lora_" in name:
-                parameter.normal_(0.0, 0.15)
-    model.save_pretrained(folder)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name:
+            parameter.data.normal_(0, spread)
+    adapted.save_pretrained(folder)
+    return adapted.eval().requires_grad_(False)
+
+
+def save_adapter(checkpoint, folder, rank, targets, seed=0):
+    adapt(load(checkpoint), folder, seed, r=rank, lora_alpha=8, target_modules=targets)
     return folder
 
 
 @functools.cache
 def _reference(checkpoint, adapter):
-    model = _load(checkpoint)
+    model = load(checkpoint)
     if adapter is None:
         return model
     head = model.lm_head.weight
