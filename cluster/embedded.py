@@ -43,6 +43,8 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )
+            # It would scan the logs ten times a second, for a driver that doesn't want them.
+            ray._private.worker.global_worker.node.kill_log_monitor(check_alive=False)
             yield
         finally:
             ours = set(psutil.Process().children(recursive=True)) - strangers

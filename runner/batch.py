@@ -1,8 +1,13 @@
-"""Pads a plan to a bucket. Every array here has its ranks one after another along the first axis."""
+"""Pads a plan to a bucket. Every array here has its ranks one after another along the first axis.
+
+What every step sends is packed into tables, since each array is a transfer of its own to the device.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from podline.runner.config import StageConfig
@@ -11,30 +16,42 @@ from podline.runner.slots import Slots
 
 # Prompt tokens that are scored at once. It bounds the memory for their logits.
 SCORE_CHUNK = 64
+_IDLE = Sampling().packed
 
 
-class Batch(NamedTuple):
-    """The rows of a step. Padding rows have no tokens."""
-
-    count: Any  # [1]
-    slots: Any  # [rows]
-    starts: Any
-    counts: Any
-    drafts: Any
-    continues: Any  # whether the row's tokens and position come from the Frontier
-    tokens: Any  # [tokens]: those of the other rows, each in its place
+def _column(index: int | slice, dtype: type = np.int32) -> Any:
+    return property(lambda self: self.table[:, index].view(dtype))
 
 
-class SampleBatch(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """The rows of a step. Padding rows come last, and have no tokens."""
+
+    table: Any
+    tokens: Any  # [tokens]: those of the rows that don't continue, each in its place
+
+    slots, starts, counts, drafts = map(_column, range(4))
+    continues = _column(4)  # whether the row's tokens and position come from the Frontier
+
+    @property
+    def count(self) -> jax.Array:
+        """[1]: the rows of this device's rank."""
+        return (self.counts > 0).sum(keepdims=True, dtype=np.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SampleBatch:
     """The rows that sample. Padding rows have a slot that is out of range, so writes to it are dropped."""
 
-    rows: Any
-    slots: Any
-    top_k: Any
-    seeds: Any  # uint32 [rows, 2]
-    temperature: Any
-    top_p: Any
-    min_p: Any
+    table: Any
+
+    rows, slots = map(_column, range(2))
+    # The rest is a request's `Sampling.packed`.
+    seeds = _column(slice(2, 4), np.uint32)
+    top_k = _column(4)
+    temperature, top_p, min_p = (_column(index, np.float32) for index in range(5, 8))
 
 
 class ScoreChunk(NamedTuple):
@@ -65,36 +82,26 @@ class Padding:
         return [PlannedRows(*(column[mine] for column in rows)) for mine in chosen]
 
     def batch(self, size: int) -> Batch:
-        columns = np.zeros((5, len(self._ranks), self._size), np.int32)
+        table = np.zeros((len(self._ranks), self._size, 5), np.int32)
         tokens = np.zeros((len(self._ranks), size), np.int32)
         for rank, rows in enumerate(self._ranks):
             continues = rows.starts >= self._slots.known_lengths[rows.slots]
             filled = rows.slots % self._size, rows.starts, rows.counts, rows.drafts, continues
-            columns[:, rank, : len(rows.slots)] = filled
-            ends = np.cumsum(rows.counts)
-            for row in np.flatnonzero(~continues):
+            table[rank, : len(rows.slots)].T[:] = filled
+            for row in (~continues).nonzero()[0]:
+                first, count = rows.counts[:row].sum(), rows.counts[row]
                 known = self._slots.requests[rows.slots[row]].tokens[rows.starts[row] :]
-                tokens[rank, ends[row] - rows.counts[row] : ends[row]] = known[: rows.counts[row]]
-        count = np.array([len(rows.slots) for rows in self._ranks], np.int32)
-        return Batch(count, *columns.reshape(5, -1), tokens.ravel())  # type: ignore[call-arg]
-
-    def sampled_rows(self, size: int) -> np.ndarray:
-        return _stack([np.flatnonzero(rows.samples) for rows in self._ranks], size, np.int32)
+                tokens[rank, first : first + count] = known[:count]
+        return Batch(table.reshape(-1, 5), tokens.ravel())
 
     def sample_batch(self, size: int) -> SampleBatch:
-        def option(name: str, dtype: type) -> np.ndarray:
-            values = [[getattr(sampling, name) for sampling in rank] for rank in self.samplings]
-            return _stack(values, size, dtype, getattr(Sampling, name))
-
-        return SampleBatch(
-            rows=self.sampled_rows(size),
-            slots=_stack([slots % self._size for slots in self.sampled_slots], size, np.int32, self._size),
-            top_k=option("top_k", np.int32),
-            seeds=option("seed", np.uint64).view(np.uint32).reshape(-1, 2),
-            temperature=option("temperature", np.float32),
-            top_p=option("top_p", np.float32),
-            min_p=option("min_p", np.float32),
-        )
+        table = np.empty((len(self._ranks), size, 2 + len(_IDLE)), np.int32)
+        table[:] = 0, self._size, *_IDLE
+        for lines, rows, slots in zip(table, self._ranks, self.sampled_slots, strict=True):
+            live = lines[: len(slots)]
+            live[:, 0], live[:, 1] = rows.samples.nonzero()[0], slots % self._size
+            live[:, 2:] = self._slots.samplings[slots]
+        return SampleBatch(table.reshape(-1, table.shape[-1]))
 
     def controlled(self, size: int) -> np.ndarray:
         return _stack([[s.controls is not None for s in rank] for rank in self.samplings], size, bool)
@@ -111,6 +118,8 @@ class Padding:
         return bits.reshape(-1, *bits.shape[2:])
 
     def score_chunks(self, at_least: int = 0) -> Iterator[ScoreChunk]:
+        if not (at_least or self._slots.scoring):
+            return
         wanted = [self._tokens_to_score(rows) for rows in self._ranks]
         for first in range(0, max(at_least, *(table.shape[1] for table in wanted)), SCORE_CHUNK):
             parts = [table[:, first : first + SCORE_CHUNK] for table in wanted]
@@ -121,8 +130,8 @@ class Padding:
         """A chunk's last hidden state scores the first token of the next chunk."""
         tables = [np.zeros((4, 0), np.int32)]
         for row, slot in enumerate(rows.slots.tolist()):
-            request = self._slots.requests[slot]
-            if request.sampling.score_prompt:
+            if slot in self._slots.scoring:
+                request = self._slots.requests[slot]
                 first = rows.starts[row] + 1
                 positions = np.arange(first, min(first + rows.counts[row], request.prompt_length))
                 columns = row, positions - first, request.tokens[positions], slot
@@ -130,8 +139,8 @@ class Padding:
         return np.concatenate(tables, axis=1)
 
 
-def _stack(ranks: Any, size: int, dtype: type, fill: Any = 0) -> np.ndarray:
-    stacked: np.ndarray = np.full((len(ranks), size), fill, dtype)
+def _stack(ranks: Any, size: int, dtype: type) -> np.ndarray:
+    stacked: np.ndarray = np.zeros((len(ranks), size), dtype)
     for rank, values in enumerate(ranks):
         stacked[rank, : len(values)] = values
     return stacked.ravel()

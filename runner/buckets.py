@@ -4,8 +4,6 @@ from bisect import bisect_left
 from itertools import zip_longest
 from typing import NamedTuple
 
-import numpy as np
-
 from podline.runner.config import StageConfig
 from podline.runner.plan import StepPlan
 
@@ -33,13 +31,16 @@ class Buckets:
         return [Bucket(tokens or self.tokens[0], count or rows[0], True) for tokens, count in pairs]
 
     def pick(self, plan: StepPlan) -> Bucket:
-        rows = plan.rows
-        ranks = rows.slots // self._config.limits.slots
-        tokens = np.bincount(ranks, rows.counts + rows.drafts, minlength=1).max()
-        sampled = np.bincount(ranks, rows.samples, minlength=1).max()
-        return Bucket(
-            self.tokens[bisect_left(self.tokens, tokens)], self.rows[bisect_left(self.rows, sampled)]
-        )
+        tokens, sampled = [0] * self._config.dp, [0] * self._config.dp
+        for slot, _, count, drafts, samples in zip(*(column.tolist() for column in plan.rows), strict=True):
+            rank = slot // self._config.limits.slots
+            tokens[rank] += count + drafts
+            sampled[rank] += samples
+        return Bucket(_fit(self.tokens, max(tokens)), _fit(self.rows, max(sampled)))
+
+
+def _fit(sizes: list[int], size: int) -> int:
+    return sizes[bisect_left(sizes, size)]
 
 
 def _token_sizes(most: int, gap: int, window: int) -> list[int]:

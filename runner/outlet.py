@@ -51,9 +51,9 @@ class PendingResult:
         logprobs = _fetch_logprobs(self.logprobs) if self.logprobs else {}
         for rank, outcome in (fetch(self.outcome) if self.outcome is not None else {}).items():
             slots = self.sampled_slots[rank]
-            counts, tokens, drafts = np.split(outcome[: len(slots)], [1, 1 + outcome.shape[1] // 2], axis=1)
+            lines, end = outcome[: len(slots)], 1 + outcome.shape[1] // 2
             reduced = _first(logprobs[rank], len(slots)) if logprobs else None
-            samples.append(Samples(slots, tokens, counts[:, 0], drafts, reduced))
+            samples.append(Samples(slots, lines[:, 1:end], lines[:, 0], lines[:, end:], reduced))
         for chunk, pending in self.scores:
             for rank, reduced in _fetch_logprobs(pending).items():
                 count = chunk.count[rank]
@@ -120,9 +120,7 @@ class Outlet:
         if plan.samples or bucket.rehearsal:
             windows = self._run_windows(bucket.tokens, tensors)
             result.batch = batch = padding.sample_batch(bucket.sampled_rows)
-            logits = self._run_logits(
-                bucket.sampled_rows, self._head.arrays, windows, batch.rows, batch.slots, seats
-            )
+            logits = self._run_logits(bucket.sampled_rows, self._head.arrays, windows, batch, seats)
             result.outcome, result.logprobs = self._choose_tokens(
                 logits, windows, batch, padding, bucket, masks
             )
@@ -137,7 +135,7 @@ class Outlet:
         """The next step of each row verifies these."""
         assert result.batch is not None
         self.history, self.frontier, result.outcome = self._run_adopt(
-            bucket.sampled_rows, self.history, self.frontier, result.outcome, result.batch.slots, drafts
+            bucket.sampled_rows, self.history, self.frontier, result.outcome, result.batch, drafts
         )
 
     def _admit(self, request: Admission, rehearsal: bool) -> None:
@@ -186,14 +184,9 @@ class Outlet:
         return Windows(join_shards(hidden), extents.lengths - extents.drafts, extents.drafts)
 
     def _logits(
-        self,
-        arrays: list[jax.Array],
-        windows: Windows,
-        rows: jax.Array,
-        slots: jax.Array,
-        seats: jax.Array | None,
+        self, arrays: list[jax.Array], windows: Windows, batch: SampleBatch, seats: jax.Array | None
     ) -> jax.Array:
-        window = self._config.window
+        window, rows, slots = self._config.window, batch.rows, batch.slots
         ends = jnp.arange(len(rows)) * window + 1 + windows.drafts[rows]
         live = jnp.where(slots < self._config.limits.slots, ends, 0).max(keepdims=True)
         hidden = windows.hidden[rows].reshape(len(rows) * window, -1)
@@ -231,9 +224,9 @@ class Outlet:
 
 
 def _adopt_drafts(
-    history: History, frontier: Frontier, outcome: jax.Array, slots: jax.Array, drafts: jax.Array
+    history: History, frontier: Frontier, outcome: jax.Array, batch: SampleBatch, drafts: jax.Array
 ) -> tuple[History, Frontier, jax.Array]:
-    last = -drafts.shape[1]
+    slots, last = batch.slots, -drafts.shape[1]
     history = history.write(slots, frontier.positions.at[slots].get(mode="clip") + 1, drafts)
     frontier = Frontier(frontier.table.at[slots, last:].set(drafts, mode="drop"))
     return history, frontier, outcome.at[:, last:].set(drafts)

@@ -1,7 +1,8 @@
 """What the scheduler tells the stages about a step, and what the last stage answers. NumPy only."""
 
+import struct
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class Sampling:
     score_prompt: bool = False
     controls: Controls | None = None
 
+    @property
+    def packed(self) -> tuple[int, ...]:
+        """The numbers that a draw needs, as the bits of six int32."""
+        numbers = self.seed, self.top_k, self.temperature, self.top_p, self.min_p
+        return struct.unpack("<6i", struct.pack("<Qi3f", *numbers))
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -69,6 +76,14 @@ class PlannedRows(NamedTuple):
     def of(cls, rows: list[tuple[int, int, int, int, int]]) -> "PlannedRows":
         return cls(*np.array(rows, np.int32).reshape(-1, 5).T)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """NumPy takes several times as long to pickle five small arrays."""
+        return _rows_from, (b"".join(column.tobytes() for column in self),)
+
+
+def _rows_from(columns: bytes) -> PlannedRows:
+    return PlannedRows(*np.frombuffer(columns, np.int32).reshape(5, -1))
+
 
 @dataclass(frozen=True)
 class StepPlan:
@@ -84,7 +99,7 @@ class StepPlan:
 
     @property
     def samples(self) -> bool:
-        return bool(self.rows.samples.any())
+        return any(self.rows.samples.tolist())
 
 
 class Masks(NamedTuple):

@@ -1,5 +1,6 @@
 """Draws tokens from logits, without sorting them and without a random number for every token."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 from podline.runner.batch import SampleBatch
 
 _GROUP = 128  # divides most vocabularies, which then need no padding
+_BLOCK_ROWS = 8  # Their logits stay in VMEM, or in a CPU's cache, while the filters pass over them.
 
 
 class Draw(NamedTuple):
@@ -24,15 +26,22 @@ def apply_masks(logits: jax.Array, bits: jax.Array) -> jax.Array:
 
 def draw(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> Draw:
     """The noise depends only on the request's seed and the position, never on the batch around it."""
-    random, greedy = (batch.temperature > 0)[:, None], best(logits)
 
-    def draw_at_random() -> Draw:
-        scaled = logits / jnp.where(random, batch.temperature[:, None], 1)[..., None]
-        kept = jnp.where(random[..., None], _filter(scaled, batch), scaled)
-        drawn = jax.vmap(jax.vmap(_gumbel_draw, (0, None, 0)))(kept, batch.seeds, positions)
-        return Draw(jnp.where(random, drawn, greedy), kept)
+    def draw_in_blocks() -> Draw:
+        rows = math.gcd(len(logits), _BLOCK_ROWS)
+        blocks = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), (logits, positions, batch))
+        drawn = lax.map(lambda block: _draw_block(*block), blocks)
+        return Draw(drawn.tokens.reshape(positions.shape), drawn.logits.reshape(logits.shape))
 
-    return lax.cond(random.any(), draw_at_random, lambda: Draw(greedy, logits))
+    return lax.cond((batch.temperature > 0).any(), draw_in_blocks, lambda: Draw(best(logits), logits))
+
+
+def _draw_block(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> Draw:
+    random = (batch.temperature > 0)[:, None]
+    scaled = logits / jnp.where(random, batch.temperature[:, None], 1)[..., None]
+    kept = jnp.where(random[..., None], _filter(scaled, batch), scaled)
+    drawn = jax.vmap(jax.vmap(_gumbel_draw, (0, None, 0)))(kept, batch.seeds, positions)
+    return Draw(jnp.where(random, drawn, best(logits)), kept)
 
 
 def best(scores: jax.Array) -> jax.Array:

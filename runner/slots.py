@@ -3,7 +3,7 @@
 import numpy as np
 
 from podline.runner.config import StageConfig
-from podline.runner.plan import Admission, StepPlan
+from podline.runner.plan import Admission, Sampling, StepPlan
 
 
 class Slots:
@@ -11,6 +11,8 @@ class Slots:
         count, groups = config.dp * config.limits.slots, len(config.cache_groups.windows)
         self.requests: dict[int, Admission] = {}
         self.known_lengths = np.zeros(count, np.int32)
+        self.samplings = np.zeros((count, len(Sampling().packed)), np.int32)
+        self.scoring: set[int] = set()
         self.page_tables = np.zeros((count, groups, config.limits.pages_per_slot), np.int32)
 
     def update(self, plan: StepPlan) -> None:
@@ -18,6 +20,8 @@ class Slots:
         for admission in plan.admissions:
             self.requests[admission.slot] = admission
             self.known_lengths[admission.slot] = len(admission.tokens)
+            self.samplings[admission.slot] = admission.sampling.packed
+            (self.scoring.add if admission.sampling.score_prompt else self.scoring.discard)(admission.slot)
         for slot, group, first, pages in plan.new_pages:
             # Room for drafts can reach past the longest sequence.
             room = self.page_tables[slot, group, first : first + len(pages)]

@@ -18,4 +18,9 @@ EMBEDDED_RAY_ENVIRONMENT = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",  # A streamed chunk then costs a third less than as an actor's result.
     "RAY_worker_niceness": "0",  # At Ray's default, any other program would starve the stages.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages make weights faster to read.
+    # With no dashboard, nobody reads Ray's own metrics and task events. /metrics doesn't need them.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # No request waits for the controller.
 }

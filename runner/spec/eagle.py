@@ -10,6 +10,7 @@ from jax import lax
 
 from podline.kernels.pages import Pages
 from podline.kernels.rows import Rows
+from podline.runner.batch import Batch, SampleBatch
 from podline.runner.config import StageConfig
 from podline.runner.history import History
 from podline.runner.kv_cache import KVCache, Place
@@ -41,19 +42,12 @@ class EagleDrafter:
         arrays, shared = self._model.arrays, (step.page_tables, step.frontier)
         pages, entry = list(pages), self._place.entry
         hidden, pages[entry] = self._run_extend(
-            step.bucket.tokens,
-            arrays,
-            pages[entry],
-            *shared,
-            step.tensors,
-            step.history,
-            step.batch.count,
-            step.batch.slots,
+            step.bucket.tokens, arrays, pages[entry], *shared, step.tensors, step.history, step.batch
         )
         if (sampled := step.sampled) is None:
             return None, pages
         proposal, pages[entry] = self._run_draft(
-            step.bucket.sampled_rows, arrays, pages[entry], *shared, hidden, sampled.rows, sampled.slots
+            step.bucket.sampled_rows, arrays, pages[entry], *shared, hidden, sampled
         )
         return proposal, pages
 
@@ -65,12 +59,12 @@ class EagleDrafter:
         frontier: Frontier,
         tensors: JaxIntermediateTensors,
         history: History,
-        count: jax.Array,
-        slots: jax.Array,
+        batch: Batch,
     ) -> tuple[jax.Array, Pages]:
         """Runs over the step's tokens, and returns each row's state at the last one that was accepted."""
         model, extents, size = self._model.rebuild(arrays), tensors.extents, len(tensors.hidden)
-        rows = Rows(count, extents.bounds, extents.lengths, slots, page_tables[:, self._place.group])
+        slots = batch.slots
+        rows = Rows(batch.count, extents.bounds, extents.lengths, slots, page_tables[:, self._place.group])
         positions = extents.positions(size)
         context = Context(rows, Rotation.at(positions, self._shape), Tokens(rows.bounds[-1:]))
         combined = model.combine(
@@ -88,12 +82,11 @@ class EagleDrafter:
         page_tables: jax.Array,
         frontier: Frontier,
         hidden: jax.Array,
-        rows: jax.Array,
-        slots: jax.Array,
+        sampled: SampleBatch,
     ) -> tuple[Proposal, Pages]:
         model, limits = self._model.rebuild(arrays), self._config.limits
-        is_live = slots < limits.slots
-        slots, live = jnp.where(is_live, slots, 0), is_live.sum(keepdims=True, dtype=jnp.int32)
+        rows, is_live = sampled.rows, sampled.slots < limits.slots
+        slots, live = jnp.where(is_live, sampled.slots, 0), is_live.sum(keepdims=True, dtype=jnp.int32)
         bounds = jnp.minimum(jnp.arange(len(rows) + 1), live)
 
         def guess(hidden: jax.Array) -> Proposal:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from podline.runner.batch import SampleBatch
 from podline.runner.history import History
 from podline.runner.kv_cache import KVCache
 from podline.runner.programs import Programs
@@ -22,9 +23,10 @@ class NgramDrafter:
         if step.sampled is None:
             return None, pages
         size = step.bucket.sampled_rows
-        return Proposal(self._run_lookup(size, step.history, step.frontier, step.sampled.slots)), pages
+        return Proposal(self._run_lookup(size, step.history, step.frontier, step.sampled)), pages
 
-    def _lookup(self, history: History, frontier: Frontier, slots: jax.Array) -> jax.Array:
+    def _lookup(self, history: History, frontier: Frontier, batch: SampleBatch) -> jax.Array:
+        slots = batch.slots
         lines, lasts = (table.at[slots].get(mode="clip") for table in (history.tokens, frontier.positions))
         return jax.vmap(self._continuation)(lines, lasts)
 

@@ -35,15 +35,15 @@ class ImageInputs(NamedTuple):
         size, each = len(batch.tokens), config.limits.slots
         rows = np.full(size, -1, np.int32) if store else None
         shifts = np.zeros((size, 3), np.int32) if config.model.blocks[0].attention.rope.sections else None
-        for rank, count in enumerate(batch.count.tolist()):
-            end = rank * size // config.dp
-            for row in range(rank * each, rank * each + count):
-                first, end = end, end + int(batch.counts[row])
-                images, start = slots.requests[rank * each + batch.slots[row]].images, int(batch.starts[row])
-                if store and rows is not None and not batch.continues[row]:
-                    store.find(rows[first:end], start, rank, images)
-                if shifts is not None:
-                    _shift(shifts[first:end], start, images)
+        ends = [rank * size // config.dp for rank in range(config.dp)]
+        for row in np.flatnonzero(batch.counts).tolist():
+            rank, (slot, start, count, _, continues) = row // each, batch.table[row].tolist()
+            own, images = slice(ends[rank], ends[rank] + count), slots.requests[rank * each + slot].images
+            ends[rank] += count
+            if store and rows is not None and not continues:
+                store.find(rows[own], start, rank, images)
+            if shifts is not None:
+                _shift(shifts[own], start, images)
         return cls(store.cache if store else None, rows, shifts)
 
     def merge(self, embedded: jax.Array, batch: Batch, extents: Extents) -> jax.Array:

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from podline.runner.batch import SampleBatch
+from podline.runner.plan import Sampling
 from podline.runner.sampling import apply_masks, draw
 
 VOCABULARY, DRAWS = 700, 4000
@@ -11,9 +12,8 @@ jitted_draw = jax.jit(draw)
 
 
 def batch_of(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    seeds = np.stack([np.arange(rows), np.zeros(rows)], axis=1).astype(np.uint32)
-    floats = (np.full(rows, value, np.float32) for value in (temperature, top_p, min_p))
-    return SampleBatch(np.arange(rows), np.arange(rows), np.full(rows, top_k, np.int32), seeds, *floats)
+    options = (Sampling(temperature, top_k, top_p, min_p, seed=row) for row in range(rows))
+    return SampleBatch(np.array([(row, row, *each.packed) for row, each in enumerate(options)], np.int32))
 
 
 def chances(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
