@@ -59,11 +59,16 @@ class Program:
         """Of every instruction that runs, if each conditional takes this branch."""
         return self._accesses(self._entry, branch, 1)
 
+    def _instructions(self, computation: str) -> list[Instruction]:
+        return [
+            Instruction(name, result, opcode, re.findall(r"%([\w.-]+)", operands), attributes)
+            for name, result, opcode, operands, attributes in _INSTRUCTION.findall(self._bodies[computation])
+        ]
+
     def _accesses(self, computation: str, branch: int, times: int) -> Iterator[Access]:
         types: dict[str, str] = {}
-        for name, result, opcode, operands, attributes in _INSTRUCTION.findall(self._bodies[computation]):
-            instruction = Instruction(name, result, opcode, re.findall(r"%([\w.-]+)", operands), attributes)
-            types[name] = result
+        for instruction in self._instructions(computation):
+            name, types[name], opcode, _, attributes = instruction
             if opcode == "conditional":
                 yield from self._accesses(
                     instruction.computations("branch_computations")[branch], branch, times
@@ -79,7 +84,12 @@ class Program:
 
     def _moved(self, instruction: Instruction, types: dict[str, str]) -> tuple[int, int]:
         """An asynchronous instruction reads when it starts, and writes when it is done."""
-        reads = [size for operand in instruction.operands for size in array_bytes(types[operand])]
+        slices = self._sliced_operands(instruction)
+        reads = [
+            slices.get(index, size)
+            for index, operand in enumerate(instruction.operands)
+            for size in array_bytes(types[operand])
+        ]
         written, results = sum(array_bytes(instruction.result)), array_bytes(instruction.result, in_hbm=False)
         if instruction.opcode == "slice-start":
             return (results[1] if reads else 0), 0
@@ -90,6 +100,17 @@ class Program:
         if instruction.opcode in ("slice", "dynamic-slice") or self._is_gather(instruction):
             reads = [min(size, sum(results)) for size in reads]
         return sum(reads), written
+
+    def _sliced_operands(self, fusion: Instruction) -> dict[int, int]:
+        """The bytes that a fusion reads of each operand from which it only takes slices."""
+        sliced = {}
+        for computation in fusion.computations("calls"):
+            body = self._instructions(computation)
+            for name, index in re.findall(r"%(\S+) = .*? parameter\((\d+)\)", self._bodies[computation]):
+                users = [each for each in body if name in each.operands]
+                if all(user.opcode == "dynamic-slice" and user.operands[0] == name for user in users):
+                    sliced[int(index)] = sum(sum(array_bytes(user.result, in_hbm=False)) for user in users)
+        return sliced
 
     def _is_gather(self, fusion: Instruction) -> bool:
         """A gather reads no more of its table than it returns."""

@@ -1,17 +1,18 @@
 """The bytes that a TPU moves in a decode step, over the weights and KV that the step needs.
 
-    python -m benchmarks.tpu_step [--chips v5e v6e 7x] [--requests 64] [--context 1024]
+    python -m benchmarks.tpu_step [--chips v5e v6e 7x] [--requests 64] [--context 1024] [--no-vmem]
 
-libtpu compiles the step's programs, and nothing runs. Two layers are compiled and stand for all, and
-the output head and the sampler count once. The figures are for one device, summed over any stages.
+libtpu compiles the step's programs, and nothing runs. It compiles two layers and then four, and the
+difference stands for the rest. The figures are for one device, summed over any stages.
 """
 
 import argparse
 import math
+import os
 import re
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -26,7 +27,7 @@ from podline.runner.models.families import parse_model_config
 from podline.runner.plan import Admission, PlannedRows, Sampling, StepPlan
 from podline.runner.stage import Stage
 
-LAYERS, POOL_BYTES = 2, 4 << 30
+SHALLOW, DEEP, POOL_BYTES = 2, 4, 4 << 30
 STEP_PROGRAMS = "layers", "windows", "logits", "sample"
 GREEDY, FILTERED = 0, 1  # the branch that each of the sampler's conditionals takes
 
@@ -48,7 +49,9 @@ def compile_step(stage: Stage, requests: int, context: int) -> dict[str, jax.sta
     )
     bucket = stage.buckets.pick(plan)
     stage.allocate(POOL_BYTES // stage.layout.bytes)
-    stage.sample(plan, bucket, stage.forward(plan, bucket, stage.describe_inflow(bucket)), None)
+    tensors = stage.forward(plan, bucket, stage.describe_inflow(bucket))
+    if len(stage.config.layers) == SHALLOW:  # The rest of a step is the same at any depth.
+        stage.sample(plan, bucket, tensors, None)
     return {name: program for (name, _), program in stage.programs.compiled.items() if name in STEP_PROGRAMS}
 
 
@@ -64,7 +67,7 @@ def moved(access: Access) -> int:
     return int(stated[1]) * access.times if stated else 0
 
 
-def count_copies(program: jax.stages.Compiled, accesses: list[Access]) -> int:
+def count_copies(program: jax.stages.Compiled) -> int:
     """Arrays that XLA writes to HBM with the size of a weight matrix, or of half a layer's pages."""
     (weights, *_), _ = program.args_info
     (weight_shardings, *_), _ = program.input_shardings
@@ -75,51 +78,49 @@ def count_copies(program: jax.stages.Compiled, accesses: list[Access]) -> int:
     }
     written = (
         size
-        for access in accesses
+        for access in Program(str(program.as_text())).accesses()
         if access.written and not is_kernel(access)
         for size in array_bytes(access.instruction.result)
     )
-    return sum(size in sizes or size >= POOL_BYTES // LAYERS // 2 for size in written)
+    return sum(size in sizes or size >= POOL_BYTES // SHALLOW // 2 for size in written)
+
+
+def traffic(program: jax.stages.Compiled, branches: tuple[int, int] = (0, 0)) -> np.ndarray:
+    """In HBM with each of two choices of branches, and by XLA's cost analysis."""
+    parsed, cost = Program(str(program.as_text())), cast(Any, program.cost_analysis())
+    in_hbm = (sum(map(moved, parsed.accesses(branch=branch))) for branch in branches)
+    return np.array([*in_hbm, cost["bytes accessed"]])
 
 
 def measure(chip: str, model: Model, requests: int, context: int) -> Figures:
     whole = parse_model_config(model.config)
     limits = Limits(slots=requests, step_tokens=requests, max_model_len=max(context, 8192))
-    config = StageConfig(replace(whole, blocks=whole.blocks[:LAYERS]), range(LAYERS), limits, tp=model.tp)
-    stage = Stage(config, absent_mesh(chip, model.tp), Backend.PALLAS, None)
-    programs = compile_step(stage, requests, context)
-    texts = {name: str(program.as_text()) for name, program in programs.items()}
+    config, mesh = StageConfig(whole, range(whole.layers), limits, tp=model.tp), absent_mesh(chip, model.tp)
+
+    def cut_to(layers: int) -> Stage:
+        cut = replace(config, model=replace(whole, blocks=whole.blocks[:layers]), layers=range(layers))
+        return Stage(cut, mesh, Backend.PALLAS, None)
+
+    stage = cut_to(SHALLOW)
+    programs, deep = compile_step(stage, requests, context), compile_step(cut_to(DEEP), requests, context)
+    each_layer = (traffic(deep["layers"]) - traffic(programs["layers"])) / (DEEP - SHALLOW)
+    total = (whole.layers - SHALLOW) * each_layer + sum(
+        traffic(program, (GREEDY, FILTERED) if name == "sample" else (0, 0))
+        for name, program in programs.items()
+    )
 
     heads = whole.blocks[0].attention
     queries = jax.ShapeDtypeStruct((requests, heads.heads // model.tp, heads.head_dim), config.dtype)
-    with jax.sharding.use_abstract_mesh(stage.mesh.abstract_mesh):
-        attention = whole.layers * hbm_bytes(queries, stage.layout.entries[0], [(context - 1, 1)] * requests)
-
-    def repeats(name: str, attributes: str = "") -> float:
-        """A program fetches one weight ahead for its own next run, however many layers it has."""
-        return whole.layers / LAYERS if name == "layers" and "cross_program_prefetch" not in attributes else 1
-
-    def total(branch: int) -> float:
-        return attention + sum(
-            repeats(name, access.instruction.attributes) * moved(access)
-            for name, text in texts.items()
-            for access in Program(text).accesses(branch=branch if name == "sample" else 0)
-        )
-
-    costs: dict[str, Any] = {name: program.cost_analysis() for name, program in programs.items()}
-    accessed = sum(repeats(name) * cost["bytes accessed"] for name, cost in costs.items())
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        total += whole.layers * hbm_bytes(queries, stage.layout.entries[0], [(context - 1, 1)] * requests)
+    greedy, filtered, cost_analysis = total
     return Figures(
-        needed=step_bytes(
-            StageConfig(whole, range(whole.layers), limits, tp=model.tp), requests, requests, context
-        ),
-        greedy=total(GREEDY),
-        filtered=total(FILTERED),
-        cost_analysis=attention + accessed,
-        copies=sum(
-            count_copies(programs[name], list(Program(texts[name]).accesses()))
-            for name in ("layers", "logits")
-        ),
-        touches_host=any(map(touches_host, texts.values())),
+        step_bytes(config, requests, requests, context),
+        greedy,
+        filtered,
+        cost_analysis,
+        copies=count_copies(programs["layers"]) + count_copies(programs["logits"]),
+        touches_host=any(touches_host(str(program.as_text())) for program in programs.values()),
     )
 
 
@@ -128,7 +129,14 @@ def main() -> None:
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=list(CHIPS))
     parser.add_argument("--requests", type=int, choices=[16, 64, 256], default=64)
     parser.add_argument("--context", type=int, default=1024)
+    parser.add_argument(
+        "--no-vmem",
+        action="store_true",
+        help="Keep every array in HBM. Cost analysis counts a weight several times if it is prefetched.",
+    )
     arguments = parser.parse_args()
+    if arguments.no_vmem:
+        os.environ["LIBTPU_INIT_ARGS"] = "--xla_msa_enable=false"
     print(
         "| Chip | Model | Needed, GB | HBM, greedy | HBM, top-k and top-p | Cost analysis | Copies | Host |"
     )

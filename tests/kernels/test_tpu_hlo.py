@@ -1,6 +1,7 @@
 """The count of HBM bytes that the TPU figures rest on."""
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks.tpu_hlo import Program, touches_host
@@ -20,14 +21,14 @@ def text_of(function, *arguments):
         (lambda weight, ids: weight * 2, 1, 1),
         (lambda weight, ids: weight.max(axis=0), 1, 0),
         (lambda weight, ids: weight[ids], 0, 0),
+        (lambda weight, ids: jax.lax.map(lambda block: block.max(), weight.reshape(8, 2048, -1)), 1, 0),
     ],
-    ids=["copy", "reduction", "gather"],
+    ids=["copy", "reduction", "gather", "loop over blocks"],
 )
 def test_the_passes_over_a_weight_are_counted(function, read, written):
     text = text_of(function, WEIGHT, jax.ShapeDtypeStruct((16,), "int32"))
-    accesses = list(Program(text).accesses())
-    assert sum(access.read for access in accesses) / WEIGHT_BYTES == pytest.approx(read, abs=0.01)
-    assert sum(access.written for access in accesses) / WEIGHT_BYTES == pytest.approx(written, abs=0.01)
+    moved = sum(each.times * np.array([each.read, each.written]) for each in Program(text).accesses())
+    assert moved / WEIGHT_BYTES == pytest.approx([read, written], abs=0.01)
     assert not touches_host(text)
 
 
