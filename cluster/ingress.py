@@ -16,6 +16,7 @@ from podline.cluster.records import Record, State
 from podline.cluster.registry import Registry
 from podline.cluster.topology import Topology
 from podline.runner.errors import SetupError
+from podline.workers.heap import lasting_objects
 
 
 @serve.ingress()
@@ -30,7 +31,8 @@ class Ingress:
 
     async def __serve_build_asgi_app__(self) -> Any:
         try:
-            self._app = await self._front.open()
+            with lasting_objects():
+                self._app = await self._front.open()
         except Exception as error:
             cause = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
             self._registry.publish(Record(self._id, None, State.FAILED, cause, pid=os.getpid()))

@@ -16,6 +16,7 @@ from podline.cluster.tpu_discovery import discover
 from podline.cluster.vetting import vet_adapter
 from podline.runner.errors import SetupError
 from podline.workers.address import host_and_port, listen
+from podline.workers.heap import lasting_objects
 from podline.workers.hub import ModelSource
 
 
@@ -38,7 +39,8 @@ def serve_until_stopped(config: ServeConfig) -> int:
             for module in config.lora_modules:
                 vet_adapter(module, topology.generating)
         say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
-        from podline.cluster.console import run_application  # Ray reads its environment on import.
+        with lasting_objects():
+            from podline.cluster.console import run_application  # Ray reads its environment on import.
 
         with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.

@@ -22,6 +22,7 @@ from podline.cluster.registry import Registry
 from podline.cluster.steward import Steward
 from podline.runner.errors import SetupError
 from podline.workers.blueprint import Blueprint
+from podline.workers.heap import lasting_objects
 from podline.workers.messages import HostId
 from podline.workers.pipeline import Pipeline, PipelineFailed
 from podline.workers.protocol import Status
@@ -204,10 +205,11 @@ class Supervisor:
 
 
 def _vllm_settings(blueprint: Blueprint) -> Any:
-    import podline.workers.engine.core  # noqa: F401
-    from podline.workers.engine.config import vllm_settings
+    with lasting_objects():
+        import podline.workers.engine.core  # noqa: F401
+        from podline.workers.engine.config import vllm_settings
 
-    return vllm_settings(blueprint)[1]
+        return vllm_settings(blueprint)[1]
 
 
 def _describe_stages(pipeline: Pipeline) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from podline.kernels.attention import describe_page
 from podline.kernels.backend import Backend
 from podline.kernels.latent_attention import describe_latent_page
-from podline.kernels.pages import Pages
+from podline.kernels.pages import Pages, PageShape
 from podline.runner.config import StageConfig
 from podline.runner.models.config import KVShape
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 class PageLayout:
     """One page, as one device holds it."""
 
-    entries: tuple[Pages, ...]
+    entries: tuple[PageShape, ...]
     places: dict[int, Place]  # by layer
 
     @classmethod
@@ -57,7 +57,7 @@ class PageLayout:
         )
 
 
-def describe_layer_page(config: StageConfig, shape: KVShape, backend: Backend) -> Pages:
+def describe_layer_page(config: StageConfig, shape: KVShape, backend: Backend) -> PageShape:
     size, dtype = config.limits.page_size, config.kv_dtype or config.dtype
     if shape.rope_width:
         return describe_latent_page(size, shape.width, shape.rope_width, dtype, backend)

@@ -6,6 +6,7 @@ import ray
 
 from podline.workers.address import listen
 from podline.workers.blueprint import Blueprint
+from podline.workers.heap import lasting_objects
 from podline.workers.link import Endpoint, Link
 from podline.workers.messages import HostId, HostReport, Outlets
 from podline.workers.tpu_host import prepare_for_jax
@@ -34,7 +35,8 @@ class StageActor:
         neighbours: int,
     ) -> HostReport:
         prepare_for_jax(environment)
-        from podline.workers.stage_worker import StageWorker  # JAX reads the environment on import.
+        with lasting_objects():
+            from podline.workers.stage_worker import StageWorker  # JAX reads the environment on import.
 
         link = Link.connect(driver)
         link.set_timeout(blueprint.options.step_timeout)
