@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from podline.runner.checkpoint import Checkpoint, weight_files
 from podline.runner.errors import SetupError
@@ -73,7 +74,8 @@ class ModelSource:
 
 def _download_small_files(name: str, revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        with disable_progress_bars():  # They would show on every start, with nothing to download.
+            return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
     except Exception as error:
         raise SetupError(
             f"{name} is neither a folder nor a model that Hugging Face gives us (a private or gated one "

@@ -1,13 +1,12 @@
 """Adapters saved by PEFT, and PEFT in float32 as their oracle."""
 
-import functools
-
 import numpy as np
 import peft
 import torch
 import transformers
 
 from support.checks import CLOSE
+from support.models import loaded_once
 
 
 def load(checkpoint):
@@ -30,7 +29,7 @@ def save_adapter(checkpoint, folder, rank, targets, seed=0):
     return folder
 
 
-@functools.cache
+@loaded_once
 def _reference(checkpoint, adapter):
     model = load(checkpoint)
     if adapter is None:

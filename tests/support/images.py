@@ -12,7 +12,7 @@ from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 
 from podline.runner.vision.plan import Encoding, PlacedImage
-from support.models import EOS, TINY, VOCABULARY
+from support.models import EOS, TINY, VOCABULARY, loaded_once
 
 FAMILIES = ("Idefics3", "Qwen2_5_VL")
 REAL_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -117,7 +117,7 @@ def _processor(model):
     return transformers.AutoProcessor.from_pretrained(model)
 
 
-@functools.cache
+@loaded_once
 def reference_model(model):
     return transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_LOADING = threading.Lock()
 
 
 def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1GB", seed=0, **overrides):
@@ -61,7 +63,18 @@ def config_of(folder):
     return parse_model_config(json.loads((folder / "config.json").read_text()))
 
 
-@functools.cache
+def loaded_once(load):
+    """transformers patches its own classes while it loads, and two threads at once leave them patched."""
+    cached = functools.cache(load)
+
+    def alone(*arguments):
+        with _LOADING:
+            return cached(*arguments)
+
+    return alone
+
+
+@loaded_once
 def _reference(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
