@@ -42,17 +42,20 @@ lint: install
 	MYPYPATH=build/typing $(BIN)/mypy -p podline -p benchmarks -p examples
 
 pins: | $(OWN_UV)
-	$(UV) pip compile --quiet --no-header --no-annotate --all-extras pyproject.toml -o requirements.txt
+	$(UV) pip compile --quiet --no-header --no-annotate --extra gcp --extra dev pyproject.toml -o requirements.txt
 
 proto: install
 	mkdir -p build/proto
 	$(BIN)/python -m grpc_tools.protoc -Ipodline/cluster=cluster --python_out=build/proto --pyi_out=build/proto cluster/generate.proto
 	cp build/proto/podline/cluster/generate_pb2.py* cluster/
 
+# libtpu comes by itself, since it exists only for some platforms and only a TPU host can't do without it.
 $(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard kernels/cpu/*) | $(OWN_UV)
 	$(UV) venv --allow-existing --python 3.12 .venv
 	$(UV) pip install --python .venv --compile-bytecode --constraints requirements.txt \
-		--reinstall-package podline --editable '.[tpu,gcp,dev]'
+		--reinstall-package podline --editable '.[gcp,dev]'
+	@$(UV) pip install --quiet --python .venv --requirements pyproject.toml --extra tpu 2>.venv/libtpu.log \
+		|| $(BIN)/python -m podline.workers.libtpu .venv/libtpu.log
 	touch $@
 
 # From the root folder, where no .python-version makes pyenv ask for a Python that it may not have.
