@@ -50,12 +50,12 @@ proto: install
 	cp build/proto/podline/cluster/generate_pb2.py* cluster/
 
 # libtpu comes by itself, since it exists only for some platforms and only a TPU host can't do without it.
-$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard kernels/cpu/*) | $(OWN_UV)
+$(INSTALLED): pyproject.toml requirements.txt setup.py $(wildcard kernels/cpu/*.* kernels/cpu/*/*.*) | $(OWN_UV)
 	$(UV) venv --allow-existing --python 3.12 .venv
 	$(UV) pip install --python .venv --compile-bytecode --constraints requirements.txt \
 		--reinstall-package podline --editable '.[gcp,dev]'
 	@$(UV) pip install --quiet --python .venv --requirements pyproject.toml --extra tpu 2>.venv/libtpu.log \
-		|| $(BIN)/python -m podline.workers.libtpu .venv/libtpu.log
+		|| $(BIN)/python -m podline.workers.host.libtpu .venv/libtpu.log
 	touch $@
 
 # From the root folder, where no .python-version makes pyenv ask for a Python that it may not have.

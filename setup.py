@@ -12,8 +12,8 @@ setup(
     ext_modules=[
         Extension(
             "podline.kernels._cpu",
-            sources=sorted(glob("kernels/cpu/*.cc")),
-            depends=sorted(glob("kernels/cpu/*.h")),
+            sources=sorted(glob("kernels/cpu/**/*.cc", recursive=True)),
+            depends=sorted(glob("kernels/cpu/**/*.h", recursive=True)),
             language="c++",
             extra_compile_args=[
                 "-std=c++17",

@@ -6,8 +6,8 @@ import random
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.load import Target, random_prompt
 from benchmarks.throughput import Workload, run_round
+from benchmarks.tools.load import Target, random_prompt
 
 CLIENTS = (1, 2, 4, 8, 16)
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64

@@ -7,9 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from benchmarks.bare_transfer import bare_transfer
-from benchmarks.load import Target, percentile, random_prompt
-from benchmarks.server import MODEL, pin, podline_serve
+from benchmarks.tools.bare_transfer import bare_transfer
+from benchmarks.tools.load import Target, percentile, random_prompt
+from benchmarks.tools.server import MODEL, pin, podline_serve
 
 STREAMS, STREAM_TOKENS = 4, 300
 LONG_PROMPT, PROMPT_EVERY_SECONDS = 768, 4.0

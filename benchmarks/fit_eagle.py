@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from benchmarks.server import MODEL
-from benchmarks.topics import FITTING_QUESTIONS
+from benchmarks.tools.server import MODEL
+from benchmarks.tools.topics import FITTING_QUESTIONS
 
 
 class Lessons(NamedTuple):

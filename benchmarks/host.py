@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from podline.workers.environment import VLLM_ENVIRONMENT
+from podline.workers.host.environment import VLLM_ENVIRONMENT
 
 os.environ.update(VLLM_ENVIRONMENT)
 
@@ -24,11 +24,11 @@ from tokenizers import Tokenizer, models
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
-from benchmarks.load import Target, at_once
-from benchmarks.one_process import LocalEngine, blueprint_of
-from benchmarks.server import Server, podline_serve, run_server
-from podline.workers.link import Link
-from podline.workers.protocol import Submit
+from benchmarks.tools.load import Target, at_once
+from benchmarks.tools.one_process import LocalEngine, blueprint_of
+from benchmarks.tools.server import Server, podline_serve, run_server
+from podline.workers.protocol.link import Link
+from podline.workers.protocol.replica_messages import Submit
 
 BATCHES = {1: 480, 16: 480, 256: 96}  # running requests, and the tokens that each makes
 SLOTS = max(BATCHES)
@@ -142,7 +142,7 @@ def main() -> None:
         model, flags = save_idle_model(Path(folder)), ["--max-num-seqs", str(SLOTS)]
         with (
             podline_serve(model, *flags) as cluster,
-            run_server(["benchmarks.one_process", model], flags) as alone,
+            run_server(["benchmarks.tools.one_process", model], flags) as alone,
         ):
             targets = [Target(cluster.url), Target(alone.url)]
             rounds = [[tokens_per_second(each, 16) for each in targets] for _ in range(1 + arguments.rounds)][

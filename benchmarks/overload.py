@@ -5,8 +5,8 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.load import Answer, Target, at_once, percentile, random_prompt
-from benchmarks.server import MODEL, podline_serve
+from benchmarks.tools.load import Answer, Target, at_once, percentile, random_prompt
+from benchmarks.tools.server import MODEL, podline_serve
 
 SLOTS, QUEUE, TOKENS = 16, 16, 24
 

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from tokenizers import Tokenizer
 
-from benchmarks.server import MODEL
-from podline.runner.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
+from benchmarks.tools.server import MODEL
+from podline.runner.batching.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
-from podline.workers.blueprint import draw_blueprint
-from podline.workers.devices import choose_backend
-from podline.workers.hub import ModelSource
-from podline.workers.options import EngineOptions
+from podline.workers.config.options import EngineOptions
+from podline.workers.config.replica_spec import draw_blueprint
+from podline.workers.host.hub import ModelSource
+from podline.workers.stage.devices import choose_backend
 
 LENGTH = 512
 SETTINGS: dict[str, dict[str, Any]] = {

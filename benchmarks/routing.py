@@ -4,8 +4,8 @@ import argparse
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.load import Target, random_prompt
-from benchmarks.server import MODEL, podline_serve
+from benchmarks.tools.load import Target, random_prompt
+from benchmarks.tools.server import MODEL, podline_serve
 
 CONVERSATIONS, AT_ONCE, TURNS = 12, 5, 4
 SYSTEM_TOKENS, OPENING_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 48, 64, 24, 12

@@ -6,9 +6,9 @@ import os
 import random
 from statistics import median
 
-from benchmarks.load import Target, random_prompt
-from benchmarks.server import MODEL, pin, podline_serve
 from benchmarks.throughput import WORKLOADS, Workload, run_round
+from benchmarks.tools.load import Target, random_prompt
+from benchmarks.tools.server import MODEL, pin, podline_serve
 
 SHORT_LIMIT, LONG_LIMIT = 8192, 81920
 SHORT_CONTEXT, LONG_CONTEXT = 400, 4000

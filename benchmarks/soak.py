@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.load import Answer, Target, at_once, random_prompt
-from benchmarks.server import MODEL, podline_serve
+from benchmarks.tools.load import Answer, Target, at_once, random_prompt
+from benchmarks.tools.server import MODEL, podline_serve
 
 CLIENTS = 16
 KINDS: list[dict[str, Any]] = [

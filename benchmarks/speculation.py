@@ -8,9 +8,9 @@ from statistics import median
 from transformers import AutoTokenizer
 
 from benchmarks.fit_eagle import chat_prompt
-from benchmarks.load import Target
-from benchmarks.server import MODEL, podline_serve
-from benchmarks.topics import HELD_OUT_QUESTIONS
+from benchmarks.tools.load import Target
+from benchmarks.tools.server import MODEL, podline_serve
+from benchmarks.tools.topics import HELD_OUT_QUESTIONS
 
 _PASSAGES = (
     "The harbour froze early that year, and the ferry stayed at its mooring until March. People crossed on "

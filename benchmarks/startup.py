@@ -7,10 +7,10 @@ import sys
 import tempfile
 import time
 
-from benchmarks.load import Target
-from benchmarks.server import MODEL, podline_serve
-from podline.workers.environment import VLLM_ENVIRONMENT
-from podline.workers.hub import ModelSource
+from benchmarks.tools.load import Target
+from benchmarks.tools.server import MODEL, podline_serve
+from podline.workers.host.environment import VLLM_ENVIRONMENT
+from podline.workers.host.hub import ModelSource
 
 _VLLM = "import vllm.entrypoints.launchers.app, vllm.v1.engine.async_llm"
 

@@ -6,7 +6,7 @@ import time
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.load import Target, at_once, random_prompt
+from benchmarks.tools.load import Target, at_once, random_prompt
 
 
 class Workload(NamedTuple):

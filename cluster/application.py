@@ -5,13 +5,13 @@ from typing import Any
 
 from ray import serve
 
-from podline.cluster.autoscaling import scale_to_load
-from podline.cluster.config import Scale, ServeConfig, parse_config
-from podline.cluster.ingress import Ingress
-from podline.cluster.replica import Replica
-from podline.cluster.topology import Topology
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import Scale, ServeConfig, parse_config
+from podline.cluster.ingress.deployment import Ingress
+from podline.cluster.replica.autoscaling import scale_to_load
+from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
-from podline.workers.environment import VLLM_ENVIRONMENT
+from podline.workers.host.environment import VLLM_ENVIRONMENT
 
 _CLOSE_SECONDS = 20
 # The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.

@@ -10,7 +10,7 @@ import grpc
 from starlette.types import ASGIApp, Message
 
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
-from podline.workers.protocol import Refusal
+from podline.workers.protocol.replica_messages import Refusal
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,

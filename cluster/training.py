@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from podline.runner.checkpoint import INDEX_FILE
+from podline.runner.loading.checkpoint import INDEX_FILE
 
 _FILE_BYTES = 1 << 30
 _MARGIN_SECONDS = 120

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from podline.runner.cache_groups import CacheGroups
 from podline.runner.errors import SetupError
+from podline.runner.kv.cache_groups import CacheGroups
 from podline.runner.models.config import KVShape, ModelConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig
 from podline.runner.vision.config import VisionConfig

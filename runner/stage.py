@@ -8,24 +8,25 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from podline.kernels import native
+from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.rows import Rows
-from podline.runner import inlet
-from podline.runner.batch import Batch, Padding
-from podline.runner.buckets import Bucket, Buckets
-from podline.runner.checkpoint import Checkpoint
+from podline.runner.batching import input_builder
+from podline.runner.batching.batch import Batch, Padding
+from podline.runner.batching.buckets import Bucket, Buckets
+from podline.runner.batching.plan import Masks, StepPlan
+from podline.runner.batching.slots import Slots
 from podline.runner.config import StageConfig
-from podline.runner.kv_cache import KVCache, PageLayout
-from podline.runner.lora.seats import Adapters
+from podline.runner.kv.cache import KVCache, PageLayout
+from podline.runner.loading.checkpoint import Checkpoint
+from podline.runner.loading.weights import Update, Weights
+from podline.runner.lora.adapter_slots import Adapters
 from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.decoder import Head, Trunk, load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.models.layers import Tokens
-from podline.runner.outlet import Outlet, PendingResult
-from podline.runner.plan import Masks, StepPlan
 from podline.runner.programs import Flat, Programs
+from podline.runner.sampling.sampler import Outlet, PendingResult
 from podline.runner.sharding import BY_RANK_AND_SHARD, join_shards, own_shard, put, zeros
-from podline.runner.slots import Slots
 from podline.runner.spec.config import NgramConfig
 from podline.runner.spec.drafter import Drafter, VerifiedStep
 from podline.runner.spec.eagle import EagleDrafter
@@ -40,7 +41,6 @@ from podline.runner.tensors import (
 )
 from podline.runner.vision.inputs import ImageInputs
 from podline.runner.vision.store import ImageStore, load_encoder
-from podline.runner.weights import Update, Weights
 
 Inflow = Frontier | JaxIntermediateTensors
 
@@ -194,7 +194,7 @@ class Stage:
         inflow: Any,
     ) -> tuple[JaxIntermediateTensors, KVCache]:
         trunk, config, size = self._trunk.rebuild(arrays), self.config, len(batch.tokens)
-        ids, extents = inlet.resolve(batch, inflow) if config.is_first else (None, inflow.extents)
+        ids, extents = input_builder.resolve(batch, inflow) if config.is_first else (None, inflow.extents)
         tokens = Tokens(
             extents.bounds[-1:], None if seats is None else seats[batch.slots][extents.locate(size)[0]]
         )

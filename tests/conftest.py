@@ -2,7 +2,7 @@
 
 import os
 
-from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
+from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
 
 os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT
 os.environ |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -30,7 +30,7 @@ def compile_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    from podline.cluster.embedded import embedded_ray
+    from podline.cluster.cli.embedded import embedded_ray
 
     with embedded_ray():
         yield
@@ -51,7 +51,7 @@ def tiny_settings(tiny_model, compile_cache):
 
 @pytest.fixture(scope="session")
 def start_cluster(ray_cluster, tiny_settings):
-    from support.cluster import local_cluster
+    from support.clusters.local import local_cluster
 
     return lambda **settings: local_cluster(tiny_settings | settings)
 

@@ -13,19 +13,19 @@ import jax
 import uvicorn
 import uvloop
 
-from podline.runner.outlet import PendingResult
-from podline.runner.plan import StepPlan, StepResult
+from podline.runner.batching.plan import StepPlan, StepResult
+from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
-from podline.workers.blueprint import Blueprint, draw_blueprint
-from podline.workers.devices import choose_backend
+from podline.workers.config.options import EngineOptions
+from podline.workers.config.replica_spec import Blueprint, draw_blueprint
 from podline.workers.engine.config import vllm_settings
-from podline.workers.engine.core import Engine
-from podline.workers.engine.frontend import build_front_end
-from podline.workers.hub import ModelSource
-from podline.workers.options import EngineOptions
-from podline.workers.protocol import Abort, Job, Submit
-from podline.workers.transport import Ring
+from podline.workers.engine.core.engine import Engine
+from podline.workers.engine.frontend.app import build_front_end
+from podline.workers.host.hub import ModelSource
+from podline.workers.protocol.replica_messages import Abort, Job, Submit
+from podline.workers.stage.devices import choose_backend
+from podline.workers.stage.transport import Ring
 
 
 class LocalPipeline:

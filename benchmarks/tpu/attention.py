@@ -1,6 +1,6 @@
 """Static figures for the TPU attention kernel, beside those of JAX's `ragged_paged_attention`.
 
-    python -m benchmarks.tpu_attention [--chips v5e v6e 7x] [--page-size 128]
+    python -m benchmarks.tpu.attention [--chips v5e v6e 7x] [--page-size 128]
 
 libtpu compiles both kernels, and nothing runs. A *step* takes one tile of queries over one span of context
 in all KV heads, and starts and awaits the copies of that span. JAX's kernel gets our tile and span as its
@@ -23,12 +23,12 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks.tpu_bundles import Loop, dump_flags, read_kernel
-from benchmarks.tpu_models import CHIPS, MODELS, absent_mesh
-from podline.kernels import attention_pallas
-from podline.kernels.attention_pallas_blocks import Blocks, Step, choose_blocks
-from podline.kernels.attention_pallas_stream import COPIES_PER_TURN
-from podline.kernels.rows import Rows
+from benchmarks.tpu.bundles import Loop, dump_flags, read_kernel
+from benchmarks.tpu.models import CHIPS, MODELS, absent_mesh
+from podline.kernels.attention import pallas
+from podline.kernels.attention.pallas_blocks import Blocks, Step, choose_blocks
+from podline.kernels.attention.pallas_stream import COPIES_PER_TURN
+from podline.kernels.attention.rows import Rows
 
 HEAD_DIM, TOKENS, SLOTS, MAX_MODEL_LEN, POOL_TOKENS = 128, 2048, 16, 8192, 1 << 20
 MATMUL, COPY_WAIT = "vmatmul", "dma.done"
@@ -99,7 +99,7 @@ def compare(
     queries, pool_size, scale = array(TOKENS, heads, HEAD_DIM), POOL_TOKENS // page_size, HEAD_DIM**-0.5
     pool = array(pool_size, kv_heads, page_size, 2 * HEAD_DIM)
     blocks = choose_blocks(queries, pool)
-    ours = schedule(partial(attention_pallas.read, scale=scale), queries, pool, rows)
+    ours = schedule(partial(pallas.read, scale=scale), queries, pool, rows)
 
     their_pool = array(pool_size, page_size, 2 * kv_heads, HEAD_DIM)
     steps = {"prefill": blocks.prefill, "decode": blocks.decode}

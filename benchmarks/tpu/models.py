@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from podline.cluster.tpu import Footprint, SliceType
-from podline.cluster.tpu_compiler import absent_devices
+from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.sharding import make_mesh
 
 CHIPS = {"v5e": "v5e-8", "v6e": "v6e-8", "7x": "tpu7x-8"}

@@ -1,6 +1,6 @@
 """The bytes that a TPU moves in a decode step, over the weights and KV that the step needs.
 
-    python -m benchmarks.tpu_step [--chips v5e v6e 7x] [--requests 64] [--context 1024] [--no-vmem]
+    python -m benchmarks.tpu.step [--chips v5e v6e 7x] [--requests 64] [--context 1024] [--no-vmem]
 
 libtpu compiles the step's programs, and nothing runs. It compiles two layers and then four, and the
 difference stands for the rest. The figures are for one device, summed over any stages.
@@ -17,14 +17,14 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from benchmarks.tpu_hlo import Access, Program, array_bytes, touches_host
-from benchmarks.tpu_models import CHIPS, MODELS, Model, absent_mesh
-from podline.cluster.plan_roofline import step_bytes
-from podline.kernels.attention_pallas_traffic import hbm_bytes
+from benchmarks.tpu.hlo import Access, Program, array_bytes, touches_host
+from benchmarks.tpu.models import CHIPS, MODELS, Model, absent_mesh
+from podline.cluster.planner.roofline import step_bytes
+from podline.kernels.attention.pallas_traffic import hbm_bytes
 from podline.kernels.backend import Backend
+from podline.runner.batching.plan import Admission, PlannedRows, Sampling, StepPlan
 from podline.runner.config import Limits, StageConfig
 from podline.runner.models.families import parse_model_config
-from podline.runner.plan import Admission, PlannedRows, Sampling, StepPlan
 from podline.runner.stage import Stage
 
 SHALLOW, DEEP, POOL_BYTES = 2, 4, 4 << 30

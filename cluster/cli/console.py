@@ -12,12 +12,12 @@ from ray import serve
 from ray.serve.schema import ApplicationStatus
 
 from podline.cluster.application import assemble
-from podline.cluster.config import ServeConfig
-from podline.cluster.progress import Progress, say
-from podline.cluster.registry import Registry
-from podline.cluster.topology import Topology
+from podline.cluster.cli.progress import Progress, say
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.address import host_and_port
+from podline.workers.host.address import host_and_port
 
 APPLICATION = "podline"
 _POLL_SECONDS = 0.25

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from podline.runner.errors import SetupError
-from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT
+from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT
 
 _OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
 _EXIT_SECONDS = 5
@@ -28,7 +28,7 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
     """`host` is where the gRPC port for clients goes."""
     import ray
 
-    from podline.cluster import loopback
+    from podline.cluster.cli import loopback
 
     os.environ[loopback.HOST_VARIABLE] = host
     with tempfile.TemporaryDirectory(prefix="podline-") as home:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 
-from podline.cluster.config import Scale, ServeConfig, normalize_keys, parse_config, suggest
+from podline.cluster.config.serve import Scale, ServeConfig, normalize_keys, parse_config, suggest
 from podline.runner.errors import SetupError
 
 _SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}

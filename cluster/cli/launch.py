@@ -8,16 +8,16 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from podline.cluster.config import ServeConfig
-from podline.cluster.embedded import embedded_ray, prepare_environment
-from podline.cluster.progress import say
-from podline.cluster.topology import Topology
-from podline.cluster.tpu_discovery import discover
-from podline.cluster.vetting import vet_adapter
+from podline.cluster.cli.embedded import embedded_ray, prepare_environment
+from podline.cluster.cli.progress import say
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.ingress.vetting import vet_adapter
+from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
-from podline.workers.address import host_and_port, listen
-from podline.workers.heap import lasting_objects
-from podline.workers.hub import ModelSource
+from podline.workers.host.address import host_and_port, listen
+from podline.workers.host.heap import lasting_objects
+from podline.workers.host.hub import ModelSource
 
 
 class _Stop(BaseException):
@@ -40,7 +40,7 @@ def serve_until_stopped(config: ServeConfig) -> int:
                 vet_adapter(module, topology.generating)
         say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
         with lasting_objects():
-            from podline.cluster.console import run_application  # Ray reads its environment on import.
+            from podline.cluster.cli.console import run_application  # Ray reads its environment on import.
 
         with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.

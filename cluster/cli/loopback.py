@@ -5,7 +5,7 @@ from typing import Any
 
 from grpc.aio._server import Server
 
-from podline.workers.address import host_and_port
+from podline.workers.host.address import host_and_port
 
 HOST_VARIABLE = "PODLINE_HOST"
 

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from podline.cluster.flags import Parser, add_config_flags, config_from, parse_flags
+from podline.cluster.cli.flags import Parser, add_config_flags, config_from, parse_flags
 from podline.runner.errors import SetupError
 
 
@@ -27,20 +27,20 @@ def main(words: list[str] | None = None) -> int:
     try:
         arguments = parse_flags(build_parser(), sys.argv[1:] if words is None else words)
         if arguments.command == "status":
-            from podline.cluster.status import show_status
+            from podline.cluster.cli.status import show_status
 
             return show_status(arguments.url, arguments.api_key)
         if arguments.command == "selftest":
-            from podline.cluster.selftest import selftest
+            from podline.cluster.selftest.command import selftest
 
             return selftest()
         config = config_from(arguments)
         if arguments.command == "plan":
             os.environ["JAX_PLATFORMS"] = "cpu"  # Chips that this host may have stay free for a server.
-            from podline.cluster.plan_report import show_plan
+            from podline.cluster.planner.report import show_plan
 
             return show_plan(config, arguments.json, arguments.emit)
-        from podline.cluster.launch import serve_until_stopped
+        from podline.cluster.cli.launch import serve_until_stopped
 
         return serve_until_stopped(config)
     except SetupError as error:
@@ -48,7 +48,3 @@ def main(words: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-if __name__ == "__main__":
-    sys.exit(main())

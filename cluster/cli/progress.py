@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from podline.cluster.records import Record, State
+from podline.cluster.state.records import Record, State
 from podline.runner.errors import SetupError
 
 

@@ -4,14 +4,14 @@ import hashlib
 from dataclasses import dataclass
 from typing import Self
 
-from podline.cluster.config import Scale, ServeConfig
-from podline.cluster.tpu import Footprint, SliceType
+from podline.cluster.config.serve import Scale, ServeConfig
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
-from podline.workers.blueprint import Blueprint, Role, draw_blueprint, pair_up, read_model
-from podline.workers.hub import ModelSource
-from podline.workers.options import EngineOptions
+from podline.workers.config.options import EngineOptions
+from podline.workers.config.replica_spec import Blueprint, Role, draw_blueprint, pair_up, read_model
+from podline.workers.host.hub import ModelSource
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from pydantic import (
 )
 
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Role
-from podline.workers.options import EngineOptions, option
+from podline.workers.config.options import EngineOptions, option
+from podline.workers.config.replica_spec import Role
 
 
 def _printable(text: str) -> str:

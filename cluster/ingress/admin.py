@@ -7,15 +7,15 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
-from podline.cluster.config import LoraModule
-from podline.cluster.desk import Desk
-from podline.cluster.fleet import Fleet, Member
-from podline.cluster.orders import Orders
-from podline.cluster.topology import Topology
-from podline.cluster.vetting import vet_adapter, vet_checkpoint
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import LoraModule
+from podline.cluster.ingress.state_sync import Desk
+from podline.cluster.ingress.vetting import vet_adapter, vet_checkpoint
+from podline.cluster.routing.replica_set import Fleet, Member
+from podline.cluster.state.desired import Orders
 from podline.runner.errors import SetupError
-from podline.workers.orders import AdapterOrder, AnyOrder, Outcome, ProfileOrder, WeightsOrder
-from podline.workers.protocol import Refusal
+from podline.workers.protocol.admin_tasks import AdapterOrder, AnyOrder, Outcome, ProfileOrder, WeightsOrder
+from podline.workers.protocol.replica_messages import Refusal
 
 logger = logging.getLogger("ray.serve")
 

@@ -10,12 +10,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from podline.cluster.admin import Admin
-from podline.cluster.admission import Door
-from podline.cluster.config import AdapterName, LoraModule, PathText
-from podline.cluster.guard import error_response, offered_key
-from podline.workers.orders import Phase, ProfileOrder
-from podline.workers.protocol import Refusal
+from podline.cluster.config.serve import AdapterName, LoraModule, PathText
+from podline.cluster.ingress.admin import Admin
+from podline.cluster.ingress.admission import Door
+from podline.cluster.ingress.guard import error_response, offered_key
+from podline.workers.protocol.admin_tasks import Phase, ProfileOrder
+from podline.workers.protocol.replica_messages import Refusal
 
 
 def _absolute(path: str) -> str:

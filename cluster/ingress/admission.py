@@ -6,12 +6,12 @@ import hmac
 import os
 from collections.abc import AsyncIterator
 
-from podline.cluster.config import ServeConfig
-from podline.cluster.fleet import Fleet
-from podline.cluster.metrics import Metrics
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.ingress.metrics import Metrics
+from podline.cluster.routing.replica_set import Fleet
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Role
-from podline.workers.protocol import Refusal
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.replica_messages import Refusal
 
 
 class Door:

@@ -9,14 +9,14 @@ from typing import Any
 from ray import serve
 from ray.serve.schema import ApplicationStatus
 
-from podline.cluster.config import ServeConfig
-from podline.cluster.front import Front
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import ServeConfig
 from podline.cluster.grpc_api import generate
-from podline.cluster.records import Record, State
-from podline.cluster.registry import Registry
-from podline.cluster.topology import Topology
+from podline.cluster.ingress.server import Front
+from podline.cluster.state.records import Record, State
+from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.heap import lasting_objects
+from podline.workers.host.heap import lasting_objects
 
 
 @serve.ingress()

@@ -9,9 +9,9 @@ from typing import Any
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from podline.cluster.admission import Door
-from podline.cluster.exchange import run_exchange
-from podline.workers.protocol import Refusal
+from podline.cluster.ingress.admission import Door
+from podline.cluster.ingress.exchange import run_exchange
+from podline.workers.protocol.replica_messages import Refusal
 
 MAX_BODY_BYTES = 32 << 20
 OPEN_ROUTES = ("/health", "/metrics")

@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from podline.cluster.fleet import Fleet
-from podline.cluster.records import State
-from podline.workers.protocol import Status
+from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.state.records import State
+from podline.workers.protocol.replica_messages import Status
 
 _COUNTERS = {
     "compiles_after_warmup": "Programs that stages compiled while serving.",

@@ -9,18 +9,18 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
-from podline.cluster.admin import Admin
-from podline.cluster.admin_api import mount_admin_routes
-from podline.cluster.admission import Door
-from podline.cluster.config import ServeConfig
-from podline.cluster.desk import POLL_SECONDS, Desk
-from podline.cluster.dispatcher import Dispatcher
-from podline.cluster.fleet import Fleet
-from podline.cluster.guard import Guard
-from podline.cluster.metrics import Metrics, merge_pages
-from podline.cluster.records import Record, State
-from podline.cluster.registry import Registry
-from podline.cluster.topology import Topology
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.ingress.admin import Admin
+from podline.cluster.ingress.admin_api import mount_admin_routes
+from podline.cluster.ingress.admission import Door
+from podline.cluster.ingress.guard import Guard
+from podline.cluster.ingress.metrics import Metrics, merge_pages
+from podline.cluster.ingress.state_sync import POLL_SECONDS, Desk
+from podline.cluster.routing.dispatcher import Dispatcher
+from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.state.records import Record, State
+from podline.cluster.state.registry import Registry
 
 _SHARE_SECONDS = 2
 
@@ -40,7 +40,7 @@ class Front:
 
     async def open(self) -> Any:
         """The ASGI application, for the running event loop."""
-        from podline.workers.engine.frontend import build_front_end
+        from podline.workers.engine.frontend.app import build_front_end
 
         front_end = await build_front_end(
             self._topology.generating, self.dispatcher, self._topology.most_replicas

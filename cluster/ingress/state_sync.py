@@ -4,14 +4,14 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 
-from podline.cluster.admission import Door
-from podline.cluster.dispatcher import Dispatcher
-from podline.cluster.fleet import Fleet
-from podline.cluster.orders import Orders
-from podline.cluster.records import Stance
-from podline.cluster.registry import Registry
-from podline.workers.orders import AdapterOrder
-from podline.workers.protocol import Refusal
+from podline.cluster.ingress.admission import Door
+from podline.cluster.routing.dispatcher import Dispatcher
+from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.state.desired import Orders
+from podline.cluster.state.records import Stance
+from podline.cluster.state.registry import Registry
+from podline.workers.protocol.admin_tasks import AdapterOrder
+from podline.workers.protocol.replica_messages import Refusal
 
 logger = logging.getLogger("ray.serve")
 

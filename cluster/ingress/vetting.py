@@ -1,11 +1,11 @@
 """Looks at an adapter or a checkpoint before any replica is asked to load it. All of this is slow."""
 
-from podline.cluster.config import LoraModule
+from podline.cluster.config.serve import LoraModule
 from podline.runner.errors import SetupError
-from podline.workers.adapter_files import fetch_adapter
-from podline.workers.blueprint import Blueprint, read_model
-from podline.workers.hub import ModelSource
-from podline.workers.orders import AdapterOrder
+from podline.workers.config.replica_spec import Blueprint, read_model
+from podline.workers.host.adapter_files import fetch_adapter
+from podline.workers.host.hub import ModelSource
+from podline.workers.protocol.admin_tasks import AdapterOrder
 
 
 def vet_adapter(module: LoraModule, blueprint: Blueprint) -> AdapterOrder:

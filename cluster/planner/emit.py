@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from podline.cluster.config import Scale, ServeConfig
-from podline.cluster.emit_templates import CACHE, CLUSTER, FOLDER_NOTE, SERVE, SLICES
-from podline.cluster.topology import Topology
-from podline.cluster.tpu import Footprint, SliceType
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import Scale, ServeConfig
+from podline.cluster.planner.emit_templates import CACHE, CLUSTER, FOLDER_NOTE, SERVE, SLICES
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.errors import SetupError
 
 # The TPU VM image of each generation that Ray's launcher can start.

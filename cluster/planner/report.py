@@ -7,13 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from podline.cluster.config import ServeConfig
-from podline.cluster.emit import write_deployment
-from podline.cluster.plan import Layout, ReplicaPlan, StagePlan, choose_layout, smallest_layouts
-from podline.cluster.topology import Topology
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.planner.emit import write_deployment
+from podline.cluster.planner.sizing import Layout, ReplicaPlan, StagePlan, choose_layout, smallest_layouts
 from podline.runner.budget import format_bytes
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Role
+from podline.workers.config.replica_spec import Role
 
 
 def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:

@@ -5,7 +5,7 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from podline.cluster.tpu import Generation
+from podline.cluster.tpu.slices import Generation
 from podline.runner.config import StageConfig
 
 CONTEXT_TOKENS = 1024

@@ -7,21 +7,21 @@ from typing import Self
 
 import jax
 
-from podline.cluster.config import ServeConfig
-from podline.cluster.plan_roofline import Roofline
-from podline.cluster.topology import footprint_of, widest_split
-from podline.cluster.tpu import Footprint, SliceType
-from podline.cluster.tpu_compiler import absent_devices
+from podline.cluster.config.pools import footprint_of, widest_split
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.planner.roofline import Roofline
+from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.budget import scratch_allowance
 from podline.runner.errors import SetupError
+from podline.runner.loading.weights import Weights
 from podline.runner.models.decoder import load_model
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
-from podline.runner.weights import Weights
-from podline.workers.blueprint import Blueprint, draw_blueprint, read_model
-from podline.workers.devices import choose_backend
-from podline.workers.hub import ModelSource
-from podline.workers.pool import PoolSize
+from podline.workers.config.replica_spec import Blueprint, draw_blueprint, read_model
+from podline.workers.host.hub import ModelSource
+from podline.workers.stage.devices import choose_backend
+from podline.workers.stage.pool import PoolSize
 
 
 @dataclass(frozen=True)

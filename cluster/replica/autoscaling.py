@@ -4,8 +4,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from podline.workers.blueprint import Blueprint
-    from podline.workers.protocol import Status
+    from podline.workers.config.replica_spec import Blueprint
+    from podline.workers.protocol.replica_messages import Status
 
 LOAD = "podline_load"
 _TARGET_SHARE = 0.75

@@ -4,10 +4,10 @@ import asyncio
 
 from ray import serve
 
-from podline.cluster.autoscaling import LOAD
-from podline.cluster.registry import Registry
-from podline.cluster.supervisor import Supervisor
-from podline.workers.blueprint import Blueprint
+from podline.cluster.replica.autoscaling import LOAD
+from podline.cluster.replica.supervisor import Supervisor
+from podline.cluster.state.registry import Registry
+from podline.workers.config.replica_spec import Blueprint
 
 
 class Replica:

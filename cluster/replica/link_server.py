@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from podline.workers.link import Link, LinkLost, Listener
-from podline.workers.protocol import Farewell, Status
+from podline.workers.protocol.link import Link, LinkLost, Listener
+from podline.workers.protocol.replica_messages import Farewell, Status
 
 STATUS_SECONDS = 0.25
 _FAREWELL_SECONDS = 2

@@ -15,13 +15,13 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from ray.util.tpu import SlicePlacementGroup
 
-from podline.cluster.topology import footprint_of
-from podline.cluster.tpu import Footprint, SliceType, alone_on
-from podline.cluster.tpu_discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, discover
+from podline.cluster.config.pools import footprint_of
+from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, discover
+from podline.cluster.tpu.slices import Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Blueprint
-from podline.workers.messages import HostId
-from podline.workers.pipeline import Seat
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.driver.pipeline import Seat
+from podline.workers.protocol.stage_messages import HostId
 
 # Enough to keep a stage off a node that offers no CPUs, and too little to keep anything else off a node.
 _TOKEN_CPU = 0.001

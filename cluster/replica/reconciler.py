@@ -7,9 +7,16 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from podline.cluster.orders import Orders
-from podline.workers.orders import AdapterOrder, AnyOrder, Outcome, ProfileOrder, Stock, WeightsOrder
-from podline.workers.pipeline import Pipeline
+from podline.cluster.state.desired import Orders
+from podline.workers.driver.pipeline import Pipeline
+from podline.workers.protocol.admin_tasks import (
+    AdapterOrder,
+    AnyOrder,
+    Outcome,
+    ProfileOrder,
+    Stock,
+    WeightsOrder,
+)
 
 logger = logging.getLogger("ray.serve")
 

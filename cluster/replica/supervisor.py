@@ -14,18 +14,18 @@ from typing import Any
 
 import ray
 
-from podline.cluster.autoscaling import load_of
-from podline.cluster.gateway import STATUS_SECONDS, Gateway
-from podline.cluster.placement import reserve
-from podline.cluster.records import Record, State
-from podline.cluster.registry import Registry
-from podline.cluster.steward import Steward
+from podline.cluster.replica.autoscaling import load_of
+from podline.cluster.replica.link_server import STATUS_SECONDS, Gateway
+from podline.cluster.replica.placement import reserve
+from podline.cluster.replica.reconciler import Steward
+from podline.cluster.state.records import Record, State
+from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Blueprint
-from podline.workers.heap import lasting_objects
-from podline.workers.messages import HostId
-from podline.workers.pipeline import Pipeline, PipelineFailed
-from podline.workers.protocol import Status
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.driver.pipeline import Pipeline, PipelineFailed
+from podline.workers.host.heap import lasting_objects
+from podline.workers.protocol.replica_messages import Status
+from podline.workers.protocol.stage_messages import HostId
 
 logger = logging.getLogger("ray.serve")
 
@@ -152,7 +152,7 @@ class Supervisor:
                 pipeline.close()
 
     def _serve(self, pipeline: Pipeline, settings: Any) -> None:
-        from podline.workers.engine.core import Engine
+        from podline.workers.engine.core.engine import Engine
 
         blueprint, config = self._blueprint, self._blueprint.last
         make_engine = functools.partial(Engine, settings, pipeline)
@@ -206,7 +206,7 @@ class Supervisor:
 
 def _vllm_settings(blueprint: Blueprint) -> Any:
     with lasting_objects():
-        import podline.workers.engine.core  # noqa: F401
+        import podline.workers.engine.core.engine  # noqa: F401
         from podline.workers.engine.config import vllm_settings
 
         return vllm_settings(blueprint)[1]

@@ -7,14 +7,14 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from podline.cluster.config import ServeConfig
-from podline.cluster.fleet import Fleet, Member
-from podline.cluster.metrics import Metrics
-from podline.cluster.router import Router, prefix_keys
-from podline.cluster.topology import Topology
-from podline.workers.blueprint import Role
-from podline.workers.kv_plan import KVTicket
-from podline.workers.protocol import (
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.ingress.metrics import Metrics
+from podline.cluster.routing.replica_set import Fleet, Member
+from podline.cluster.routing.router import Router, prefix_keys
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.kv_transfer import KVTicket
+from podline.workers.protocol.replica_messages import (
     Abandon,
     Abort,
     Declined,

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from podline.cluster.orders import Orders
-from podline.cluster.records import Record, Stance, State
-from podline.cluster.registry import Registry
-from podline.cluster.router import PrefixIndex
-from podline.cluster.topology import Topology
-from podline.workers.blueprint import Role
-from podline.workers.link import AsyncLink, LinkLost
-from podline.workers.protocol import Farewell, Status
+from podline.cluster.config.pools import Topology
+from podline.cluster.routing.router import PrefixIndex
+from podline.cluster.state.desired import Orders
+from podline.cluster.state.records import Record, Stance, State
+from podline.cluster.state.registry import Registry
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.link import AsyncLink, LinkLost
+from podline.workers.protocol.replica_messages import Farewell, Status
 
 logger = logging.getLogger("ray.serve")
 

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from podline.kernels import attention_pallas, native
-from podline.kernels.attention import attend
+from podline.kernels import native
+from podline.kernels.attention import attend, pallas
+from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.matmul import matmul, pack, take_rows
-from podline.kernels.rows import Rows
-from podline.workers.transport import start_server
+from podline.kernels.matmul import matmul
+from podline.kernels.matmul.layout import pack, take_rows
+from podline.workers.stage.transport import start_server
 
 _CHECK_SECONDS = 300
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # as a share of the largest number in the result
@@ -44,11 +45,11 @@ def backend_of(device: jax.Device) -> Backend:
 def checks_for(devices: Sequence[jax.Device]) -> Iterator[Check]:
     backend = backend_of(devices[0])
     if backend != Backend.PLAIN:
-        for head_dim, dtype in product(attention_pallas.HEAD_DIMS, _TOLERANCE):
+        for head_dim, dtype in product(pallas.HEAD_DIMS, _TOLERANCE):
             run = partial(check_attention, partial(attend, backend=backend), head_dim, dtype)
             yield Check(f"{backend} attention, heads of {head_dim}, {dtype}", run)
     if backend != Backend.PALLAS:
-        run = partial(check_attention, partial(attention_pallas.attend, interpret=True), 128, "bfloat16")
+        run = partial(check_attention, partial(pallas.attend, interpret=True), 128, "bfloat16")
         yield Check("pallas attention, interpreted", run)
     for dtype in _TOLERANCE:
         yield Check(f"{backend} matmul and embedding, {dtype}", partial(check_matmul, backend, dtype))

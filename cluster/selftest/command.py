@@ -1,9 +1,9 @@
 """`podline selftest`: checks this host's devices before they are trusted with a model."""
 
-from podline.cluster.tpu import alone_on
-from podline.cluster.tpu_discovery import discover
+from podline.cluster.tpu.discovery import discover
+from podline.cluster.tpu.slices import alone_on
 from podline.runner.errors import SetupError
-from podline.workers.tpu_host import prepare_for_jax
+from podline.workers.host.chips import prepare_for_jax
 
 
 def selftest() -> int:
@@ -13,8 +13,8 @@ def selftest() -> int:
     prepare_for_jax(alone_on(host.slice_type.chips_per_host) if host and host.slice_type.hosts > 1 else {})
     import jax
 
-    from podline.cluster.selftest_checks import backend_of, checks_for, run_checks
-    from podline.cluster.selftest_timing import Peaks, timings
+    from podline.cluster.selftest.checks import backend_of, checks_for, run_checks
+    from podline.cluster.selftest.timing import Peaks, timings
 
     try:
         devices = jax.local_devices()

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podline.cluster.selftest_checks import activations
-from podline.cluster.tpu import Generation
+from podline.cluster.selftest.checks import activations
+from podline.cluster.tpu.slices import Generation
 from podline.kernels.attention import attend
+from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.matmul import matmul, packed_shape
-from podline.kernels.rows import Rows
+from podline.kernels.matmul import matmul
+from podline.kernels.matmul.layout import packed_shape
 
 _ROUNDS, _CALLS = 3, 4
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128  # Llama-3.1-8B's

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from podline.cluster.config import LoraModule
-from podline.workers.orders import AdapterOrder, AnyOrder, WeightsOrder
+from podline.cluster.config.serve import LoraModule
+from podline.workers.protocol.admin_tasks import AdapterOrder, AnyOrder, WeightsOrder
 
 # For requests that have chosen an adapter, but have not reached a dispatcher yet.
 _RETIREMENT_SECONDS = 5

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from podline.workers.blueprint import Role
-from podline.workers.link import Endpoint
-from podline.workers.orders import Outcome
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.admin_tasks import Outcome
+from podline.workers.protocol.link import Endpoint
 
 
 class State(StrEnum):

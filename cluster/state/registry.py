@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ray.experimental import internal_kv
 
-from podline.cluster.orders import Orders
-from podline.cluster.records import Record
+from podline.cluster.state.desired import Orders
+from podline.cluster.state.records import Record
 
 _NAMESPACE = b"podline"
 _REVISIONS_KEPT = 32

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from podline.cluster.tpu import CHIP_BOUNDS, Footprint
+from podline.cluster.tpu.slices import CHIP_BOUNDS, Footprint
 from podline.runner.errors import SetupError
 
 

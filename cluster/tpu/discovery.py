@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from podline.cluster.tpu import SliceType
+from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
-from podline.workers.tpu_host import PCI_DEVICES, count_tpu_chips
+from podline.workers.host.chips import PCI_DEVICES, count_tpu_chips
 
 
 class Fact(NamedTuple):

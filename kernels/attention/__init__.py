@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from podline.kernels import attention_native, attention_pallas, attention_plain
+from podline.kernels.attention import native, pallas, plain
+from podline.kernels.attention.pages import Pages, PageShape, page_shape
+from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import rotate
-from podline.kernels.pages import Pages, PageShape, page_shape
-from podline.kernels.rows import Rows
 
 
 def describe_page(
@@ -22,7 +22,7 @@ def describe_page(
     is the backend's own affair.
     """
     if backend == Backend.NATIVE:
-        return attention_native.describe_page(kv_heads, page_size, head_dim, dtype)
+        return native.describe_page(kv_heads, page_size, head_dim, dtype)
     return page_shape(kv_heads, page_size, 2 * head_dim, dtype)
 
 
@@ -49,9 +49,9 @@ def attend(
     first step.
     """
     forms: dict[Backend, Callable[..., tuple[jax.Array, Pages]]] = {
-        Backend.PLAIN: attention_plain.attend,
-        Backend.PALLAS: attention_pallas.attend,
-        Backend.NATIVE: attention_native.attend,
+        Backend.PLAIN: plain.attend,
+        Backend.PALLAS: pallas.attend,
+        Backend.NATIVE: native.attend,
     }
     return forms[backend](queries, keys, values, pages, rows, scale=scale, window=window)
 
@@ -73,7 +73,7 @@ def rotate_and_attend(
     rotation   cosines and sines, each [tokens, 1, head_dim / 2] in float32
     """
     if backend == Backend.NATIVE:
-        return attention_native.rotate_and_attend(
+        return native.rotate_and_attend(
             projected, rotation, pages, rows, heads=heads, scale=scale, window=window
         )
     queries, keys, values = rotate(projected[:, :heads], *rotation), None, None

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from podline.kernels import attention_pallas, attention_plain
-from podline.kernels.attention_pallas_blocks import LANES
+from podline.kernels.attention import pallas, plain
+from podline.kernels.attention.pages import Pages, PageShape, page_shape
+from podline.kernels.attention.pallas_blocks import LANES
+from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.pages import Pages, PageShape, page_shape
-from podline.kernels.rows import Rows
 
 
 def describe_latent_page(
@@ -48,7 +48,7 @@ def attend_latent(
         width = part.shape[2]
         return jnp.pad(part, ((0, 0), (0, 0), (0, _stored_width(width, backend) - width)))
 
-    form = attention_pallas if backend == Backend.PALLAS else attention_plain
+    form = pallas if backend == Backend.PALLAS else plain
     latent_dim = queries.shape[2]
     pages = form.store(widen(latents[:, None]), widen(rope_keys[:, None]), pages, rows)
     joined = jnp.concatenate([widen(queries), widen(rope_queries).astype(queries.dtype)], axis=-1)

@@ -6,8 +6,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from podline.kernels import native
-from podline.kernels.pages import Pages, PageShape, page_shape, unpack
-from podline.kernels.rows import Rows
+from podline.kernels.attention.pages import Pages, PageShape, page_shape, unpack
+from podline.kernels.attention.rows import Rows
 
 HEAD_DIM_MULTIPLE = 8
 PAGE_SIZE_MULTIPLE = 16

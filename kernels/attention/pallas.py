@@ -23,7 +23,8 @@ from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from podline.kernels.attention_pallas_blocks import (
+from podline.kernels.attention.pages import DTYPES, Pages, is_scaled, unpack
+from podline.kernels.attention.pallas_blocks import (
     LANES,
     TILE,
     Blocks,
@@ -32,11 +33,10 @@ from podline.kernels.attention_pallas_blocks import (
     operand_widths,
     vmem_bytes,
 )
-from podline.kernels.attention_pallas_runs import Runs, aligned_slice, cut_rows
-from podline.kernels.attention_pallas_store import store
-from podline.kernels.attention_pallas_stream import ContextStream
-from podline.kernels.pages import DTYPES, Pages, is_scaled, unpack
-from podline.kernels.rows import Rows
+from podline.kernels.attention.pallas_runs import Runs, aligned_slice, cut_rows
+from podline.kernels.attention.pallas_store import store
+from podline.kernels.attention.pallas_stream import ContextStream
+from podline.kernels.attention.rows import Rows
 
 HEAD_DIMS = (64, 128, 256, 512)
 
@@ -87,7 +87,7 @@ def read(
     blocks: Blocks | None = None,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> jax.Array:
-    """See `podline.kernels.attention_plain.read`. By default `blocks` are chosen for the chip."""
+    """See `podline.kernels.attention.plain.read`. By default `blocks` are chosen for the chip."""
     entries, scales = unpack(pages)
     _check_supported(queries, pages)
     tokens, heads, key_dim = queries.shape

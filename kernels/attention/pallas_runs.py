@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import pallas as pl
 
-from podline.kernels.attention_plain import locate_tokens
-from podline.kernels.rows import Rows
+from podline.kernels.attention.plain import locate_tokens
+from podline.kernels.attention.rows import Rows
 
 
 class Runs(NamedTuple):

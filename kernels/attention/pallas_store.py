@@ -14,10 +14,10 @@ from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.attention_pallas_blocks import LANES, Shaped, block_size, tile_positions
-from podline.kernels.attention_pallas_runs import Runs, aligned_slice, cut_rows
-from podline.kernels.pages import Pages, ScaledPages, encode, unpack
-from podline.kernels.rows import Rows
+from podline.kernels.attention.pages import Pages, ScaledPages, encode, unpack
+from podline.kernels.attention.pallas_blocks import LANES, Shaped, block_size, tile_positions
+from podline.kernels.attention.pallas_runs import Runs, aligned_slice, cut_rows
+from podline.kernels.attention.rows import Rows
 
 _VMEM_BYTES = 40 << 20
 _TILE_BUFFER_BYTES = 4 << 20
@@ -58,7 +58,7 @@ def store(
     rows: Rows,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> Pages:
-    """See `podline.kernels.attention_plain.store`."""
+    """See `podline.kernels.attention.plain.store`."""
     entries, scales = unpack(pages)
     new_entries, new_scales = encode(first, second, pages.dtype)
     of_entries, of_scales = tilings(entries)

@@ -10,7 +10,7 @@ from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.attention_pallas_runs import Runs, aligned_slice
+from podline.kernels.attention.pallas_runs import Runs, aligned_slice
 
 Index = jax.Array | int
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.kernels.pages import Pages, ScaledPages, encode, unpack
-from podline.kernels.rows import Rows
+from podline.kernels.attention.pages import Pages, ScaledPages, encode, unpack
+from podline.kernels.attention.rows import Rows
 
 _PREFILL_BLOCK_TOKENS = 64
 _CONTEXT_BLOCK_TOKENS = 128

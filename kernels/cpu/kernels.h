@@ -45,7 +45,7 @@ struct Matmul {
   Fusion fusion;
 };
 
-// The arrays of kernels/rows.py.
+// The arrays of kernels/attention/rows.py.
 struct Rows {
   const int32_t *bounds, *lengths, *slots, *page_tables;
   int64_t count, pages_per_slot;
@@ -55,7 +55,7 @@ struct Rows {
   int64_t position(int64_t row, int64_t token) const { return lengths[row] - (bounds[row + 1] - token); }
 };
 
-// The arrays are those of kernels/attention.py.
+// The arrays are those of kernels/attention/__init__.py.
 template <typename Stored>
 struct Attention {
   const float* projected;  // [tokens, heads, head_dim], or to store [tokens, heads + 2 * kv_heads, head_dim]

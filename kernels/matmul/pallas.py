@@ -40,7 +40,7 @@ def grouped_matmul(
     out_dtype: DTypeLike,
     interpret: Any = False,
 ) -> jax.Array:
-    """See `podline.kernels.grouped_matmul.grouped_matmul`."""
+    """See `podline.kernels.matmul.grouped.grouped_matmul`."""
     (rows, inputs), (groups, outputs, _) = x.shape, weights.shape
     if scales is None:
         x = x.astype(weights.dtype)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from podline.runner.batching.plan import Masks, PlannedRows, Sampling, StepPlan
+from podline.runner.batching.slots import Slots
 from podline.runner.config import StageConfig
-from podline.runner.plan import Masks, PlannedRows, Sampling, StepPlan
-from podline.runner.slots import Slots
 
 # Prompt tokens that are scored at once. It bounds the memory for their logits.
 SCORE_CHUNK = 64

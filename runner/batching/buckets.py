@@ -4,8 +4,8 @@ from bisect import bisect_left
 from itertools import zip_longest
 from typing import NamedTuple
 
+from podline.runner.batching.plan import StepPlan
 from podline.runner.config import StageConfig
-from podline.runner.plan import StepPlan
 
 # The TPU lays 16-bit rows out in tiles of this many.
 _TILE = 16

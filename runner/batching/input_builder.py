@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from podline.runner.batch import Batch
+from podline.runner.batching.batch import Batch
 from podline.runner.tensors import Extents, Frontier
 
 

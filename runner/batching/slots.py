@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from podline.runner.batching.plan import Admission, Sampling, StepPlan
 from podline.runner.config import StageConfig
-from podline.runner.plan import Admission, Sampling, StepPlan
 
 
 class Slots:

@@ -8,9 +8,9 @@ import jax
 from jax.sharding import Mesh
 
 from podline.kernels.attention import describe_page
+from podline.kernels.attention.latent import describe_latent_page
+from podline.kernels.attention.pages import Pages, PageShape
 from podline.kernels.backend import Backend
-from podline.kernels.latent_attention import describe_latent_page
-from podline.kernels.pages import Pages, PageShape
 from podline.runner.config import StageConfig
 from podline.runner.models.config import KVShape
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from podline.runner.config import StageConfig, Strand
-from podline.runner.kv_cache import KVCache, PageLayout, Place
+from podline.runner.kv.cache import KVCache, PageLayout, Place
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 

@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from podline.runner.checkpoint import FP8S, Checkpoint
-from podline.runner.quantization import Quantization
+from podline.runner.loading.checkpoint import FP8S, Checkpoint
+from podline.runner.loading.quantization import Quantization
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
 from podline.kernels.backend import Backend
-from podline.kernels.matmul import pack, packed_shape
-from podline.runner.checkpoint import FLOATS, INTEGERS, Checkpoint
+from podline.kernels.matmul.layout import pack, packed_shape
 from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
+from podline.runner.loading.shards import Axis, ScaledMatrix, Tensors, join, shard_shape, whole_shape
 from podline.runner.models.config import ModelConfig
 from podline.runner.sharding import DATA, MODEL, describe
-from podline.runner.shards import Axis, ScaledMatrix, Tensors, join, shard_shape, whole_shape
 
 __all__ = ["Axis", "Recipe", "Tensors", "Weights"]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from podline.runner.checkpoint import Checkpoint
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import adaptable_modules
 from podline.runner.models.config import Json, ModelConfig
 

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from podline.runner.batching.plan import StepPlan
+from podline.runner.batching.slots import Slots
 from podline.runner.config import LoraConfig, StageConfig
+from podline.runner.loading.shards import Axis
 from podline.runner.lora.adapter import Adapter
 from podline.runner.lora.low_rank import Bank
-from podline.runner.plan import StepPlan
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, line_of_one_rank, write_line
-from podline.runner.shards import Axis
-from podline.runner.slots import Slots
 
 _NOTHING = Adapter({}, "")
 

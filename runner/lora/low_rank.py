@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe, zeros
-from podline.runner.weights import Axis, Weights
 
 
 @dataclass

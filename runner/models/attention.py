@@ -9,14 +9,14 @@ from flax import nnx
 from jax import lax
 
 from podline.kernels.attention import rotate_and_attend
+from podline.kernels.attention.latent import attend_latent
+from podline.kernels.attention.pages import Pages
+from podline.kernels.attention.rows import Rows
 from podline.kernels.fusion import normalize, rotate
-from podline.kernels.latent_attention import attend_latent
-from podline.kernels.matmul import unpack
-from podline.kernels.pages import Pages
-from podline.kernels.rows import Rows
+from podline.kernels.matmul.layout import unpack
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import AttentionConfig, ModelConfig
 from podline.runner.models.layers import Linear, RMSNorm, Tokens
-from podline.runner.weights import Axis, Weights
 
 _LATENT_NORM_EPS = 1e-6  # whatever the model's other norms have
 

@@ -6,16 +6,16 @@ from functools import cache
 from jax.sharding import AbstractMesh
 
 from podline.kernels.backend import Backend
-from podline.runner.checkpoint import Checkpoint
 from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
+from podline.runner.loading.weights import Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.decoder import load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.sharding import DATA, MODEL
 from podline.runner.spec.config import EagleConfig
 from podline.runner.vision.store import load_encoder
-from podline.runner.weights import Weights
 
 
 def _recorder(

@@ -4,10 +4,10 @@ import jax
 from flax import nnx
 
 from podline.kernels.fusion import ACTIVATIONS
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import Linear, RMSNorm, Tokens, Vocabulary
 from podline.runner.sharding import join_shards
-from podline.runner.weights import Axis, Weights
 
 
 class BlockInputs(nnx.Module):

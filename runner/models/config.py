@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from podline.runner.loading.quantization import Quantization
 from podline.runner.models.rope import Rope
-from podline.runner.quantization import Quantization
 from podline.runner.vision.config import VisionConfig
 
 Json = Mapping[str, Any]

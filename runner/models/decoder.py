@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.kernels.pages import Pages
+from podline.kernels.attention.pages import Pages
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.attention import Attention, Context, LatentAttention
 from podline.runner.models.block_inputs import BlockInputMixer, BlockInputs
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.experts import MixtureOfExperts
 from podline.runner.models.layers import GatedMLP, RMSNorm, Tokens, Vocabulary
-from podline.runner.weights import Axis, Weights
 
 
 class Block(nnx.Module):

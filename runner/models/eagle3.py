@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.kernels.pages import Pages
+from podline.kernels.attention.pages import Pages
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.attention import Attention, Context
 from podline.runner.models.layers import GatedMLP, Linear, RMSNorm, Vocabulary
 from podline.runner.spec.config import EagleConfig
-from podline.runner.weights import Axis, Weights
 
 OWN_EMBEDDING = "embed_tokens"
 

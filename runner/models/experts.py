@@ -8,11 +8,11 @@ from flax import nnx
 from jax import lax
 
 from podline.kernels.fusion import finish
-from podline.kernels.grouped_matmul import grouped_matmul
+from podline.kernels.matmul import grouped_matmul
+from podline.runner.loading.weights import Axis, Tensors, Weights
 from podline.runner.models.config import Experts, MlpConfig
 from podline.runner.models.layers import GatedMLP, RMSNorm, Tokens
 from podline.runner.sharding import DATA, MODEL, sum_shards
-from podline.runner.weights import Axis, Tensors, Weights
 
 
 class Router(nnx.Module):

@@ -8,11 +8,12 @@ from flax import nnx
 from jax import lax
 
 from podline.kernels.fusion import Norm, finish
-from podline.kernels.matmul import matmul, take_rows
+from podline.kernels.matmul import matmul
+from podline.kernels.matmul.layout import take_rows
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.config import MlpConfig, ModelConfig
 from podline.runner.sharding import MODEL, join_shards, sum_shards
-from podline.runner.weights import Axis, Weights
 
 
 class Tokens(NamedTuple):

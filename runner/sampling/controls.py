@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podline.runner.history import History
-from podline.runner.plan import MAX_BAD_WORD_TOKENS, Admission, Controls
+from podline.runner.batching.plan import MAX_BAD_WORD_TOKENS, Admission, Controls
+from podline.runner.sampling.history import History
 
 
 class ControlState(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.runner.batch import SampleBatch
+from podline.runner.batching.batch import SampleBatch
 
 _GROUP = 128  # divides most vocabularies, which then need no padding
 _BLOCK_ROWS = 8  # Their logits stay in VMEM, or in a CPU's cache, while the filters pass over them.

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from podline.runner.batching.plan import Admission
 from podline.runner.config import StageConfig
-from podline.runner.plan import Admission
 
 
 class History(NamedTuple):

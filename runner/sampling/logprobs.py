@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from podline.runner.batching.plan import Logprobs
 from podline.runner.config import StageConfig
-from podline.runner.plan import Logprobs
 
 
 def reduce_logits(logits: jax.Array, tokens: jax.Array, config: StageConfig) -> Logprobs[jax.Array]:

@@ -8,17 +8,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podline.runner import controls, sampling
-from podline.runner.batch import Padding, SampleBatch, ScoreChunk
-from podline.runner.buckets import Bucket
+from podline.runner.batching.batch import Padding, SampleBatch, ScoreChunk
+from podline.runner.batching.buckets import Bucket
+from podline.runner.batching.plan import (
+    Admission,
+    Logprobs,
+    Masks,
+    Samples,
+    Sampling,
+    Scores,
+    StepPlan,
+    StepResult,
+)
 from podline.runner.config import StageConfig
-from podline.runner.controls import ControlState
-from podline.runner.history import History
-from podline.runner.logprobs import reduce_logits
 from podline.runner.models.decoder import Head
 from podline.runner.models.layers import Tokens
-from podline.runner.plan import Admission, Logprobs, Masks, Samples, Sampling, Scores, StepPlan, StepResult
 from podline.runner.programs import Flat, Programs
+from podline.runner.sampling import controls, draws
+from podline.runner.sampling.controls import ControlState
+from podline.runner.sampling.history import History
+from podline.runner.sampling.logprobs import reduce_logits
 from podline.runner.sharding import describe, fetch, join_shards, line_of_one_rank, write_line
 from podline.runner.tensors import Frontier, JaxIntermediateTensors, describe_frontier
 
@@ -93,7 +102,7 @@ class Outlet:
         self._run_write_controls = define(write_line, donate=(0,), name="write_controls")
         self._run_windows = define(self._windows)
         self._run_logits = define(self._logits)
-        self._run_masks = define(sampling.apply_masks)
+        self._run_masks = define(draws.apply_masks)
         self._run_adjust = define(_adjust, donate=(0,))
         self._run_sample = define(self._sample, donate=(0,))
         self._run_adopt = define(_adopt_drafts, donate=(0,))
@@ -198,7 +207,7 @@ class Outlet:
     ) -> tuple[History, Frontier, jax.Array, jax.Array | None]:
         """Verifying is sampling: a draft is accepted if its position draws that very token."""
         positions = windows.chosen_positions(batch.rows)
-        drawn = sampling.draw(logits, positions, batch)
+        drawn = draws.draw(logits, positions, batch)
         drafted = history.read(batch.slots[:, None], positions[:, :-1])
         agree = (drawn.tokens[:, :-1] == drafted) & (
             jnp.arange(self._config.drafts) < windows.drafts[batch.rows, None]

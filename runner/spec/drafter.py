@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from podline.runner.batch import Batch, SampleBatch
-from podline.runner.buckets import Bucket
-from podline.runner.history import History
-from podline.runner.kv_cache import KVCache
+from podline.runner.batching.batch import Batch, SampleBatch
+from podline.runner.batching.buckets import Bucket
+from podline.runner.kv.cache import KVCache
+from podline.runner.sampling.history import History
 from podline.runner.tensors import Frontier, JaxIntermediateTensors
 
 

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.kernels.pages import Pages
-from podline.kernels.rows import Rows
-from podline.runner.batch import Batch, SampleBatch
+from podline.kernels.attention.pages import Pages
+from podline.kernels.attention.rows import Rows
+from podline.runner.batching.batch import Batch, SampleBatch
 from podline.runner.config import StageConfig
-from podline.runner.history import History
-from podline.runner.kv_cache import KVCache, Place
+from podline.runner.kv.cache import KVCache, Place
 from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
 from podline.runner.programs import Flat, Programs
-from podline.runner.sampling import best
+from podline.runner.sampling.draws import best
+from podline.runner.sampling.history import History
 from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, join_shards
 from podline.runner.spec.config import EagleConfig
 from podline.runner.spec.drafter import Proposal, VerifiedStep

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from podline.runner.batch import SampleBatch
-from podline.runner.history import History
-from podline.runner.kv_cache import KVCache
+from podline.runner.batching.batch import SampleBatch
+from podline.runner.kv.cache import KVCache
 from podline.runner.programs import Programs
-from podline.runner.sampling import best
+from podline.runner.sampling.draws import best
+from podline.runner.sampling.history import History
 from podline.runner.spec.config import NgramConfig
 from podline.runner.spec.drafter import Proposal, VerifiedStep
 from podline.runner.tensors import Frontier

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.layers import Linear
 from podline.runner.vision.config import Idefics3Vision
 from podline.runner.vision.layers import Encoder, EncoderBlock, PatchEmbedding, heads_axis
 from podline.runner.vision.patches import block_size
-from podline.runner.weights import Axis, Weights
 
 
 class LayerNorm(nnx.Module):

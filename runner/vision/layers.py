@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.vision.config import VisionConfig
 from podline.runner.vision.patches import Patches, block_size
-from podline.runner.weights import Axis, Weights
 
 _UNSEEN = -1e30  # Finite, so that a patch that sees nothing in a block of keys gets no NaN.
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.layers import Linear, RMSNorm
 from podline.runner.vision.config import Qwen25Vision
 from podline.runner.vision.layers import Encoder, EncoderBlock, PatchEmbedding, heads_axis
 from podline.runner.vision.patches import block_size
-from podline.runner.weights import Axis, Weights
 
 _NORM_EPS = 1e-6
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from podline.runner.config import StageConfig
+from podline.runner.loading.weights import Weights
 from podline.runner.programs import Flat, Programs
 from podline.runner.sharding import BY_RANK, describe
 from podline.runner.tensors import activation_dtype
@@ -20,7 +21,6 @@ from podline.runner.vision.layers import Encoder, Extent
 from podline.runner.vision.patches import Patches, block_size, bucket_sizes, cut
 from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.vision.qwen25 import Qwen25Encoder
-from podline.runner.weights import Weights
 
 
 def load_encoder(weights: Weights, config: VisionConfig, text_size: int) -> Encoder:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.tpu_hlo import Program, touches_host
+from benchmarks.tpu.hlo import Program, touches_host
 from support import tpu
 
 WEIGHT = jax.ShapeDtypeStruct((16384, 8192), "bfloat16")  # too large for VMEM

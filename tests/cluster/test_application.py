@@ -7,16 +7,16 @@ import grpc
 import pytest
 from ray import serve
 
-from benchmarks.server import free_port
+from benchmarks.tools.server import free_port
 from podline.cluster.application import build_app
-from podline.cluster.cli import main
-from podline.cluster.config import parse_config
+from podline.cluster.cli.main import main
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import parse_config
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
-from podline.cluster.registry import Registry
-from podline.cluster.topology import Topology
+from podline.cluster.state.registry import Registry
 from podline.cluster.training import update_weights
 from support.adapters import comes_from, save_adapter
-from support.client import Client, eventually, together
+from support.clusters.client import Client, eventually, together
 from support.models import random_prompt, save_tiny_model
 
 KEY = "for-admins"

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podline.kernels import attention_native, native
+from podline.kernels import native
+from podline.kernels.attention import native as attention_native
+from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import rotate
-from podline.kernels.matmul import matmul, pack, packed_shape, take_rows
-from podline.kernels.rows import Rows
+from podline.kernels.matmul import matmul
+from podline.kernels.matmul.layout import pack, packed_shape, take_rows
 
 pytestmark = pytest.mark.skipif(not native.available(), reason="the native kernels were not built")
 each_dtype = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])

@@ -7,15 +7,15 @@ import re
 import jax
 import pytest
 
-from podline.cluster.plan import abstract_stages
-from podline.cluster.tpu import Footprint, SliceType
-from podline.cluster.tpu_compiler import absent_devices
+from podline.cluster.planner.sizing import abstract_stages
+from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.kernels.backend import Backend
+from podline.runner.batching.plan import StepPlan
 from podline.runner.budget import shallow
 from podline.runner.config import Limits, StageConfig, cut_into_strands, split_layers
+from podline.runner.kv.page_port import PagePort
 from podline.runner.models.families import parse_model_config
-from podline.runner.page_port import PagePort
-from podline.runner.plan import StepPlan
 from podline.runner.sharding import make_mesh
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage

@@ -19,12 +19,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from podline.cluster.training import UpdateFailed, update_weights
-from podline.workers.blueprint import Role
-from podline.workers.hub import ModelSource
-from podline.workers.orders import WeightsOrder
-from podline.workers.protocol import Declined
+from podline.workers.config.replica_spec import Role
+from podline.workers.host.hub import ModelSource
+from podline.workers.protocol.admin_tasks import WeightsOrder
+from podline.workers.protocol.replica_messages import Declined
 from support.adapters import comes_from, save_adapter
-from support.client import PATIENCE, Client, events, eventually, stage_pid, together
+from support.clusters.client import PATIENCE, Client, events, eventually, stage_pid, together
 from support.models import random_prompt, save_tiny_model
 
 API_KEY, ADMIN_KEY = "for-clients", "for-admins"

@@ -8,11 +8,11 @@ import signal
 
 import pytest
 
-from support import checks
-from support.client import eventually, stage_pid, together
-from support.cluster import frozen
+from support.clusters import checks
+from support.clusters.client import eventually, stage_pid, together
+from support.clusters.local import frozen
+from support.clusters.streams import run_streams
 from support.models import assert_greedy, random_prompt
-from support.streams import run_streams
 
 PAGE_BYTES = 3 * 2 * 16 * 32 * 4  # layers, KV heads, tokens, key and value, float32
 SEEDS = itertools.count(5000)

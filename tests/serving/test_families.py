@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
-from support import checks
-from support.client import together
+from support.clusters import checks
+from support.clusters.client import together
 from support.families import TINY_FAMILIES, WINDOW
 from support.models import assert_greedy, random_prompt, save_tiny_model
 

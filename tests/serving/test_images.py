@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from podline.cluster.config import parse_config
-from podline.cluster.topology import Topology
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import parse_config
 from podline.runner.errors import SetupError
-from podline.workers.engine.images import check_media_parts
-from podline.workers.protocol import Refusal
-from support.client import DEFAULTS, events, eventually, stage_pid, together
+from podline.workers.engine.multimodal.images import check_media_parts
+from podline.workers.protocol.replica_messages import Refusal
+from support.clusters.client import DEFAULTS, events, eventually, stage_pid, together
 from support.images import (
     FAMILIES,
     REAL_IMAGE_MODEL,

@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
-from podline.cluster.config import parse_config
-from podline.cluster.topology import Topology
-from podline.workers.pipeline import Pipeline, PipelineFailed, Seat
-from support import checks
-from support.client import eventually, together
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import parse_config
+from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Seat
+from support.clusters import checks
+from support.clusters.client import eventually, together
 from support.models import assert_greedy, random_prompt, reference_logits
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support.adapters import adapt
-from support.client import DEFAULTS, eventually, together
+from support.clusters.client import DEFAULTS, eventually, together
 from support.images import Shown, picture, reference_model, save_tiny_image_model
 
 FEATURES = (

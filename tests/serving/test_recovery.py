@@ -8,10 +8,10 @@ import signal
 import psutil
 import pytest
 
-from support.client import events, eventually, stage_pid, together
-from support.cluster import frozen
+from support.clusters.client import events, eventually, stage_pid, together
+from support.clusters.local import frozen
+from support.clusters.streams import run_streams
 from support.models import assert_greedy, random_prompt
-from support.streams import run_streams
 
 
 @pytest.fixture(scope="module")

@@ -14,11 +14,11 @@ import pytest
 import requests
 from transformers import AutoTokenizer
 
-from podline.cluster.guard import MAX_BODY_BYTES
-from podline.workers.engine import screening
-from support import checks
-from support.client import events, eventually, stage_pid, together
-from support.cluster import frozen
+from podline.cluster.ingress.guard import MAX_BODY_BYTES
+from podline.workers.engine.frontend import screening
+from support.clusters import checks
+from support.clusters.client import events, eventually, stage_pid, together
+from support.clusters.local import frozen
 from support.models import EOS, assert_greedy, random_prompt, reference_logits, reference_logprobs
 
 KEY = "s3cret-key"

@@ -6,11 +6,11 @@ import signal
 
 import pytest
 
-from support import checks
-from support.client import stage_pid, together
+from support.clusters import checks
+from support.clusters.client import stage_pid, together
+from support.clusters.streams import run_streams
 from support.eagle import FITTED_PROMPTS, as_speculators
 from support.models import assert_greedy, random_prompt
-from support.streams import run_streams
 
 SETUPS = {
     "ngram, two stages, two ranks": ("ngram", {"pipeline_parallel_size": 2, "data_parallel_size": 2}),

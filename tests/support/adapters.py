@@ -5,7 +5,7 @@ import peft
 import torch
 import transformers
 
-from support.checks import CLOSE
+from support.clusters.checks import CLOSE
 from support.models import loaded_once
 
 

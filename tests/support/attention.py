@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.pages import ScaledPages, encode
-from podline.kernels.rows import Rows
+from podline.kernels.attention.pages import ScaledPages, encode
+from podline.kernels.attention.rows import Rows
 
 SCALE = 0.11
 MAX_ROWS = 8

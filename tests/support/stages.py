@@ -5,9 +5,9 @@ import numpy as np
 
 from podline.kernels import native
 from podline.kernels.backend import Backend
-from podline.runner.checkpoint import Checkpoint
+from podline.runner.batching.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
 from podline.runner.config import Limits, StageConfig, split_layers
-from podline.runner.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.runner.tensors import describe_frontier

@@ -9,8 +9,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from podline.cluster.config import parse_config
-from podline.cluster.topology import Topology
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import parse_config
 
 TOPOLOGIES = {"v5e": "v5e:2x4", "v6e": "v6e:2x4", "7x": "tpu7x:2x2x1"}  # eight devices each
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from podline.runner.errors import SetupError
 from podline.runner.vision.config import Idefics3Vision, VisionConfig
-from podline.workers.options import EngineOptions
+from podline.workers.config.options import EngineOptions
 
 # The largest image that Qwen2.5-VL's processor makes. On a CPU, encoding it would outlast --step-timeout.
 _TPU_CACHE_TOKENS, _CPU_CACHE_TOKENS = 16384, 2048

@@ -13,14 +13,14 @@ from podline.runner.config import (
     tensor_parallel_sizes,
 )
 from podline.runner.errors import SetupError
+from podline.runner.loading.quantization import FP8, Quantization
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.families import parse_model_config
-from podline.runner.quantization import FP8, Quantization
-from podline.workers.hub import ModelSource
-from podline.workers.image_options import image_cache_tokens
-from podline.workers.messages import HostId
-from podline.workers.options import LORA_RANKS, EngineOptions
-from podline.workers.speculation import Speculation
+from podline.workers.config.image_options import image_cache_tokens
+from podline.workers.config.options import LORA_RANKS, EngineOptions
+from podline.workers.config.speculation import Speculation
+from podline.workers.host.hub import ModelSource
+from podline.workers.protocol.stage_messages import HostId
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 
@@ -202,7 +202,7 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:
-    from podline.kernels.attention_pallas import smallest_page_size  # Slow to import.
+    from podline.kernels.attention.pallas import smallest_page_size  # Slow to import.
 
     return smallest_page_size(slots, max_model_len, kv_dtype or "bfloat16")
 

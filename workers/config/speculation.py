@@ -8,7 +8,7 @@ from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig, parse_eagle_config
-from podline.workers.hub import ModelSource
+from podline.workers.host.hub import ModelSource
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 5, 3
 

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from podline.workers.kv_plan import (
+from podline.workers.driver.pipeline import Pipeline
+from podline.workers.protocol.kv_transfer import (
     DropPages,
     Geometry,
     KVTicket,
@@ -24,9 +25,8 @@ from podline.workers.kv_plan import (
     WithdrawPages,
     plan_order,
 )
-from podline.workers.messages import Holder, HostId
-from podline.workers.pipeline import Pipeline
-from podline.workers.protocol import LeaseEnded, Received, Wanted
+from podline.workers.protocol.replica_messages import LeaseEnded, Received, Wanted
+from podline.workers.protocol.stage_messages import Holder, HostId
 
 logger = logging.getLogger("ray.serve")
 

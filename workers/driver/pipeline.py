@@ -10,14 +10,14 @@ from typing import Any
 
 import ray
 
+from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.runner.errors import SetupError
-from podline.runner.plan import Masks, StepPlan, StepResult
-from podline.workers.actor import StageActor
-from podline.workers.address import host_and_port
-from podline.workers.blueprint import Blueprint
-from podline.workers.link import Link, LinkLost, LinkSilent, Listener
-from podline.workers.messages import Failure, HostId, HostReport, Progress, Pulse
-from podline.workers.orders import AnyOrder, Discard, Outcome
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.host.address import host_and_port
+from podline.workers.protocol.admin_tasks import AnyOrder, Discard, Outcome
+from podline.workers.protocol.link import Link, LinkLost, LinkSilent, Listener
+from podline.workers.protocol.stage_messages import Failure, HostId, HostReport, Progress, Pulse
+from podline.workers.stage.actor import StageActor
 
 
 class PipelineFailed(RuntimeError):

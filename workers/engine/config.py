@@ -12,12 +12,12 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Blueprint, Role
-from podline.workers.engine.connector import PodlineConnector
-from podline.workers.engine.executor import PipelineExecutor
-from podline.workers.engine.ranks import RANKS, RankedScheduler
-from podline.workers.engine.turns import EvenScheduler
-from podline.workers.options import VllmOptions
+from podline.workers.config.options import VllmOptions
+from podline.workers.config.replica_spec import Blueprint, Role
+from podline.workers.engine.core.connector import PodlineConnector
+from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.core.ranks import RANKS, RankedScheduler
+from podline.workers.engine.core.scheduler import EvenScheduler
 
 _DRAFT_ARCHITECTURES = ("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM")
 
@@ -46,9 +46,9 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
     for architecture in (model.architecture, *_DRAFT_ARCHITECTURES):
         ModelRegistry.register_model(architecture, _StagedModel)
     if model.vision:
-        from podline.workers.engine import image_processors  # Slow to import.
+        from podline.workers.engine.multimodal import processors  # Slow to import.
 
-        stand_in = image_processors.with_images(_StagedModel, type(model.vision))  # type: ignore[arg-type]
+        stand_in = processors.with_images(_StagedModel, type(model.vision))  # type: ignore[arg-type]
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
     arguments.distributed_executor_backend = PipelineExecutor
@@ -62,7 +62,7 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
     except (ValueError, TypeError, KeyError, OSError) as error:
         raise SetupError(f"vLLM refuses these options: {error}") from error
     if model.vision:
-        image_processors.configure(config, model.vision, blueprint)
+        processors.configure(config, model.vision, blueprint)
     return arguments, config
 
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Blueprint
-from podline.workers.hub import ModelSource
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.host.hub import ModelSource
 
 if TYPE_CHECKING:
     from podline.runner.lora.adapter import Adapter

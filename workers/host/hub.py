@@ -9,8 +9,8 @@ from typing import Any, Self
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
-from podline.runner.checkpoint import Checkpoint, weight_files
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint, weight_files
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 

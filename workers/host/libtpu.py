@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from podline.runner.errors import SetupError
-from podline.workers.tpu_host import PCI_DEVICES, count_tpu_chips
+from podline.workers.host.chips import PCI_DEVICES, count_tpu_chips
 
 INSTALL_HINT = "pip install '.[tpu]' in Podline's checkout"
 

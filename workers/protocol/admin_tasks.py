@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from podline.workers.hub import ModelSource
+from podline.workers.host.hub import ModelSource
 
 
 @dataclass(frozen=True)

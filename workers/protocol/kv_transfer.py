@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from podline.runner.config import PAGE_CHUNKS, Strand
-from podline.workers.messages import Holder
+from podline.workers.protocol.stage_messages import Holder
 
 # The low bits of a transfer's id number its parts.
 _PART_BITS = 28

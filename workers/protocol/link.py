@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from podline.workers.address import listen
+from podline.workers.host.address import listen
 
 _HEADER = struct.Struct("!Q")
 _HANDSHAKE_SECONDS = 10

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from podline.workers.kv_plan import KVTicket, Order
+from podline.workers.protocol.kv_transfer import KVTicket, Order
 
 
 class Submit(NamedTuple):

@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from podline.workers.address import listen
-from podline.workers.blueprint import Blueprint
-from podline.workers.heap import lasting_objects
-from podline.workers.link import Endpoint, Link
-from podline.workers.messages import HostId, HostReport, Outlets
-from podline.workers.tpu_host import prepare_for_jax
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.host.address import listen
+from podline.workers.host.chips import prepare_for_jax
+from podline.workers.host.heap import lasting_objects
+from podline.workers.protocol.link import Endpoint, Link
+from podline.workers.protocol.stage_messages import HostId, HostReport, Outlets
 
 if TYPE_CHECKING:
-    from podline.workers.stage_worker import StageWorker
+    from podline.workers.stage.worker import StageWorker
 
 
 @ray.remote(num_cpus=0, max_restarts=0)
@@ -36,7 +36,7 @@ class StageActor:
     ) -> HostReport:
         prepare_for_jax(environment)
         with lasting_objects():
-            from podline.workers.stage_worker import StageWorker  # JAX reads the environment on import.
+            from podline.workers.stage.worker import StageWorker  # JAX reads the environment on import.
 
         link = Link.connect(driver)
         link.set_timeout(blueprint.options.step_timeout)

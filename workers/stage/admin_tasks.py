@@ -5,13 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from podline.runner.errors import SetupError
+from podline.runner.loading.weights import Update
 from podline.runner.models.audit import tensors_of
 from podline.runner.stage import Stage
-from podline.runner.weights import Update
-from podline.workers.adapter_files import fetch_adapter
-from podline.workers.blueprint import Blueprint
-from podline.workers.link import LinkLost
-from podline.workers.orders import (
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.host.adapter_files import fetch_adapter
+from podline.workers.protocol.admin_tasks import (
     AdapterOrder,
     AnyOrder,
     Discard,
@@ -21,7 +20,8 @@ from podline.workers.orders import (
     Trace,
     WeightsOrder,
 )
-from podline.workers.profiler import Profiler
+from podline.workers.protocol.link import LinkLost
+from podline.workers.stage.profiler import Profiler
 
 _THREADS = 6  # A profile and a checkpoint may take minutes, and adapters shouldn't wait for them.
 

@@ -9,10 +9,10 @@ import jax
 import psutil
 
 from podline.kernels import native
-from podline.kernels.attention_pallas import HEAD_DIMS
+from podline.kernels.attention.pallas import HEAD_DIMS
 from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
-from podline.workers.blueprint import Blueprint, tpu_page_size
+from podline.workers.config.replica_spec import Blueprint, tpu_page_size
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 

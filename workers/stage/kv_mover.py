@@ -11,10 +11,10 @@ from jax.experimental import transfer
 from jax.sharding import make_single_device_sharding
 
 from podline.runner.config import PAGE_CHUNKS
-from podline.runner.page_port import PagePort, Parts
+from podline.runner.kv.page_port import PagePort, Parts
 from podline.runner.sharding import zeros
 from podline.runner.stage import Stage
-from podline.workers.kv_plan import (
+from podline.workers.protocol.kv_transfer import (
     Chunk,
     DropPages,
     OfferPages,
@@ -25,8 +25,8 @@ from podline.workers.kv_plan import (
     PullPages,
     WithdrawPages,
 )
-from podline.workers.messages import Holder, HostId
-from podline.workers.transport import start_server
+from podline.workers.protocol.stage_messages import Holder, HostId
+from podline.workers.stage.transport import start_server
 
 TRANSPORTS = 4
 _POLL_SECONDS = 0.001

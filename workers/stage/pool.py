@@ -7,7 +7,7 @@ from typing import Self
 from podline.runner.budget import Budget, measure_scratch, scratch_allowance
 from podline.runner.errors import SetupError
 from podline.runner.stage import Stage
-from podline.workers.blueprint import Blueprint
+from podline.workers.config.replica_spec import Blueprint
 
 # A CPU's memory is not ours alone, so there a replica's pool stays at this unless a flag says otherwise.
 CPU_POOL_BYTES = 1 << 30

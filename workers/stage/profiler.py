@@ -14,12 +14,12 @@ from typing import Any
 
 import jax
 
-from podline.runner.buckets import Bucket
+from podline.runner.batching.buckets import Bucket
+from podline.runner.batching.plan import StepPlan
 from podline.runner.errors import SetupError
-from podline.runner.plan import StepPlan
-from podline.workers import perfetto_trace
-from podline.workers.messages import HostId
-from podline.workers.orders import Phase, ProfileOrder, Trace
+from podline.workers.protocol.admin_tasks import Phase, ProfileOrder, Trace
+from podline.workers.protocol.stage_messages import HostId
+from podline.workers.stage import perfetto_trace
 
 # By the share of a step's tokens that belong to prompts. Between the two, it is balanced.
 _PREFILL_HEAVY, _DECODE_HEAVY = 0.9, 0.2

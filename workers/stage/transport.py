@@ -9,14 +9,14 @@ from typing import Any
 import jax
 from jax.experimental import transfer
 
-from podline.runner.buckets import Bucket
+from podline.runner.batching.buckets import Bucket
+from podline.runner.batching.plan import StepPlan
 from podline.runner.errors import SetupError
-from podline.runner.plan import StepPlan
 from podline.runner.sharding import zeros
 from podline.runner.stage import Inflow, Stage
 from podline.runner.tensors import Frontier, describe_frontier, describe_tensors
-from podline.workers.address import host_and_port
-from podline.workers.messages import Outlets
+from podline.workers.host.address import host_and_port
+from podline.workers.protocol.stage_messages import Outlets
 
 
 def start_server(ip: str, transports: int = 1) -> transfer.TransferServer:

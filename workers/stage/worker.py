@@ -13,24 +13,30 @@ from typing import Any
 
 import jax
 
-from podline.runner.buckets import Bucket
+from podline.runner.batching.buckets import Bucket
+from podline.runner.batching.plan import Masks, StepPlan
 from podline.runner.models.audit import tensors_of
-from podline.runner.outlet import PendingResult
-from podline.runner.plan import Masks, StepPlan
+from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
-from podline.workers.blueprint import Blueprint, Role
-from podline.workers.chores import Chores
-from podline.workers.compile_store import CompileStore
-from podline.workers.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
-from podline.workers.kv_mover import KVMover
-from podline.workers.link import Link, LinkLost
-from podline.workers.messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
-from podline.workers.orders import AdapterOrder, Discard, ProfileOrder, SwapWeights, WeightsOrder
-from podline.workers.pool import PoolSize
-from podline.workers.profiler import Profiler
-from podline.workers.transport import Ring
+from podline.workers.config.replica_spec import Blueprint, Role
+from podline.workers.protocol.admin_tasks import (
+    AdapterOrder,
+    Discard,
+    ProfileOrder,
+    SwapWeights,
+    WeightsOrder,
+)
+from podline.workers.protocol.link import Link, LinkLost
+from podline.workers.protocol.stage_messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
+from podline.workers.stage.admin_tasks import Chores
+from podline.workers.stage.compile_store import CompileStore
+from podline.workers.stage.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
+from podline.workers.stage.kv_mover import KVMover
+from podline.workers.stage.pool import PoolSize
+from podline.workers.stage.profiler import Profiler
+from podline.workers.stage.transport import Ring
 
 PULSE_SECONDS = 0.25
 

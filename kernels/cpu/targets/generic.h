@@ -1,13 +1,13 @@
-// The kernels, written once for any vector width. Each target_*.cc includes this inside its own
+// The kernels, written once for any vector width. Each .cc file here includes this inside its own
 // namespace, after defining kLanes, kTileRows, Floats, Halves, multiply_add, widen and the narrow loads.
 
-#include "simd.h"
+#include "../simd.h"
 
-#include "attention.h"
-#include "attention_store.h"
-#include "matmul_fusion.h"
+#include "../attention.h"
+#include "../attention_store.h"
+#include "../matmul_fusion.h"
 
-#include "matmul.h"
+#include "../matmul.h"
 
 template <typename Stored>
 void store_and_attend(const Attention<Stored>& problem) {

@@ -16,8 +16,8 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels.h"
-#include "thread_pool.h"
+#include "../kernels.h"
+#include "../thread_pool.h"
 
 #define PODLINE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from podline.runner.errors import SetupError
+from podline.runner.loading.quantization import SPARE_SCALES, Quantization
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import deepseek, gemma3, gemma4, idefics3, llama, mistral, qwen, qwen_vl
-from podline.runner.quantization import SPARE_SCALES, Quantization
 
 FAMILIES: dict[str, Callable[[Json], ModelConfig]] = {
     "LlamaForCausalLM": llama.llama,

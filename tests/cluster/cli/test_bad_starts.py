@@ -8,8 +8,8 @@ import socket
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.server import free_port
-from podline.cluster.cli import main
+from benchmarks.tools.server import free_port
+from podline.cluster.cli.main import main
 from podline.runner.errors import SetupError
 
 

@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from podline.cluster.config import LoraModule, Pool, Scale
-from podline.cluster.flags import Parser, add_config_flags, config_from, parse_flags
+from podline.cluster.cli.flags import Parser, add_config_flags, config_from, parse_flags
+from podline.cluster.config.serve import LoraModule, Pool, Scale
 from podline.runner.errors import SetupError
 
 CLEAN = """\

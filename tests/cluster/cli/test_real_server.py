@@ -13,10 +13,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.server import free_port, podline_serve
-from podline.cluster.cli import main
+from benchmarks.tools.server import free_port, podline_serve
+from podline.cluster.cli.main import main
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
-from support.client import Client, eventually
+from support.clusters.client import Client, eventually
 from support.deploy import dashboard_series
 from support.models import REAL_MODEL, assert_greedy
 
@@ -154,7 +154,7 @@ def test_cancelling_a_deadline_and_a_disconnect_each_free_the_request(client, rp
 
 
 def test_the_example_client(client):
-    example = Path(__file__).parents[2] / "examples/grpc_client.py"
+    example = Path(__file__).parents[3] / "examples/grpc_client.py"
     command = [sys.executable, example, f"127.0.0.1:{GRPC_PORT}", PROMPT]
     printed = subprocess.check_output(command, env=os.environ | {"VLLM_API_KEY": KEY}, text=True, timeout=60)
     assert printed.startswith(client.complete(PROMPT)["text"])

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
-from podline.cluster.exchange import run_exchange
+from podline.cluster.ingress.exchange import run_exchange
 
 
 @pytest.mark.parametrize("streams", [False, True])

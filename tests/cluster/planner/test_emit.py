@@ -17,13 +17,13 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from podline.cluster import application
-from podline.cluster.config import parse_config
-from podline.cluster.emit import write_deployment
-from podline.cluster.fleet import Fleet
-from podline.cluster.metrics import Metrics
-from podline.cluster.registry import Registry
-from podline.cluster.topology import Topology
-from podline.cluster.tpu import SliceType
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import parse_config
+from podline.cluster.ingress.metrics import Metrics
+from podline.cluster.planner.emit import write_deployment
+from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.state.registry import Registry
+from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from support.deploy import DEPLOY, dashboard_series
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from podline.cluster.cli import main
-from podline.cluster.plan_roofline import Roofline
-from podline.cluster.tpu import SliceType
+from podline.cluster.cli.main import main
+from podline.cluster.planner.roofline import Roofline
+from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import scratch_allowance
 from support.tpu import LLAMA_8B, LLAMA_70B, LLAMA_70B_PARAMETERS, save_config, topology_of
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.hosts import network, unmet_needs
+from support.clusters.hosts import network, unmet_needs
 from support.models import assert_greedy, random_prompt
 
 pytestmark = pytest.mark.cluster
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "deploy/pipeline"
 RAY, SERVE = Path(sys.prefix, "bin/ray"), Path(sys.prefix, "bin/serve")
 API_KEY = "a key, with $pace"

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.server import podline_serve
-from support.client import Client, eventually
+from benchmarks.tools.server import podline_serve
+from support.clusters.client import Client, eventually
 from support.models import random_prompt
 
 

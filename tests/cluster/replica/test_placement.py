@@ -3,7 +3,7 @@
 import pytest
 
 from podline.runner.errors import SetupError
-from support import placing, tpu_cluster
+from support.clusters import placing, tpu_nodes
 from support.tpu import LLAMA_70B, save_config, topology_of
 
 PATIENCE = 3  # seconds, for a reservation that is meant to fail
@@ -22,7 +22,7 @@ def blueprint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def driver():
-    with tpu_cluster.driver() as run:
+    with tpu_nodes.driver() as run:
         yield run
 
 
@@ -37,12 +37,12 @@ def workers_of(name):
 
 
 def test_cpu_stages_spread_over_the_workers_and_avoid_a_head_without_cpus(run, blueprint):
-    run(tpu_cluster.add_node, "left")
-    run(tpu_cluster.add_node, "right")
+    run(tpu_nodes.add_node, "left")
+    run(tpu_nodes.add_node, "right")
     two = run(placing.nodes_of, blueprint(pp=2))
     five = run(placing.nodes_of, blueprint(pp=5))
-    run(tpu_cluster.remove_node, "left")
-    run(tpu_cluster.remove_node, "right")
+    run(tpu_nodes.remove_node, "left")
+    run(tpu_nodes.remove_node, "right")
     assert sorted(two) == ["left", "right"]
     assert set(five) == {"left", "right"}
 
@@ -51,9 +51,9 @@ class TestOneHost:
     @pytest.fixture(scope="class", autouse=True)
     @staticmethod
     def host(driver):
-        driver(tpu_cluster.add_slice, "solo", "v6e-8")
+        driver(tpu_nodes.add_slice, "solo", "v6e-8")
         yield
-        driver(tpu_cluster.remove_node, "solo/0")
+        driver(tpu_nodes.remove_node, "solo/0")
 
     def test_stages_and_replicas_share_it_with_chips_of_their_own(self, run, blueprint):
         """The second replica has no --tpu, and gets chips because the cluster has them."""
@@ -81,8 +81,8 @@ class TestTwoSlices:
     @pytest.fixture(scope="class", autouse=True)
     @staticmethod
     def slices(driver):
-        driver(tpu_cluster.add_slice, "a", "v6e-16")
-        driver(tpu_cluster.add_slice, "b", "v6e-16")
+        driver(tpu_nodes.add_slice, "a", "v6e-16")
+        driver(tpu_nodes.add_slice, "b", "v6e-16")
 
     def test_each_stage_gets_one_slice_in_worker_order(self, run, blueprint):
         nodes = run(placing.nodes_of, blueprint(pp=2, tpu="v6e-16"))

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from podline.cluster.router import PrefixIndex, Router, prefix_keys
+from podline.cluster.routing.router import PrefixIndex, Router, prefix_keys
 
 PROMPT = list(range(400))
 KEYS = prefix_keys(PROMPT, None, 16)

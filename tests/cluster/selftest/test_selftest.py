@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from podline.cluster.cli import main
-from podline.cluster.selftest_checks import Check, check_attention, run_checks
-from podline.kernels import attention_plain
+from podline.cluster.cli.main import main
+from podline.cluster.selftest.checks import Check, check_attention, run_checks
+from podline.kernels.attention import plain
 
 
 def test_selftest_checks_and_times_the_kernels(capsys):
@@ -18,7 +18,7 @@ def test_selftest_checks_and_times_the_kernels(capsys):
 
 
 def forgets_to_store(queries, keys, values, pages, rows, scale):
-    return attention_plain.attend(queries, keys, values, pages, rows, scale=scale)[0], pages
+    return plain.attend(queries, keys, values, pages, rows, scale=scale)[0], pages
 
 
 def gives_nan(queries, keys, values, pages, rows, scale):

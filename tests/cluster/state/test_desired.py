@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.server import free_port
+from benchmarks.tools.server import free_port
 from podline.cluster import training
-from podline.cluster.orders import Orders
-from podline.cluster.registry import Registry
-from podline.runner.buckets import Bucket
-from podline.runner.checkpoint import Checkpoint
-from podline.runner.plan import PlannedRows, StepPlan
-from podline.workers.hub import ModelSource
-from podline.workers.orders import AdapterOrder, WeightsOrder
-from podline.workers.profiler import describe_batch
-from support.client import together
+from podline.cluster.state.desired import Orders
+from podline.cluster.state.registry import Registry
+from podline.runner.batching.buckets import Bucket
+from podline.runner.batching.plan import PlannedRows, StepPlan
+from podline.runner.loading.checkpoint import Checkpoint
+from podline.workers.host.hub import ModelSource
+from podline.workers.protocol.admin_tasks import AdapterOrder, WeightsOrder
+from podline.workers.stage.profiler import describe_batch
+from support.clusters.client import together
 
 SOURCE = ModelSource("/nowhere", None, Path("/nowhere"))
 

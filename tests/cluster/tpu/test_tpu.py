@@ -8,13 +8,13 @@ import jax
 import pytest
 from ray._private.accelerators import tpu as ray_tpu
 
-from podline.cluster.tpu import GENERATIONS, Footprint, SliceType
-from podline.cluster.tpu_compiler import absent_devices
-from podline.cluster.tpu_discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, Metadata, TpuHost, discover
+from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, Metadata, TpuHost, discover
+from podline.cluster.tpu.slices import GENERATIONS, Footprint, SliceType
 from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
-from podline.workers.blueprint import Role
-from podline.workers.tpu_host import count_tpu_chips
+from podline.workers.config.replica_spec import Role
+from podline.workers.host.chips import count_tpu_chips
 from support.tpu import LLAMA_70B, compile_for, save_config, topology_of
 
 

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from podline.kernels import attention_pallas, attention_plain
-from podline.kernels.attention import describe_page
-from podline.kernels.attention_pallas_blocks import Blocks, Step
+from podline.kernels.attention import describe_page, pallas, plain
+from podline.kernels.attention.pages import SCALED_DTYPES, encode
+from podline.kernels.attention.pallas_blocks import Blocks, Step
 from podline.kernels.backend import Backend
-from podline.kernels.pages import SCALED_DTYPES, encode
 from support import tpu
 from support.attention import (
     MIXED,
@@ -33,7 +32,7 @@ def abstract_arguments(
     tokens, *, heads, kv_heads, head_dim, dtype, pool_bytes, page_dtype=None, table=(256, 512)
 ):
     page_dtype = page_dtype or dtype
-    page_size = attention_pallas.page_size_multiple(page_dtype)
+    page_size = pallas.page_size_multiple(page_dtype)
     page = describe_page(kv_heads, page_size, head_dim, page_dtype, Backend.PALLAS)
     vectors = [
         jax.ShapeDtypeStruct((tokens, count, head_dim), dtype) for count in (heads, kv_heads, kv_heads)
@@ -58,7 +57,7 @@ def abstract_arguments(
 )
 def test_plain_equals_dense_attention(spans, tokens, options, tolerance):
     case = make_case(spans, tokens, **options)
-    outputs = attention_plain.attend(*case.arguments, scale=SCALE, window=options.get("window"))
+    outputs = plain.attend(*case.arguments, scale=SCALE, window=options.get("window"))
     assert_matches(outputs, case.result, case.pages, tolerance)
 
 
@@ -90,14 +89,12 @@ def test_plain_memory_follows_neither_the_pool_nor_the_longest_context(page_dtyp
         pool_bytes=1 << 30,
         table=(16, 8192),
     )
-    compiled = (
-        jax.jit(partial(attention_plain.attend, scale=SCALE), donate_argnums=3).lower(*arguments).compile()
-    )
+    compiled = jax.jit(partial(plain.attend, scale=SCALE), donate_argnums=3).lower(*arguments).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8 << 20
 
 
 def interpreted(*arguments, window=None):
-    return attention_pallas.attend(*arguments, scale=SCALE, window=window, interpret=STRICT)
+    return pallas.attend(*arguments, scale=SCALE, window=window, interpret=STRICT)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +139,7 @@ def interpreted(*arguments, window=None):
 )
 def test_pallas_equals_plain(spans, tokens, options, tolerance):
     arguments, window = make_case(spans, tokens, **options).arguments, options.get("window")
-    expected = attention_plain.attend(*arguments, scale=SCALE, window=window)
+    expected = plain.attend(*arguments, scale=SCALE, window=window)
     assert_matches(interpreted(*arguments, window=window), *expected, tolerance)
 
 
@@ -160,15 +157,13 @@ def test_pallas_reads_across_the_edges_of_its_blocks(page_size, page_dtype, wind
     case = make_case(SLIDING, 300, heads=6, page_size=page_size, page_dtype=page_dtype, window=window)
     queries, *_, rows = case.arguments
     blocks = Blocks(tokens=256, context=256, prefill=Step(1, 256, 128), decode=Step(2, 16, 256))
-    result = attention_pallas.read(
+    result = pallas.read(
         queries, case.pages, rows, scale=SCALE, window=window, blocks=blocks, interpret=STRICT
     )
     np.testing.assert_allclose(result, case.result, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "form", [partial(attention_plain.attend, scale=SCALE), interpreted], ids=["plain", "pallas"]
-)
+@pytest.mark.parametrize("form", [partial(plain.attend, scale=SCALE), interpreted], ids=["plain", "pallas"])
 def test_a_layer_without_keys_reads_what_another_stored(form):
     case = make_case(MIXED, 128, heads=6)
     queries, *_, rows = case.arguments
@@ -230,13 +225,13 @@ def test_pallas_compiles_without_copying_or_padding_the_pool(
         page_dtype=page_dtype,
         pool_bytes=10 << 30,
     )
-    attend = partial(attention_pallas.attend, scale=SCALE, window=window)
+    attend = partial(pallas.attend, scale=SCALE, window=window)
     memory = tpu.compile_for(tpu.mesh(generation), attend, *arguments, donate_argnums=3).memory_analysis()
     assert memory.alias_size_in_bytes == pytest.approx(byte_count(arguments[3]), rel=1e-5)
     assert memory.temp_size_in_bytes < (16 << 20) + 2 * byte_count(arguments[:3])
 
 
-@pytest.mark.parametrize("form", [attention_plain, attention_pallas], ids=["plain", "pallas"])
+@pytest.mark.parametrize("form", [plain, pallas], ids=["plain", "pallas"])
 def test_compiles_on_a_shard_of_the_heads(form):
     mesh, by_head = tpu.mesh("v6e", model=8), PartitionSpec(None, "model")
     *arrays, rows = abstract_arguments(
@@ -254,19 +249,19 @@ def test_compiles_on_a_shard_of_the_heads(form):
 
 
 def test_smallest_page_size():
-    assert attention_pallas.smallest_page_size(16, 100) == 16
-    assert attention_pallas.smallest_page_size(256, 8192) == 16
-    assert attention_pallas.smallest_page_size(256, 16384) == 32
-    assert attention_pallas.smallest_page_size(256, 131072) == 256
-    assert attention_pallas.smallest_page_size(256, 8192, "int8") == 128
+    assert pallas.smallest_page_size(16, 100) == 16
+    assert pallas.smallest_page_size(256, 8192) == 16
+    assert pallas.smallest_page_size(256, 16384) == 32
+    assert pallas.smallest_page_size(256, 131072) == 256
+    assert pallas.smallest_page_size(256, 8192, "int8") == 128
 
 
 @SLOW
 @pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
 def test_the_largest_page_tables_allowed_fit_in_scalar_memory(generation):
     slots, pages_per_slot = 256, 960
-    assert attention_pallas.smallest_page_size(slots, 16 * pages_per_slot) == 16
-    assert attention_pallas.smallest_page_size(slots, 16 * pages_per_slot + 1) == 32
+    assert pallas.smallest_page_size(slots, 16 * pages_per_slot) == 16
+    assert pallas.smallest_page_size(slots, 16 * pages_per_slot + 1) == 32
     arguments = abstract_arguments(
         8192,
         heads=1,
@@ -276,4 +271,4 @@ def test_the_largest_page_tables_allowed_fit_in_scalar_memory(generation):
         pool_bytes=1 << 30,
         table=(slots, pages_per_slot),
     )
-    tpu.compile_for(tpu.mesh(generation), partial(attention_pallas.attend, scale=SCALE), *arguments)
+    tpu.compile_for(tpu.mesh(generation), partial(pallas.attend, scale=SCALE), *arguments)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.attention_pallas import page_size_multiple
+from podline.kernels.attention.latent import attend_latent, describe_latent_page
+from podline.kernels.attention.pallas import page_size_multiple
 from podline.kernels.backend import Backend
-from podline.kernels.latent_attention import attend_latent, describe_latent_page
 from support import tpu
 from support.attention import (
     MIXED,

@@ -10,11 +10,11 @@ import pytest
 from jax.pallas import tpu as pltpu
 from jax.sharding import PartitionSpec
 
-from podline.kernels import grouped_matmul_pallas, native
+from podline.kernels import native
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import Norm
-from podline.kernels.grouped_matmul import grouped_matmul
-from podline.kernels.matmul import matmul, pack, unpack
+from podline.kernels.matmul import grouped_matmul, matmul, pallas
+from podline.kernels.matmul.layout import pack, unpack
 from support import tpu
 
 FP8 = jnp.float8_e4m3fn
@@ -188,7 +188,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 def test_pallas_groups_equal_plain(sizes, rows, outputs, inputs, dtype, blocks):
     x, weights = normal(rows, inputs), Weights(len(sizes), outputs, inputs, dtype, blocks)
     x[sum(sizes) :] = (weights.scales if blocks else weights.elements)[np.equal(sizes, 0)] = np.nan
-    result = grouped_matmul_pallas.grouped_matmul(
+    result = pallas.grouped_matmul(
         x, weights.elements, np.int32(sizes), weights.scales, out_dtype=jnp.float32, interpret=INTERPRET
     )
     expected = weights.multiply_groups(x, sizes, Backend.PLAIN)

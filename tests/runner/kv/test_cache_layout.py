@@ -7,7 +7,7 @@ import pytest
 from podline.kernels.backend import Backend
 from podline.runner.config import Limits, StageConfig, split_layers
 from podline.runner.errors import SetupError
-from podline.runner.kv_cache import PageLayout
+from podline.runner.kv.cache import PageLayout
 from podline.runner.models.families import parse_model_config
 from support.families import FULL_SIZE
 from support.tpu import LLAMA_8B

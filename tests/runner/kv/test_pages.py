@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from podline.runner.buckets import Bucket
+from podline.runner.batching.buckets import Bucket
+from podline.runner.batching.plan import Admission, Sampling, StepPlan
 from podline.runner.config import cut_into_strands, split_layers
+from podline.runner.kv.page_port import PagePort
 from podline.runner.models.families import parse_model_config
-from podline.runner.page_port import PagePort
-from podline.runner.plan import Admission, Sampling, StepPlan
 from support.models import random_prompt, reference_logits
 from support.stages import Ring, dense
 from support.tpu import LLAMA_8B

@@ -21,7 +21,7 @@ from pathlib import Path
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
 from podline.kernels.backend import Backend
-from podline.runner.checkpoint import Checkpoint
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.config import Limits, StageConfig, split_layers
 from podline.runner.models.families import parse_model_config
 from podline.runner.sharding import make_mesh

@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from podline.runner.checkpoint import Checkpoint
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
+from podline.runner.loading.quantization import Quantization
 from podline.runner.models.audit import audit
 from podline.runner.models.families import parse_model_config
-from podline.runner.quantization import Quantization
-from support.checks import assert_matches_transformers
+from support.clusters.checks import assert_matches_transformers
 from support.families import TINY_FAMILIES
 from support.models import config_of, save_tiny_model
 from support.stages import Ring

@@ -9,13 +9,13 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from podline.runner.checkpoint import Checkpoint
+from podline.runner.batching.plan import Admission, Sampling
 from podline.runner.config import LoraConfig
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.lora.adapter import read_adapter
-from podline.runner.plan import Admission, Sampling
 from support.adapters import adapt, load, save_adapter
-from support.checks import assert_matches_transformers
+from support.clusters.checks import assert_matches_transformers
 from support.families import TINY_FAMILIES
 from support.models import config_of, random_prompt, save_tiny_model
 from support.stages import Ring, dense

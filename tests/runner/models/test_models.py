@@ -1,9 +1,9 @@
 import pytest
 
 from podline.kernels.backend import Backend
-from podline.runner.checkpoint import Checkpoint
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
-from support.checks import assert_matches_transformers
+from support.clusters.checks import assert_matches_transformers
 from support.families import TINY_FAMILIES
 from support.models import config_of, save_tiny_model
 from support.stages import Ring

@@ -9,9 +9,9 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from podline.runner.checkpoint import Checkpoint
 from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit, tensors_of
 from podline.runner.models.families import parse_model_config
 from support.families import FULL_SIZE, TINY_FAMILIES

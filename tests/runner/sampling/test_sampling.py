@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from podline.runner.batch import SampleBatch
-from podline.runner.plan import Sampling
-from podline.runner.sampling import apply_masks, draw
+from podline.runner.batching.batch import SampleBatch
+from podline.runner.batching.plan import Sampling
+from podline.runner.sampling.draws import apply_masks, draw
 
 VOCABULARY, DRAWS = 700, 4000
 LOGITS = np.random.default_rng(0).normal(0, 2.5, VOCABULARY).astype(np.float32)

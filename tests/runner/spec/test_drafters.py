@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from podline.runner.batching.plan import Admission, Controls, Sampling
 from podline.runner.errors import SetupError
-from podline.runner.plan import Admission, Controls, Sampling
 from podline.runner.spec.config import NgramConfig, parse_eagle_config
 from support.eagle import FITTED_PROMPTS, DenseEagle, as_speculators
 from support.families import TINY_FAMILIES

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from podline.cluster.tpu import Footprint, SliceType
-from podline.cluster.tpu_compiler import absent_devices
+from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.kernels.backend import Backend
-from podline.runner.checkpoint import Checkpoint
+from podline.runner.batching.plan import Admission, Sampling
 from podline.runner.config import Limits, StageConfig
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
 from podline.runner.models.families import parse_model_config
-from podline.runner.plan import Admission, Sampling
 from podline.runner.sharding import make_mesh
 from podline.runner.spec.config import NgramConfig
 from podline.runner.stage import Stage

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from support.client import together
+from support.clusters.client import together
 from support.models import EOS, VOCABULARY, assert_greedy, random_prompt, reference_logits, reference_logprobs
 
 CLOSE = {"atol": 2e-3}

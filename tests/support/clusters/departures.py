@@ -6,10 +6,10 @@ import ray
 from ray import serve
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
-from benchmarks.server import free_port
+from benchmarks.tools.server import free_port
 from podline.cluster.application import build_app
-from support.client import Client, eventually, stage_pid
-from support.streams import run_streams
+from support.clusters.client import Client, eventually, stage_pid
+from support.clusters.streams import run_streams
 
 
 def deploy(settings):

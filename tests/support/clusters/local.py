@@ -12,14 +12,14 @@ import uuid
 
 import uvicorn
 
-from benchmarks.server import free_port
-from podline.cluster.config import parse_config
-from podline.cluster.front import Front
-from podline.cluster.registry import Registry
-from podline.cluster.supervisor import Supervisor
-from podline.cluster.topology import Topology
-from podline.workers.engine import frontend  # noqa: F401  Imported here, before threads race to.
-from support.client import PATIENCE, Client, eventually
+import podline.workers.engine.frontend.app  # noqa: F401  Imported here, before threads race to.
+from benchmarks.tools.server import free_port
+from podline.cluster.config.pools import Topology
+from podline.cluster.config.serve import parse_config
+from podline.cluster.ingress.server import Front
+from podline.cluster.replica.supervisor import Supervisor
+from podline.cluster.state.registry import Registry
+from support.clusters.client import PATIENCE, Client, eventually
 
 
 class LocalCluster(Client):

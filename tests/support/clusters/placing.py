@@ -7,9 +7,9 @@ import time
 
 import ray
 
-from podline.cluster.placement import reserve
-from podline.cluster.tpu import SliceType
-from support.tpu_cluster import name_of, remove_node
+from podline.cluster.replica.placement import reserve
+from podline.cluster.tpu.slices import SliceType
+from support.clusters.tpu_nodes import name_of, remove_node
 
 DEADLINE = 60
 

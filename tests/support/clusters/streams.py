@@ -4,7 +4,7 @@ import collections
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from support.client import PATIENCE, events
+from support.clusters.client import PATIENCE, events
 from support.models import EOS, random_prompt
 
 KINDS = [

@@ -11,9 +11,9 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from podline.cluster.tpu import SliceType
-from podline.cluster.tpu_discovery import TpuHost
-from podline.workers.environment import EMBEDDED_RAY_ENVIRONMENT
+from podline.cluster.tpu.discovery import TpuHost
+from podline.cluster.tpu.slices import SliceType
+from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT
 
 DEADLINE = 120
 _cluster = None

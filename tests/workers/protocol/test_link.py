@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from podline.workers.link import Link, LinkLost, LinkSilent, Listener
+from podline.workers.protocol.link import Link, LinkLost, LinkSilent, Listener
 
 
 @pytest.fixture

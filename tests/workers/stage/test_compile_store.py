@@ -1,7 +1,7 @@
 """A stage that starts again takes its programs from disk, unless anything about it has changed."""
 
-from podline.workers.compile_store import CompileStore
-from support.checks import assert_matches_transformers
+from podline.workers.stage.compile_store import CompileStore
+from support.clusters.checks import assert_matches_transformers
 from support.stages import Ring
 
 

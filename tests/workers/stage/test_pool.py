@@ -7,7 +7,7 @@ from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
-from podline.workers.pool import CPU_POOL_BYTES, PoolSize
+from podline.workers.stage.pool import CPU_POOL_BYTES, PoolSize
 from support.tpu import LLAMA_8B, save_config, topology_of
 
 PAGE = 32 * 8 * 16 * 256 * 2  # layers, KV heads, tokens, a key and a value, bytes

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.request import Request, RequestStatus
 
-from podline.workers.kv_handoff import Handoff
+from podline.workers.driver.kv_handoff import Handoff
 
 # In a request's kv_transfer_params, which only the engine sets: keep its pages when it has ended.
 KEEP_PAGES = "podline_keep_pages"

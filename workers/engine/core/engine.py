@@ -16,14 +16,14 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreReques
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from podline.workers.blueprint import Role
-from podline.workers.engine.connector import KEEP_PAGES, TICKET
-from podline.workers.engine.executor import PipelineExecutor
-from podline.workers.kv_handoff import Handoff
-from podline.workers.kv_plan import KVTicket
-from podline.workers.orders import Stock, SwapWeights
-from podline.workers.pipeline import Pipeline
-from podline.workers.protocol import (
+from podline.workers.config.replica_spec import Role
+from podline.workers.driver.kv_handoff import Handoff
+from podline.workers.driver.pipeline import Pipeline
+from podline.workers.engine.core.connector import KEEP_PAGES, TICKET
+from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.protocol.admin_tasks import Stock, SwapWeights
+from podline.workers.protocol.kv_transfer import KVTicket
+from podline.workers.protocol.replica_messages import (
     Abandon,
     Abort,
     Declined,

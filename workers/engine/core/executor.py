@@ -12,10 +12,10 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from podline.runner.plan import StepResult
-from podline.workers.engine.translate import Translator
-from podline.workers.kv_handoff import Handoff
-from podline.workers.pipeline import Pipeline
+from podline.runner.batching.plan import StepResult
+from podline.workers.driver.kv_handoff import Handoff
+from podline.workers.driver.pipeline import Pipeline
+from podline.workers.engine.core.translate import Translator
 
 
 class PipelineExecutor(Executor):

@@ -18,7 +18,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from podline.workers.engine.turns import EvenScheduler
+from podline.workers.engine.core.scheduler import EvenScheduler
 
 RANKS = "podline_ranks"  # in vLLM's additional_config
 # A rank is worth one more request to wait behind for each this many tokens of the prompt that it holds.

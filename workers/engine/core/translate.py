@@ -11,8 +11,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from podline.runner.config import StageConfig
-from podline.runner.plan import (
+from podline.runner.batching.plan import (
     Admission,
     Controls,
     Logprobs,
@@ -24,7 +23,8 @@ from podline.runner.plan import (
     StepPlan,
     StepResult,
 )
-from podline.workers.engine.images import EncoderPlanner, place_images
+from podline.runner.config import StageConfig
+from podline.workers.engine.multimodal.images import EncoderPlanner, place_images
 
 
 @dataclass

@@ -12,12 +12,12 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
-from podline.workers.blueprint import Blueprint
-from podline.workers.engine.client import TASKS, ClusterCore, ClusterLLM
+from podline.workers.config.replica_spec import Blueprint
 from podline.workers.engine.config import vllm_settings
-from podline.workers.engine.screening import SERVED_ROUTES, Screen
-from podline.workers.orders import AdapterOrder
-from podline.workers.protocol import Source
+from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLLM
+from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
+from podline.workers.protocol.admin_tasks import AdapterOrder
+from podline.workers.protocol.replica_messages import Source
 
 
 @dataclass(frozen=True)

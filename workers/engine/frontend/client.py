@@ -18,10 +18,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.metrics.stats import SchedulerStats
 
-from podline.workers.engine.executor import PipelineExecutor
-from podline.workers.engine.images import media_keys
-from podline.workers.engine.screening import check_params
-from podline.workers.protocol import Job, Source
+from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.frontend.screening import check_params
+from podline.workers.engine.multimodal.images import media_keys
+from podline.workers.protocol.replica_messages import Job, Source
 
 TASKS = ("generate",)
 _REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")

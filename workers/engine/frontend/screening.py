@@ -7,9 +7,9 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from podline.runner.plan import MAX_BAD_WORD_TOKENS
-from podline.workers.engine.images import check_media_parts
-from podline.workers.protocol import Refusal
+from podline.runner.batching.plan import MAX_BAD_WORD_TOKENS
+from podline.workers.engine.multimodal.images import check_media_parts
+from podline.workers.protocol.replica_messages import Refusal
 
 MAX_N = 256
 MAX_PROMPTS = 1024

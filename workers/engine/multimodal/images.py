@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreRequest
 
 from podline.runner.vision.plan import EncoderWork, Encoding, Grid, PlacedImage
-from podline.workers.protocol import Refusal
+from podline.workers.protocol.replica_messages import Refusal
 
 # The fields that our processor leaves in an image's item, as NumPy arrays.
 PIXELS, GRID = "pixel_values", "image_grid_thw"

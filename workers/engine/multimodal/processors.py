@@ -16,9 +16,9 @@ from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.multimodal.processing import ProcessorInputs
 
 from podline.runner.vision.config import CHANNELS, Idefics3Vision, VisionConfig
-from podline.workers.blueprint import Blueprint
-from podline.workers.engine.image_sources import refusal
-from podline.workers.engine.images import GRID, PIXELS
+from podline.workers.config.replica_spec import Blueprint
+from podline.workers.engine.multimodal.images import GRID, PIXELS
+from podline.workers.engine.multimodal.sources import refusal
 
 
 class ImageLimits(NamedTuple):

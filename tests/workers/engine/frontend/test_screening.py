@@ -7,7 +7,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from podline.workers.engine import screening
+from podline.workers.engine.frontend import screening
 
 
 def test_every_sampling_field_is_implemented_or_refused():

@@ -1,0 +1,1 @@
+"""Runs in an ingress, the Ray Serve deployment that clients talk to."""

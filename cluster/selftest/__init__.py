@@ -1,0 +1,1 @@
+"""Runs in the command `podline selftest`."""

@@ -1,0 +1,1 @@
+"""What ingresses and replicas share, in Ray's key-value store."""

@@ -1,0 +1,1 @@
+"""What is known about TPUs, for every process."""

@@ -1,0 +1,80 @@
+"""How a weight matrix is packed, once, into the layout that its backend reads best.
+
+The native layout is [panels, inputs, PANEL_WIDTH]: each panel holds consecutive outputs, and the last
+is padded with zeros. The other backends keep [outputs, inputs].
+
+An int8 or float8 weight comes with float32 scales, [outputs, blocks], which are packed like a weight:
+`weight[o, i] = packed[o, i] * scales[o, i // (inputs // blocks)]`. Activations are never quantized.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from podline.kernels.backend import Backend
+
+PANEL_WIDTH = 32  # kPanelWidth in kernels/cpu/kernels.h
+QUANTIZED_DTYPES = (jnp.int8, jnp.float8_e4m3fn)
+
+
+def packed_shape(outputs: int, inputs: int, backend: Backend) -> tuple[int, ...]:
+    if backend != Backend.NATIVE:
+        return (outputs, inputs)
+    return (-(-outputs // PANEL_WIDTH), inputs, PANEL_WIDTH)
+
+
+def pack(weight: np.ndarray, backend: Backend) -> np.ndarray:
+    """Lay out `weight`, [outputs, inputs], for `matmul` and `take_rows`."""
+    if backend != Backend.NATIVE:
+        return weight
+    outputs, inputs = weight.shape
+    packed = np.zeros(packed_shape(outputs, inputs, backend), weight.dtype)
+    # NumPy copies its own integers much faster than it does bfloat16.
+    bits = f"u{weight.itemsize}"
+    for panel, first in zip(packed.view(bits), range(0, outputs, PANEL_WIDTH), strict=True):
+        rows = weight[first : first + PANEL_WIDTH].view(bits)
+        panel[:, : len(rows)] = rows.T
+    return packed
+
+
+def unpack(
+    packed: jax.Array, *, outputs: int, backend: Backend, scales: jax.Array | None = None, dtype: DTypeLike
+) -> jax.Array:
+    """The weight, [outputs, inputs], with its scales applied. It is a copy, so this is for small matrices."""
+    check_packed(packed, scales, (), outputs, packed.shape[1], backend)
+    weight = packed
+    if scales is not None:
+        weight = packed.astype(jnp.float32) * scales.repeat(packed.shape[1] // scales.shape[1], axis=1)
+    if backend == Backend.NATIVE:
+        weight = weight.swapaxes(1, 2).reshape(-1, packed.shape[1])[:outputs]
+    return weight.astype(dtype)
+
+
+def check_packed(
+    packed: jax.Array,
+    scales: jax.Array | None,
+    groups: tuple[int, ...],
+    outputs: int,
+    inputs: int,
+    backend: Backend,
+) -> None:
+    """Raise ValueError unless these are `groups` packed weights, with scales exactly if they need them."""
+    if packed.shape != (*groups, *packed_shape(outputs, inputs, backend)):
+        raise ValueError(f"{packed.shape} is not a {[*groups, outputs, inputs]} weight packed for {backend}")
+    if (scales is None) == (packed.dtype in QUANTIZED_DTYPES):
+        raise ValueError(f"A {packed.dtype} weight {'needs' if scales is None else 'takes no'} scales")
+    if scales is None:
+        return
+    blocks = scales.shape[len(groups) + 1] if scales.ndim == packed.ndim else 0
+    if not blocks or inputs % blocks or scales.shape != (*groups, *packed_shape(outputs, blocks, backend)):
+        raise ValueError(f"Scales of shape {scales.shape} do not divide a weight packed as {packed.shape}")
+    if scales.dtype != jnp.float32:
+        raise ValueError(f"Scales must be float32, not {scales.dtype}")
+
+
+def take_rows(packed: jax.Array, ids: jax.Array, *, backend: Backend) -> jax.Array:
+    """`weight[ids]`, [tokens, inputs], in the weight's dtype, so that a tied embedding is stored once."""
+    if backend != Backend.NATIVE:
+        return packed[ids]
+    return packed[ids // PANEL_WIDTH, :, ids % PANEL_WIDTH]

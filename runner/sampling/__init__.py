@@ -1,0 +1,1 @@
+"""The last stage's part: from hidden states to tokens and logprobs."""

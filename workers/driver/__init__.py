@@ -1,0 +1,1 @@
+"""Runs in a replica, and drives its stages."""

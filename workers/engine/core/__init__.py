@@ -1,0 +1,1 @@
+"""Runs in a replica: vLLM's scheduler, over our stages."""

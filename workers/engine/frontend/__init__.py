@@ -1,0 +1,1 @@
+"""Runs in an ingress: vLLM's routes, tokenizer and detokenizer."""

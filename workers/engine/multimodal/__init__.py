@@ -1,0 +1,1 @@
+"""Images: an ingress fetches and processes them, and a replica has them encoded."""

@@ -1,0 +1,1 @@
+"""Runs on a stage's host, around the runner. It imports neither vLLM nor torch."""
