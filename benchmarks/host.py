@@ -25,7 +25,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
 from benchmarks.tools.load import Target, at_once
-from benchmarks.tools.one_process import LocalEngine, blueprint_of
+from benchmarks.tools.one_process import LocalEngine, spec_of
 from benchmarks.tools.server import Server, podline_serve, run_server
 from podline.workers.protocol.link import Link
 from podline.workers.protocol.replica_messages import Submit
@@ -69,15 +69,7 @@ class Stopwatch:
 
 def engine_costs(model: str) -> dict[int, dict[str, float]]:
     """Seconds a step. Plans, results and outputs make a trip over a link here, as they do in a cluster."""
-    local, clock, finished = (
-        LocalEngine(blueprint_of(model, max_num_seqs=SLOTS)),
-        Stopwatch(),
-        threading.Semaphore(0),
-    )
-    clock.watch("scheduler", local.engine.scheduler, "schedule", "update_from_output")
-    translator = local.engine.model_executor.translator
-    clock.watch("plan", translator, "plan", "output")
-    clock.watch("packing", local.pipeline, "launch")
+    clock, finished = Stopwatch(), threading.Semaphore(0)
 
     def carrying(call: Callable[..., Any], position: int) -> Callable[..., Any]:
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -97,9 +89,13 @@ def engine_costs(model: str) -> dict[int, dict[str, float]]:
         if ended := sum(output.finished for output in sent.outputs):
             finished.release(ended)
 
+    local = LocalEngine(spec_of(model, max_num_seqs=SLOTS), carrying(count_finished, 0))
+    translator = local.engine.model_executor.translator
+    clock.watch("scheduler", local.engine.scheduler, "schedule", "update_from_output")
+    clock.watch("plan", translator, "plan", "output")
+    clock.watch("packing", local.pipeline, "launch")
     local.pipeline.launch = carrying(local.pipeline.launch, 0)  # type: ignore[method-assign]
     translator.output = carrying(translator.output, 1)
-    local.deliver = carrying(count_finished, 0)
     costs = {}
     for count, tokens in BATCHES.items():
         clock.seconds.clear()

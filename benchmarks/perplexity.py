@@ -13,7 +13,7 @@ from podline.runner.batching.plan import Admission, NewPages, PlannedRows, Sampl
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.workers.config.options import EngineOptions
-from podline.workers.config.replica_spec import draw_blueprint
+from podline.workers.config.replica_spec import resolve_spec
 from podline.workers.host.hub import ModelSource
 from podline.workers.stage.devices import choose_backend
 
@@ -32,10 +32,10 @@ def load_stage(source: ModelSource, **settings: Any) -> Stage:
     options = EngineOptions(
         model=source.name, max_model_len=LENGTH, max_num_seqs=1, max_logprobs=0, **settings
     )
-    blueprint, device = draw_blueprint(options, source), jax.devices()[0]
-    backend, _ = choose_backend(blueprint, device.platform)
-    stage = Stage(blueprint.last, make_mesh([device], 1, 1), backend, source.checkpoint())
-    stage.allocate(1 + len(stage.config.cache_groups.windows) * blueprint.limits.pages_per_slot)
+    spec, device = resolve_spec(options, source), jax.devices()[0]
+    backend, _ = choose_backend(spec, device.platform)
+    stage = Stage(spec.last, make_mesh([device], 1, 1), backend, source.checkpoint())
+    stage.allocate(1 + len(stage.config.cache_groups.windows) * spec.limits.pages_per_slot)
     return stage
 
 

@@ -12,7 +12,7 @@ from podline.runner.batching.plan import Admission, NewPages, PlannedRows, Sampl
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.workers.config.options import EngineOptions
-from podline.workers.config.replica_spec import draw_blueprint
+from podline.workers.config.replica_spec import resolve_spec
 from podline.workers.host.hub import ModelSource
 from podline.workers.stage.devices import choose_backend
 
@@ -25,9 +25,9 @@ _PAGES_PER_ROW = 32
 class Driver:
     def __init__(self, model: str) -> None:
         source, device = ModelSource.find(model), jax.devices()[0]
-        blueprint = draw_blueprint(EngineOptions(model=source.name), source)
-        backend, _ = choose_backend(blueprint, device.platform)
-        self.stage = Stage(blueprint.last, make_mesh([device], 1, 1), backend, source.checkpoint())
+        spec = resolve_spec(EngineOptions(model=source.name), source)
+        backend, _ = choose_backend(spec, device.platform)
+        self.stage = Stage(spec.last, make_mesh([device], 1, 1), backend, source.checkpoint())
         self._groups = len(self.stage.config.cache_groups.windows)
         self.stage.allocate(1 + ROWS * self._groups * _PAGES_PER_ROW)
         self._frontier = zeros(self.stage.describe_inflow(self.stage.buckets.all()[0]))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import serve
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig, parse_config
 from podline.cluster.ingress.deployment import Ingress
 from podline.cluster.replica.autoscaling import scale_to_load
@@ -25,10 +25,10 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
     config = parse_config(settings)
     if theirs := sorted(config.model_fields_set & {"host", "port", "grpc_port", "address"}):
         raise SetupError(f"Here {theirs[0]} is Ray Serve's to set, in its own config or in serve.start.")
-    return assemble(config, Topology.of(config))
+    return assemble(config, Pools.of(config))
 
 
-def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
+def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}}
     common = {
         "ray_actor_options": actor,
@@ -38,11 +38,11 @@ def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
         "graceful_shutdown_timeout_s": config.drain_timeout + _CLOSE_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
-    pools = [
+    deployments = [
         serve.deployment(
-            Replica, name=f"{role}-replica", **common, **_scaling(topology.scales[role], config)
-        ).bind(blueprint, topology.fingerprint, config.drain_timeout)
-        for role, blueprint in topology.blueprints.items()
+            Replica, name=f"{role}-replica", **common, **_scaling(pools.scales[role], config)
+        ).bind(spec, pools.fingerprint, config.drain_timeout)
+        for role, spec in pools.specs.items()
     ]
     ingress = serve.deployment(
         Ingress,
@@ -57,7 +57,7 @@ def assemble(config: ServeConfig, topology: Topology) -> serve.Application:
         },
     )
     modules = [module.anchored() for module in config.lora_modules]
-    return ingress.bind(config.model_copy(update={"lora_modules": modules}), topology, *pools)
+    return ingress.bind(config.model_copy(update={"lora_modules": modules}), pools, *deployments)
 
 
 def _scaling(scale: Scale, config: ServeConfig) -> dict[str, Any]:

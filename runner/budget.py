@@ -74,7 +74,7 @@ def shallow(config: StageConfig) -> StageConfig:
         config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
     vision = config.vision and replace(config.vision, layers=min(config.vision.layers, 2))
     model = replace(config.model, blocks=before + kinds + after, vision=vision)
-    return replace(config, model=model, layers=range(len(before), len(before) + len(kinds)), strands=())
+    return replace(config, model=model, layers=range(len(before), len(before) + len(kinds)), layer_runs=())
 
 
 @cache

@@ -41,7 +41,7 @@ class Limits:
 PAGE_CHUNKS = (16, 4, 1)
 
 
-class Strand(NamedTuple):
+class LayerRun(NamedTuple):
     """Layers whose pages travel together, in parts of `heads` that lie on one device on both sides."""
 
     layers: tuple[int, ...]
@@ -52,7 +52,7 @@ class Strand(NamedTuple):
 
 @dataclass(frozen=True)
 class LoraConfig:
-    seats: int  # adapters on the devices at once, for each rank
+    max_loras: int  # adapters on the devices at once, for each rank
     rank: int
 
 
@@ -70,7 +70,7 @@ class StageConfig:
     kv_dtype: str | None = None  # if it isn't `dtype`
     expert_parallel: bool = False
     lora: LoraConfig | None = None
-    strands: tuple[Strand, ...] = ()  # of the whole model, and only where pages travel
+    layer_runs: tuple[LayerRun, ...] = ()  # of the whole model, and only where pages travel
 
     @property
     def is_first(self) -> bool:
@@ -113,14 +113,14 @@ class StageConfig:
         return CacheGroups.of(self.model, self.eagle.model if self.eagle else None)
 
 
-def cut_into_strands(stages: Sequence[StageConfig]) -> tuple[Strand, ...]:
+def cut_into_layer_runs(stages: Sequence[StageConfig]) -> tuple[LayerRun, ...]:
     """For pages that travel between these stages, which are those of several layouts."""
     groups, alike = stages[0].cache_groups, defaultdict(list)
     for layer, (group, shape) in groups.layers.items():
         holders = tuple(layer in stage.cache_layers for stage in stages)
         alike[holders, groups.windows[group], shape].append(layer)
     return tuple(
-        Strand(
+        LayerRun(
             tuple(layers), window, shape, math.gcd(*(len(shape.heads_of(0, stage.tp)) for stage in stages))
         )
         for (_, window, shape), layers in alike.items()

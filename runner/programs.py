@@ -1,6 +1,7 @@
 """Compiled programs. Each is compiled when first met, until the table is frozen."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -34,9 +35,21 @@ class Programs:
     def __init__(self, mesh: Mesh, abstract: bool = False) -> None:
         self.mesh = mesh
         self.abstract = abstract
-        self.frozen = False
         self.compiled: dict[tuple[str, int], jax.stages.Compiled] = {}
-        self.before_first_run: Callable[[tuple[str, int]], None] = lambda key: None
+        self._frozen = False
+        self._observers: list[Callable[[tuple[str, int]], None]] = []
+
+    def freeze(self) -> None:
+        self._frozen = True
+
+    @contextlib.contextmanager
+    def observed(self, observer: Callable[[tuple[str, int]], None]) -> Iterator[None]:
+        """`observer` gets the key of each program that is compiled within the block, before it first runs."""
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
 
     def define(
         self,
@@ -54,10 +67,11 @@ class Programs:
 
         def call(size: int, *arguments: Any) -> Any:
             if (program := self.compiled.get((name, size))) is None:
-                if self.frozen:
+                if self._frozen:
                     raise LookupError(f"{name}[{size}] was not compiled at warm-up")
                 program = self.compiled[name, size] = self._compile(function, arguments, outputs, donate)
-                self.before_first_run((name, size))
+                for observer in self._observers:
+                    observer((name, size))
             if self.abstract:
                 return program.out_info
             if spans_hosts:

@@ -1,10 +1,11 @@
-"""One stage's computation: its layers, its pages, and on the last stage the outlet."""
+"""One stage's computation: its layers, its pages, and on the last stage the sampler."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from podline.kernels import native
@@ -25,7 +26,7 @@ from podline.runner.models.decoder import Head, Trunk, load_embedding, load_mode
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.models.layers import Tokens
 from podline.runner.programs import Flat, Programs
-from podline.runner.sampling.sampler import Outlet, PendingResult
+from podline.runner.sampling.sampler import PendingResult, Sampler
 from podline.runner.sharding import BY_RANK_AND_SHARD, join_shards, own_shard, put, zeros
 from podline.runner.spec.config import NgramConfig
 from podline.runner.spec.drafter import Drafter, VerifiedStep
@@ -43,6 +44,14 @@ from podline.runner.vision.inputs import ImageInputs
 from podline.runner.vision.store import ImageStore, load_encoder
 
 Inflow = Frontier | JaxIntermediateTensors
+
+
+class _PaddedStep(NamedTuple):
+    """What `forward` leaves for `sample`."""
+
+    padding: Padding
+    batch: Batch
+    adapter_slots: np.ndarray | None
 
 
 class Stage:
@@ -75,8 +84,9 @@ class Stage:
             self.images = ImageStore(config, encoder, self.programs, self._zeros)
         self._slots = Slots(config)
         self._page_tables: Any = None
+        self._step: _PaddedStep | None = None
         self._run_layers = self.programs.define(self._layers, (TENSORS_SHARDING, BY_RANK_AND_SHARD), (1,))
-        self._outlet = Outlet(config, self.programs, self._hold(head), self._zeros) if head else None
+        self._sampler = Sampler(config, self.programs, self._hold(head), self._zeros) if head else None
         self.drafter = self._load_drafter(trunk, head, draft_checkpoint) if head else None
         self.adapters: Adapters | None = None
         if config.lora:
@@ -121,7 +131,7 @@ class Stage:
     def resident(self) -> list[Any]:
         """What the devices hold for good, pages aside."""
         held = [array for module in self._modules for array in module.arrays]
-        held += self._outlet.state if self._outlet else []
+        held += self._sampler.state if self._sampler else []
         held += [self.images.cache] if self.images else []
         return list({id(array): array for array in held}.values())
 
@@ -157,13 +167,14 @@ class Stage:
         if plan.new_pages or self._page_tables is None:
             tables = self._slots.page_tables.copy()  # On the CPU, the device would see later changes.
             self._page_tables = tables if self.programs.abstract else put(self.mesh, tables)
-        self._padding = Padding(plan, self._slots, self.config)
-        self._batch = self._padding.batch(bucket.tokens)
-        self._seats = self.adapters.seat(plan, self._slots) if self.adapters else None
+        padding = Padding(plan, self._slots, self.config)
+        batch = padding.batch(bucket.tokens)
+        adapter_slots = self.adapters.assign(plan, self._slots) if self.adapters else None
+        self._step = _PaddedStep(padding, batch, adapter_slots)
         if self.images and plan.encoder_work:
             self.images.run(plan.encoder_work)
-        images = ImageInputs.of(self._batch, self._slots, self.config, self.images)
-        step = self._batch, self._page_tables, self._seats, images, inflow
+        images = ImageInputs.of(batch, self._slots, self.config, self.images)
+        step = batch, self._page_tables, adapter_slots, images, inflow
         tensors, self.pages = self._run_layers(bucket.tokens, self._trunk.arrays, self.pages, *step)
         return tensors
 
@@ -171,17 +182,24 @@ class Stage:
         self, plan: StepPlan, bucket: Bucket, tensors: JaxIntermediateTensors, masks: Masks | None
     ) -> tuple[Frontier, PendingResult]:
         """Launches the rest of the step that `forward` began."""
-        outlet = self._outlet
-        assert outlet is not None, "only the last stage samples"
-        result = outlet.run(plan, self._padding, bucket, tensors, masks, self._seats)
+        sampler = self._sampler
+        assert sampler and self._step, "only the last stage samples, and only after `forward`"
+        padding, batch, adapter_slots = self._step
+        result = sampler.run(plan, padding, bucket, tensors, masks, adapter_slots)
         if self.drafter:
             step = VerifiedStep(
-                bucket, self._batch, self._page_tables, tensors, outlet.history, outlet.frontier, result.batch
+                bucket,
+                batch,
+                self._page_tables,
+                tensors,
+                sampler.history,
+                sampler.frontier,
+                result.batch,
             )
             proposal, self.pages = self.drafter.propose(step, self.pages)
             if proposal:
-                outlet.adopt(proposal.tokens, bucket, result)
-        return outlet.frontier, result
+                sampler.adopt(proposal.tokens, bucket, result)
+        return sampler.frontier, result
 
     def _layers(
         self,
@@ -189,14 +207,15 @@ class Stage:
         pages: KVCache,
         batch: Batch,
         page_tables: jax.Array,
-        seats: jax.Array | None,
+        adapter_slots: jax.Array | None,
         images: ImageInputs,
         inflow: Any,
     ) -> tuple[JaxIntermediateTensors, KVCache]:
         trunk, config, size = self._trunk.rebuild(arrays), self.config, len(batch.tokens)
         ids, extents = input_builder.resolve(batch, inflow) if config.is_first else (None, inflow.extents)
         tokens = Tokens(
-            extents.bounds[-1:], None if seats is None else seats[batch.slots][extents.locate(size)[0]]
+            extents.bounds[-1:],
+            None if adapter_slots is None else adapter_slots[batch.slots][extents.locate(size)[0]],
         )
         hidden, block_inputs = self._receive(trunk, ids, tokens, inflow)
         hidden, positions = images.merge(hidden, batch, extents), images.positions(batch, extents)

@@ -18,12 +18,13 @@ from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.workers.config.options import EngineOptions
-from podline.workers.config.replica_spec import Blueprint, draw_blueprint
+from podline.workers.config.replica_spec import ReplicaSpec, resolve_spec
 from podline.workers.engine.config import vllm_settings
 from podline.workers.engine.core.engine import Engine
 from podline.workers.engine.frontend.app import build_front_end
+from podline.workers.engine.frontend.client import OutputQueue
 from podline.workers.host.hub import ModelSource
-from podline.workers.protocol.replica_messages import Abort, Job, Submit
+from podline.workers.protocol.replica_messages import Abort, EngineOutputs, Job, Outputs, Submit, ToIngress
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.transport import Ring
 
@@ -31,13 +32,13 @@ from podline.workers.stage.transport import Ring
 class LocalPipeline:
     """One stage, launched by the engine's own thread. It takes no grammars."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
-        self.pages = 1 + blueprint.limits.slots * blueprint.pages_per_sequence
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self.spec = spec
+        self.pages = 1 + spec.limits.slots * spec.pages_per_sequence
         self.failure: Future[Any] = Future()
-        backend, _ = choose_backend(blueprint, "cpu")
+        backend, _ = choose_backend(spec, "cpu")
         mesh = make_mesh(jax.devices()[:1], 1, 1)
-        self.stage = Stage(blueprint.last, mesh, backend, blueprint.source.checkpoint())
+        self.stage = Stage(spec.last, mesh, backend, spec.source.checkpoint())
         self.stage.allocate(self.pages)
         for bucket in self.stage.buckets.all():
             self.stage.rehearse(bucket)
@@ -69,11 +70,13 @@ class LocalPipeline:
 class LocalEngine:
     """The source of a front end's outputs."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.pipeline = LocalPipeline(blueprint)
-        self.deliver: Callable[[Any], Any] = lambda outputs: None
-        config = vllm_settings(blueprint)[1]
-        self.engine = Engine(config, self.pipeline, lambda _, sent: self.deliver(sent.outputs))  # type: ignore[arg-type]
+    def __init__(self, spec: ReplicaSpec, deliver: Callable[[EngineOutputs], object]) -> None:
+        def send(client: int, message: ToIngress) -> None:
+            assert isinstance(message, Outputs)
+            deliver(message.outputs)
+
+        self.pipeline = LocalPipeline(spec)
+        self.engine = Engine(vllm_settings(spec), self.pipeline, send)  # type: ignore[arg-type]
         self.engine.connect(0)
         threading.Thread(target=self.engine.run, daemon=True).start()
 
@@ -84,14 +87,14 @@ class LocalEngine:
         self.engine.receive(0, Abort(request_ids))
 
 
-def blueprint_of(model: str, **options: Any) -> Blueprint:
-    return draw_blueprint(EngineOptions(model=model, **options), ModelSource.find(model))
+def spec_of(model: str, **options: Any) -> ReplicaSpec:
+    return resolve_spec(EngineOptions(model=model, **options), ModelSource.find(model))
 
 
-async def serve(blueprint: Blueprint, port: int) -> None:
-    source, loop = LocalEngine(blueprint), asyncio.get_running_loop()
-    front_end = await build_front_end(blueprint, source, engines=1)
-    source.deliver = lambda outputs: loop.call_soon_threadsafe(front_end.sink.deliver, 0, outputs)
+async def serve(spec: ReplicaSpec, port: int) -> None:
+    outputs, loop = OutputQueue(engines=1), asyncio.get_running_loop()
+    source = LocalEngine(spec, lambda sent: loop.call_soon_threadsafe(outputs.deliver, 0, sent))
+    front_end = await build_front_end(spec, source, outputs)
     with socket.create_server(("127.0.0.1", port), backlog=1024) as listener:
         print("\nServing in one process", flush=True)
         await uvicorn.Server(uvicorn.Config(front_end.app, log_level="warning")).serve([listener])
@@ -103,7 +106,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--max-num-seqs", type=int)
     arguments = parser.parse_args()
-    uvloop.run(serve(blueprint_of(arguments.model, max_num_seqs=arguments.max_num_seqs), arguments.port))
+    uvloop.run(serve(spec_of(arguments.model, max_num_seqs=arguments.max_num_seqs), arguments.port))
 
 
 if __name__ == "__main__":

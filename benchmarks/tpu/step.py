@@ -11,6 +11,7 @@ import math
 import os
 import re
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple, cast
 
@@ -67,6 +68,11 @@ def moved(access: Access) -> int:
     return int(stated[1]) * access.times if stated else 0
 
 
+@lru_cache(maxsize=8)
+def parse(program: jax.stages.Compiled) -> Program:
+    return Program(str(program.as_text()))
+
+
 def count_copies(program: jax.stages.Compiled) -> int:
     """Arrays that XLA writes to HBM with the size of a weight matrix, or of half a layer's pages."""
     (weights, *_), _ = program.args_info
@@ -78,7 +84,7 @@ def count_copies(program: jax.stages.Compiled) -> int:
     }
     written = (
         size
-        for access in Program(str(program.as_text())).accesses()
+        for access in parse(program).accesses()
         if access.written and not is_kernel(access)
         for size in array_bytes(access.instruction.result)
     )
@@ -87,7 +93,7 @@ def count_copies(program: jax.stages.Compiled) -> int:
 
 def traffic(program: jax.stages.Compiled, branches: tuple[int, int] = (0, 0)) -> np.ndarray:
     """In HBM with each of two choices of branches, and by XLA's cost analysis."""
-    parsed, cost = Program(str(program.as_text())), cast(Any, program.cost_analysis())
+    parsed, cost = parse(program), cast(Any, program.cost_analysis())
     in_hbm = (sum(map(moved, parsed.accesses(branch=branch))) for branch in branches)
     return np.array([*in_hbm, cost["bytes accessed"]])
 
@@ -136,7 +142,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     if arguments.no_vmem:
-        os.environ["LIBTPU_INIT_ARGS"] = "--xla_msa_enable=false"
+        os.environ["LIBTPU_INIT_ARGS"] = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} --xla_msa_enable=false"
     print(
         "| Chip | Model | Needed, GB | HBM, greedy | HBM, top-k and top-p | Cost analysis | Copies | Host |"
     )

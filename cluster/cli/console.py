@@ -13,7 +13,7 @@ from ray.serve.schema import ApplicationStatus
 
 from podline.cluster.application import assemble
 from podline.cluster.cli.progress import Progress, say
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
@@ -24,14 +24,14 @@ _POLL_SECONDS = 0.25
 _CLOSE_SECONDS = 5
 
 
-def run_application(config: ServeConfig, topology: Topology) -> None:
+def run_application(config: ServeConfig, pools: Pools) -> None:
     """Ends only by an exception, and takes the application down with it."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     _start_serve(config)
-    registry = Registry(APPLICATION, topology.fingerprint)
+    registry = Registry(APPLICATION, pools.fingerprint)
     registry.clear()
     progress, grace = Progress(registry.read), 0.0
-    target = serve.RunTarget(assemble(config, topology), name=APPLICATION)
+    target = serve.RunTarget(assemble(config, pools), name=APPLICATION)
     try:
         serve.run_many(
             [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False

@@ -73,16 +73,11 @@ def config_from(arguments: argparse.Namespace) -> ServeConfig:
 def read_config_file(path: Path) -> dict[str, Any]:
     """Values stay text until the config gives them their types. To YAML, `1:4` is 64 and `0123` is 83."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # By the byte order mark, if there is one.
-        if space := re.search(r"^ *\xa0|^[\w -]+:\xa0", text, re.MULTILINE):
-            line = text.count("\n", 0, space.start()) + 1
-            raise SetupError(f"{path}, line {line}: a no-break space stands where YAML needs a plain one.")
-        settings = yaml.load(text, _Loader)
+        settings = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise SetupError(f"Could not read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise SetupError(f"{path} is not UTF-8 text.") from None
+    except yaml.reader.ReaderError as error:
+        raise SetupError(f"{path} is not UTF-8 or UTF-16 text: {error.reason}.") from None
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
         raise SetupError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
     except yaml.YAMLError as error:
@@ -122,6 +117,13 @@ class _Unquoted(str):
 
 
 class _Loader(yaml.SafeLoader):
+    def check_printable(self, text: str) -> None:
+        super().check_printable(text)
+        if space := re.search(r"^ *\xa0|^[\w -]+:\xa0", text.removeprefix("\ufeff"), re.MULTILINE):
+            mark = yaml.Mark(self.name, 0, space.string.count("\n", 0, space.start()), 0, None, 0)
+            problem = "a no-break space stands where YAML needs a plain one"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
     def construct_text(self, node: yaml.ScalarNode) -> str:
         text = self.construct_scalar(node)
         return text if node.style else _Unquoted(text)

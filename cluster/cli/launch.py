@@ -10,7 +10,7 @@ from types import FrameType
 
 from podline.cluster.cli.embedded import embedded_ray, prepare_environment
 from podline.cluster.cli.progress import say
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress.vetting import vet_adapter
 from podline.cluster.tpu.discovery import discover
@@ -31,13 +31,13 @@ def serve_until_stopped(config: ServeConfig) -> int:
             _require_free_port(config.host, port)
     _stop_on_signals()
     with contextlib.suppress(_Stop):
-        topology = Topology.of(config)
+        pools = Pools.of(config)
         if config.address is None:
-            _use_local_chips(topology)
-        await_weights = _get_weights(config, topology)
+            _use_local_chips(pools)
+        await_weights = _get_weights(config, pools)
         if config.address is None:
             for module in config.lora_modules:
-                vet_adapter(module, topology.generating)
+                vet_adapter(module, pools.generating)
         say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
         with lasting_objects():
             from podline.cluster.cli.console import run_application  # Ray reads its environment on import.
@@ -45,7 +45,7 @@ def serve_until_stopped(config: ServeConfig) -> int:
         with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
             await_weights()
-            run_application(config, topology)
+            run_application(config, pools)
     return 0
 
 
@@ -69,21 +69,21 @@ def _require_free_port(host: str, port: int) -> None:
         ) from None
 
 
-def _use_local_chips(topology: Topology) -> None:
+def _use_local_chips(pools: Pools) -> None:
     host = discover()
-    topology.require_room_on(host.slice_type if host else None)
+    pools.require_room_on(host.slice_type if host else None)
     if host:
         say(f"This is {host}")
         os.environ.update(host.environment)
 
 
-def _get_weights(config: ServeConfig, topology: Topology) -> Callable[[], None]:
+def _get_weights(config: ServeConfig, pools: Pools) -> Callable[[], None]:
     """Weights that are here are checked at once. Others download while Ray starts; the result waits."""
-    source = topology.generating.source
+    source = pools.generating.source
     if config.address is not None and source.commit is not None:
         return lambda: None  # Each of the cluster's hosts downloads its own.
     if not (missing := source.missing_files()):
-        _check_weights(topology)
+        _check_weights(pools)
         return lambda: None
     say(f"Downloading {source.name}: {', '.join(missing)}")
     # If it fails, the check tries again and says why. It is a daemon, so that Ctrl-C needn't wait for it.
@@ -94,7 +94,7 @@ def _get_weights(config: ServeConfig, topology: Topology) -> Callable[[], None]:
         download.join(config.startup_timeout)
         if download.is_alive():
             raise SetupError(f"{source.name} did not download within {config.startup_timeout:g} s.")
-        _check_weights(topology)
+        _check_weights(pools)
 
     return finish
 
@@ -104,13 +104,13 @@ def _download(source: ModelSource) -> None:
         source.checkpoint()
 
 
-def _check_weights(topology: Topology) -> None:
+def _check_weights(pools: Pools) -> None:
     from podline.runner.models.audit import audit, audit_draft
 
-    blueprint = topology.generating
-    audit(blueprint.source.checkpoint(), blueprint.last.model)
-    if blueprint.draft_source and blueprint.last.eagle:
-        audit_draft(blueprint.draft_source.checkpoint(), blueprint.last.eagle)
+    spec = pools.generating
+    audit(spec.source.checkpoint(), spec.last.model)
+    if spec.draft_source and spec.last.eagle:
+        audit_draft(spec.draft_source.checkpoint(), spec.last.eagle)
 
 
 @contextlib.contextmanager

@@ -24,8 +24,8 @@ class Progress:
                 raise SetupError(record.detail)
             if record.epoch > (before.epoch if before else 0):
                 self._tell(record, f"failed: {record.last_failure}")
-            for token, outcome in record.outcomes.items():
-                if outcome.error and not (before and token in before.outcomes):
+            for task_id, outcome in record.outcomes.items():
+                if outcome.error and not (before and task_id in before.outcomes):
                     self._tell(record, outcome.error)
             if before and (before.state, before.detail) == (record.state, record.detail):
                 continue

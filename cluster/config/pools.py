@@ -10,27 +10,27 @@ from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
 from podline.workers.config.options import EngineOptions
-from podline.workers.config.replica_spec import Blueprint, Role, draw_blueprint, pair_up, read_model
+from podline.workers.config.replica_spec import ReplicaSpec, Role, pair_up, read_model, resolve_spec
 from podline.workers.host.hub import ModelSource
 
 
 @dataclass(frozen=True)
-class Topology:
-    blueprints: dict[Role, Blueprint]
+class Pools:
+    specs: dict[Role, ReplicaSpec]
     scales: dict[Role, Scale]
 
     @classmethod
     def of(cls, config: ServeConfig) -> Self:
         source, pools = ModelSource.find(config.model, config.revision), config.pools()
-        blueprints = {role: _draw(options, source, role) for role, (options, _) in pools.items()}
-        if Role.PREFILL in blueprints:
-            blueprints = {blueprint.role: blueprint for blueprint in pair_up(*blueprints.values())}
-        return cls(blueprints, {role: scale for role, (_, scale) in pools.items()})
+        specs = {role: _resolve(options, source, role) for role, (options, _) in pools.items()}
+        if Role.PREFILL in specs:
+            specs = {spec.role: spec for spec in pair_up(*specs.values())}
+        return cls(specs, {role: scale for role, (_, scale) in pools.items()})
 
     @property
-    def generating(self) -> Blueprint:
+    def generating(self) -> ReplicaSpec:
         """The pool that every request ends on."""
-        return self.blueprints.get(Role.DECODE) or self.blueprints[Role.BOTH]
+        return self.specs.get(Role.DECODE) or self.specs[Role.BOTH]
 
     @property
     def most_replicas(self) -> int:
@@ -39,14 +39,14 @@ class Topology:
     def require_room_on(self, slice_type: SliceType | None) -> None:
         """For a Ray of one host, which has chips of this type or none. No other host will ever join."""
         advice = "Join a cluster with --address, or try the layout with `podline plan`."
-        for wanted in filter(None, (blueprint.options.tpu for blueprint in self.blueprints.values())):
+        for wanted in filter(None, (spec.options.tpu for spec in self.specs.values())):
             if SliceType.parse(wanted) != slice_type:
                 found = f"is part of a {slice_type}" if slice_type else "has no TPU chips"
                 raise SetupError(f"--tpu asks for a {wanted}, and this machine {found}. {advice}")
         if slice_type:
             chips = sum(
-                footprint_of(blueprint, slice_type).chips * len(blueprint.stages) * self.scales[role].least
-                for role, blueprint in self.blueprints.items()
+                footprint_of(spec, slice_type).chips * len(spec.stages) * self.scales[role].least
+                for role, spec in self.specs.items()
             )
             if chips > (here := slice_type.chips_per_host):
                 raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
@@ -54,14 +54,14 @@ class Topology:
     @property
     def fingerprint(self) -> str:
         """An ingress uses only replicas that can run every request that it admits."""
-        blueprint, limits = self.generating, self.generating.limits
-        facts = blueprint.model_id, limits.max_model_len, limits.max_logprobs, blueprint.last.logprobs_mode
+        spec, limits = self.generating, self.generating.limits
+        facts = spec.model_id, limits.max_model_len, limits.max_logprobs, spec.last.logprobs_mode
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
-def _draw(options: EngineOptions, source: ModelSource, role: Role) -> Blueprint:
+def _resolve(options: EngineOptions, source: ModelSource, role: Role) -> ReplicaSpec:
     try:
-        return draw_blueprint(_fit_to_slice(options, source), source, role)
+        return resolve_spec(_fit_to_slice(options, source), source, role)
     except SetupError as error:
         raise error if role == Role.BOTH else SetupError(f"In the {role} pool: {error}") from None
 
@@ -93,5 +93,5 @@ def widest_split(model: ModelConfig, devices: int) -> int:
     return max(size for size in tensor_parallel_sizes(model) if devices % size == 0)
 
 
-def footprint_of(blueprint: Blueprint, slice_type: SliceType) -> Footprint:
-    return Footprint.of(slice_type, blueprint.last.tp * blueprint.last.dp, blueprint.hosts_per_stage)
+def footprint_of(spec: ReplicaSpec, slice_type: SliceType) -> Footprint:
+    return Footprint.of(slice_type, spec.last.tp * spec.last.dp, spec.hosts_per_stage)

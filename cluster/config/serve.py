@@ -82,7 +82,7 @@ class Scale(BaseModel):
         return {"least": least, "most": most}
 
 
-class Pool(BaseModel):
+class PoolOptions(BaseModel):
     """What a prefill or decode pool does differently from the top-level options."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -138,8 +138,8 @@ class ServeConfig(EngineOptions):
         [], "Adapters to serve, each NAME=PATH or JSON. A path is a folder or a Hugging Face name."
     )
     replicas: Scale = option(Scale(), "N, or MIN:MAX to scale with the load.")
-    prefill: Pool | None = option(None, "A pool that runs prompts, such as replicas=1,pp=2,tp=4.")
-    decode: Pool | None = option(None, "A pool that generates, such as replicas=1:4,tp=4.")
+    prefill: PoolOptions | None = option(None, "A pool that runs prompts, such as replicas=1,pp=2,tp=4.")
+    decode: PoolOptions | None = option(None, "A pool that generates, such as replicas=1:4,tp=4.")
     prefill_threshold: int = option(
         32, "A prompt goes through the prefill pool if it has more uncached tokens than this.", ge=0
     )

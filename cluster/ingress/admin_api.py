@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from podline.cluster.config.serve import AdapterName, LoraModule, PathText
 from podline.cluster.ingress.admin import Admin
-from podline.cluster.ingress.admission import Door
+from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.guard import error_response, offered_key
-from podline.workers.protocol.admin_tasks import Phase, ProfileOrder
+from podline.workers.protocol.admin_tasks import Phase, ProfileTask
 from podline.workers.protocol.replica_messages import Refusal
 
 
@@ -54,19 +54,22 @@ class Profile(_Body):
     seconds: float = Field(30, gt=0, le=3600)
 
 
-def mount_admin_routes(app: FastAPI, admin: Admin, door: Door) -> None:
+def mount_admin_routes(app: FastAPI, admin: Admin, admission: AdmissionController) -> None:
     for path, (body, act) in _ROUTES.items():
         schema = {"requestBody": {"content": {"application/json": {"schema": _flat_schema(body)}}}}
-        endpoint = _endpoint(admin, door, body, act)
+        endpoint = _endpoint(admin, admission, body, act)
         app.add_api_route(path, endpoint, methods=["POST"], name=act.__name__[1:], openapi_extra=schema)
 
 
 def _endpoint(
-    admin: Admin, door: Door, body: type[_Body], act: Callable[[Admin, Any], Awaitable[Response]]
+    admin: Admin,
+    admission: AdmissionController,
+    body: type[_Body],
+    act: Callable[[Admin, Any], Awaitable[Response]],
 ) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
-            door.check_admin_key(offered_key(dict(request.scope["headers"])))
+            admission.check_admin_key(offered_key(dict(request.scope["headers"])))
             return await act(admin, _parse(body, await request.body()))
         except Refusal as refusal:
             return error_response(refusal)
@@ -111,7 +114,7 @@ async def _update_weights(admin: Admin, body: UpdateWeights) -> Response:
 
 async def _profile(admin: Admin, body: Profile) -> Response:
     folder = Path(body.folder) / time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-    outcomes = await admin.profile(ProfileOrder(folder, body.phases, body.steps, body.seconds))
+    outcomes = await admin.profile(ProfileTask(folder, body.phases, body.steps, body.seconds))
     traces = [{"replica": name} | trace._asdict() for name, each in outcomes.items() for trace in each.traces]
     errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
     if errors and not traces:

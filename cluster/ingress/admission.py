@@ -7,15 +7,14 @@ import os
 from collections.abc import AsyncIterator
 
 from podline.cluster.config.serve import ServeConfig
-from podline.cluster.ingress.metrics import Metrics
-from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.routing.replica_set import ReplicaSet
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Refusal
 
 
-class Door:
-    def __init__(self, config: ServeConfig, role: Role, fleet: Fleet, metrics: Metrics) -> None:
+class AdmissionController:
+    def __init__(self, config: ServeConfig, role: Role, replicas: ReplicaSet) -> None:
         keys = config.api_key or [os.environ.get("VLLM_API_KEY", "")]
         self._keys = [key.encode() for key in keys if key]
         self._admin_key = (config.admin_key or os.environ.get("PODLINE_ADMIN_KEY", "")).encode()
@@ -23,12 +22,12 @@ class Door:
             raise SetupError("The admin key must differ from every API key.")
         self._config = config
         self._role = role
-        self._fleet = fleet
-        self._metrics = metrics
+        self._replicas = replicas
         self._open = asyncio.Event()
         self._open.set()
         self._held = 0
         self.sequences = 0
+        self.rejected = 0
 
     @property
     def has_admin_key(self) -> bool:
@@ -56,10 +55,10 @@ class Door:
     @contextlib.asynccontextmanager
     async def enter(self, sequences: int) -> AsyncIterator[None]:
         """A request that is larger than the whole queue gets in when nothing else is there."""
-        slots = sum(member.slots for member in self._fleet.ready(self._role))
+        slots = sum(replica.slots for replica in self._replicas.ready(self._role))
         room = -(-slots // self._config.ingress_replicas) + self._config.max_queued_requests
         if sequences and self.sequences and self.sequences + sequences > room:
-            self._metrics.count("requests_rejected")
+            self.rejected += 1
             raise Refusal("The server's queue is full. Try again shortly.", status=429)
         self.sequences += sequences
         try:

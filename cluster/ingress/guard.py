@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from podline.cluster.ingress.admission import Door
+from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.exchange import run_exchange
 from podline.workers.protocol.replica_messages import Refusal
 
@@ -37,9 +37,11 @@ def offered_key(headers: dict[bytes, bytes]) -> bytes:
 class Guard:
     """`screen(method, path, body)` raises a Refusal, or says how many sequences the request generates."""
 
-    def __init__(self, app: ASGIApp, door: Door, screen: Callable[[str, str, bytes], int]) -> None:
+    def __init__(
+        self, app: ASGIApp, admission: AdmissionController, screen: Callable[[str, str, bytes], int]
+    ) -> None:
         self._app = app
-        self._door = door
+        self._admission = admission
         self._screen = screen
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,9 +51,9 @@ class Guard:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if path not in OPEN_ROUTES:
-                self._door.check_key(offered_key(headers))
+                self._admission.check_key(offered_key(headers))
             body = await _read_body(receive, headers)
-            async with self._door.enter(self._screen(scope["method"], path, body)):
+            async with self._admission.enter(self._screen(scope["method"], path, body)):
                 return await run_exchange(self._app, scope, body, receive, _StreamStart(scope, receive, send))
         except Refusal as refusal:
             return await error_response(refusal)(scope, receive, send)

@@ -1,5 +1,6 @@
 """The /metrics page: vLLM's series, and ours, each of which exists from start-up, at 0."""
 
+import time
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 
@@ -8,9 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.ingress.admission import AdmissionController
+from podline.cluster.routing.dispatcher import Dispatcher
+from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import State
-from podline.workers.protocol.replica_messages import Status
 
 _COUNTERS = {
     "compiles_after_warmup": "Programs that stages compiled while serving.",
@@ -31,31 +33,29 @@ _COUNTED_BY_EACH_INGRESS = (
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._totals = dict.fromkeys(_COUNTERS, 0.0)
-
-    def count(self, name: str, amount: float = 1) -> None:
-        self._totals[name] += amount
-
-    def absorb(self, before: Status, after: Status) -> None:
-        """A replica's counters start again with each epoch, and ours go on."""
-        for name, total in after.counters.items():
-            self.count(name, total - before.counters.get(name, 0))
+    def __init__(self, replicas: ReplicaSet, dispatcher: Dispatcher, admission: AdmissionController) -> None:
+        self._replicas = replicas
+        self._dispatcher = dispatcher
+        self._admission = admission
 
     def page(self) -> bytes:
         return generate_latest(REGISTRY) + generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        totals = {
+            **self._replicas.counters,
+            **self._dispatcher.counters,
+            "requests_rejected": self._admission.rejected,
+        }
         for name, description in _COUNTERS.items():
-            yield CounterMetricFamily(f"podline:{name}", description, self._totals[name])
-        statuses = [member.status for member in list(self._fleet.members.values())]
+            yield CounterMetricFamily(f"podline:{name}", description, totals.get(name, 0))
+        statuses = [replica.status for replica in list(self._replicas.connected.values())]
         leases = sum(status.leases for status in statuses)
         yield GaugeMetricFamily("podline:kv_leases_open", "Prompts whose pages wait to be pulled.", leases)
         slots = sum(status.slots_used for status in statuses)
         yield GaugeMetricFamily("podline:slots_used", "Slots that requests hold on the stages.", slots)
         replicas = GaugeMetricFamily("podline:replicas", "Replicas in each state.", labels=["state"])
-        states = [replica["state"] for replica in self._fleet.describe()]
+        states = [replica["state"] for replica in self._replicas.describe(time.monotonic())]
         for state in State:
             replicas.add_metric([state], states.count(state))
         yield replicas

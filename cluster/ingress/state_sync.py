@@ -1,16 +1,17 @@
-"""Where an ingress follows the standing orders, and changes them."""
+"""Where an ingress follows the desired state, and changes it."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterable
 
-from podline.cluster.ingress.admission import Door
+from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.routing.dispatcher import Dispatcher
-from podline.cluster.routing.replica_set import Fleet
-from podline.cluster.state.desired import Orders
-from podline.cluster.state.records import Stance
+from podline.cluster.routing.replica_set import ReplicaSet
+from podline.cluster.state.desired import DesiredState
+from podline.cluster.state.records import SyncStatus
 from podline.cluster.state.registry import Registry
-from podline.workers.protocol.admin_tasks import AdapterOrder
+from podline.workers.protocol.admin_tasks import AdapterTask
 from podline.workers.protocol.replica_messages import Refusal
 
 logger = logging.getLogger("ray.serve")
@@ -18,50 +19,57 @@ logger = logging.getLogger("ray.serve")
 POLL_SECONDS = 0.25
 
 
-class Desk:
+class StateSync:
     def __init__(
-        self, ingress_id: str, registry: Registry, fleet: Fleet, door: Door, dispatcher: Dispatcher
+        self,
+        ingress_id: str,
+        registry: Registry,
+        replicas: ReplicaSet,
+        admission: AdmissionController,
+        dispatcher: Dispatcher,
+        offer_adapters: Callable[[Iterable[AdapterTask]], None],
     ) -> None:
         self._id = ingress_id
         self._registry = registry
-        self._fleet = fleet
-        self._door = door
+        self._replicas = replicas
+        self._admission = admission
         self._dispatcher = dispatcher
-        self.offer_adapters: Callable[[Iterable[AdapterOrder]], None] = lambda adapters: None
+        self._offer_adapters = offer_adapters
 
     @property
-    def stance(self) -> Stance:
-        in_use = frozenset(filter(None, (flight.job.adapter for flight in self._dispatcher.flights.values())))
-        return Stance(self._fleet.orders.revision, self._door.quiet, in_use)
+    def status(self) -> SyncStatus:
+        in_use = frozenset(
+            filter(None, (request.job.adapter for request in self._dispatcher.requests.values()))
+        )
+        return SyncStatus(self._replicas.desired.revision, self._admission.quiet, in_use)
 
     @property
-    def stances(self) -> dict[str, Stance]:
+    def statuses(self) -> dict[str, SyncStatus]:
         """Of every ingress that is alive."""
-        return self._fleet.stances() | {self._id: self.stance}
+        return self._replicas.sync_statuses(time.monotonic()) | {self._id: self.status}
 
-    async def amend(self, change: Callable[[Orders], Orders]) -> Orders:
+    async def amend(self, change: Callable[[DesiredState], DesiredState]) -> DesiredState:
         """`change` runs on another thread, perhaps more than once."""
         try:
-            async with asyncio.timeout(self._fleet.timeout):
-                orders = await asyncio.to_thread(self._registry.amend, change)
+            async with asyncio.timeout(self._replicas.timeout):
+                desired = await asyncio.to_thread(self._registry.amend, change)
         except TimeoutError:
             raise Refusal("Ray's key-value store does not answer.", status=503) from None
-        if orders.revision > self._fleet.orders.revision:
-            self._fleet.orders = orders
-            self.offer_adapters(orders.adapters.values())
-        self._door.hold(self._fleet.orders.hold)
-        return orders
+        if self._replicas.follow(desired):
+            self._offer_adapters(desired.adapters.values())
+        self._admission.hold(self._replicas.desired.hold)
+        return desired
 
-    async def refresh(self) -> Orders:
-        """Also clears away the orders whose time is over."""
-        in_use = {token for stance in self.stances.values() for token in stance.adapters_in_use}
-        return await self.amend(lambda orders: orders.tidied(in_use))
+    async def refresh(self) -> DesiredState:
+        """Also clears away the tasks whose time is over."""
+        in_use = {task_id for status in self.statuses.values() for task_id in status.adapters_in_use}
+        return await self.amend(lambda desired: desired.tidied(in_use))
 
     async def watch(self) -> None:
         while True:
             try:
                 await self.refresh()
             except Exception as error:
-                logger.warning("Could not read the orders: %r", error)
-                self._door.hold(self._fleet.orders.hold)  # A hold lapses all the same.
+                logger.warning("Could not read the desired state: %r", error)
+                self._admission.hold(self._replicas.desired.hold)  # A hold lapses all the same.
             await asyncio.sleep(POLL_SECONDS)

@@ -2,34 +2,34 @@
 
 from podline.cluster.config.serve import LoraModule
 from podline.runner.errors import SetupError
-from podline.workers.config.replica_spec import Blueprint, read_model
+from podline.workers.config.replica_spec import ReplicaSpec, read_model
 from podline.workers.host.adapter_files import fetch_adapter
 from podline.workers.host.hub import ModelSource
-from podline.workers.protocol.admin_tasks import AdapterOrder
+from podline.workers.protocol.admin_tasks import AdapterTask
 
 
-def vet_adapter(module: LoraModule, blueprint: Blueprint) -> AdapterOrder:
-    names = blueprint.options.served_model_name or [blueprint.options.model]
+def vet_adapter(module: LoraModule, spec: ReplicaSpec) -> AdapterTask:
+    names = spec.options.served_model_name or [spec.options.model]
     try:
         if module.name in names:
             raise SetupError("The model itself has that name.")
         if module.base_model_name not in (None, *names):
             raise SetupError(f"Its base_model_name is not one of the model's names: {', '.join(names)}.")
         source = ModelSource.find(module.path)
-        digest = fetch_adapter(source, blueprint).digest
+        digest = fetch_adapter(source, spec).digest
     except (SetupError, OSError) as error:
         raise SetupError(f"The adapter {module.name!r} can't be loaded. {error}") from None
-    return AdapterOrder(module.name, source, digest, module.base_model_name)
+    return AdapterTask(module.name, source, digest, module.base_model_name)
 
 
-def vet_checkpoint(path: str, revision: str | None, blueprint: Blueprint) -> ModelSource:
+def vet_checkpoint(path: str, revision: str | None, spec: ReplicaSpec) -> ModelSource:
     """Files on Hugging Face are left to the stages, each of which downloads only its own."""
     from podline.runner.models.audit import audit  # It imports JAX, which an ingress otherwise does without.
 
     try:
         source = ModelSource.find(path, revision)
         if (source.folder() / "config.json").exists():
-            theirs, ours = (vars(read_model(blueprint.options, each)) for each in (source, blueprint.source))
+            theirs, ours = (vars(read_model(spec.options, each)) for each in (source, spec.source))
             if differences := [name for name in ours if theirs[name] != ours[name]]:
                 raise SetupError(f"Its config.json differs from the model's in {', '.join(differences)}.")
         checkpoint = None if source.commit else source.checkpoint()
@@ -37,7 +37,7 @@ def vet_checkpoint(path: str, revision: str | None, blueprint: Blueprint) -> Mod
         raise SetupError(f"Could not read {path}: {error.strerror}.") from None
     try:
         if checkpoint:
-            audit(checkpoint, blueprint.last.model)
+            audit(checkpoint, spec.last.model)
     except SetupError as error:
         raise SetupError(f"An update needs every tensor of the served model, in its shape. {error}") from None
     return source

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.planner.emit_templates import CACHE, CLUSTER, FOLDER_NOTE, SERVE, SLICES
 from podline.cluster.tpu.slices import Footprint, SliceType
@@ -26,12 +26,10 @@ _NOT_ARGUMENTS = {"host", "port", "grpc_port", "address"}
 _LONGEST_NAME = 35  # Ray makes a VM's name of it, and Google Cloud allows that 63 characters.
 
 
-def write_deployment(
-    folder: Path, config: ServeConfig, topology: Topology, *, spot: bool = False
-) -> list[Path]:
+def write_deployment(folder: Path, config: ServeConfig, pools: Pools, *, spot: bool = False) -> list[Path]:
     """Writes both files or neither. The cluster is named after the folder."""
     texts = {
-        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), topology, spot),
+        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), pools, spot),
         folder / "serve.yaml": _serve_file(config),
     }
     try:
@@ -51,8 +49,8 @@ def _cluster_name(folder: Path) -> str:
     return "-".join(["podline", *words])[:_LONGEST_NAME].rstrip("-")
 
 
-def _cluster_file(name: str, topology: Topology, spot: bool) -> str:
-    least, most = _count_slices(topology)
+def _cluster_file(name: str, pools: Pools, spot: bool) -> str:
+    least, most = _count_slices(pools)
     node_types = (
         SLICES.format(
             name=slice_type,
@@ -68,17 +66,17 @@ def _cluster_file(name: str, topology: Topology, spot: bool) -> str:
     return CLUSTER.format(name=name, workers=most.total(), slices="".join(node_types), cache=CACHE)
 
 
-def _count_slices(topology: Topology) -> tuple[Counter[SliceType], Counter[SliceType]]:
+def _count_slices(pools: Pools) -> tuple[Counter[SliceType], Counter[SliceType]]:
     """How many slices of each type the pools need at their smallest, and at their largest."""
     least: Counter[SliceType] = Counter()
     most: Counter[SliceType] = Counter()
-    for role, blueprint in topology.blueprints.items():
-        if blueprint.options.tpu is None:
+    for role, spec in pools.specs.items():
+        if spec.options.tpu is None:
             raise SetupError("A deployment needs a type of slice for every pool, such as --tpu v6e-16.")
-        slice_type, scale = SliceType.parse(blueprint.options.tpu), topology.scales[role]
-        footprint = Footprint.of(slice_type, blueprint.last.tp * blueprint.last.dp)
-        least[slice_type] += footprint.slices_for(len(blueprint.stages) * scale.least)
-        most[slice_type] += footprint.slices_for(len(blueprint.stages) * scale.most)
+        slice_type, scale = SliceType.parse(spec.options.tpu), pools.scales[role]
+        footprint = Footprint.of(slice_type, spec.last.tp * spec.last.dp)
+        least[slice_type] += footprint.slices_for(len(spec.stages) * scale.least)
+        most[slice_type] += footprint.slices_for(len(spec.stages) * scale.most)
     return least, most
 
 

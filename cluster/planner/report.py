@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.planner.emit import write_deployment
-from podline.cluster.planner.sizing import Layout, ReplicaPlan, StagePlan, choose_layout, smallest_layouts
+from podline.cluster.planner.sizing import Layout, ReplicaSizing, StageSizing, choose_layout, smallest_layouts
 from podline.runner.budget import format_bytes
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import Role
@@ -19,28 +19,30 @@ from podline.workers.config.replica_spec import Role
 def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
     """Raises a SetupError, after printing the plan, if a pool doesn't fit."""
     config = choose_layout(config)
-    topology = Topology.of(config)
+    pools = Pools.of(config)
     if sys.stderr.isatty():
         print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
-    plans = {role: ReplicaPlan.of(blueprint) for role, blueprint in topology.blueprints.items()}
-    remedies = {role: smallest_layouts(topology.blueprints[role]) for role in plans if plans[role].shortfall}
+    sizings = {role: ReplicaSizing.of(spec) for role, spec in pools.specs.items()}
+    remedies = {role: smallest_layouts(pools.specs[role]) for role in sizings if sizings[role].shortfall}
 
     def emit() -> list[str]:
-        return list(map(str, write_deployment(folder, config, topology))) if folder and not remedies else []
+        return list(map(str, write_deployment(folder, config, pools))) if folder and not remedies else []
 
     if as_json:
-        pools = [_as_json(role, plan, remedies.get(role, [])) for role, plan in plans.items()]
-        report = {"model": config.model, "fits": not remedies, "pools": pools, "files": emit()}
+        each = [_as_json(role, sizing, remedies.get(role, [])) for role, sizing in sizings.items()]
+        report = {"model": config.model, "fits": not remedies, "pools": each, "files": emit()}
         print(json.dumps(report, indent=2))
     else:
-        for role, plan in plans.items():
-            print("\n".join(_describe(_subject(config, role), plan)), end="\n\n", flush=True)
+        for role, sizing in sizings.items():
+            print("\n".join(_describe(_subject(config, role), sizing)), end="\n\n", flush=True)
         if not remedies:
             print("Speeds are roofline estimates: upper bounds from the chips' peaks, and not measurements.")
         for path in emit():
             print(f"Wrote {path}")
     if remedies:
-        refusals = (_refusal(_subject(config, role), plans[role], found) for role, found in remedies.items())
+        refusals = (
+            _refusal(_subject(config, role), sizings[role], found) for role, found in remedies.items()
+        )
         raise SetupError("\n".join(refusals))
     return 0
 
@@ -49,28 +51,28 @@ def _subject(config: ServeConfig, role: Role) -> str:
     return config.model if role == Role.BOTH else f"The {role} pool of {config.model}"
 
 
-def _as_json(role: Role, plan: ReplicaPlan, remedies: list[Layout]) -> dict[str, Any]:
+def _as_json(role: Role, sizing: ReplicaSizing, remedies: list[Layout]) -> dict[str, Any]:
     return {
         "role": role,
-        "weight_bytes": sum(stage.weight_bytes for stage in plan.stages),
-        "kv_tokens": plan.stages[0].kv_tokens,
-        "shortfall_bytes_per_chip": plan.shortfall,
-        **asdict(plan),
+        "weight_bytes": sum(stage.weight_bytes for stage in sizing.stages),
+        "kv_tokens": sizing.stages[0].kv_tokens,
+        "shortfall_bytes_per_chip": sizing.shortfall,
+        **asdict(sizing),
         "layouts_that_fit": list(map(asdict, remedies)),
     }
 
 
-def _describe(subject: str, plan: ReplicaPlan) -> Iterator[str]:
-    layout = plan.layout
-    yield f"{subject} {'does not fit' if plan.shortfall else 'fits'} {layout.slices} x {layout.tpu}"
-    yield f"  {layout.flags} --hosts-per-stage {layout.hosts_per_stage}, with {plan.kernels}"
-    for number, stage in enumerate(plan.stages):
+def _describe(subject: str, sizing: ReplicaSizing) -> Iterator[str]:
+    layout = sizing.layout
+    yield f"{subject} {'does not fit' if sizing.shortfall else 'fits'} {layout.slices} x {layout.tpu}"
+    yield f"  {layout.flags} --hosts-per-stage {layout.hosts_per_stage}, with {sizing.kernels}"
+    for number, stage in enumerate(sizing.stages):
         first, end = stage.layers
         yield f"\nStage {number}: layers {first} to {end - 1}, {format_bytes(stage.weight_bytes)} of weights"
-        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, plan.max_model_len))
+        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, sizing.max_model_len))
 
 
-def _rows(stage: StagePlan, max_model_len: int) -> Iterator[tuple[str, str]]:
+def _rows(stage: StageSizing, max_model_len: int) -> Iterator[tuple[str, str]]:
     chip = stage.per_chip
     yield "usable per chip", format_bytes(chip.usable)
     yield "  weights", format_bytes(chip.weights)
@@ -91,10 +93,12 @@ def _rows(stage: StagePlan, max_model_len: int) -> Iterator[tuple[str, str]]:
         yield "decode estimate", f"at most {bound.decode_tokens_per_second:,.0f} tokens/s {batch}"
 
 
-def _refusal(subject: str, plan: ReplicaPlan, remedies: list[Layout]) -> str:
-    chip = max((stage.per_chip for stage in plan.stages), key=lambda chip: chip.shortfall)
+def _refusal(subject: str, sizing: ReplicaSizing, remedies: list[Layout]) -> str:
+    chip = max((stage.per_chip for stage in sizing.stages), key=lambda chip: chip.shortfall)
     amount = format_bytes(chip.shortfall) if chip.scratch else f"at least {format_bytes(chip.shortfall)}"
-    lines = [f"{subject} is too large for {plan.layout.slices} x {plan.layout.tpu} by {amount} on each chip."]
+    lines = [
+        f"{subject} is too large for {sizing.layout.slices} x {sizing.layout.tpu} by {amount} on each chip."
+    ]
     if chip.shortfall < chip.kv:
         lines.append("The weights fit, so a lower --max-model-len or a smaller KV pool may be enough.")
     lines.append("The smallest layouts that fit:" if remedies else "No layout of this generation fits.")

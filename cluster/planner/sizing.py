@@ -18,7 +18,7 @@ from podline.runner.loading.weights import Weights
 from podline.runner.models.decoder import load_model
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
-from podline.workers.config.replica_spec import Blueprint, draw_blueprint, read_model
+from podline.workers.config.replica_spec import ReplicaSpec, read_model, resolve_spec
 from podline.workers.host.hub import ModelSource
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.pool import PoolSize
@@ -34,8 +34,8 @@ class Layout:
     slices: int  # for one replica
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> Self:
-        footprint, config, stages = _footprint(blueprint), blueprint.last, len(blueprint.stages)
+    def of(cls, spec: ReplicaSpec) -> Self:
+        footprint, config, stages = _footprint(spec), spec.last, len(spec.stages)
         tpu = str(footprint.slice_type)
         return cls(tpu, stages, config.tp, config.dp, footprint.hosts, footprint.slices_for(stages))
 
@@ -57,7 +57,7 @@ class ChipMemory:
 
 
 @dataclass(frozen=True)
-class StagePlan:
+class StageSizing:
     layers: tuple[int, int]
     weight_bytes: int  # over all chips, with whatever is replicated counted once
     per_chip: ChipMemory
@@ -67,26 +67,24 @@ class StagePlan:
 
 
 @dataclass(frozen=True)
-class ReplicaPlan:
+class ReplicaSizing:
     layout: Layout
     kernels: str
     max_model_len: int
-    stages: list[StagePlan]
+    stages: list[StageSizing]
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> Self:
-        stages, footprint = abstract_stages(blueprint), _footprint(blueprint)
+    def of(cls, spec: ReplicaSpec) -> Self:
+        stages, footprint = abstract_stages(spec), _footprint(spec)
         free = footprint.slice_type.generation.hbm_bytes
-        pools = [PoolSize.assuming(blueprint, stage, free, scratch=0) for stage in stages]
+        pools = [PoolSize.assuming(spec, stage, free, scratch=0) for stage in stages]
         if not any(pool.shortfall for pool in pools):
-            pools = [PoolSize.measure(blueprint, stage, free) for stage in stages]
+            pools = [PoolSize.measure(spec, stage, free) for stage in stages]
         # A page has the same id in every stage, so all stages have as many as the one with the fewest.
         pages = None if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
-        plans = [
-            _plan_stage(blueprint, stage, pool, pages) for stage, pool in zip(stages, pools, strict=True)
-        ]
-        _, kernels = choose_backend(blueprint, "tpu")
-        return cls(Layout.of(blueprint), kernels, blueprint.limits.max_model_len, plans)
+        sizings = [_size_stage(spec, stage, pool, pages) for stage, pool in zip(stages, pools, strict=True)]
+        _, kernels = choose_backend(spec, "tpu")
+        return cls(Layout.of(spec), kernels, spec.limits.max_model_len, sizings)
 
     @property
     def shortfall(self) -> int:
@@ -104,26 +102,26 @@ def choose_layout(config: ServeConfig) -> ServeConfig:
     return config.model_copy(update={"tensor_parallel_size": tp, "data_parallel_size": devices // tp})
 
 
-def smallest_layouts(blueprint: Blueprint) -> list[Layout]:
+def smallest_layouts(spec: ReplicaSpec) -> list[Layout]:
     """Those with the fewest chips that fit, and the shortest pipeline of the slices that were asked for."""
-    asked = _footprint(blueprint).slice_type
+    asked = _footprint(spec).slice_type
     layouts = []
     for slice_type in asked.generation.slices:
-        tp = widest_split(blueprint.last.model, slice_type.devices)
-        if tp < slice_type.devices and slice_type != asked and not blueprint.last.expert_parallel:
+        tp = widest_split(spec.last.model, slice_type.devices)
+        if tp < slice_type.devices and slice_type != asked and not spec.last.expert_parallel:
             continue  # Ranks hold a copy of the weights each, so they make nothing fit.
-        if fitting := next(filter(_has_room, _pipelines(blueprint, slice_type, tp)), None):
+        if fitting := next(filter(_has_room, _pipelines(spec, slice_type, tp)), None):
             layouts.append(Layout.of(fitting))
     layouts.sort(key=lambda layout: (layout.slices * SliceType.parse(layout.tpu).chips, layout.pp))
     return [layout for place, layout in enumerate(layouts) if place < 3 or layout.tpu == str(asked)]
 
 
-def _pipelines(blueprint: Blueprint, slice_type: SliceType, tp: int) -> Iterator[Blueprint]:
+def _pipelines(spec: ReplicaSpec, slice_type: SliceType, tp: int) -> Iterator[ReplicaSpec]:
     """From the shortest that could hold the weights."""
-    model = blueprint.last.model
-    weights = model.parameters(range(model.layers)) * blueprint.last.bytes_per_weight
-    sharing = slice_type.devices if blueprint.last.expert_parallel else tp
-    room = sharing * slice_type.generation.hbm_bytes * blueprint.options.gpu_memory_utilization
+    model = spec.last.model
+    weights = model.parameters(range(model.layers)) * spec.last.bytes_per_weight
+    sharing = slice_type.devices if spec.last.expert_parallel else tp
+    room = sharing * slice_type.generation.hbm_bytes * spec.options.gpu_memory_utilization
     layout = {
         "tpu": str(slice_type),
         "tensor_parallel_size": tp,
@@ -131,46 +129,46 @@ def _pipelines(blueprint: Blueprint, slice_type: SliceType, tp: int) -> Iterator
         "hosts_per_stage": slice_type.hosts,
     }
     for stages in range(math.ceil(weights / room), model.layers + 1):
-        options = blueprint.options.model_copy(update=layout | {"pipeline_parallel_size": stages})
+        options = spec.options.model_copy(update=layout | {"pipeline_parallel_size": stages})
         try:
-            yield draw_blueprint(options, blueprint.source, blueprint.role)
+            yield resolve_spec(options, spec.source, spec.role)
         except SetupError:  # The experts or the layers can't be divided so.
             return
 
 
-def _has_room(blueprint: Blueprint) -> bool:
-    free = _footprint(blueprint).slice_type.generation.hbm_bytes
+def _has_room(spec: ReplicaSpec) -> bool:
+    free = _footprint(spec).slice_type.generation.hbm_bytes
     return not any(
-        PoolSize.assuming(blueprint, stage, free, scratch_allowance(stage.config)).shortfall
-        for stage in abstract_stages(blueprint)
+        PoolSize.assuming(spec, stage, free, scratch_allowance(stage.config)).shortfall
+        for stage in abstract_stages(spec)
     )
 
 
-def _footprint(blueprint: Blueprint) -> Footprint:
-    return footprint_of(blueprint, SliceType.parse(str(blueprint.options.tpu)))
+def _footprint(spec: ReplicaSpec) -> Footprint:
+    return footprint_of(spec, SliceType.parse(str(spec.options.tpu)))
 
 
-def abstract_stages(blueprint: Blueprint) -> list[Stage]:
-    dp, tp = blueprint.last.dp, blueprint.last.tp
-    devices = absent_devices(_footprint(blueprint))[: dp * tp]
-    mesh, (backend, _) = make_mesh(devices, dp, tp), choose_backend(blueprint, "tpu")
-    return [Stage(config, mesh, backend, None) for config in blueprint.stages]
+def abstract_stages(spec: ReplicaSpec) -> list[Stage]:
+    dp, tp = spec.last.dp, spec.last.tp
+    devices = absent_devices(_footprint(spec))[: dp * tp]
+    mesh, (backend, _) = make_mesh(devices, dp, tp), choose_backend(spec, "tpu")
+    return [Stage(config, mesh, backend, None) for config in spec.stages]
 
 
-def _plan_stage(blueprint: Blueprint, stage: Stage, pool: PoolSize, pages: int | None) -> StagePlan:
-    footprint = _footprint(blueprint)
+def _size_stage(spec: ReplicaSpec, stage: Stage, pool: PoolSize, pages: int | None) -> StageSizing:
+    footprint = _footprint(spec)
     config, budget = stage.config, pool.budget
     distinct, on_device = _weight_bytes(stage)
     kv = (pages or pool.least) * budget.page
     memory = budget.usable, on_device, budget.resident - on_device, budget.scratch, kv, pool.shortfall
     usable_pages = pages - 1 if pages else 0  # Page 0 takes what padding writes.
-    rank_tokens = blueprint.tokens_in(usable_pages)
-    return StagePlan(
+    rank_tokens = spec.tokens_in(usable_pages)
+    return StageSizing(
         layers=(config.layers.start, config.layers.stop),
         weight_bytes=distinct,
         per_chip=ChipMemory(*(count * stage.mesh.size // footprint.chips for count in memory)),
         kv_tokens=config.dp * rank_tokens,
-        full_length_requests=config.dp * (usable_pages // blueprint.pages_per_sequence),
+        full_length_requests=config.dp * (usable_pages // spec.pages_per_sequence),
         estimate=Roofline.of(config, footprint.slice_type.generation, rank_tokens) if pages else None,
     )
 

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from podline.workers.config.replica_spec import Blueprint
+    from podline.workers.config.replica_spec import ReplicaSpec
     from podline.workers.protocol.replica_messages import Status
 
 LOAD = "podline_load"
@@ -12,10 +12,10 @@ _TARGET_SHARE = 0.75
 _TARGET_PREFILL_STEPS = 4
 
 
-def load_of(status: "Status", blueprint: "Blueprint") -> float:
+def load_of(status: "Status", spec: "ReplicaSpec") -> float:
     """How many replicas this one's work would keep at their target."""
-    ranks, limits = blueprint.last.dp, blueprint.limits
-    if blueprint.role == "prefill":
+    ranks, limits = spec.last.dp, spec.limits
+    if spec.role == "prefill":
         return status.waiting_tokens / (_TARGET_PREFILL_STEPS * ranks * limits.step_tokens)
     return max((status.running + status.waiting) / (ranks * limits.slots), status.kv_usage) / _TARGET_SHARE
 

@@ -7,15 +7,15 @@ from ray import serve
 from podline.cluster.replica.autoscaling import LOAD
 from podline.cluster.replica.supervisor import Supervisor
 from podline.cluster.state.registry import Registry
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 
 
 class Replica:
-    async def __init__(self, blueprint: Blueprint, fingerprint: str, drain_seconds: float) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ReplicaSpec, fingerprint: str, drain_seconds: float) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._drain_seconds = drain_seconds
         registry = Registry(context.app_name, fingerprint)
-        self._supervisor = Supervisor(context.replica_id.unique_id, blueprint, registry, drain_seconds)
+        self._supervisor = Supervisor(context.replica_id.unique_id, spec, registry, drain_seconds)
         await asyncio.wrap_future(self._supervisor.first_start)
 
     async def check_health(self) -> None:
@@ -24,7 +24,7 @@ class Replica:
             raise RuntimeError("the replica's engine has hung or ended")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD: self._supervisor.load}
+        return {LOAD: self._supervisor.measure_load()}
 
     async def __del__(self) -> None:
         """Serve calls this on scale-down, on an update and when the replica's node drains."""

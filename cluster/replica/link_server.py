@@ -6,31 +6,35 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from podline.workers.protocol.link import Link, LinkLost, Listener
-from podline.workers.protocol.replica_messages import Farewell, Status
+from podline.workers.protocol.replica_messages import Goodbye, Status, ToIngress, ToReplica
 
 STATUS_SECONDS = 0.25
-_FAREWELL_SECONDS = 2
+_GOODBYE_SECONDS = 2
+
+_Outbox = queue.SimpleQueue[ToIngress | Goodbye]
 
 
 class Served(Protocol):
     def connect(self, client: int) -> None: ...
     def disconnect(self, client: int) -> None: ...
-    def receive(self, client: int, message: Any) -> None: ...
+    def receive(self, client: int, message: ToReplica) -> None: ...
     def status(self) -> Status: ...
 
 
-class Gateway:
+class LinkServer[Engine: Served]:
     """Each ingress has its own outbox and thread, so one that reads slowly holds up no other."""
 
-    def __init__(self, ip: str, timeout: float, make_engine: Callable[[Callable[[int, Any], None]], Served]):
+    def __init__(
+        self, ip: str, timeout: float, make_engine: Callable[[Callable[[int, ToIngress], None]], Engine]
+    ) -> None:
         self._timeout = timeout
         self._clients = itertools.count()
-        self._outboxes: dict[int, tuple[queue.SimpleQueue[Any], threading.Thread]] = {}
+        self._outboxes: dict[int, tuple[_Outbox, threading.Thread]] = {}
         self._closed = threading.Event()
-        self.engine: Any = make_engine(self._send)
+        self.engine = make_engine(self._send)
         self.status = self.engine.status()
         self._listener = Listener(ip, self._serve)
         self.endpoint = self._listener.endpoint
@@ -40,12 +44,12 @@ class Gateway:
         """Whatever the engine has produced is sent first."""
         self._closed.set()
         self._listener.close()
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _GOODBYE_SECONDS
         for outbox, writer in list(self._outboxes.values()):
-            outbox.put(Farewell(crashed))
+            outbox.put(Goodbye(crashed))
             writer.join(max(deadline - time.monotonic(), 0))
 
-    def _send(self, client: int, message: Any) -> None:
+    def _send(self, client: int, message: ToIngress) -> None:
         if entry := self._outboxes.get(client):
             entry[0].put(message)
 
@@ -57,7 +61,7 @@ class Gateway:
 
     def _serve(self, link: Link) -> None:
         client = next(self._clients)
-        outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        outbox: _Outbox = queue.SimpleQueue()
         link.set_timeout(self._timeout)
         writer = threading.Thread(target=_write, args=(link, outbox), name="outbox", daemon=True)
         writer.start()
@@ -68,13 +72,13 @@ class Gateway:
                 self.engine.receive(client, link.receive(patient=True))
         finally:
             self.engine.disconnect(client)
-            outbox.put(Farewell(crashed=False))
-            writer.join(_FAREWELL_SECONDS)
+            outbox.put(Goodbye(crashed=False))
+            writer.join(_GOODBYE_SECONDS)
             del self._outboxes[client]
 
 
-def _write(link: Link, outbox: queue.SimpleQueue[Any]) -> None:
+def _write(link: Link, outbox: _Outbox) -> None:
     with contextlib.closing(link), contextlib.suppress(LinkLost):
         message = None
-        while not isinstance(message, Farewell):
+        while not isinstance(message, Goodbye):
             link.send(message := outbox.get())

@@ -19,28 +19,28 @@ from podline.cluster.config.pools import footprint_of
 from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, discover
 from podline.cluster.tpu.slices import Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
-from podline.workers.config.replica_spec import Blueprint
-from podline.workers.driver.pipeline import Seat
+from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.driver.pipeline import Placement
 from podline.workers.protocol.stage_messages import HostId
 
 # Enough to keep a stage off a node that offers no CPUs, and too little to keep anything else off a node.
-_TOKEN_CPU = 0.001
+_NOMINAL_CPU = 0.001
 _POLL_SECONDS = 0.5
 
 
 @contextlib.contextmanager
-def reserve(blueprint: Blueprint) -> Iterator[dict[HostId, Seat]]:
-    options, stages = blueprint.options, len(blueprint.stages)
+def reserve(spec: ReplicaSpec) -> Iterator[dict[HostId, Placement]]:
+    options, stages = spec.options, len(spec.stages)
     with contextlib.ExitStack() as held:
         placer = _Placer(held, options.placement_timeout)
         slice_type = SliceType.parse(options.tpu) if options.tpu else _slice_type_of_cluster(placer.seconds)
         if slice_type is None:
-            seats = placer.on_cpus(len(blueprint.hosts))
-        elif (footprint := footprint_of(blueprint, slice_type)).hosts == 1:
-            seats = placer.on_chips(footprint, stages, by_label=bool(options.tpu))
+            placements = placer.on_cpus(len(spec.hosts))
+        elif (footprint := footprint_of(spec, slice_type)).hosts == 1:
+            placements = placer.on_chips(footprint, stages, by_label=bool(options.tpu))
         else:
-            seats = placer.on_slices(slice_type, stages)
-        yield dict(zip(blueprint.hosts, seats, strict=True))
+            placements = placer.on_slices(slice_type, stages)
+        yield dict(zip(spec.hosts, placements, strict=True))
 
 
 class _Placer:
@@ -51,13 +51,13 @@ class _Placer:
         self._held = held
         self._deadline = time.monotonic() + seconds
 
-    def on_cpus(self, hosts: int) -> list[Seat]:
-        group = _request(self._held, [{"CPU": _TOKEN_CPU}] * hosts, strategy="SPREAD")
+    def on_cpus(self, hosts: int) -> list[Placement]:
+        group = _request(self._held, [{"CPU": _NOMINAL_CPU}] * hosts, strategy="SPREAD")
         if not self._granted(group):
             raise SetupError(f"No node of the Ray cluster had a free CPU within {self.seconds:g} s.")
-        return [_seat(group, index, {}) for index in range(hosts)]
+        return [_placement(group, index, {}) for index in range(hosts)]
 
-    def on_chips(self, footprint: Footprint, stages: int, by_label: bool) -> list[Seat]:
+    def on_chips(self, footprint: Footprint, stages: int, by_label: bool) -> list[Placement]:
         """Packed, so that neighbouring stages share a host and other hosts stay whole."""
         slice_type = footprint.slice_type
         chips = {"TPU": footprint.chips * int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", 1))}
@@ -66,18 +66,20 @@ class _Placer:
         if not self._granted(group):
             raise self._shortage(f"{footprint.chips} chips for each of {stages} stages", slice_type)
         environment = {} if footprint.is_whole_slice else alone_on(footprint.chips)
-        return [_seat(group, index, environment) for index in range(stages)]
+        return [_placement(group, index, environment) for index in range(stages)]
 
-    def on_slices(self, slice_type: SliceType, stages: int) -> list[Seat]:
-        seats = []
+    def on_slices(self, slice_type: SliceType, stages: int) -> list[Placement]:
+        placements = []
         for stage in range(stages):
             if (taken := self._take_slice(slice_type)) is None:
                 raise self._shortage(
                     f"a whole slice for each of {stages} stages, and got {stage}", slice_type
                 )
             for worker in range(slice_type.hosts):
-                seats.append(_seat(taken.slice_placement_group, worker, taken.get_jax_env_vars(worker)))
-        return seats
+                placements.append(
+                    _placement(taken.slice_placement_group, worker, taken.get_jax_env_vars(worker))
+                )
+        return placements
 
     def _take_slice(self, slice_type: SliceType) -> SlicePlacementGroup | None:
         """Ray offers any slice whose worker 0 is free, even one that lacks other hosts.
@@ -137,12 +139,12 @@ def _request_slice(
     return group
 
 
-def _seat(group: PlacementGroup, bundle: int, environment: dict[str, str]) -> Seat:
+def _placement(group: PlacementGroup, bundle: int, environment: dict[str, str]) -> Placement:
     """An actor that holds chips is shown only those, by Ray's TPU_VISIBLE_CHIPS."""
     options = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
     if chips := group.bundle_specs[bundle].get("TPU"):
         options["resources"] = {"TPU": chips}
-    return Seat(options, environment)
+    return Placement(options, environment)
 
 
 def _tpu_nodes() -> list[dict[str, Any]]:

@@ -10,22 +10,26 @@ import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from podline.cluster.replica.autoscaling import load_of
-from podline.cluster.replica.link_server import STATUS_SECONDS, Gateway
+from podline.cluster.replica.link_server import STATUS_SECONDS, LinkServer
 from podline.cluster.replica.placement import reserve
-from podline.cluster.replica.reconciler import Steward
+from podline.cluster.replica.reconciler import Reconciler
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.driver.pipeline import Pipeline, PipelineFailed
 from podline.workers.host.heap import lasting_objects
 from podline.workers.protocol.replica_messages import Status
 from podline.workers.protocol.stage_messages import HostId
+
+if TYPE_CHECKING:
+    from podline.workers.engine.config import VllmSettings
+    from podline.workers.engine.core.engine import Engine
 
 logger = logging.getLogger("ray.serve")
 
@@ -36,18 +40,16 @@ _NOTICE_MARGIN = 3  # seconds before a node's deadline by which its requests hav
 
 
 class Supervisor:
-    def __init__(
-        self, replica_id: str, blueprint: Blueprint, registry: Registry, drain_seconds: float
-    ) -> None:
+    def __init__(self, replica_id: str, spec: ReplicaSpec, registry: Registry, drain_seconds: float) -> None:
         self._drain_seconds = drain_seconds
-        self._blueprint = blueprint
+        self._spec = spec
         self._registry = registry
-        self._record = Record(replica_id, blueprint.role, pid=os.getpid())
+        self._record = Record(replica_id, spec.role, pid=os.getpid())
         self._publishing = threading.Lock()
         self._progress: dict[int, str] = {}
         self._pipeline: Pipeline | None = None
-        self._gateway: Gateway | None = None
-        self._steward: Steward | None = None
+        self._link_server: LinkServer[Engine] | None = None
+        self._reconciler: Reconciler | None = None
         self._load = 0.0
         self._leaving = threading.Event()
         self._gone = threading.Event()
@@ -59,19 +61,18 @@ class Supervisor:
     @property
     def alive(self) -> bool:
         """An engine that waits for a step is woken within the step timeout. Longer than that, it has hung."""
-        if (gateway := self._gateway) is not None:
-            return time.monotonic() - gateway.engine.last_turn < 2 * self._blueprint.options.step_timeout
+        if (link_server := self._link_server) is not None:
+            return time.monotonic() - link_server.engine.last_turn < 2 * self._spec.options.step_timeout
         return self._thread.is_alive() or self._leaving.is_set()
 
     @property
     def status(self) -> Status:
-        return gateway.status if (gateway := self._gateway) else Status()
+        return link_server.status if (link_server := self._link_server) else Status()
 
-    @property
-    def load(self) -> float:
+    def measure_load(self) -> float:
         """For the autoscaler, which mustn't take requests that the ingresses hold back for a lull."""
-        if not ((steward := self._steward) and steward.orders.hold):
-            self._load = load_of(self.status, self._blueprint)
+        if not ((reconciler := self._reconciler) and reconciler.desired.hold):
+            self._load = load_of(self.status, self._spec)
         return self._load
 
     def drain(self, seconds: float) -> None:
@@ -136,59 +137,59 @@ class Supervisor:
         )
 
     def _serve_one_epoch(self) -> None:
-        blueprint = self._blueprint
+        spec = self._spec
         self._progress.clear()
         self._publish(state=State.STARTING, detail="placing stages")
-        with reserve(blueprint) as seats, ThreadPoolExecutor(1, "vllm-import") as background:
-            settings = background.submit(_vllm_settings, blueprint)  # As slow as loading a small model.
-            if weights := self._registry.orders().weights:
-                blueprint = replace(blueprint, weights=weights.source, weights_version=weights.version)
-            self._pipeline = pipeline = Pipeline(blueprint, self._note_progress)
+        with reserve(spec) as placements, ThreadPoolExecutor(1, "vllm-import") as background:
+            settings = background.submit(_vllm_settings, spec)  # As slow as loading a small model.
+            if weights := self._registry.desired().weights:
+                spec = replace(spec, weights=weights.source, weights_version=weights.version)
+            self._pipeline = pipeline = Pipeline(spec, self._note_progress)
             try:
-                pipeline.start(seats)
+                pipeline.start(placements)
                 self._publish(detail="starting the scheduler")
-                self._serve(pipeline, settings.result(blueprint.options.startup_timeout))
+                self._serve(pipeline, settings.result(spec.options.startup_timeout))
             finally:
                 pipeline.close()
 
-    def _serve(self, pipeline: Pipeline, settings: Any) -> None:
+    def _serve(self, pipeline: Pipeline, settings: "VllmSettings") -> None:
         from podline.workers.engine.core.engine import Engine
 
-        blueprint, config = self._blueprint, self._blueprint.last
+        spec, config = self._spec, self._spec.last
         make_engine = functools.partial(Engine, settings, pipeline)
-        gateway = Gateway(ray.util.get_node_ip_address(), blueprint.options.failure_timeout, make_engine)
-        self._gateway = gateway
+        link_server = LinkServer(ray.util.get_node_ip_address(), spec.options.failure_timeout, make_engine)
+        self._link_server = link_server
         try:
             self._publish(
                 state=State.READY,
                 detail=pipeline.reports[pipeline.hosts[0]].kernels,
-                endpoint=gateway.endpoint,
+                endpoint=link_server.endpoint,
                 slots=config.dp * config.limits.slots,
-                kv_tokens=config.dp * blueprint.tokens_in(pipeline.pages - 1),
+                kv_tokens=config.dp * spec.tokens_in(pipeline.pages - 1),
                 stages=_describe_stages(pipeline),
             )
             if not self.first_start.done():
                 self.first_start.set_result(None)
-            self._follow_orders(pipeline, gateway.engine)
+            self._start_reconciler(pipeline, link_server.engine)
             threading.Thread(target=self._heed_drain_notices, args=(pipeline,), daemon=True).start()
             if not self._leaving.is_set():
-                gateway.engine.run()
+                link_server.engine.run()
         finally:
-            self._gateway = self._steward = None
-            gateway.close(crashed=not pipeline.failure.done() or pipeline.failure.result().crashed)
-            gateway.engine.structured_output_manager.executor.shutdown(wait=False, cancel_futures=True)
+            self._link_server = self._reconciler = None
+            link_server.close(crashed=not pipeline.failure.done() or pipeline.failure.result().crashed)
+            link_server.engine.close()
 
-    def _follow_orders(self, pipeline: Pipeline, engine: Any) -> None:
-        """Until an adapter is in stock, ingresses send only the requests that don't need it."""
-        steward = Steward(self._record.id, pipeline, engine.restock, lambda got: self._publish(outcomes=got))
-        threading.Thread(target=steward.run, args=(self._registry.orders,), daemon=True).start()
-        self._steward = steward
+    def _start_reconciler(self, pipeline: Pipeline, engine: "Engine") -> None:
+        """Until an adapter is loaded, ingresses send only the requests that don't need it."""
+        reconciler = Reconciler(
+            self._record.id, pipeline, engine.apply, lambda got: self._publish(outcomes=got)
+        )
+        threading.Thread(target=reconciler.run, args=(self._registry.desired,), daemon=True).start()
+        self._reconciler = reconciler
 
     def _note_progress(self, host: HostId, text: str) -> None:
         if host.worker == 0:
-            self._progress[host.stage] = (
-                text if len(self._blueprint.stages) == 1 else f"stage {host.stage} {text}"
-            )
+            self._progress[host.stage] = text if len(self._spec.stages) == 1 else f"stage {host.stage} {text}"
             self._publish(detail=", ".join(text for _, text in sorted(self._progress.items())))
 
     def _beat(self) -> None:
@@ -204,12 +205,12 @@ class Supervisor:
                 self._registry.publish(self._record)
 
 
-def _vllm_settings(blueprint: Blueprint) -> Any:
+def _vllm_settings(spec: ReplicaSpec) -> "VllmSettings":
     with lasting_objects():
         import podline.workers.engine.core.engine  # noqa: F401
         from podline.workers.engine.config import vllm_settings
 
-        return vllm_settings(blueprint)[1]
+        return vllm_settings(spec)
 
 
 def _describe_stages(pipeline: Pipeline) -> list[dict[str, Any]]:
@@ -227,5 +228,5 @@ def _describe_stages(pipeline: Pipeline) -> list[dict[str, Any]]:
                 if host.stage == stage
             ],
         }
-        for stage, config in enumerate(pipeline.blueprint.stages)
+        for stage, config in enumerate(pipeline.spec.stages)
     ]

@@ -1,34 +1,27 @@
-"""An ingress's view of the replicas: finds them in the registry, and keeps a link to each."""
+"""An ingress's view of the replicas: what their records say, and what they have said over their links."""
 
-import asyncio
 import itertools
-import logging
-import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.routing.router import PrefixIndex
-from podline.cluster.state.desired import Orders
-from podline.cluster.state.records import Record, Stance, State
-from podline.cluster.state.registry import Registry
+from podline.cluster.state.desired import DesiredState
+from podline.cluster.state.records import Record, State, SyncStatus
 from podline.workers.config.replica_spec import Role
-from podline.workers.protocol.link import AsyncLink, LinkLost
-from podline.workers.protocol.replica_messages import Farewell, Status
+from podline.workers.protocol.replica_messages import Status, ToReplica
 
-logger = logging.getLogger("ray.serve")
-
-_POLL_SECONDS = 0.25
 _FORGET_AFTER = 3  # failure timeouts without a beat
 
 
 @dataclass(eq=False)
-class Member:
+class ReplicaHandle:
     """One epoch of one replica, for as long as our link to it lasts."""
 
     record: Record
-    link: AsyncLink
+    send: Callable[[ToReplica], None]  # never waits
     engine_index: int
     prefixes: PrefixIndex
     status: Status = field(default_factory=Status)
@@ -40,10 +33,10 @@ class Member:
     others_requests: int = 0
     others_tokens: int = 0
 
-    def hear(self, status: Status) -> None:
+    def hear(self, status: Status, now: float) -> None:
         if status.weights_version != self.status.weights_version:
             self.prefixes.clear()
-        self.status, self.last_status = status, time.monotonic()
+        self.status, self.last_status = status, now
         self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
         self.others_tokens = max(status.waiting_tokens - sum(self.backlog.values()), 0)
 
@@ -64,91 +57,27 @@ class Member:
         return self.status.kv_usage
 
 
-class Fleet:
-    def __init__(self, registry: Registry, topology: Topology) -> None:
-        self._registry = registry
-        self._topology = topology
-        self.timeout = topology.generating.options.failure_timeout
-        self.orders = Orders()
+class ReplicaSet:
+    def __init__(self, pools: Pools) -> None:
+        self._pools = pools
+        self.timeout = pools.generating.options.failure_timeout
+        self.desired = DesiredState()
         self.records: dict[str, Record] = {}
-        self.members: dict[str, Member] = {}
-        self.on_message: Callable[[Member, Any], None] = lambda member, message: None
-        self.on_lost: Callable[[Member, bool], None] = lambda member, crashed: None
-        self.on_poll: Callable[[], None] = lambda: None
+        self.connected: dict[str, ReplicaHandle] = {}
+        self.counters: dict[str, float] = defaultdict(float)  # over all replicas and their epochs
         self._last_beats: dict[str, float] = {}
-        self._readers: dict[str, asyncio.Task[None]] = {}
         self._lost: dict[str, str] = {}
         self._opened = False  # Every initial replica has been ready, here or for an earlier ingress.
 
-    def ready(self, role: Role) -> list[Member]:
-        return [
-            member
-            for member in self.members.values()
-            if member.record.role == role and member.record.state == State.READY and member.last_status
-        ]
+    def follow(self, desired: DesiredState) -> bool:
+        """Whether it is newer than the one that we had."""
+        if is_newer := desired.revision > self.desired.revision:
+            self.desired = desired
+        return is_newer
 
-    def stances(self) -> dict[str, Stance]:
-        """Of the ingresses that still report."""
-        since = time.monotonic() - self.timeout
-        return {r.id: r.stance for r in self.records.values() if r.stance and self._last_beats[r.id] > since}
-
-    def _note_opening(self) -> None:
-        self._opened = (
-            self._opened
-            or all(len(self.ready(role)) >= scale.least for role, scale in self._topology.scales.items())
-            or any(member.status.has_served for member in self.members.values())
-        )
-
-    @property
-    def healthy(self) -> bool:
-        """A decode replica can do without the prefill pool."""
-        return self._opened and bool(self.ready(self._topology.generating.role))
-
-    def describe(self) -> list[dict[str, Any]]:
-        return [self._describe(record) for record in self.records.values() if record.role]
-
-    def _describe(self, record: Record) -> dict[str, Any]:
-        member = self.members.get(record.id)
-        status, state, detail = member.status if member else Status(), record.state, record.detail
-        if not (member and member.last_status):
-            if time.monotonic() - self._last_beats[record.id] > self.timeout:
-                state, detail = State.FAILED, self._lost.get(record.id, "stopped reporting")
-            elif state == State.READY:
-                state, detail = (
-                    (State.FAILED, self._lost[record.id])
-                    if record.id in self._lost
-                    else (State.STARTING, detail)
-                )
-        adapters = sorted((name, adapter.token) for name, adapter in self.orders.adapters.items())
-        errors = {token: outcome.error for token, outcome in record.outcomes.items() if outcome.error}
-        return {
-            "id": record.id,
-            "role": record.role,
-            "state": state,
-            "detail": detail,
-            "epoch": record.epoch,
-            "pid": record.pid,
-            "engine": member.engine_index if member else None,
-            "running": status.running,
-            "waiting": status.waiting,
-            "kv_usage": status.kv_usage,
-            "weights_version": status.weights_version if member and member.last_status else None,
-            "adapters": [name for name, token in adapters if token in status.adapters],
-            "adapter_errors": {name: errors[token] for name, token in adapters if token in errors},
-            "stages": record.stages,
-        }
-
-    async def watch(self) -> None:
-        while True:
-            try:
-                self._take_in(await asyncio.wait_for(asyncio.to_thread(self._registry.read), self.timeout))
-            except Exception as error:  # Requests go on over the links that exist.
-                logger.warning("Could not read the replicas' records: %r", error)
-            self.on_poll()
-            await asyncio.sleep(_POLL_SECONDS)
-
-    def _take_in(self, records: list[Record]) -> None:
-        now, known = time.monotonic(), self.records
+    def update_records(self, records: list[Record], now: float) -> tuple[list[Record], list[str]]:
+        """The ready replicas that we have no link to, and the ids of those that are long gone."""
+        known = self.records
         self.records = {record.id: record for record in records}
         self._last_beats = {
             r.id: self._last_beats[r.id] if r.id in known and known[r.id].beat == r.beat else now
@@ -159,49 +88,89 @@ class Fleet:
             for key, reason in self._lost.items()
             if key in self.records and self.records[key].endpoint
         }
+        unlinked, gone = [], []
         for record in records:
-            member = self.members.get(record.id)
-            if member and member.record.endpoint == record.endpoint:
-                member.record = record
+            replica = self.connected.get(record.id)
+            if replica and replica.record.endpoint == record.endpoint:
+                replica.record = record
             elif now - self._last_beats[record.id] > _FORGET_AFTER * self.timeout:
-                asyncio.get_running_loop().run_in_executor(None, self._registry.remove, record.id)
-            elif record.state == State.READY and record.endpoint and record.id not in self._readers:
-                self._readers[record.id] = asyncio.create_task(self._follow(record))
+                gone.append(record.id)
+            elif record.state == State.READY and record.endpoint:
+                unlinked.append(record)
+        return unlinked, gone
 
-    async def _follow(self, record: Record) -> None:
-        assert record.endpoint is not None
-        try:
-            link = await AsyncLink.connect(record.endpoint)
-        except OSError:
-            self._lost.setdefault(record.id, "does not answer")
-            del self._readers[record.id]
-            return
-        taken = {member.engine_index for member in self.members.values()}
+    def connect(self, record: Record, send: Callable[[ToReplica], None]) -> ReplicaHandle:
+        taken = {replica.engine_index for replica in self.connected.values()}
         index = next(index for index in itertools.count() if index not in taken)
-        pages = record.kv_tokens // self._topology.generating.limits.page_size
-        member = self.members[record.id] = Member(record, link, index, PrefixIndex(pages))
-        crashed = False
-        try:
-            crashed = await self._read(member)
-            self._lost[record.id] = "lost its pipeline"
-        except TimeoutError:
-            self._lost[record.id] = f"was silent for {self.timeout:g} s"
-        except LinkLost as error:
-            crashed, self._lost[record.id] = True, str(error)
-        finally:
-            link.close()
-            del self.members[record.id], self._readers[record.id]
-            self.on_lost(member, crashed)
+        pages = record.kv_tokens // self._pools.generating.limits.page_size
+        replica = self.connected[record.id] = ReplicaHandle(record, send, index, PrefixIndex(pages))
+        return replica
 
-    async def _read(self, member: Member) -> bool:
-        loop = asyncio.get_running_loop()
-        async with asyncio.timeout(self.timeout) as silence:
-            while not isinstance(message := await member.link.receive(), Farewell):
-                self.on_message(member, message)
-                if isinstance(message, Status):
-                    silence.reschedule(loop.time() + self.timeout)
-                    member.hear(message)
-                    self._note_opening()
-                    self._lost.pop(member.record.id, None)
-                    self.on_poll()
-        return message.crashed
+    def note_unreachable(self, record: Record) -> None:
+        self._lost.setdefault(record.id, "does not answer")
+
+    def disconnect(self, replica: ReplicaHandle, reason: str) -> None:
+        del self.connected[replica.record.id]
+        self._lost[replica.record.id] = reason
+
+    def hear(self, replica: ReplicaHandle, status: Status, now: float) -> None:
+        for name, total in status.counters.items():  # Its own start again with each epoch.
+            self.counters[name] += total - replica.status.counters.get(name, 0)
+        replica.hear(status, now)
+        self._lost.pop(replica.record.id, None)
+        self._opened = (
+            self._opened
+            or status.has_served
+            or all(len(self.ready(role)) >= scale.least for role, scale in self._pools.scales.items())
+        )
+
+    def ready(self, role: Role) -> list[ReplicaHandle]:
+        return [
+            replica
+            for replica in self.connected.values()
+            if replica.record.role == role and replica.record.state == State.READY and replica.last_status
+        ]
+
+    @property
+    def healthy(self) -> bool:
+        """A decode replica can do without the prefill pool."""
+        return self._opened and bool(self.ready(self._pools.generating.role))
+
+    def sync_statuses(self, now: float) -> dict[str, SyncStatus]:
+        """Of the ingresses that still report."""
+        return {r.id: r.sync_status for r in self.records.values() if r.sync_status and self._beats(r, now)}
+
+    def _beats(self, record: Record, now: float) -> bool:
+        return now - self._last_beats[record.id] <= self.timeout
+
+    def describe(self, now: float) -> list[dict[str, Any]]:
+        return [self._describe(record, now) for record in self.records.values() if record.role]
+
+    def _describe(self, record: Record, now: float) -> dict[str, Any]:
+        replica = self.connected.get(record.id)
+        status, state, detail = replica.status if replica else Status(), record.state, record.detail
+        if not (heard := replica and replica.last_status):
+            if not self._beats(record, now):
+                state, detail = State.FAILED, self._lost.get(record.id, "stopped reporting")
+            elif state == State.READY and record.id in self._lost:
+                state, detail = State.FAILED, self._lost[record.id]
+            elif state == State.READY:
+                state = State.STARTING
+        adapters = sorted((name, adapter.id) for name, adapter in self.desired.adapters.items())
+        errors = {task_id: outcome.error for task_id, outcome in record.outcomes.items() if outcome.error}
+        return {
+            "id": record.id,
+            "role": record.role,
+            "state": state,
+            "detail": detail,
+            "epoch": record.epoch,
+            "pid": record.pid,
+            "engine": replica.engine_index if replica else None,
+            "running": status.running,
+            "waiting": status.waiting,
+            "kv_usage": status.kv_usage,
+            "weights_version": status.weights_version if heard else None,
+            "adapters": [name for name, task_id in adapters if task_id in status.adapters],
+            "adapter_errors": {name: errors[task_id] for name, task_id in adapters if task_id in errors},
+            "stages": record.stages,
+        }

@@ -9,25 +9,25 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from podline.cluster.config.serve import LoraModule
-from podline.workers.protocol.admin_tasks import AdapterOrder, AnyOrder, WeightsOrder
+from podline.workers.protocol.admin_tasks import AdapterTask, AdminTask, WeightsTask
 
 # For requests that have chosen an adapter, but have not reached a dispatcher yet.
 _RETIREMENT_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Orders:
+class DesiredState:
     """Times are by the wall clock of the head, where every ingress runs."""
 
     revision: int = 0
-    weights: WeightsOrder | None = None
-    adapters: dict[str, AdapterOrder] = field(default_factory=dict)
+    weights: WeightsTask | None = None
+    adapters: dict[str, AdapterTask] = field(default_factory=dict)
     modules: tuple[LoraModule, ...] = ()  # the --lora-modules that have been acted on
-    # Unloaded adapters stay in stock until this time, and for as long as requests use them.
-    retired: dict[AdapterOrder, float] = field(default_factory=dict)
+    # Unloaded adapters stay on the stages until this time, and for as long as requests use them.
+    retired: dict[AdapterTask, float] = field(default_factory=dict)
     # Each lapses at this time, unless the ingress that made it renews it.
-    proposals: dict[AnyOrder, float] = field(default_factory=dict)
-    hold_for: WeightsOrder | None = None
+    proposals: dict[AdminTask, float] = field(default_factory=dict)
+    hold_for: WeightsTask | None = None
 
     @property
     def weights_version(self) -> int:
@@ -39,12 +39,12 @@ class Orders:
         return self.hold_for is not None and self.proposals.get(self.hold_for, 0) > time.time()
 
     @property
-    def standing(self) -> dict[int, AnyOrder]:
-        """All that stages are to have carried out, by token."""
-        orders = [self.weights, *self.adapters.values(), *self.retired, *self.proposals]
-        return {order.token: order for order in orders if order}
+    def standing(self) -> dict[int, AdminTask]:
+        """All that stages are to have carried out, by id."""
+        desired = [self.weights, *self.adapters.values(), *self.retired, *self.proposals]
+        return {task.id: task for task in desired if task}
 
-    def with_adapter(self, adapter: AdapterOrder) -> Self:
+    def with_adapter(self, adapter: AdapterTask) -> Self:
         rest = self.without_adapter(adapter.name)
         return replace(rest, adapters=rest.adapters | {adapter.name: adapter})
 
@@ -55,13 +55,13 @@ class Orders:
         retired = self.retired | {gone: time.time() + _RETIREMENT_SECONDS}
         return replace(self, adapters=adapters, retired=retired)
 
-    def without_proposal(self, order: AnyOrder) -> Self:
-        return replace(self, proposals={key: end for key, end in self.proposals.items() if key != order})
+    def without_proposal(self, task: AdminTask) -> Self:
+        return replace(self, proposals={key: end for key, end in self.proposals.items() if key != task})
 
     def tidied(self, adapters_in_use: Collection[int]) -> Self:
         now = time.time()
         return replace(
             self,
-            proposals={order: end for order, end in self.proposals.items() if end > now},
-            retired={a: end for a, end in self.retired.items() if end > now or a.token in adapters_in_use},
+            proposals={task: end for task, end in self.proposals.items() if end > now},
+            retired={a: end for a, end in self.retired.items() if end > now or a.id in adapters_in_use},
         )

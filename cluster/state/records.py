@@ -16,8 +16,8 @@ class State(StrEnum):
     FAILED = "failed"
 
 
-class Stance(NamedTuple):
-    """How far an ingress has followed the orders."""
+class SyncStatus(NamedTuple):
+    """How far an ingress has followed the desired state."""
 
     revision: int
     quiet: bool  # It holds new requests back, and its earlier ones have ended.
@@ -38,6 +38,6 @@ class Record:
     slots: int = 0
     kv_tokens: int = 0
     stages: list[dict[str, Any]] = field(default_factory=list)
-    outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the standing orders, by token
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the standing tasks, by id
     metrics: bytes = b""  # an ingress's page, for its peers
-    stance: Stance | None = None
+    sync_status: SyncStatus | None = None

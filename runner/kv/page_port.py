@@ -10,28 +10,28 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from podline.runner.config import StageConfig, Strand
+from podline.runner.config import LayerRun, StageConfig
 from podline.runner.kv.cache import KVCache, PageLayout, Place
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
-# By a strand's first layer, and by first KV head within a device. Leaves are [layers, pages, heads, ...].
+# By a layer run's first layer, and by first KV head within a device. Leaves are [layers, pages, heads, ...].
 Parts = dict[tuple[int, int], Any]
 PageIds = Sequence[Sequence[int]]  # equally many for each cache group
 _PARTS_SHARDING = P(None, *BY_RANK_AND_SHARD)
 
 
 class PagePort:
-    """For the strands with one size of window, since those send the same stretch of a prompt."""
+    """For the layer runs with one size of window, since those send the same stretch of a prompt."""
 
     def __init__(
-        self, config: StageConfig, layout: PageLayout, strands: Sequence[Strand], programs: Programs
+        self, config: StageConfig, layout: PageLayout, layer_runs: Sequence[LayerRun], programs: Programs
     ) -> None:
         self._config = config
         self._mesh = programs.mesh
         self._layout = layout
-        self._strands = strands
-        suffix = f"_of_window_{window}" if (window := strands[0].window) else ""
+        self._layer_runs = layer_runs
+        suffix = f"_of_window_{window}" if (window := layer_runs[0].window) else ""
         define = programs.define
         self._run_gather = define(self._gather_pages, _PARTS_SHARDING, name=f"gather_pages{suffix}")
         self._run_scatter = define(self._scatter_pages, BY_RANK_AND_SHARD, (0,), f"scatter_pages{suffix}")
@@ -40,20 +40,20 @@ class PagePort:
     def by_window(
         cls, config: StageConfig, layout: PageLayout, programs: Programs
     ) -> dict[int | None, "PagePort"]:
-        own = [strand for strand in config.strands if strand.layers[0] in config.cache_layers]
+        own = [run for run in config.layer_runs if run.layers[0] in config.cache_layers]
         return {
-            window: cls(config, layout, [strand for strand in own if strand.window == window], programs)
-            for window in dict.fromkeys(strand.window for strand in own)
+            window: cls(config, layout, [run for run in own if run.window == window], programs)
+            for window in dict.fromkeys(run.window for run in own)
         }
 
     def describe(self, count: int) -> Parts:
-        def part(strand: Strand, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            shape = (len(strand.layers), count, strand.heads, *leaf.shape[1:])
+        def part(run: LayerRun, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (len(run.layers), count, run.heads, *leaf.shape[1:])
             return describe(self._mesh, shape, leaf.dtype, _PARTS_SHARDING)
 
         return {
-            key: jax.tree.map(partial(part, strand), self._layout.entries[places[0].entry])
-            for key, strand, places in self._parts()
+            key: jax.tree.map(partial(part, run), self._layout.entries[places[0].entry])
+            for key, run, places in self._parts()
         }
 
     def gather(self, pages: KVCache, page_ids: PageIds) -> Parts:
@@ -67,11 +67,11 @@ class PagePort:
         ids[rank] = page_ids
         return self._run_scatter(ids.shape[2], pages, np.concatenate(ids), parts)
 
-    def _parts(self) -> Iterator[tuple[tuple[int, int], Strand, list[Place]]]:
-        for strand in self._strands:
-            places = [self._layout.places[layer] for layer in strand.layers]
-            for head in range(0, len(strand.shape.heads_of(0, self._config.tp)), strand.heads):
-                yield (strand.layers[0], head), strand, places
+    def _parts(self) -> Iterator[tuple[tuple[int, int], LayerRun, list[Place]]]:
+        for run in self._layer_runs:
+            places = [self._layout.places[layer] for layer in run.layers]
+            for head in range(0, len(run.shape.heads_of(0, self._config.tp)), run.heads):
+                yield (run.layers[0], head), run, places
 
     def _gather_pages(self, pages: KVCache, ids: jax.Array) -> Parts:
         def part(heads: slice, places: list[Place]) -> Any:
@@ -80,9 +80,7 @@ class PagePort:
 
             return jax.tree.map(stack, *(pages[place.entry] for place in places))
 
-        return {
-            key: part(slice(key[1], key[1] + strand.heads), places) for key, strand, places in self._parts()
-        }
+        return {key: part(slice(key[1], key[1] + run.heads), places) for key, run, places in self._parts()}
 
     def _scatter_pages(self, pages: KVCache, ids: jax.Array, parts: Parts) -> KVCache:
         def write_page(index: jax.Array, pages: KVCache) -> KVCache:

@@ -1,1 +1,1 @@
-"""LoRA adapters: reading them, seating them on the devices, and applying them."""
+"""LoRA adapters: reading them, placing them on the devices, and applying them."""

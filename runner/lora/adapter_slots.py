@@ -1,6 +1,6 @@
-"""Keeps adapters in the host's memory, and gives those that a step needs a seat on the devices.
+"""Keeps adapters in the host's memory, and puts those that a step needs in adapter slots on the devices.
 
-Every host sees the same plans, so each arrives at the same seats by itself.
+Every host sees the same plans, so each arrives at the same adapter slots by itself.
 """
 
 from collections import OrderedDict
@@ -38,52 +38,53 @@ class Adapters:
         self._banks = banks
         self._abstract = programs.abstract
         self._replace = replace
-        self._stock: dict[int, Adapter] = {}
-        # For each rank, adapters and their seats, from the least recently used. Empty seats come first.
-        self._seated = [
-            OrderedDict((-1 - seat, seat) for seat in range(lora.seats)) for _ in range(config.dp)
+        self._loaded: dict[int, Adapter] = {}
+        # For each rank, adapters and their slots, from the least recently used. Empty slots come first.
+        self._resident = [
+            OrderedDict((-1 - adapter_slot, adapter_slot) for adapter_slot in range(lora.max_loras))
+            for _ in range(config.dp)
         ]
         self._run_write = programs.define(write_line, BY_RANK_AND_SHARD, donate=(0,), name="write_adapter")
 
-    def stock(self, adapter_id: int, adapter: Adapter) -> None:
-        """An id must never stand for another adapter later, since a seat may still hold this one."""
-        self._stock[adapter_id] = adapter
+    def add(self, adapter_id: int, adapter: Adapter) -> None:
+        """An id must never stand for another adapter later, since an adapter slot may still hold this one."""
+        self._loaded[adapter_id] = adapter
 
     def drop(self, adapter_id: int) -> None:
-        self._stock.pop(adapter_id, None)
+        self._loaded.pop(adapter_id, None)
 
     def rehearse(self) -> None:
-        self._write(_NOTHING, rank=-1, seat=0)
+        self._write(_NOTHING, rank=-1, adapter_slot=0)
 
-    def seat(self, plan: StepPlan, slots: Slots) -> np.ndarray:
-        """Each slot's seat in this step, or -1. The scheduler allows no more adapters than seats."""
-        seats = np.full((self._config.dp, self._config.limits.slots), -1, np.int32)
+    def assign(self, plan: StepPlan, slots: Slots) -> np.ndarray:
+        """The adapter slot of each request's slot, or -1. The scheduler allows no more adapters than fit."""
+        adapter_slots = np.full((self._config.dp, self._config.limits.slots), -1, np.int32)
         wanted = [
-            (*divmod(slot, seats.shape[1]), adapter)
+            (*divmod(slot, adapter_slots.shape[1]), adapter)
             for slot in plan.rows.slots.tolist()
             if (adapter := slots.requests[slot].adapter)
         ]
-        # Those that have a seat go first, so that none of them loses it.
-        for rank, slot, adapter in sorted(wanted, key=lambda row: row[2] not in self._seated[row[0]]):
-            seated = self._seated[rank]
-            if adapter not in seated:
-                _, seated[adapter] = seated.popitem(last=False)
-                self._write(self._stock[adapter], rank, seated[adapter])
-            seated.move_to_end(adapter)
-            seats[rank, slot] = seated[adapter]
-        return seats.ravel()
+        # Those that have an adapter slot go first, so that none of them loses it.
+        for rank, slot, adapter in sorted(wanted, key=lambda row: row[2] not in self._resident[row[0]]):
+            resident = self._resident[rank]
+            if adapter not in resident:
+                _, resident[adapter] = resident.popitem(last=False)
+                self._write(self._loaded[adapter], rank, resident[adapter])
+            resident.move_to_end(adapter)
+            adapter_slots[rank, slot] = resident[adapter]
+        return adapter_slots.ravel()
 
-    def _write(self, adapter: Adapter, rank: int, seat: int) -> None:
-        seats = line_of_one_rank(rank, seat, self._config.dp, self._lora.seats)
+    def _write(self, adapter: Adapter, rank: int, adapter_slot: int) -> None:
+        adapter_slots = line_of_one_rank(rank, adapter_slot, self._config.dp, self._lora.max_loras)
         old = [bank.arrays for bank in self._banks]
-        new = self._run_write(0, old, seats, [self._lines(bank, adapter) for bank in self._banks])
+        new = self._run_write(0, old, adapter_slots, [self._lines(bank, adapter) for bank in self._banks])
         if not self._abstract:
             for bank, arrays in zip(self._banks, new, strict=True):
                 bank.arrays = arrays
             self._replace(zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True))
 
     def _lines(self, bank: Bank, adapter: Adapter) -> tuple[Any, ...]:
-        """One seat of each of the bank's arrays."""
+        """One adapter slot of each of the bank's arrays."""
         dp, tp = self._config.dp, self._config.tp
 
         def line(array: Any, which: int) -> Any:

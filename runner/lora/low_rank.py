@@ -1,4 +1,4 @@
-"""What adapters add to one matmul. It runs for all seats at once, and a token keeps its own seat's part."""
+"""What adapters add to one matmul. It runs for all adapter slots, and a token keeps its own slot's part."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,11 +22,11 @@ class Bank:
 
 
 class LowRank(nnx.Module):
-    """An adapter of a lower rank, or one that leaves a module alone, has zeros in the rest of its seat."""
+    """An adapter of a lower rank, or one that leaves a module alone, has zeros in the rest of its slot."""
 
     def __init__(self, bank: Bank, sizes: tuple[int, ...]) -> None:
-        self.down = nnx.data(bank.arrays[0])  # [seats, projections * rank, inputs]
-        self.up = nnx.data(bank.arrays[1])  # [seats, rank, outputs of all projections]
+        self.down = nnx.data(bank.arrays[0])  # [adapter_slots, projections * rank, inputs]
+        self.up = nnx.data(bank.arrays[1])  # [adapter_slots, rank, outputs of all projections]
         self.sizes = sizes
 
     @classmethod
@@ -35,7 +35,7 @@ class LowRank(nnx.Module):
             return None
         sizes = tuple(axis.shard_size(weights.shards) for axis in outputs.values())
         down, up = (
-            describe(weights.mesh, (lora.seats, *shape), weights.dtype, BY_RANK_AND_SHARD)
+            describe(weights.mesh, (lora.max_loras, *shape), weights.dtype, BY_RANK_AND_SHARD)
             for shape in (
                 (len(sizes) * lora.rank, inputs.shard_size(weights.shards)),
                 (lora.rank, sum(sizes)),
@@ -45,15 +45,15 @@ class LowRank(nnx.Module):
         return cls(weights.banks[-1], sizes)
 
     @jax.named_scope("lora")
-    def __call__(self, x: jax.Array, seats: jax.Array) -> jax.Array:
-        return self._expand(_einsum("ti,sri->tsr", x, self.down).astype(x.dtype), seats)
+    def __call__(self, x: jax.Array, adapter_slots: jax.Array) -> jax.Array:
+        return self._expand(_einsum("ti,sri->tsr", x, self.down).astype(x.dtype), adapter_slots)
 
-    def look_up(self, rows: jax.Array, seats: jax.Array) -> jax.Array:
+    def look_up(self, rows: jax.Array, adapter_slots: jax.Array) -> jax.Array:
         """The same, for inputs that are one-hot."""
-        return self._expand(self.down[:, :, rows].transpose(2, 0, 1), seats)
+        return self._expand(self.down[:, :, rows].transpose(2, 0, 1), adapter_slots)
 
-    def _expand(self, narrow: jax.Array, seats: jax.Array) -> jax.Array:
-        own = jnp.where((seats[:, None] == jnp.arange(len(self.up)))[..., None], narrow, 0)
+    def _expand(self, narrow: jax.Array, adapter_slots: jax.Array) -> jax.Array:
+        own = jnp.where((adapter_slots[:, None] == jnp.arange(len(self.up)))[..., None], narrow, 0)
         ups = jnp.split(self.up, np.cumsum(self.sizes[:-1], dtype=int).tolist(), axis=2)
         parts = zip(jnp.split(own, len(self.sizes), axis=2), ups, strict=True)
         return jnp.concatenate([_einsum("tsr,sro->to", part, up) for part, up in parts], axis=1)

@@ -40,7 +40,7 @@ def tensors_of(config: StageConfig) -> dict[str, tuple[int, ...]]:
 @cache
 def adaptable_modules(model: ModelConfig) -> dict[str, tuple[int, int]]:
     """The modules that a LoRA adapter may change, with their outputs and inputs."""
-    weights = _recorder(model=model, lora=LoraConfig(seats=1, rank=1))
+    weights = _recorder(model=model, lora=LoraConfig(max_loras=1, rank=1))
     load_model(weights, model, range(model.layers))
     return {
         name: (axis.size, bank.inputs.size) for bank in weights.banks for name, axis in bank.outputs.items()

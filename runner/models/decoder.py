@@ -66,7 +66,7 @@ class Embedding(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: jax.Array, tokens: Tokens, dtype: Any) -> jax.Array:
-        return self.vocabulary.embed(ids, dtype, self.adapters, tokens.seats) * self.gain
+        return self.vocabulary.embed(ids, dtype, self.adapters, tokens.adapter_slots) * self.gain
 
 
 class Head(nnx.Module):
@@ -82,7 +82,7 @@ class Head(nnx.Module):
 
     @jax.named_scope("head")
     def __call__(self, hidden: jax.Array, tokens: Tokens) -> jax.Array:
-        logits = self.vocabulary.logits(hidden, self.norm, tokens.live, self.adapters, tokens.seats)
+        logits = self.vocabulary.logits(hidden, self.norm, tokens.live, self.adapters, tokens.adapter_slots)
         return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 

@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     """What a matmul needs to know about a step's tokens."""
 
     live: jax.Array  # [1]: the tokens after this many are padding
-    seats: jax.Array | None = None  # [tokens]: where each one's adapter is, or -1
+    adapter_slots: jax.Array | None = None  # [tokens]: where each one's adapter is, or -1
 
 
 class RMSNorm(nnx.Module):
@@ -58,7 +58,7 @@ class Linear(nnx.Module):
         self,
         x: jax.Array,
         live: jax.Array,
-        seats: jax.Array | None = None,
+        adapter_slots: jax.Array | None = None,
         dtype: Any = None,
         *,
         norm: RMSNorm | None = None,
@@ -66,8 +66,8 @@ class Linear(nnx.Module):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         """The matmul takes `norm`, `gate` and `residual` along, unless another step comes in between."""
-        if self.adapters is not None and seats is not None:
-            y = self.own_share(x if norm is None else norm(x), live, seats, dtype)
+        if self.adapters is not None and adapter_slots is not None:
+            y = self.own_share(x if norm is None else norm(x), live, adapter_slots, dtype)
         elif self.partial or self.bias is not None:
             y = self._multiply(x, live, dtype, norm)
         else:
@@ -77,11 +77,15 @@ class Linear(nnx.Module):
         return finish(y if self.bias is None else (y + self.bias[...]).astype(y.dtype), gate, residual)
 
     def own_share(
-        self, x: jax.Array, live: jax.Array, seats: jax.Array | None = None, dtype: Any = None
+        self, x: jax.Array, live: jax.Array, adapter_slots: jax.Array | None = None, dtype: Any = None
     ) -> jax.Array:
         """Before the sum over shards, and without the bias."""
         y = self._multiply(x, live, dtype)
-        return y if self.adapters is None or seats is None else y + self.adapters(x, seats).astype(y.dtype)
+        return (
+            y
+            if self.adapters is None or adapter_slots is None
+            else y + self.adapters(x, adapter_slots).astype(y.dtype)
+        )
 
     def _multiply(
         self, x: jax.Array, live: jax.Array, dtype: Any, norm: RMSNorm | None = None, **after: Any
@@ -113,12 +117,16 @@ class Vocabulary(nnx.Module):
         return jnp.where(held, local, 0), held[:, None]
 
     def embed(
-        self, tokens: jax.Array, dtype: Any, adapters: LowRank | None = None, seats: jax.Array | None = None
+        self,
+        tokens: jax.Array,
+        dtype: Any,
+        adapters: LowRank | None = None,
+        adapter_slots: jax.Array | None = None,
     ) -> jax.Array:
         local, held = self.local_rows(tokens)
         rows = take_rows(self.table.weight, local, backend=self.table.backend).astype(dtype)
-        if adapters is not None and seats is not None:
-            rows += adapters.look_up(local, seats).astype(dtype)
+        if adapters is not None and adapter_slots is not None:
+            rows += adapters.look_up(local, adapter_slots).astype(dtype)
         return sum_shards(jnp.where(held, rows, 0))
 
     def logits(
@@ -127,11 +135,11 @@ class Vocabulary(nnx.Module):
         norm: RMSNorm,
         live: jax.Array,
         adapters: LowRank | None = None,
-        seats: jax.Array | None = None,
+        adapter_slots: jax.Array | None = None,
     ) -> jax.Array:
         own = self.table(x, live, dtype=jnp.float32, norm=norm)
-        if adapters is not None and seats is not None:
-            own += adapters(norm(x), seats)
+        if adapters is not None and adapter_slots is not None:
+            own += adapters(norm(x), adapter_slots)
         return join_shards(own)[:, : self.size]
 
 

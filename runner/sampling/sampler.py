@@ -80,7 +80,7 @@ def _first(logprobs: Logprobs[np.ndarray], count: int) -> Logprobs[np.ndarray]:
     return Logprobs(*(column[:count] for column in logprobs))
 
 
-class Outlet:
+class Sampler:
     """Each optional feature is a program of its own, which a step that doesn't need it skips."""
 
     def __init__(
@@ -121,7 +121,7 @@ class Outlet:
         bucket: Bucket,
         tensors: JaxIntermediateTensors,
         masks: Masks | None,
-        seats: np.ndarray | None,
+        adapter_slots: np.ndarray | None,
     ) -> PendingResult:
         for request in (_NOBODY,) if bucket.rehearsal else plan.admissions:
             self._admit(request, bucket.rehearsal)
@@ -129,13 +129,13 @@ class Outlet:
         if plan.samples or bucket.rehearsal:
             windows = self._run_windows(bucket.tokens, tensors)
             result.batch = batch = padding.sample_batch(bucket.sampled_rows)
-            logits = self._run_logits(bucket.sampled_rows, self._head.arrays, windows, batch, seats)
+            logits = self._run_logits(bucket.sampled_rows, self._head.arrays, windows, batch, adapter_slots)
             result.outcome, result.logprobs = self._choose_tokens(
                 logits, windows, batch, padding, bucket, masks
             )
         for chunk in padding.score_chunks(at_least=bucket.rehearsal):
             hidden = self._run_excerpt(bucket.tokens, tensors, chunk.rows, chunk.offsets)
-            tokens = Tokens(chunk.count, None if seats is None else seats[chunk.slots])
+            tokens = Tokens(chunk.count, None if adapter_slots is None else adapter_slots[chunk.slots])
             scores = self._run_score(0, self._head.arrays, hidden, chunk.targets, tokens)
             result.scores.append((chunk, scores))
         return result
@@ -193,13 +193,16 @@ class Outlet:
         return Windows(join_shards(hidden), extents.lengths - extents.drafts, extents.drafts)
 
     def _logits(
-        self, arrays: list[jax.Array], windows: Windows, batch: SampleBatch, seats: jax.Array | None
+        self, arrays: list[jax.Array], windows: Windows, batch: SampleBatch, adapter_slots: jax.Array | None
     ) -> jax.Array:
         window, rows, slots = self._config.window, batch.rows, batch.slots
         ends = jnp.arange(len(rows)) * window + 1 + windows.drafts[rows]
         live = jnp.where(slots < self._config.limits.slots, ends, 0).max(keepdims=True)
         hidden = windows.hidden[rows].reshape(len(rows) * window, -1)
-        tokens = Tokens(live, None if seats is None else jnp.repeat(seats.at[slots].get(mode="clip"), window))
+        tokens = Tokens(
+            live,
+            None if adapter_slots is None else jnp.repeat(adapter_slots.at[slots].get(mode="clip"), window),
+        )
         return self._head.rebuild(arrays)(hidden, tokens).reshape(len(rows), window, -1)
 
     def _sample(

@@ -10,7 +10,7 @@ from ray import serve
 from benchmarks.tools.server import free_port
 from podline.cluster.application import build_app
 from podline.cluster.cli.main import main
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.cluster.state.registry import Registry
@@ -70,7 +70,7 @@ def test_changes_reach_both_ingresses_and_end_with_the_application(
     assert main(["status", url]) == 0
     assert "weights: version 1\n    adapters: a, b" in capsys.readouterr().out
 
-    registry = Registry("administered", Topology.of(parse_config(settings)).fingerprint)
-    assert registry.orders().weights_version == 1
+    registry = Registry("administered", Pools.of(parse_config(settings)).fingerprint)
+    assert registry.desired().weights_version == 1
     serve.delete("administered")
-    assert not registry.orders().standing
+    assert not registry.desired().standing

@@ -13,14 +13,14 @@ from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.kernels.backend import Backend
 from podline.runner.batching.plan import StepPlan
 from podline.runner.budget import shallow
-from podline.runner.config import Limits, StageConfig, cut_into_strands, split_layers
+from podline.runner.config import Limits, StageConfig, cut_into_layer_runs, split_layers
 from podline.runner.kv.page_port import PagePort
 from podline.runner.models.families import parse_model_config
 from podline.runner.sharding import make_mesh
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
 from support.families import BLOCK_FP8, FULL_SIZE
-from support.tpu import LLAMA_8B, LLAMA_70B, save_config, topology_of
+from support.tpu import LLAMA_8B, LLAMA_70B, pools_of, save_config
 
 SMALL_STEPS = Limits(slots=4, step_tokens=16, max_model_len=1024)
 SERVING = Limits(slots=256, step_tokens=2048, max_model_len=8192)
@@ -101,8 +101,8 @@ def test_llama_70b_on_two_slices_has_two_all_reduces_a_layer_and_gathers_no_weig
 )
 def test_experts_latents_and_windows_copy_neither_cache_nor_weights(tmp_path, raw, tpu, flags):
     settings = {"tpu": tpu, "max_model_len": 8192, "max_num_batched_tokens": 256} | flags
-    blueprint = topology_of(save_config(tmp_path, raw), **settings).generating
-    (whole,) = abstract_stages(blueprint)
+    spec = pools_of(save_config(tmp_path, raw), **settings).generating
+    (whole,) = abstract_stages(spec)
     stage = Stage(shallow(whole.config), whole.mesh, whole.backend, None)
     stage.allocate((8 << 30) // stage.layout.bytes)
     program = compile_layers(stage)
@@ -114,7 +114,9 @@ def test_experts_latents_and_windows_copy_neither_cache_nor_weights(tmp_path, ra
 def test_pages_leave_and_enter_the_pool_without_a_copy_of_it():
     stage, _ = two_stages(LLAMA_8B, "v6e-4", 4, SMALL_STEPS, layers=4)
     other = dataclasses.replace(stage.config, layers=range(1), tp=8)
-    port = PagePort(stage.config, stage.layout, cut_into_strands([stage.config, other])[:2], stage.programs)
+    port = PagePort(
+        stage.config, stage.layout, cut_into_layer_runs([stage.config, other])[:2], stage.programs
+    )
     ids = [list(range(16))]
     port.scatter(stage.pages, 0, ids, port.gather(stage.pages, ids))
     assert new_bytes(stage.programs.compiled["gather_pages", 16]) < 8 * 16 * stage.layout.bytes

@@ -21,7 +21,7 @@ from safetensors.numpy import load_file, save_file
 from podline.cluster.training import UpdateFailed, update_weights
 from podline.workers.config.replica_spec import Role
 from podline.workers.host.hub import ModelSource
-from podline.workers.protocol.admin_tasks import WeightsOrder
+from podline.workers.protocol.admin_tasks import WeightsTask
 from podline.workers.protocol.replica_messages import Declined
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import PATIENCE, Client, events, eventually, stage_pid, together
@@ -133,7 +133,7 @@ def traffic(cluster, lengths):
 @contextlib.contextmanager
 def endless_request(cluster):
     with cluster.abandon(fresh_prompt(5), max_tokens=500, n=100, temperature=1):
-        eventually(lambda: cluster.front.dispatcher.flights)
+        eventually(lambda: cluster.ingress.dispatcher.requests)
         yield
 
 
@@ -145,7 +145,7 @@ def test_only_the_admin_key_opens_the_routes(running, route):
     assert "base" in models(running.admin)
 
 
-def test_a_batch_of_more_adapters_than_seats_matches_peft(cluster, adapters):
+def test_a_batch_of_more_adapters_than_slots_matches_peft(cluster, adapters):
     assert models(cluster) == {"base", *SHAPES}
     transfers = cluster.metric("podline:kv_transfers_total")
     cases = itertools.product(["base", *SHAPES], [7, 50])
@@ -173,17 +173,17 @@ def test_an_adapter_is_replaced_from_the_same_path(cluster, adapters, tmp_path):
 def test_an_unloaded_adapters_requests_finish(cluster, adapters):
     prompt = fresh_prompt(40)
     with loaded(cluster, "brief", adapters["b"]), ThreadPoolExecutor(1) as pool:
-        token = cluster.front.fleet.orders.adapters["brief"].token
+        token = cluster.ingress.replicas.desired.adapters["brief"].id
         with endless_request(cluster):
             queued = pool.submit(check, cluster, "brief", adapters["b"], prompt)
-            eventually(lambda: any(f.job.adapter for f in list(cluster.front.dispatcher.flights.values())))
+            eventually(lambda: any(f.job.adapter for f in list(cluster.ingress.dispatcher.requests.values())))
             assert cluster.admin.post(UNLOAD, lora_name="brief").ok
             refusal(cluster.post("/v1/completions", model="brief", prompt=prompt), 404)
         queued.result(PATIENCE)
     assert "brief" not in models(cluster)
     assert "'brief'" in refusal(cluster.admin.post(UNLOAD, lora_name="brief"), 404)
-    members = list(cluster.front.fleet.members.values())
-    eventually(lambda: not any(token in member.status.adapters for member in members))
+    connected = list(cluster.ingress.replicas.connected.values())
+    eventually(lambda: not any(token in replica.status.adapters for replica in connected))
 
 
 def test_an_adapter_that_does_not_fit_is_refused_by_name(cluster, adapters, tiny_model, tmp_path):
@@ -252,7 +252,7 @@ def test_an_update_that_requests_outlast_changes_nothing(cluster, checkpoint):
     with ThreadPoolExecutor(2) as pool:
         with endless_request(cluster):
             first = pool.submit(call)
-            eventually(lambda: cluster.front.fleet.orders.hold)
+            eventually(lambda: cluster.ingress.replicas.desired.hold)
             held = pool.submit(check, cluster)
             assert "busy with the weights" in refusal(call(), 409)
             assert cluster.get("/health").ok
@@ -261,16 +261,16 @@ def test_an_update_that_requests_outlast_changes_nothing(cluster, checkpoint):
 
 
 def test_a_replica_declines_a_request_that_was_meant_for_other_weights(cluster, monkeypatch):
-    fleet, dispatcher, heard = cluster.front.fleet, cluster.front.dispatcher, []
-    submit, receive = dispatcher.submit, fleet.on_message
+    dispatcher, heard = cluster.ingress.dispatcher, []
+    submit, receive = dispatcher.submit, dispatcher.receive
 
-    def submit_misinformed(job):
-        (member,) = fleet.ready(Role.DECODE)
-        member.status = dataclasses.replace(member.status, weights_version=99)
-        submit(job)
+    def submit_misinformed(job, now):
+        (replica,) = cluster.ingress.replicas.ready(Role.DECODE)
+        replica.status = dataclasses.replace(replica.status, weights_version=99)
+        submit(job, now)
 
     monkeypatch.setattr(dispatcher, "submit", submit_misinformed)
-    monkeypatch.setattr(fleet, "on_message", lambda *news: (heard.append(type(news[1])), receive(*news)))
+    monkeypatch.setattr(dispatcher, "receive", lambda *news: (heard.append(type(news[1])), receive(*news)))
     check(cluster, prompt=fresh_prompt(5))
     assert Declined in heard
 
@@ -342,12 +342,12 @@ def test_a_lost_stage_comes_back_with_the_current_weights_and_adapters(cluster, 
 def test_a_request_whose_weights_are_lost_fails_and_goes_on_with_no_others(cluster, checkpoint):
     """As for an ingress that has missed the hold: its request is running when the version changes."""
     (decode,) = cluster.replicas(role="decode")
-    weights = WeightsOrder(ModelSource.find(str(checkpoint)), decode["weights_version"] + 1)
+    weights = WeightsTask(ModelSource.find(str(checkpoint)), decode["weights_version"] + 1)
     stream = events(cluster.stream(fresh_prompt(5), max_tokens=500, n=100, temperature=1))
     next(stream)
-    cluster.registry.amend(lambda orders: dataclasses.replace(orders, weights=weights))
+    cluster.registry.amend(lambda desired: dataclasses.replace(desired, weights=weights))
     cluster.checkpoint = checkpoint
-    eventually(lambda: weights.token in cluster.front.fleet.records[decode["id"]].outcomes)
+    eventually(lambda: weights.id in cluster.ingress.replicas.records[decode["id"]].outcomes)
     assert cluster.replicas(role="decode")[0]["weights_version"] == decode["weights_version"]
     os.kill(stage_pid(decode, 0), signal.SIGKILL)
     error = next(event["error"] for event in stream if "error" in event)

@@ -44,7 +44,7 @@ def pid_of(cluster, role, stage=0):
 
 
 def handoff_of(cluster, role):
-    return cluster.supervisors[cluster.replicas(role=role)[0]["id"]]._gateway.engine.handoff
+    return cluster.supervisors[cluster.replicas(role=role)[0]["id"]]._link_server.engine.handoff
 
 
 class Change:
@@ -119,7 +119,7 @@ def test_an_abort_while_the_prompt_runs(cluster):
     with frozen(pid_of(cluster, "prefill")):
         with cluster.abandon(fresh_prompt(100)):
             eventually(lambda: cluster.replicas(role="prefill", running=1))
-        eventually(lambda: not cluster.front.dispatcher.flights)
+        eventually(lambda: not cluster.ingress.dispatcher.requests)
 
 
 def test_an_abort_while_pages_travel(cluster):

@@ -51,7 +51,7 @@ def test_a_crowd_with_shared_prefixes(served):
 def test_a_sliding_group_stops_growing_at_its_window(served):
     cluster, model = served
     (replica,) = cluster.replicas(role="decode")
-    engine = cluster.supervisors[replica["id"]]._gateway.engine
+    engine = cluster.supervisors[replica["id"]]._link_server.engine
     scheduler, held = engine.scheduler, []
     schedule = scheduler.schedule
 
@@ -68,6 +68,6 @@ def test_a_sliding_group_stops_growing_at_its_window(served):
         assert_greedy(model, [5], cluster.tokens([5], max_tokens=300))
     finally:
         del scheduler.schedule
-    windows = cluster.topology.generating.last.cache_groups.windows
+    windows = cluster.pools.generating.last.cache_groups.windows
     for window, most in zip(windows, map(max, zip(*held, strict=True)), strict=True):
         assert most <= WINDOW // PAGE + 2 if window else most >= 300 // PAGE

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
 from podline.runner.errors import SetupError
 from podline.workers.engine.multimodal.images import check_media_parts
@@ -220,7 +220,7 @@ def test_a_prompt_that_was_cut_before_its_image_is_refused(running):
 )
 def test_bad_image_flags_stop_the_start(qwen, options, cause):
     with pytest.raises(SetupError, match=cause):
-        Topology.of(parse_config({"model": str(qwen)} | options))
+        Pools.of(parse_config({"model": str(qwen)} | options))
 
 
 def test_a_text_model_takes_neither_images_nor_their_flags(tiny_model):
@@ -228,7 +228,7 @@ def test_a_text_model_takes_neither_images_nor_their_flags(tiny_model):
     with pytest.raises(Refusal, match="takes only text"):
         check_media_parts({"messages": messages("Look:", SERVED)}, takes_images=False)
     with pytest.raises(SetupError, match=r"--allowed-media-domains .* takes only text"):
-        Topology.of(parse_config({"model": str(tiny_model), "allowed_media_domains": ["example.com"]}))
+        Pools.of(parse_config({"model": str(tiny_model), "allowed_media_domains": ["example.com"]}))
 
 
 @pytest.mark.slow
@@ -267,8 +267,8 @@ def test_a_request_moves_to_another_replica_with_its_images(start_cluster, qwen)
     with start_cluster(model=str(qwen), replicas=2) as cluster:
         stream = events(chat(cluster, shown.messages, max_tokens=400, stream=True))
         chunks = [next(stream) for _ in range(3)]
-        (flight,) = cluster.front.dispatcher.flights.values()
-        os.kill(stage_pid(cluster.replicas(id=flight.replica.record.id)[0], 0), signal.SIGKILL)
+        (request,) = cluster.ingress.dispatcher.requests.values()
+        os.kill(stage_pid(cluster.replicas(id=request.replica.record.id)[0], 0), signal.SIGKILL)
         output = [
             token for chunk in [*chunks, *stream] for token in chunk["choices"][0].get("token_ids") or ()
         ]

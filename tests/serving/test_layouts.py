@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
-from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Seat
+from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Placement
 from support.clusters import checks
 from support.clusters.client import eventually, together
 from support.models import assert_greedy, random_prompt, reference_logits
@@ -96,11 +96,13 @@ def test_collectives_between_hosts_of_several_devices(start_cluster, tiny_model)
 
 def test_a_missing_host_is_named(ray_cluster, tiny_settings):
     settings = tiny_settings | {"tensor_parallel_size": 2, "hosts_per_stage": 2, "placement_timeout": 8}
-    pipeline = Pipeline(Topology.of(parse_config(settings)).generating, lambda host, text: None)
+    pipeline = Pipeline(Pools.of(parse_config(settings)).generating, lambda host, text: None)
     here, absent = pipeline.hosts
     try:
         with pytest.raises(PipelineFailed, match="stage 0, host 1 did not start within 8 s"):
-            pipeline.start({here: Seat(), absent: Seat({"resources": {"a host that never comes": 1}})})
+            pipeline.start(
+                {here: Placement(), absent: Placement({"resources": {"a host that never comes": 1}})}
+            )
     finally:
         pipeline.close()
 

@@ -35,9 +35,9 @@ def undisturbed(running):
 
 def holder_of(cluster):
     """The replica that the only request is on, once it is."""
-    flights = cluster.front.dispatcher.flights
-    member = eventually(lambda: next((flight.replica for flight in list(flights.values())), None))
-    return cluster.replicas(id=member.record.id)[0]
+    requests = cluster.ingress.dispatcher.requests
+    replica = eventually(lambda: next((request.replica for request in list(requests.values())), None))
+    return cluster.replicas(id=replica.record.id)[0]
 
 
 def test_conversations_return_to_the_replica_that_has_them(cluster):
@@ -54,7 +54,7 @@ def test_beyond_the_queue_the_answer_is_429(cluster, tiny_model):
     first, second = (stage_pid(replica, 0) for replica in cluster.replicas())
     with frozen(first), frozen(second):
         waiting = [cluster.abandon([4], n=20, temperature=1) for _ in range(2)]
-        eventually(lambda: cluster.front.door.sequences == 40)
+        eventually(lambda: cluster.ingress.admission.sequences == 40)
         refused = cluster.post("/v1/completions", prompt=[4])
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert cluster.get("/health").ok
@@ -67,7 +67,7 @@ def test_beyond_the_queue_the_answer_is_429(cluster, tiny_model):
 def test_a_client_that_reads_nothing_stalls_nobody(cluster, tiny_model):
     with cluster.abandon([4], stream=True, max_tokens=200, n=4, temperature=1, logprobs=20):
         assert_greedy(tiny_model, [5], cluster.tokens([5], max_tokens=100))
-        eventually(lambda: not cluster.front.dispatcher.flights)
+        eventually(lambda: not cluster.ingress.dispatcher.requests)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_request_that_is_in_two_crashes_is_failed(cluster, tiny_model):
         for _ in range(2):
             pid = pids.pop(holder_of(cluster)["id"])
             os.kill(pid, signal.SIGKILL)
-            eventually(lambda: len(cluster.front.fleet.members) == len(pids))
+            eventually(lambda: len(cluster.ingress.replicas.connected) == len(pids))
         assert cluster.get("/health").status_code == 503
 
     with frozen(pids[min(pids)]), frozen(pids[max(pids)]):

@@ -294,7 +294,7 @@ def test_a_client_that_disconnects_frees_its_slot_and_pages(cluster, stream):
     with frozen(stage_pid(cluster.replicas()[0], -1)):
         with cluster.abandon([4], max_tokens=500, stream=stream):
             eventually(lambda: cluster.metric("podline:slots_used") == 1)
-        eventually(lambda: not cluster.front.dispatcher.flights)
+        eventually(lambda: not cluster.ingress.dispatcher.requests)
     cluster.assert_clean()
     assert cluster.metric("vllm:generation_tokens_total") == before
 
@@ -305,7 +305,7 @@ def test_stages_work_at_the_same_time(cluster):
     time.sleep(0.6)
 
     def leads():
-        first, middle, last = (pulse.steps_finished for pulse in pipeline.pulses.values())
+        first, middle, last = (heartbeat.steps_finished for heartbeat in pipeline.heartbeats.values())
         return first - last, middle - last
 
     assert leads() == (0, 0)
@@ -318,7 +318,7 @@ def test_stages_work_at_the_same_time(cluster):
 
 def test_a_slow_grammar_holds_up_nobody(cluster):
     """The compile thread is kept busy for as long as the test likes, as a monstrous schema would keep it."""
-    engine = cluster.supervisors["both-0"]._gateway.engine
+    engine = cluster.supervisors["both-0"]._link_server.engine
     release = threading.Event()
     engine.structured_output_manager.executor.submit(release.wait, 60)
     try:

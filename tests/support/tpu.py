@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
 
 TOPOLOGIES = {"v5e": "v5e:2x4", "v6e": "v6e:2x4", "7x": "tpu7x:2x2x1"}  # eight devices each
@@ -61,5 +61,5 @@ def save_config(folder, config, **overrides):
     return str(folder)
 
 
-def topology_of(model, **settings):
-    return Topology.of(parse_config({"model": model, **settings}))
+def pools_of(model, **settings):
+    return Pools.of(parse_config({"model": model, **settings}))

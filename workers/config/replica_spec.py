@@ -8,7 +8,7 @@ from podline.runner.config import (
     Limits,
     LoraConfig,
     StageConfig,
-    cut_into_strands,
+    cut_into_layer_runs,
     split_layers,
     tensor_parallel_sizes,
 )
@@ -32,7 +32,7 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ReplicaSpec:
     options: EngineOptions
     source: ModelSource
     weights: ModelSource  # `source`, until they are updated
@@ -100,7 +100,7 @@ def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
     return replace(model, quantization=Quantization("int8" if options.quantization == "int8" else FP8))
 
 
-def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> Blueprint:
+def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> ReplicaSpec:
     model = read_model(options, source)
     tp, dp = options.tensor_parallel_size or 1, options.data_parallel_size
     hosts = options.hosts_per_stage or 1
@@ -139,24 +139,24 @@ def draw_blueprint(options: EngineOptions, source: ModelSource, role: Role = Rol
     stages = tuple(
         replace(shared, layers=layers) for layers in split_layers(model, options.pipeline_parallel_size)
     )
-    blueprint = Blueprint(options, source, source, stages, hosts, role, draft_source)
-    if (pages := options.num_gpu_blocks_override) and pages <= blueprint.pages_per_sequence:
+    spec = ReplicaSpec(options, source, source, stages, hosts, role, draft_source)
+    if (pages := options.num_gpu_blocks_override) and pages <= spec.pages_per_sequence:
         raise SetupError(
             f"--num-gpu-blocks-override {pages} is too few pages for one sequence of {limits.max_model_len} "
-            f"tokens, which needs {blueprint.pages_per_sequence + 1}. Raise it, or lower --max-model-len."
+            f"tokens, which needs {spec.pages_per_sequence + 1}. Raise it, or lower --max-model-len."
         )
-    return blueprint
+    return spec
 
 
-def pair_up(*pools: Blueprint) -> list[Blueprint]:
-    """Give a prefill and a decode pool the same sizes of page and image, and strands that suit both."""
-    strands = cut_into_strands([stage for pool in pools for stage in pool.stages])
+def pair_up(*pools: ReplicaSpec) -> list[ReplicaSpec]:
+    """Give a prefill and a decode pool the same sizes of page and image, and layer runs that suit both."""
+    layer_runs = cut_into_layer_runs([stage for pool in pools for stage in pool.stages])
     page_size = max(pool.limits.page_size for pool in pools)
     image_tokens = min(pool.limits.image_tokens for pool in pools)
 
     def adapt(stage: StageConfig) -> StageConfig:
         limits = replace(stage.limits, page_size=page_size, image_tokens=image_tokens)
-        return replace(stage, strands=strands, limits=limits)
+        return replace(stage, layer_runs=layer_runs, limits=limits)
 
     return [replace(pool, stages=tuple(map(adapt, pool.stages))) for pool in pools]
 

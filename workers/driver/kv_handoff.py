@@ -6,27 +6,26 @@ the pool is sized, and other transfers wait their turn. All of this runs on the 
 
 import logging
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 
 from podline.workers.driver.pipeline import Pipeline
 from podline.workers.protocol.kv_transfer import (
-    DropPages,
     Geometry,
     KVTicket,
     OfferPages,
-    Order,
     PageTables,
     PlacePages,
     Pulled,
-    PullPages,
+    Transfer,
     WithdrawPages,
-    plan_order,
+    arrange_transfer,
 )
-from podline.workers.protocol.replica_messages import LeaseEnded, Received, Wanted
-from podline.workers.protocol.stage_messages import Holder, HostId
+from podline.workers.protocol.replica_messages import LeaseEnded, Received, RequestNews, Wanted
+from podline.workers.protocol.stage_messages import Holder
 
 logger = logging.getLogger("ray.serve")
 
@@ -35,7 +34,7 @@ logger = logging.getLogger("ray.serve")
 class _Lease:
     page_ids: PageTables
     deadline: float
-    order: Order | None = None
+    transfer: Transfer | None = None
     offered: bool = False
 
 
@@ -43,34 +42,39 @@ class _Lease:
 class _Load:
     rank: int
     page_ids: PageTables
-    order: Order
+    transfer: Transfer
     deadline: float
     asked_at: float | None = None
-    bytes_by_host: dict[HostId, int] = field(default_factory=dict)
 
 
 class Handoff:
-    """`tell(message)` sends a message to the ingress of the request that it names."""
+    """`tell(message)` sends a message to the ingress of the request that it names.
 
-    def __init__(self, pipeline: Pipeline, tell: Callable[[Any], None]) -> None:
-        blueprint, config = pipeline.blueprint, pipeline.blueprint.last
+    `later(action, *arguments)` has the engine's thread run an action.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, tell: Callable[[RequestNews], None], later: Callable[..., None]
+    ) -> None:
+        spec, config = pipeline.spec, pipeline.spec.last
         self._pipeline = pipeline
         self._tell = tell
-        self._seconds = blueprint.options.kv_transfer_timeout
-        self._window = blueprint.transfer_window
+        self._later = later
+        self._seconds = spec.options.kv_transfer_timeout
+        self._window = spec.transfer_window
         kernels = pipeline.reports[pipeline.hosts[0]].backend
         self._geometry = Geometry(
-            blueprint.model_id,
-            blueprint.weights_version,
+            spec.model_id,
+            spec.weights_version,
             config.kv_dtype or config.dtype,
             kernels,
             config.limits.page_size,
-            config.strands,
+            config.layer_runs,
         )
         self._windows = config.cache_groups.windows
         self.leases: dict[str, _Lease] = {}
         self.loads: dict[str, _Load] = {}
-        self.counters: Counter[str] = Counter()
+        self.counters: dict[str, float] = defaultdict(float)
         self._tickets: dict[str, KVTicket] = {}
         self._released: set[str] = set()
         self._loaded: set[str] = set()
@@ -104,27 +108,27 @@ class Handoff:
         self.leases[request_id] = _Lease(page_ids, time.monotonic() + self._seconds)
         return KVTicket(self._geometry, self._holders(rank), tokens)
 
-    def offer(self, request_id: str, order: Order) -> None:
+    def offer(self, request_id: str, transfer: Transfer) -> None:
         if lease := self.leases.get(request_id):
-            lease.order, lease.deadline = order, time.monotonic() + self._seconds
+            lease.transfer, lease.deadline = transfer, time.monotonic() + self._seconds
             self._offer_what_fits()
 
     def release(self, request_id: str, received: bool) -> None:
         if lease := self.leases.pop(request_id, None):
-            if lease.order and not received:
-                self._pipeline.broadcast(WithdrawPages(lease.order))
+            if lease.transfer and not received:
+                self._pipeline.broadcast(WithdrawPages(lease.transfer))
             self._released.add(request_id)
             self._offer_what_fits()
 
     def _offer_what_fits(self) -> None:
-        ordered = [(lease, lease.order) for lease in self.leases.values() if lease.order]
-        room = self._window - sum(order.pages for lease, order in ordered if lease.offered)
-        for lease, order in ordered:
+        wanted = [(lease, lease.transfer) for lease in self.leases.values() if lease.transfer]
+        room = self._window - sum(transfer.pages for lease, transfer in wanted if lease.offered)
+        for lease, transfer in wanted:
             if not lease.offered:
-                if (room := room - order.pages) < 0:
+                if (room := room - transfer.pages) < 0:
                     return
                 lease.offered = True
-                self._pipeline.broadcast(OfferPages(order, lease.page_ids))
+                self._pipeline.broadcast(OfferPages(transfer, lease.page_ids))
 
     # The decode side.
 
@@ -146,31 +150,30 @@ class Handoff:
         if not tokens:
             self._tell(Received(request_id, whole=True))
             return
-        order = plan_order(ticket, self._holders(rank), ticket.tokens - tokens, self._windows)
-        self.loads[request_id] = _Load(rank, page_ids, order, time.monotonic() + self._seconds)
+        transfer = arrange_transfer(ticket, self._holders(rank), ticket.tokens - tokens, self._windows)
+        self.loads[request_id] = _Load(rank, page_ids, transfer, time.monotonic() + self._seconds)
         self._pull_what_fits()
 
-    def note_pulled(self, host: HostId, pulled: Pulled) -> None:
-        for request_id, load in list(self.loads.items()):
-            if load.order.transfer != pulled.transfer:
-                continue
-            load.bytes_by_host[host] = pulled.bytes
-            if pulled.error:
-                self.abandon(request_id, pulled.error)
-            elif len(load.bytes_by_host) == len(self._pipeline.hosts):
-                # Stages run what they are sent in order, so any later step finds the pages in place.
-                self._pipeline.broadcast(PlacePages(load.order, load.rank, load.page_ids))
-                self.counters["kv_transfers"] += 1
-                self.counters["kv_transfer_bytes"] += sum(load.bytes_by_host.values())
-                self.counters["kv_transfer_seconds"] += time.monotonic() - (load.asked_at or 0)  # type: ignore[assignment]
-                self._end_load(request_id, whole=True)
+    def _note_pulled(self, request_id: str, pulling: Future[Pulled]) -> None:
+        load, pulled = self.loads.get(request_id), pulling.result()
+        if load is None or load.transfer.id != pulled.transfer_id:
+            return
+        if pulled.error:
+            self.abandon(request_id, pulled.error)
+            return
+        # Stages run what they are sent in order, so any later step finds the pages in place.
+        self._pipeline.broadcast(PlacePages(load.transfer, load.rank, load.page_ids))
+        self.counters["kv_transfers"] += 1
+        self.counters["kv_transfer_bytes"] += pulled.bytes
+        self.counters["kv_transfer_seconds"] += time.monotonic() - (load.asked_at or 0)
+        self._end_load(request_id, whole=True)
 
     def abandon(self, request_id: str, reason: str | None) -> None:
         """Without a reason the request itself has ended. With one, it computes its own prompt."""
         if self._tickets.pop(request_id, None):
             self._tell(Received(request_id, whole=False))
         elif load := self.loads.get(request_id):
-            self._pipeline.broadcast(DropPages(load.order.transfer))
+            self._pipeline.drop_pages(load.transfer)
             self._failed.add(request_id)
             self._end_load(request_id, whole=False)
         else:
@@ -188,9 +191,10 @@ class Handoff:
     def _pull_what_fits(self) -> None:
         room = self._window
         for request_id, load in self.loads.items():
-            if (room := room - load.order.pages) < 0:
+            if (room := room - load.transfer.pages) < 0:
                 return
             if load.asked_at is None:
                 load.asked_at = time.monotonic()
-                self._tell(Wanted(request_id, load.order))
-                self._pipeline.broadcast(PullPages(load.order))
+                self._tell(Wanted(request_id, load.transfer))
+                pulling = self._pipeline.pull_pages(load.transfer)
+                pulling.add_done_callback(partial(self._later, self._note_pulled, request_id))

@@ -12,11 +12,13 @@ import ray
 
 from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.runner.errors import SetupError
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.driver.gather import Gather
 from podline.workers.host.address import host_and_port
-from podline.workers.protocol.admin_tasks import AnyOrder, Discard, Outcome
+from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome
+from podline.workers.protocol.kv_transfer import DropPages, Pulled, PullPages, Transfer
 from podline.workers.protocol.link import Link, LinkLost, LinkSilent, Listener
-from podline.workers.protocol.stage_messages import Failure, HostId, HostReport, Progress, Pulse
+from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress
 from podline.workers.stage.actor import StageActor
 
 
@@ -29,7 +31,7 @@ class PipelineFailed(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one host's actor goes, and the environment that it gets there."""
 
     ray_options: dict[str, Any] = field(default_factory=dict)
@@ -44,30 +46,30 @@ class _Step:
 
 
 class Pipeline:
-    def __init__(self, blueprint: Blueprint, on_progress: Callable[[HostId, str], None]) -> None:
-        self.blueprint = blueprint
-        self.hosts = blueprint.hosts
+    def __init__(self, spec: ReplicaSpec, on_progress: Callable[[HostId, str], None]) -> None:
+        self.spec = spec
+        self.hosts = spec.hosts
         self.pages = 0
         self.reports: dict[HostId, HostReport] = {}
         self.compile_seconds: dict[HostId, float] = {}
-        self.pulses = dict.fromkeys(self.hosts, Pulse())
+        self.heartbeats = dict.fromkeys(self.hosts, Heartbeat())
         self.failure: Future[PipelineFailed] = Future()
-        self.on_message: Callable[[HostId, Any], None] = lambda host, message: None
         self._on_progress = on_progress
-        self._last_hosts = self.hosts[-blueprint.hosts_per_stage :]
+        self._last_hosts = self.hosts[-spec.hosts_per_stage :]
         self._actors: dict[HostId, Any] = {}
         self._links: dict[HostId, Link] = {}
         self._in_flight: deque[_Step] = deque()
-        self._asked: dict[int, tuple[Future[Outcome], dict[HostId, Outcome]]] = {}
+        self._outcomes = Gather(len(self.hosts), self._join_outcomes)
+        self._pulls = Gather(len(self.hosts), _join_pulls)
         self._lock = threading.RLock()
         self._listener = Listener(ray.util.get_node_ip_address(), self._listen)
 
-    def start(self, seats: Mapping[HostId, Seat] | None = None) -> None:
+    def start(self, placements: Mapping[HostId, Placement] | None = None) -> None:
         """All stages load at the same time, and then all compile at the same time."""
-        blueprint, options = self.blueprint, self.blueprint.options
-        seats = seats or dict.fromkeys(self.hosts, Seat())
+        spec, options = self.spec, self.spec.options
+        placements = placements or dict.fromkeys(self.hosts, Placement())
         for host in self.hosts:
-            self._actors[host] = StageActor.options(**seats[host].ray_options).remote()  # type: ignore[attr-defined]
+            self._actors[host] = StageActor.options(**placements[host].ray_options).remote()  # type: ignore[attr-defined]
         places = self._on_every_host(
             "start", options.placement_timeout, lambda _, actor: actor.locate.remote()
         )
@@ -75,14 +77,14 @@ class Pipeline:
 
         def load(host: HostId, actor: Any) -> Any:
             coordinator = host_and_port(*places[HostId(host.stage, 0)])
-            environment, neighbours = seats[host].environment, sharing[places[host][0]]
+            environment, neighbours = placements[host].environment, sharing[places[host][0]]
             return actor.load.remote(
-                blueprint, host, environment, self._listener.endpoint, coordinator, neighbours
+                spec, host, environment, self._listener.endpoint, coordinator, neighbours
             )
 
         def warm_up(host: HostId, actor: Any) -> Any:
-            upstream = HostId((host.stage - 1) % len(blueprint.stages), host.worker)
-            return actor.warm_up.remote(self.pages, self.reports[upstream].outlets)
+            upstream = HostId((host.stage - 1) % len(spec.stages), host.worker)
+            return actor.warm_up.remote(self.pages, self.reports[upstream].transfer_source)
 
         started = time.monotonic()
         self.reports = self._on_every_host("load", options.startup_timeout, load)
@@ -94,7 +96,7 @@ class Pipeline:
 
     def submit(self, plan: StepPlan, on_done: Callable[[Future[list[StepResult]]], None]) -> None:
         """`on_done` is called for steps in their order, and within the step timeout."""
-        step = _Step(time.monotonic() + self.blueprint.options.step_timeout)
+        step = _Step(time.monotonic() + self.spec.options.step_timeout)
         step.future.add_done_callback(on_done)
         with self._lock:
             if self.failure.done():
@@ -108,18 +110,25 @@ class Pipeline:
     def send_masks(self, masks: Masks) -> None:
         self.broadcast(masks, self._last_hosts)
 
-    def ask(self, order: AnyOrder) -> Future[Outcome]:
-        """Done when every host has carried the order out, or one has failed to. Steps go on meanwhile."""
-        future: Future[Outcome] = Future()
-        with self._lock:
-            self._asked[order.token] = future, {}
-        self.broadcast(order)
-        return future
+    def ask(self, task: AdminTask) -> Future[Outcome]:
+        """Done when every host has carried the task out, or one has failed to. Steps go on meanwhile."""
+        outcome = self._outcomes.expect(task.id)
+        self.broadcast(task)
+        return outcome
 
-    def discard(self, token: int) -> None:
-        with self._lock:
-            self._asked.pop(token, None)
-        self.broadcast(Discard(token))
+    def discard(self, task_id: int) -> None:
+        self._outcomes.forget(task_id)
+        self.broadcast(Discard(task_id))
+
+    def pull_pages(self, transfer: Transfer) -> Future[Pulled]:
+        """Done when every host has its pieces, or one has failed to get them."""
+        pulled = self._pulls.expect(transfer.id)
+        self.broadcast(PullPages(transfer))
+        return pulled
+
+    def drop_pages(self, transfer: Transfer) -> None:
+        self._pulls.forget(transfer.id)
+        self.broadcast(DropPages(transfer.id))
 
     def broadcast(self, message: Any, hosts: list[HostId] | None = None) -> None:
         for host in hosts or self.hosts:
@@ -161,24 +170,24 @@ class Pipeline:
 
     def _listen(self, link: Link) -> None:
         host: HostId = link.receive()
-        link.set_timeout(self.blueprint.options.startup_timeout)
+        link.set_timeout(self.spec.options.startup_timeout)
         self._links[host] = link
         try:
             while True:
                 match message := link.receive():
                     case StepResult():
                         self._deliver(host, message)
-                    case Pulse():
-                        self.pulses[host] = message
+                    case Heartbeat():
+                        self.heartbeats[host] = message
                         self._check_deadline()
-                    case Outcome():
-                        self._gather(host, message)
+                    case Outcome(task_id):
+                        self._outcomes.add(task_id, host, message)
+                    case Pulled(transfer_id):
+                        self._pulls.add(transfer_id, host, message)
                     case Progress(text):
                         self._on_progress(host, text)
                     case Failure(reason):
                         self._fail(PipelineFailed(f"{self._name(host)} failed: {reason}", crashed=True))
-                    case _:
-                        self.on_message(host, message)
         except LinkLost as error:
             self._lose(host, error)
 
@@ -191,23 +200,16 @@ class Pipeline:
             if len(step.parts) == len(self._last_hosts):
                 self._in_flight.popleft().future.set_result(list(step.parts.values()))
 
-    def _gather(self, host: HostId, outcome: Outcome) -> None:
-        with self._lock:
-            if outcome.token not in self._asked:
-                return
-            future, parts = self._asked[outcome.token]
-            parts[host] = outcome
-            if outcome.error or len(parts) == len(self.hosts):
-                del self._asked[outcome.token]
-                error = outcome.error and f"On {self._name(host)}: {outcome.error}"
-                traces = tuple(trace for _, part in sorted(parts.items()) for trace in part.traces)
-                future.set_result(Outcome(outcome.token, error, traces))
+    def _join_outcomes(self, last: HostId, parts: Mapping[HostId, Outcome]) -> Outcome:
+        error = parts[last].error and f"On {self._name(last)}: {parts[last].error}"
+        traces = tuple(trace for _, part in sorted(parts.items()) for trace in part.traces)
+        return Outcome(parts[last].task_id, error, traces)
 
     def _check_deadline(self) -> None:
         with self._lock:
             if self._in_flight and time.monotonic() > self._in_flight[0].deadline:
-                behind = self._name(min(self.hosts, key=lambda host: self.pulses[host].steps_finished))
-                seconds = self.blueprint.options.step_timeout
+                behind = self._name(min(self.hosts, key=lambda host: self.heartbeats[host].steps_finished))
+                seconds = self.spec.options.step_timeout
                 self._fail(PipelineFailed(f"{behind} did not finish a step in {seconds:g} s", crashed=True))
 
     def _lose(self, host: HostId, error: LinkLost) -> None:
@@ -224,3 +226,7 @@ class Pipeline:
     def _name(self, host: HostId) -> str:
         report = self.reports.get(host)
         return f"{host} (pid {report.pid} on {report.node})" if report else str(host)
+
+
+def _join_pulls(last: HostId, parts: Mapping[HostId, Pulled]) -> Pulled:
+    return parts[last]._replace(bytes=sum(part.bytes for part in parts.values()))

@@ -1,8 +1,8 @@
-"""vLLM's configuration for a blueprint."""
+"""vLLM's configuration for a replica."""
 
 import json
 from argparse import Namespace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from vllm.config import VllmConfig
@@ -13,7 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from podline.runner.errors import SetupError
 from podline.workers.config.options import VllmOptions
-from podline.workers.config.replica_spec import Blueprint, Role
+from podline.workers.config.replica_spec import ReplicaSpec, Role
 from podline.workers.engine.core.connector import PodlineConnector
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.core.ranks import RANKS, RankedScheduler
@@ -41,8 +41,13 @@ class _Parser(FlexibleArgumentParser):
         raise SetupError(message)
 
 
-def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
-    model = blueprint.last.model
+class VllmSettings(NamedTuple):
+    arguments: Namespace
+    config: VllmConfig
+
+
+def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
+    model = spec.last.model
     for architecture in (model.architecture, *_DRAFT_ARCHITECTURES):
         ModelRegistry.register_model(architecture, _StagedModel)
     if model.vision:
@@ -50,55 +55,54 @@ def vllm_settings(blueprint: Blueprint) -> tuple[Namespace, VllmConfig]:
 
         stand_in = processors.with_images(_StagedModel, type(model.vision))  # type: ignore[arg-type]
         ModelRegistry.register_model(model.architecture, stand_in)
-    arguments = make_arg_parser(_Parser()).parse_args(_command_line(blueprint))
+    arguments = make_arg_parser(_Parser()).parse_args(_command_line(spec))
     arguments.distributed_executor_backend = PipelineExecutor
-    if blueprint.options.async_scheduling and len(blueprint.stages) > 1:
+    if spec.options.async_scheduling and len(spec.stages) > 1:
         arguments.scheduler_cls = EvenScheduler
-    if blueprint.last.dp > 1:
-        arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: blueprint.last.dp}
+    if spec.last.dp > 1:
+        arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: spec.last.dp}
     try:
         validate_parsed_serve_args(arguments)
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     except (ValueError, TypeError, KeyError, OSError) as error:
         raise SetupError(f"vLLM refuses these options: {error}") from error
     if model.vision:
-        processors.configure(config, model.vision, blueprint)
-    return arguments, config
+        processors.configure(config, model.vision, spec)
+    return VllmSettings(arguments, config)
 
 
-def _command_line(blueprint: Blueprint) -> list[str]:
+def _command_line(spec: ReplicaSpec) -> list[str]:
     """vLLM isn't told of tp and dp: it sees one worker for each stage."""
-    options, limits = blueprint.options, blueprint.limits
+    options, limits = spec.options, spec.limits
     flags: dict[str, Any] = options.model_dump(include=set(VllmOptions.model_fields), exclude_none=True) | {
-        "model": str(blueprint.source.folder()),
+        "model": str(spec.source.folder()),
         "allowed_origins": json.dumps(options.allowed_origins),
-        "dtype": blueprint.last.dtype,
+        "dtype": spec.last.dtype,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.slots,
         "max_num_batched_tokens": limits.step_tokens,
         "block_size": limits.page_size,
-        "pipeline_parallel_size": len(blueprint.stages),
-        "pp_microbatch_min_tokens": max(
-            limits.step_tokens // 4, 32
-        ),  # One prompt can then fill several stages.
+        "pipeline_parallel_size": len(spec.stages),
+        # One prompt can then fill several stages.
+        "pp_microbatch_min_tokens": max(limits.step_tokens // 4, 32),
         "enforce_eager": True,
     }
-    if blueprint.last.model.quantization:  # vLLM would look for its own kernels for it.
+    if spec.last.model.quantization:  # vLLM would look for its own kernels for it.
         flags["hf_overrides"] = flags.get("hf_overrides", {}) | {"quantization_config": None}
     if speculation := options.speculative_config:
-        draft = {"model": str(blueprint.draft_source.folder())} if blueprint.draft_source else {}
+        draft = {"model": str(spec.draft_source.folder())} if spec.draft_source else {}
         flags["speculative_config"] = draft | {
             key: speculation[key] for key in ("method", "num_speculative_tokens")
         }
-    if blueprint.last.model.vision:
+    if spec.last.model.vision:
         flags |= options.model_dump(include={"limit_mm_per_prompt", "mm_processor_kwargs"}, exclude_none=True)
         # vLLM's cache would leave out pixels that one engine has seen. Here, any replica may get a request.
         flags |= {"mm_processor_cache_gb": 0, "encoder_cache_size": limits.image_tokens or 1}
-    if blueprint.role != Role.BOTH:
+    if spec.role != Role.BOTH:
         flags["kv_transfer_config"] = {
             "kv_connector": PodlineConnector.__name__,
             "kv_connector_module_path": PodlineConnector.__module__,
-            "kv_role": "kv_producer" if blueprint.role == Role.PREFILL else "kv_consumer",
+            "kv_role": "kv_producer" if spec.role == Role.PREFILL else "kv_consumer",
             "kv_load_failure_policy": "recompute",
         }
     line = ["--served-model-name", *(flags.pop("served_model_name") or [options.model])]

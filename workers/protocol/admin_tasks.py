@@ -1,4 +1,4 @@
-"""What an administrator can have stages do besides steps, and what their hosts answer."""
+"""Admin tasks: what stages can be asked to do besides steps, and what their hosts answer."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -10,14 +10,14 @@ from podline.workers.host.hub import ModelSource
 
 
 @dataclass(frozen=True)
-class _Ordered:
-    # Names the order everywhere, and is never used again. For an adapter it is also vLLM's id.
-    token: int = field(default_factory=lambda: secrets.randbits(62) + 1, kw_only=True)
+class _Task:
+    # Names the task everywhere, and is never used again. For an adapter it is also vLLM's id.
+    id: int = field(default_factory=lambda: secrets.randbits(62) + 1, kw_only=True)
 
 
 @dataclass(frozen=True)
-class AdapterOrder(_Ordered):
-    """Read this adapter, and keep it in stock."""
+class AdapterTask(_Task):
+    """Read this adapter, and keep it in host memory."""
 
     name: str
     source: ModelSource
@@ -26,7 +26,7 @@ class AdapterOrder(_Ordered):
 
 
 @dataclass(frozen=True)
-class WeightsOrder(_Ordered):
+class WeightsTask(_Task):
     """Read these weights into host memory, while the old ones go on serving."""
 
     source: ModelSource
@@ -40,7 +40,7 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True)
-class ProfileOrder(_Ordered):
+class ProfileTask(_Task):
     """Trace `steps` steps of each phase, of those that come within `seconds`."""
 
     folder: Path
@@ -49,19 +49,19 @@ class ProfileOrder(_Ordered):
     seconds: float
 
 
-AnyOrder = AdapterOrder | WeightsOrder | ProfileOrder
+AdminTask = AdapterTask | WeightsTask | ProfileTask
 
 
 class SwapWeights(NamedTuple):
-    """Every later step uses the weights that this order has read."""
+    """Every later step uses the weights that this task has read."""
 
-    token: int
+    task_id: int
 
 
 class Discard(NamedTuple):
-    """Stop work on an order, and free what it holds."""
+    """Stop work on a task, and free what it holds."""
 
-    token: int
+    task_id: int
 
 
 class Trace(NamedTuple):
@@ -76,14 +76,14 @@ class Trace(NamedTuple):
 class Outcome(NamedTuple):
     """Of one host, or of a whole replica."""
 
-    token: int
+    task_id: int
     error: str = ""
     traces: tuple[Trace, ...] = ()
 
 
-class Stock(NamedTuple):
-    """Of the orders that a replica's stages have carried out, those that its engine is to act on."""
+class AppliedState(NamedTuple):
+    """Of the tasks that a replica's stages have carried out, those that its engine is to act on."""
 
-    tokens: frozenset[int] = frozenset()  # every order that still stands, whatever its outcome
+    task_ids: frozenset[int] = frozenset()  # every task that still stands, whatever its outcome
     adapters: frozenset[int] = frozenset()
-    weights: WeightsOrder | None = None
+    weights: WeightsTask | None = None

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from podline.runner.config import PAGE_CHUNKS, Strand
+from podline.runner.config import PAGE_CHUNKS, LayerRun
 from podline.workers.protocol.stage_messages import Holder
 
 # The low bits of a transfer's id number its parts.
@@ -21,7 +21,7 @@ class Geometry(NamedTuple):
     dtype: str
     kernels: str  # Each form of attention orders a page in its own way.
     page_size: int
-    strands: tuple[Strand, ...]
+    layer_runs: tuple[LayerRun, ...]
 
 
 class KVTicket(NamedTuple):
@@ -33,7 +33,7 @@ class KVTicket(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some KV heads of one strand. Each side has its own key for the part that they make."""
+    """Some KV heads of one layer run. Each side has its own key for the part that they make."""
 
     sender: Holder
     receiver: Holder
@@ -58,14 +58,14 @@ class Chunk(NamedTuple):
         return [table[self.pages.start : self.pages.stop] for table in tables]
 
 
-class Order(NamedTuple):
-    transfer: int
+class Transfer(NamedTuple):
+    id: int
     stretches: tuple[Stretch, ...]
     pages: int  # over all cache groups
 
     def chunks(self) -> Iterator[Chunk]:
         """In the sizes that are compiled. Every piece travels once for each."""
-        part = self.transfer
+        part = self.id
         for window, pages, pieces in self.stretches:
             for size in PAGE_CHUNKS:
                 while len(pages) >= size:
@@ -73,29 +73,31 @@ class Order(NamedTuple):
                     pages, part = pages[size:], part + len(pieces)
 
 
-def plan_order(
+def arrange_transfer(
     ticket: KVTicket, receivers: Sequence[Holder], cached: int, windows: Sequence[int | None]
-) -> Order:
+) -> Transfer:
     """The receivers have the first `cached` tokens. `windows` are those of the cache groups."""
     size, stretches = ticket.geometry.page_size, {}
     for window in dict.fromkeys(windows):
         # The prompt's last token is computed again, and sees its own window.
         first = max(cached, ticket.tokens - window if window else 0)
-        strands = [strand for strand in ticket.geometry.strands if strand.window == window]
-        pieces = tuple(piece for strand in strands for piece in _pieces(strand, ticket.holders, receivers))
+        layer_runs = [run for run in ticket.geometry.layer_runs if run.window == window]
+        pieces = tuple(piece for run in layer_runs for piece in _pieces(run, ticket.holders, receivers))
         stretches[window] = Stretch(window, range(first // size, -(-ticket.tokens // size)), pieces)
-    transfer = secrets.randbits(63 - _PART_BITS) << _PART_BITS
-    return Order(transfer, tuple(stretches.values()), sum(len(stretches[each].pages) for each in windows))
+    transfer_id = secrets.randbits(63 - _PART_BITS) << _PART_BITS
+    return Transfer(
+        transfer_id, tuple(stretches.values()), sum(len(stretches[each].pages) for each in windows)
+    )
 
 
-def _pieces(strand: Strand, senders: Sequence[Holder], receivers: Sequence[Holder]) -> Iterator[Piece]:
-    layer = strand.layers[0]
+def _pieces(run: LayerRun, senders: Sequence[Holder], receivers: Sequence[Holder]) -> Iterator[Piece]:
+    layer = run.layers[0]
 
     def heads(holder: Holder) -> range:
-        return strand.shape.heads_of(holder.shard, holder.shards) if layer in holder.layers else range(0)
+        return run.shape.heads_of(holder.shard, holder.shards) if layer in holder.layers else range(0)
 
     for turn, receiver in enumerate(receivers):
-        for head in heads(receiver)[:: strand.heads]:
+        for head in heads(receiver)[:: run.heads]:
             able = [sender for sender in senders if head in heads(sender)]
             sender = able[turn % len(able)]
             yield Piece(sender, receiver, *((layer, head - heads(side).start) for side in (sender, receiver)))
@@ -105,33 +107,33 @@ def _pieces(strand: Strand, senders: Sequence[Holder], receivers: Sequence[Holde
 
 
 class OfferPages(NamedTuple):
-    order: Order
+    transfer: Transfer
     page_ids: PageTables
 
 
 class WithdrawPages(NamedTuple):
-    order: Order
+    transfer: Transfer
 
 
 class PullPages(NamedTuple):
-    order: Order
+    transfer: Transfer
 
 
 class PlacePages(NamedTuple):
     """Sent once every host has its pieces, so that all of them write at the same point between steps."""
 
-    order: Order
+    transfer: Transfer
     rank: int
     page_ids: PageTables
 
 
 class DropPages(NamedTuple):
-    transfer: int
+    transfer_id: int
 
 
 class Pulled(NamedTuple):
     """A host's answer to PullPages."""
 
-    transfer: int
+    transfer_id: int
     bytes: int
     error: str | None = None

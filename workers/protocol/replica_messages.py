@@ -2,13 +2,32 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, NewType, Protocol
 
-from podline.workers.protocol.kv_transfer import KVTicket, Order
+from podline.workers.protocol.kv_transfer import KVTicket, Transfer
+
+# vLLM's EngineCoreRequest. Only workers/engine looks inside.
+EngineRequest = NewType("EngineRequest", object)
+
+
+class EngineOutput(Protocol):
+    """As much of vLLM's EngineCoreOutput as routing may read."""
+
+    request_id: str
+    new_token_ids: list[int]
+
+    @property
+    def finished(self) -> bool: ...
+
+
+class EngineOutputs(Protocol):
+    """Likewise, of its EngineCoreOutputs."""
+
+    outputs: list[EngineOutput]
 
 
 class Submit(NamedTuple):
-    request: Any  # vLLM's EngineCoreRequest
+    request: EngineRequest
     earlier_output: tuple[int, ...] = ()  # what a replica that is gone had generated for it
     ticket: KVTicket | None = None
     weights_version: int = 0
@@ -29,7 +48,7 @@ class Abort(NamedTuple):
 class Outputs(NamedTuple):
     """One step's news for all of an ingress's requests."""
 
-    outputs: Any  # vLLM's EngineCoreOutputs
+    outputs: EngineOutputs
 
 
 @dataclass(frozen=True)
@@ -52,7 +71,7 @@ class Status:
         return bool(self.running or self.waiting or self.leases)
 
 
-class Farewell(NamedTuple):
+class Goodbye(NamedTuple):
     """The replica's last word on a link. Its unfinished requests are the ingress's to move."""
 
     crashed: bool
@@ -64,7 +83,7 @@ class Farewell(NamedTuple):
 class Prefill(NamedTuple):
     """Run this request's prompt, and keep its pages."""
 
-    request: Any
+    request: EngineRequest
 
 
 class Prefilled(NamedTuple):
@@ -76,7 +95,7 @@ class Wanted(NamedTuple):
     """From the decode replica: it has made room for these pages, and is pulling them."""
 
     request_id: str
-    order: Order
+    transfer: Transfer
 
 
 class Received(NamedTuple):
@@ -98,12 +117,17 @@ class Abandon(NamedTuple):
     request_id: str
 
 
+ToReplica = Submit | Prefill | Abort | Wanted | Received | Abandon
+RequestNews = Declined | Prefilled | Wanted | Received | LeaseEnded
+ToIngress = Outputs | Status | RequestNews
+
+
 # Between the part of an ingress that is vLLM's and the part that is ours.
 
 
 class Job(NamedTuple):
     id: str
-    request: Any
+    request: EngineRequest
     prompt: Sequence[int]
     prefix_salt: Hashable  # all but the tokens that decides whether two prompts can share pages
     scores_prompt: bool
@@ -116,7 +140,7 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    def deliver(self, engine_index: int, outputs: Any) -> None: ...
+    def deliver(self, engine_index: int, outputs: EngineOutputs) -> None: ...
     def fail(self, request_id: str, message: str, retryable: bool) -> None: ...
     def retire(self, engine_index: int) -> None: ...
 

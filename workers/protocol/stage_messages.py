@@ -16,7 +16,7 @@ class Progress(NamedTuple):
     text: str
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """Sent a few times a second, so that silence means trouble."""
 
     compiles_after_warmup: int = 0
@@ -27,7 +27,7 @@ class Failure(NamedTuple):
     reason: str
 
 
-class Outlets(NamedTuple):
+class TransferSource(NamedTuple):
     """Where the next stage pulls from, and a description of what it will get."""
 
     address: str
@@ -55,5 +55,5 @@ class HostReport:
     backend: str
     kernels: str  # the backend, for people
     pages: int  # the size of the pool that this host would choose
-    outlets: Outlets
+    transfer_source: TransferSource
     holders: tuple[Holder, ...] = ()

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.address import listen
 from podline.workers.host.chips import prepare_for_jax
 from podline.workers.host.heap import lasting_objects
+from podline.workers.host.libtpu import require_libtpu_for_chips
 from podline.workers.protocol.link import Endpoint, Link
-from podline.workers.protocol.stage_messages import HostId, HostReport, Outlets
+from podline.workers.protocol.stage_messages import HostId, HostReport, TransferSource
 
 if TYPE_CHECKING:
     from podline.workers.stage.worker import StageWorker
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 @ray.remote(num_cpus=0, max_restarts=0)
 class StageActor:
-    _worker: "StageWorker"
+    def __init__(self) -> None:
+        self._worker: StageWorker | None = None  # It can be made only once all hosts have been located.
 
     def locate(self) -> tuple[str, int]:
         """This host's address, and a free port in case it is to coordinate its stage."""
@@ -27,22 +29,24 @@ class StageActor:
 
     def load(
         self,
-        blueprint: Blueprint,
+        spec: ReplicaSpec,
         host: HostId,
         environment: dict[str, str],
         driver: Endpoint,
         coordinator: str,
         neighbours: int,
     ) -> HostReport:
+        require_libtpu_for_chips()
         prepare_for_jax(environment)
         with lasting_objects():
             from podline.workers.stage.worker import StageWorker  # JAX reads the environment on import.
 
         link = Link.connect(driver)
-        link.set_timeout(blueprint.options.step_timeout)
+        link.set_timeout(spec.options.step_timeout)
         link.send(host)
-        self._worker = StageWorker(blueprint, host, ray.util.get_node_ip_address(), link)
-        return self._worker.load(ray.get_runtime_context().get_node_id(), coordinator, neighbours)
+        self._worker = StageWorker(spec, host, ray.util.get_node_ip_address(), link, coordinator, neighbours)
+        return self._worker.report(ray.get_runtime_context().get_node_id())
 
-    def warm_up(self, pages: int, upstream: Outlets) -> float:
+    def warm_up(self, pages: int, upstream: TransferSource) -> float:
+        assert self._worker is not None
         return self._worker.warm_up(pages, upstream)

@@ -1,4 +1,4 @@
-"""Carries out orders on one host of a stage, beside its steps. An order that fails harms nothing else."""
+"""Carries out admin tasks on one host of a stage, beside its steps. A task that fails harms nothing else."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,17 +8,17 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.weights import Update
 from podline.runner.models.audit import tensors_of
 from podline.runner.stage import Stage
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.adapter_files import fetch_adapter
 from podline.workers.protocol.admin_tasks import (
-    AdapterOrder,
-    AnyOrder,
+    AdapterTask,
+    AdminTask,
     Discard,
     Outcome,
-    ProfileOrder,
+    ProfileTask,
     SwapWeights,
     Trace,
-    WeightsOrder,
+    WeightsTask,
 )
 from podline.workers.protocol.link import LinkLost
 from podline.workers.stage.profiler import Profiler
@@ -26,59 +26,59 @@ from podline.workers.stage.profiler import Profiler
 _THREADS = 6  # A profile and a checkpoint may take minutes, and adapters shouldn't wait for them.
 
 
-class Chores:
+class AdminTasks:
     """`handle` runs on the launch thread, so a swap or a discard has its place among the steps."""
 
     def __init__(
-        self, blueprint: Blueprint, stage: Stage, profiler: Profiler, report: Callable[[Outcome], None]
+        self, spec: ReplicaSpec, stage: Stage, profiler: Profiler, report: Callable[[Outcome], None]
     ) -> None:
-        self._blueprint = blueprint
+        self._spec = spec
         self._stage = stage
         self._profiler = profiler
         self._report = report
-        self._threads = ThreadPoolExecutor(_THREADS, "chore")
-        self._started: dict[int, tuple[AnyOrder, Future[None]]] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "admin")
+        self._started: dict[int, tuple[AdminTask, Future[None]]] = {}
         self._updates: dict[int, Update] = {}
 
-    def handle(self, message: AnyOrder | SwapWeights | Discard) -> None:
+    def handle(self, message: AdminTask | SwapWeights | Discard) -> None:
         match message:
-            case SwapWeights(token):
-                self._stage.apply_update(self._updates.pop(token))
-            case Discard(token):
-                if token in self._started:
-                    order, work = self._started.pop(token)
+            case SwapWeights(task_id):
+                self._stage.apply_update(self._updates.pop(task_id))
+            case Discard(task_id):
+                if task_id in self._started:
+                    task, work = self._started.pop(task_id)
                     work.cancel()
-                    self._profiler.cancel(token)
-                    work.add_done_callback(lambda _: self._free(order))
-            case order:
-                self._started[order.token] = order, self._threads.submit(self._attempt, order)
+                    self._profiler.cancel(task_id)
+                    work.add_done_callback(lambda _: self._free(task))
+            case task:
+                self._started[task.id] = task, self._threads.submit(self._attempt, task)
 
-    def _attempt(self, order: AnyOrder) -> None:
+    def _attempt(self, task: AdminTask) -> None:
         try:
-            outcome = Outcome(order.token, traces=self._carry_out(order))
+            outcome = Outcome(task.id, traces=self._carry_out(task))
         except SetupError as error:
-            outcome = Outcome(order.token, str(error))
+            outcome = Outcome(task.id, str(error))
         except Exception as error:
-            outcome = Outcome(order.token, f"{type(error).__name__}: {error}")
+            outcome = Outcome(task.id, f"{type(error).__name__}: {error}")
         with contextlib.suppress(LinkLost):
             self._report(outcome)
 
-    def _carry_out(self, order: AnyOrder) -> tuple[Trace, ...]:
-        match order:
-            case AdapterOrder():
-                adapter = fetch_adapter(order.source, self._blueprint)
-                if adapter.digest != order.digest:
-                    raise SetupError(f"The files of {order.source.name} differ from those that were loaded.")
+    def _carry_out(self, task: AdminTask) -> tuple[Trace, ...]:
+        match task:
+            case AdapterTask():
+                adapter = fetch_adapter(task.source, self._spec)
+                if adapter.digest != task.digest:
+                    raise SetupError(f"The files of {task.source.name} differ from those that were loaded.")
                 assert self._stage.adapters is not None
-                self._stage.adapters.stock(order.token, adapter)
-            case WeightsOrder():
-                checkpoint = order.source.checkpoint(tensors_of(self._stage.config))
-                self._updates[order.token] = self._stage.read_update(checkpoint)
-            case ProfileOrder():
-                return self._profiler.capture(order)
+                self._stage.adapters.add(task.id, adapter)
+            case WeightsTask():
+                checkpoint = task.source.checkpoint(tensors_of(self._stage.config))
+                self._updates[task.id] = self._stage.read_update(checkpoint)
+            case ProfileTask():
+                return self._profiler.capture(task)
         return ()
 
-    def _free(self, order: AnyOrder) -> None:
-        self._updates.pop(order.token, None)
-        if isinstance(order, AdapterOrder) and self._stage.adapters:
-            self._stage.adapters.drop(order.token)
+    def _free(self, task: AdminTask) -> None:
+        self._updates.pop(task.id, None)
+        if isinstance(task, AdapterTask) and self._stage.adapters:
+            self._stage.adapters.drop(task.id)

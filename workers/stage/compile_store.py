@@ -61,10 +61,9 @@ class CompileStore:
                 stored[key] = serialize(table[key])
 
         _read(path, load)
-        known, idle = len(stored), stage.programs.before_first_run
-        stage.programs.before_first_run = keep if path else idle
-        yield
-        stage.programs.before_first_run = idle
+        known = len(stored)
+        with stage.programs.observed(keep) if path else contextlib.nullcontext():
+            yield
         if len(stored) > known:
             _write(path, stored)
 

@@ -12,7 +12,7 @@ from podline.kernels import native
 from podline.kernels.attention.pallas import HEAD_DIMS
 from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
-from podline.workers.config.replica_spec import Blueprint, tpu_page_size
+from podline.workers.config.replica_spec import ReplicaSpec, tpu_page_size
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -27,20 +27,20 @@ class CompileCounter:
         self.count += event == _COMPILE_EVENT
 
 
-def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Device]:
+def start_jax(spec: ReplicaSpec, host: int, coordinator: str) -> list[jax.Device]:
     """The devices of the stage's whole mesh. On the CPU they are virtual."""
-    options = blueprint.options
-    jax.config.update("jax_num_cpu_devices", blueprint.devices_per_host)
-    if blueprint.hosts_per_stage > 1:
+    options = spec.options
+    jax.config.update("jax_num_cpu_devices", spec.devices_per_host)
+    if spec.hosts_per_stage > 1:
         jax.distributed.initialize(
             coordinator,
-            blueprint.hosts_per_stage,
+            spec.hosts_per_stage,
             host,
             cluster_detection_method="deactivate",
             initialization_timeout=int(options.placement_timeout) + 1,
             coordinator_bind_address=coordinator,
         )
-    devices, wanted = jax.devices(), blueprint.last.tp * blueprint.last.dp
+    devices, wanted = jax.devices(), spec.last.tp * spec.last.dp
     if len(devices) < wanted:
         raise SetupError(f"A stage needs {wanted} devices (tp x dp), and JAX finds {len(devices)}.")
     # A CPU program that has come from JAX's own cache would lose its code on the way into ours.
@@ -48,18 +48,18 @@ def start_jax(blueprint: Blueprint, host: int, coordinator: str) -> list[jax.Dev
     return devices[:wanted]
 
 
-def compile_cache(blueprint: Blueprint) -> Path | None:
-    if jax.default_backend() == "cpu" and blueprint.hosts_per_stage > 1:
+def compile_cache(spec: ReplicaSpec) -> Path | None:
+    if jax.default_backend() == "cpu" and spec.hosts_per_stage > 1:
         return None  # A CPU program that comes from a cache hangs in its first collective between processes.
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(blueprint.options.compile_cache or cache_home / "podline/xla")
+    return Path(spec.options.compile_cache or cache_home / "podline/xla")
 
 
-def choose_backend(blueprint: Blueprint, platform: str) -> tuple[Backend, str]:
+def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     """The kernels to use, and how start-up describes them."""
-    config, limits = blueprint.last, blueprint.limits
+    config, limits = spec.last, spec.limits
     sizes = {layer.shape.width for layer in config.cache_groups.layers.values() if not layer.shape.rope_width}
-    if blueprint.options.kernels == "plain":
+    if spec.options.kernels == "plain":
         return Backend.PLAIN, "plain JAX kernels"
     for size in sizes - set(HEAD_DIMS) if platform == "tpu" else (size for size in sizes if size % 8):
         return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {size}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.experimental import transfer
+from jax.experimental.transfer import make_error_array
 from jax.sharding import make_single_device_sharding
 
 from podline.runner.config import PAGE_CHUNKS
@@ -18,11 +18,11 @@ from podline.workers.protocol.kv_transfer import (
     Chunk,
     DropPages,
     OfferPages,
-    Order,
     PageTables,
     PlacePages,
     Pulled,
     PullPages,
+    Transfer,
     WithdrawPages,
 )
 from podline.workers.protocol.stage_messages import Holder, HostId
@@ -84,55 +84,55 @@ class KVMover:
 
     def handle(self, message: Any) -> None:
         match message:
-            case OfferPages(order, page_ids):
-                self._offer(order, page_ids)
-            case WithdrawPages(order):
-                self._withdraw(order)
-            case PullPages(order):
-                self._pull(order)
-            case PlacePages(order, rank, page_ids):
-                self._place(order, rank, page_ids)
+            case OfferPages(transfer, page_ids):
+                self._offer(transfer, page_ids)
+            case WithdrawPages(transfer):
+                self._withdraw(transfer)
+            case PullPages(transfer):
+                self._pull(transfer)
+            case PlacePages(transfer, rank, page_ids):
+                self._place(transfer, rank, page_ids)
             case DropPages(transfer_id):
                 self._arriving.pop(transfer_id, None)
                 self._pulled.pop(transfer_id, None)
                 self._connections.clear()  # Its sender may be dead, and another may get the same address.
 
-    def _own_chunks(self, order: Order) -> Iterator[Chunk]:
-        return (chunk for chunk in order.chunks() if chunk.window in self._ports)
+    def _own_chunks(self, transfer: Transfer) -> Iterator[Chunk]:
+        return (chunk for chunk in transfer.chunks() if chunk.window in self._ports)
 
-    def _offer(self, order: Order, page_ids: PageTables) -> None:
-        for chunk in self._own_chunks(order):
+    def _offer(self, transfer: Transfer, page_ids: PageTables) -> None:
+        for chunk in self._own_chunks(transfer):
             parts = self._ports[chunk.window].gather(self._stage.pages, chunk.ids(page_ids))
             for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
                     self._server.await_pull(part_id, _on_device(parts[key], sender.device))
 
-    def _withdraw(self, order: Order) -> None:
+    def _withdraw(self, transfer: Transfer) -> None:
         """An offer is freed by another under its id. The error also ends a pull that waits for it."""
-        for chunk in self._own_chunks(order):
+        for chunk in self._own_chunks(transfer):
             for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
                     errors = jax.tree.map(
-                        lambda spec: transfer.make_error_array(spec, "the lease has ended"),
+                        lambda spec: make_error_array(spec, "the lease has ended"),
                         self._spec(chunk, key, sender),
                     )
                     self._server.await_pull(part_id, errors, timeout=datetime.datetime.now() + _WITHDRAWN)
 
-    def _pull(self, order: Order) -> None:
-        pulled = self._pulled[order.transfer] = {}
-        for chunk in self._own_chunks(order):
+    def _pull(self, transfer: Transfer) -> None:
+        pulled = self._pulled[transfer.id] = {}
+        for chunk in self._own_chunks(transfer):
             for part_id, (sender, receiver, _, key) in chunk.pieces:
                 if receiver.host == self._host:
                     if sender.address not in self._connections:
                         self._connections[sender.address] = self._server.connect(sender.address)
                     spec = self._spec(chunk, key, receiver)
                     pulled[part_id] = self._connections[sender.address].pull(part_id, spec)
-        self._arriving[order.transfer] = jax.tree.leaves(pulled)
+        self._arriving[transfer.id] = jax.tree.leaves(pulled)
         self._has_arrivals.set()
 
-    def _place(self, order: Order, rank: int, page_ids: PageTables) -> None:
-        pulled = self._pulled.pop(order.transfer)
-        for chunk in self._own_chunks(order):
+    def _place(self, transfer: Transfer, rank: int, page_ids: PageTables) -> None:
+        pulled = self._pulled.pop(transfer.id)
+        for chunk in self._own_chunks(transfer):
             kind = chunk.window, len(chunk.pages)
             arrived: dict[tuple[int, int], dict[int, Any]] = {key: {} for key in self._specs[kind]}
             for part_id, (_, receiver, _, key) in chunk.pieces:

@@ -7,7 +7,7 @@ from typing import Self
 from podline.runner.budget import Budget, measure_scratch, scratch_allowance
 from podline.runner.errors import SetupError
 from podline.runner.stage import Stage
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 
 # A CPU's memory is not ours alone, so there a replica's pool stays at this unless a flag says otherwise.
 CPU_POOL_BYTES = 1 << 30
@@ -23,33 +23,33 @@ class PoolSize:
     @classmethod
     def measure(
         cls,
-        blueprint: Blueprint,
+        spec: ReplicaSpec,
         abstract: Stage,
         free: int,
         scratch_of: Callable[[Stage, int], int] = measure_scratch,
     ) -> Self:
         """`free` is the bytes on each device before anything is loaded. What can't fit isn't compiled."""
-        bare = cls.assuming(blueprint, abstract, free, scratch=0)
+        bare = cls.assuming(spec, abstract, free, scratch=0)
         if bare.shortfall:
             return bare
         trial_pages = bare.pages if bare.most else bare.least
-        return cls.assuming(blueprint, abstract, free, scratch_of(abstract, trial_pages))
+        return cls.assuming(spec, abstract, free, scratch_of(abstract, trial_pages))
 
     @classmethod
-    def if_roomy(cls, blueprint: Blueprint, abstract: Stage, free: int) -> Self | None:
+    def if_roomy(cls, spec: ReplicaSpec, abstract: Stage, free: int) -> Self | None:
         """A pool of a set size that leaves so much room that no measurement could change it."""
-        pool = cls.assuming(blueprint, abstract, free, _WIDE_MARGIN * scratch_allowance(abstract.config))
+        pool = cls.assuming(spec, abstract, free, _WIDE_MARGIN * scratch_allowance(abstract.config))
         return pool if pool.pages == pool.most else None
 
     @classmethod
-    def assuming(cls, blueprint: Blueprint, abstract: Stage, free: int, scratch: int) -> Self:
+    def assuming(cls, spec: ReplicaSpec, abstract: Stage, free: int, scratch: int) -> Self:
         config, page = abstract.config, abstract.layout.bytes
-        sequence = blueprint.pages_per_sequence + 1  # with the null page
-        most = chosen = _chosen_by_flags(blueprint, page)
+        sequence = spec.pages_per_sequence + 1  # with the null page
+        most = chosen = _chosen_by_flags(spec, page)
         if most is None and abstract.mesh.devices.flat[0].platform == "cpu":
             everywhere = page * config.model.layers // len(config.layers) * abstract.mesh.size
             most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
-        usable = int(free * blueprint.options.gpu_memory_utilization) - blueprint.transfer_window * page
+        usable = int(free * spec.options.gpu_memory_utilization) - spec.transfer_window * page
         return cls(Budget(usable, abstract.resident_bytes, scratch, page), chosen or sequence, most)
 
     @property
@@ -62,11 +62,11 @@ class PoolSize:
         return min(self.budget.pages, self.most or self.budget.pages)
 
 
-def _chosen_by_flags(blueprint: Blueprint, page: int) -> int | None:
-    options, limits = blueprint.options, blueprint.limits
+def _chosen_by_flags(spec: ReplicaSpec, page: int) -> int | None:
+    options, limits = spec.options, spec.limits
     if options.num_gpu_blocks_override or not options.kv_cache_memory_bytes:
         return options.num_gpu_blocks_override
-    if options.kv_cache_memory_bytes < (least := (blueprint.pages_per_sequence + 1) * page):
+    if options.kv_cache_memory_bytes < (least := (spec.pages_per_sequence + 1) * page):
         raise SetupError(
             f"--kv-cache-memory-bytes is too little for one sequence of {limits.max_model_len} "
             f"tokens, which needs {least}. Raise it, or lower --max-model-len."

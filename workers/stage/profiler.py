@@ -17,7 +17,7 @@ import jax
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import StepPlan
 from podline.runner.errors import SetupError
-from podline.workers.protocol.admin_tasks import Phase, ProfileOrder, Trace
+from podline.workers.protocol.admin_tasks import Phase, ProfileTask, Trace
 from podline.workers.protocol.stage_messages import HostId
 from podline.workers.stage import perfetto_trace
 
@@ -65,7 +65,7 @@ class _Run:
 
 @dataclass
 class _Capture:
-    token: int
+    task_id: int
     wanted: Counter[Phase]
     deadline: float
     run: _Run | None = None
@@ -104,21 +104,21 @@ class Profiler:
             with self._changed:
                 self._changed.notify()
 
-    def cancel(self, token: int) -> None:
+    def cancel(self, task_id: int) -> None:
         with self._changed:
-            if (capture := self._capture) and capture.token == token:
+            if (capture := self._capture) and capture.task_id == task_id:
                 capture.deadline = 0
                 self._changed.notify()
 
-    def capture(self, order: ProfileOrder) -> tuple[Trace, ...]:
+    def capture(self, task: ProfileTask) -> tuple[Trace, ...]:
         """Returns when every phase has had its steps, or the time is up."""
-        folder = order.folder / f"stage-{self._host.stage}-host-{self._host.worker}"
+        folder = task.folder / f"stage-{self._host.stage}-host-{self._host.worker}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SetupError(f"Could not create {folder}: {error.strerror}.") from None
-        wanted = Counter(dict.fromkeys(order.phases, order.steps))
-        capture, traces = _Capture(order.token, wanted, time.monotonic() + order.seconds), []
+        wanted = Counter(dict.fromkeys(task.phases, task.steps))
+        capture, traces = _Capture(task.id, wanted, time.monotonic() + task.seconds), []
         with self._one_at_a_time:
             self._capture = capture
             try:

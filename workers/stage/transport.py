@@ -16,7 +16,7 @@ from podline.runner.sharding import zeros
 from podline.runner.stage import Inflow, Stage
 from podline.runner.tensors import Frontier, describe_frontier, describe_tensors
 from podline.workers.host.address import host_and_port
-from podline.workers.protocol.stage_messages import Outlets
+from podline.workers.protocol.stage_messages import TransferSource
 
 
 def start_server(ip: str, transports: int = 1) -> transfer.TransferServer:
@@ -53,11 +53,11 @@ class Ring:
         self._coming: deque[tuple[int, Frontier]] = deque()
 
     @property
-    def outlets(self) -> Outlets:
+    def transfer_source(self) -> TransferSource:
         sent = self._frontier_spec if self._config.is_last else self._outflow_specs
-        return Outlets(self._server.address() if self._server else "", signature(sent))
+        return TransferSource(self._server.address() if self._server else "", signature(sent))
 
-    def connect(self, upstream: Outlets) -> None:
+    def connect(self, upstream: TransferSource) -> None:
         expected = signature(self._frontier_spec if self._config.is_first else self._inflow_specs)
         if upstream.signature != expected:
             raise SetupError(f"Stages disagree: one sends {upstream.signature}, the next expects {expected}.")

@@ -12,7 +12,9 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
+from podline.kernels.backend import Backend
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import Masks, StepPlan
 from podline.runner.models.audit import tensors_of
@@ -20,17 +22,24 @@ from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
-from podline.workers.config.replica_spec import Blueprint, Role
+from podline.workers.config.replica_spec import ReplicaSpec, Role
 from podline.workers.protocol.admin_tasks import (
-    AdapterOrder,
+    AdapterTask,
     Discard,
-    ProfileOrder,
+    ProfileTask,
     SwapWeights,
-    WeightsOrder,
+    WeightsTask,
 )
 from podline.workers.protocol.link import Link, LinkLost
-from podline.workers.protocol.stage_messages import Failure, HostId, HostReport, Outlets, Progress, Pulse
-from podline.workers.stage.admin_tasks import Chores
+from podline.workers.protocol.stage_messages import (
+    Failure,
+    Heartbeat,
+    HostId,
+    HostReport,
+    Progress,
+    TransferSource,
+)
+from podline.workers.stage.admin_tasks import AdminTasks
 from podline.workers.stage.compile_store import CompileStore
 from podline.workers.stage.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
 from podline.workers.stage.kv_mover import KVMover
@@ -38,67 +47,77 @@ from podline.workers.stage.pool import PoolSize
 from podline.workers.stage.profiler import Profiler
 from podline.workers.stage.transport import Ring
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
+
+_Launched = tuple[int, JaxIntermediateTensors, PendingResult | None]
 
 
 class StageWorker:
-    def __init__(self, blueprint: Blueprint, host: HostId, ip: str, driver: Link) -> None:
-        self._blueprint = blueprint
-        self._config = blueprint.stages[host.stage]
-        self._host = host
+    """Making one loads the stage's weights. `neighbours` is how many hosts share this machine."""
+
+    def __init__(
+        self, spec: ReplicaSpec, host: HostId, ip: str, driver: Link, coordinator: str, neighbours: int
+    ) -> None:
+        self._spec = spec
+        self._config = config = spec.stages[host.stage]
         self._ip = ip
         self._driver = driver
         self._compiles = CompileCounter()
         self._compile_seconds = 0.0
         self._steps_finished = 0
-        self._mover: KVMover | None = None
         self._profiler = Profiler(host, ip)
-        self._launched: queue.SimpleQueue[tuple[int, JaxIntermediateTensors, PendingResult | None]] = (
-            queue.SimpleQueue()
-        )
-        self._spawn(self._pulse)
+        self._launched: queue.SimpleQueue[_Launched] = queue.SimpleQueue()
+        self._spawn(self._heartbeat)
 
-    def load(self, node_id: str, coordinator: str, neighbours: int) -> HostReport:
-        config, source = self._config, self._blueprint.weights
-        devices = start_jax(self._blueprint, self._host.worker, coordinator)
+        devices = start_jax(spec, host.worker, coordinator)
         mesh = make_mesh(devices, config.dp, config.tp)
-        backend, kernels = choose_backend(self._blueprint, devices[0].platform)
+        backend, self._kernels = choose_backend(spec, devices[0].platform)
+        self._store = CompileStore(compile_cache(spec))
+        self._pages = self._size_pool(mesh, backend, neighbours)
+        self._stage = self._load(mesh, backend)
+        self._ring = Ring(self._stage, ip)
+        self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, driver.send)
+        self._mover = KVMover(self._stage, host, ip, driver.send) if config.layer_runs else None
+
+    def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> int:
         self._driver.send(Progress("measuring memory"))
         free = free_bytes(mesh.local_devices, neighbours)
-        self._store, abstract = (
-            CompileStore(compile_cache(self._blueprint)),
-            Stage(config, mesh, backend, None),
-        )
+        sizes = self._spec, Stage(self._config, mesh, backend, None), free
         with self._compiling():
-            sizes = self._blueprint, abstract, free
             pool = PoolSize.if_roomy(*sizes) or PoolSize.measure(*sizes, self._store.scratch)
         pool.budget.require(pool.least)
+        return pool.pages
 
-        tensors = tensors_of(config)
+    def _load(self, mesh: Mesh, backend: Backend) -> Stage:
+        config, source, tensors = self._config, self._spec.weights, tensors_of(self._config)
         if missing := source.missing_files(tensors):
             self._driver.send(Progress(f"downloading {', '.join(missing)}"))
         checkpoint = source.checkpoint(tensors)
         self._driver.send(Progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}"))
-        draft = self._blueprint.draft_source if config.is_last else None
-        self._stage = Stage(config, mesh, backend, checkpoint, draft.checkpoint() if draft else None)
-        self._ring = Ring(self._stage, self._ip)
-        self._chores = Chores(self._blueprint, self._stage, self._profiler, self._driver.send)
-        names = tuple(f"{device.platform}:{device.id}" for device in mesh.local_devices)
-        if config.strands:
-            self._mover = KVMover(self._stage, self._host, self._ip, self._driver.send)
-        holders = self._mover.holders if self._mover else ()
+        draft = self._spec.draft_source if config.is_last else None
+        return Stage(config, mesh, backend, checkpoint, draft.checkpoint() if draft else None)
+
+    def report(self, node_id: str) -> HostReport:
         return HostReport(
-            self._ip, node_id, os.getpid(), names, backend, kernels, pool.pages, self._ring.outlets, holders
+            node=self._ip,
+            node_id=node_id,
+            pid=os.getpid(),
+            devices=tuple(f"{device.platform}:{device.id}" for device in self._stage.mesh.local_devices),
+            backend=self._stage.backend,
+            kernels=self._kernels,
+            pages=self._pages,
+            transfer_source=self._ring.transfer_source,
+            holders=self._mover.holders if self._mover else (),
         )
 
-    def warm_up(self, pages: int, upstream: Outlets) -> float:
+    def warm_up(self, pages: int, upstream: TransferSource) -> float:
         """The seconds that this host has spent on getting its programs, from a cache or not."""
         self._ring.connect(upstream)
         self._stage.allocate(pages)
         with self._compiling(), self._store.programs(self._stage, pages):
-            if not self._blueprint.options.enforce_eager:
+            if not self._spec.options.enforce_eager:
                 self._rehearse()
-                self._stage.programs.frozen = True
+                self._stage.programs.freeze()
         jax.monitoring.register_event_duration_secs_listener(self._compiles)
         gc.collect()
         gc.freeze()  # A full collection would otherwise stall a step for as long as it takes to walk JAX.
@@ -114,7 +133,7 @@ class StageWorker:
             self._driver.send(Progress(f"compiling {number} of {len(buckets)}"))
             self._stage.rehearse(bucket)
         if self._mover:
-            self._mover.rehearse(sends=self._blueprint.role == Role.PREFILL)
+            self._mover.rehearse(sends=self._spec.role == Role.PREFILL)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -138,8 +157,8 @@ class StageWorker:
                             self._sample(plan, bucket, tensors, None)
                 case Masks():
                     self._sample(plan, bucket, tensors, message)
-                case AdapterOrder() | WeightsOrder() | ProfileOrder() | SwapWeights() | Discard():
-                    self._chores.handle(message)
+                case AdapterTask() | WeightsTask() | ProfileTask() | SwapWeights() | Discard():
+                    self._admin_tasks.handle(message)
                 case _ if self._mover:
                     self._mover.handle(message)
 
@@ -172,10 +191,10 @@ class StageWorker:
             self._steps_finished += 1
             self._profiler.finished(step)
 
-    def _pulse(self) -> None:
+    def _heartbeat(self) -> None:
         while True:
-            self._driver.send(Pulse(self._compiles.count, self._steps_finished))
-            time.sleep(PULSE_SECONDS)
+            self._driver.send(Heartbeat(self._compiles.count, self._steps_finished))
+            time.sleep(HEARTBEAT_SECONDS)
 
     def _spawn(self, loop: Callable[[], Any]) -> None:
         def guarded() -> None:

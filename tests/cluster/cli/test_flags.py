@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from podline.cluster.cli.flags import Parser, add_config_flags, config_from, parse_flags
-from podline.cluster.config.serve import LoraModule, Pool, Scale
+from podline.cluster.config.serve import LoraModule, PoolOptions, Scale
 from podline.runner.errors import SetupError
 
 CLEAN = """\
@@ -100,8 +100,8 @@ def test_an_adapter_is_a_pair_json_or_a_mapping(from_file):
 def test_a_pool_is_a_line_or_a_mapping(from_file):
     config = from_file("model: m\nprefill: pp=2, max-num-seqs=8\ndecode:\n  replicas: 1:4\n  tp: 2")
     assert config == from_flags("m --prefill pp=2,max_num_seqs=8 --decode replicas=1:4,tp=2")
-    assert config.prefill == Pool(pp=2, max_num_seqs=8)
-    assert config.decode == Pool(replicas=Scale(least=1, most=4), tp=2)
+    assert config.prefill == PoolOptions(pp=2, max_num_seqs=8)
+    assert config.decode == PoolOptions(replicas=Scale(least=1, most=4), tp=2)
 
 
 @pytest.mark.parametrize(

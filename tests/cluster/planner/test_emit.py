@@ -17,11 +17,11 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from podline.cluster import application
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
 from podline.cluster.ingress.metrics import Metrics
 from podline.cluster.planner.emit import write_deployment
-from podline.cluster.routing.replica_set import Fleet
+from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.registry import Registry
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
@@ -49,17 +49,17 @@ LLAMA_70B = {
 
 
 @pytest.fixture
-def topology_of(tmp_path):
+def pools_of(tmp_path):
     """Slices depend on a model's shape and not on its name, so nothing is downloaded."""
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    return lambda settings: Topology.of(parse_config(settings | {"model": str(tmp_path)}))
+    return lambda settings: Pools.of(parse_config(settings | {"model": str(tmp_path)}))
 
 
 @pytest.fixture
-def emit(tmp_path, topology_of):
+def emit(tmp_path, pools_of):
     def write(settings, folder="out", **options):
         config = parse_config({"model": "org/model"} | settings)
-        return write_deployment(tmp_path / folder, config, topology_of(settings), **options)
+        return write_deployment(tmp_path / folder, config, pools_of(settings), **options)
 
     return write
 
@@ -243,8 +243,8 @@ def test_the_dockerfile_installs_the_checkout():
     assert set(re.findall(r"^FROM python:([\d.]+)", text, re.MULTILINE)) == {python}
 
 
-def test_the_dashboard_asks_only_for_series_that_exist(topology_of):
-    metrics = Metrics(Fleet(Registry("podline", "unused"), topology_of({})))
+def test_the_dashboard_asks_only_for_series_that_exist(pools_of):
+    metrics = Metrics(ReplicaSet(Registry("podline", "unused"), pools_of({})))
     ours = {sample.name for family in metrics.collect() for sample in family.samples}
     source = distribution("vllm").locate_file("vllm/v1/metrics/loggers.py").read_text()  # Slow to import.
     suffixes = {"gauge": "", "counter": "_total", "histogram": "_bucket"}

@@ -8,7 +8,7 @@ from podline.cluster.cli.main import main
 from podline.cluster.planner.roofline import Roofline
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import scratch_allowance
-from support.tpu import LLAMA_8B, LLAMA_70B, LLAMA_70B_PARAMETERS, save_config, topology_of
+from support.tpu import LLAMA_8B, LLAMA_70B, LLAMA_70B_PARAMETERS, pools_of, save_config
 
 V6E = SliceType.parse("v6e-1").generation
 SMALL = {
@@ -63,7 +63,7 @@ def test_llama_70b_fits_v6e_16(plan, llama_70b):
     assert (code, report["fits"], pool["layout"]["tp"]) == (0, True, 16)
     assert pool["weight_bytes"] == 2 * LLAMA_70B_PARAMETERS
     assert pool["stages"][0]["full_length_requests"] >= 1
-    allowance = scratch_allowance(topology_of(llama_70b, tpu="v6e-16").generating.last)
+    allowance = scratch_allowance(pools_of(llama_70b, tpu="v6e-16").generating.last)
     assert 0 < pool["stages"][0]["per_chip"]["scratch"] < allowance
 
 
@@ -106,7 +106,7 @@ def test_a_plan_needs_a_slice_type(plan, small):
 
 
 def test_the_roofline_is_compute_for_prefill_and_memory_for_a_lone_decode(llama_70b):
-    bound = Roofline.of(topology_of(llama_70b, tpu="v6e-16").generating.last, V6E, kv_tokens=1024)
+    bound = Roofline.of(pools_of(llama_70b, tpu="v6e-16").generating.last, V6E, kv_tokens=1024)
     weight_bytes = flops_per_token = 2 * LLAMA_70B_PARAMETERS / 16
     assert bound.prefill_tokens_per_second == pytest.approx(V6E.flops_per_second / flops_per_token, rel=0.05)
     assert bound.decode_step_seconds == pytest.approx(weight_bytes / V6E.bytes_per_second, rel=0.05)

@@ -4,18 +4,18 @@ import pytest
 
 from podline.runner.errors import SetupError
 from support.clusters import placing, tpu_nodes
-from support.tpu import LLAMA_70B, save_config, topology_of
+from support.tpu import LLAMA_70B, pools_of, save_config
 
 PATIENCE = 3  # seconds, for a reservation that is meant to fail
 
 
 @pytest.fixture(scope="module")
-def blueprint(tmp_path_factory):
+def spec(tmp_path_factory):
     model = save_config(tmp_path_factory.mktemp("model"), LLAMA_70B)
 
     def draw(pp=1, tp=None, placement_timeout=60, **settings):
         layout = {"pipeline_parallel_size": pp, "tensor_parallel_size": tp}
-        return topology_of(model, placement_timeout=placement_timeout, **layout, **settings).generating
+        return pools_of(model, placement_timeout=placement_timeout, **layout, **settings).generating
 
     return draw
 
@@ -36,11 +36,11 @@ def workers_of(name):
     return [f"{name}/{worker}" for worker in range(4)]
 
 
-def test_cpu_stages_spread_over_the_workers_and_avoid_a_head_without_cpus(run, blueprint):
+def test_cpu_stages_spread_over_the_workers_and_avoid_a_head_without_cpus(run, spec):
     run(tpu_nodes.add_node, "left")
     run(tpu_nodes.add_node, "right")
-    two = run(placing.nodes_of, blueprint(pp=2))
-    five = run(placing.nodes_of, blueprint(pp=5))
+    two = run(placing.nodes_of, spec(pp=2))
+    five = run(placing.nodes_of, spec(pp=5))
     run(tpu_nodes.remove_node, "left")
     run(tpu_nodes.remove_node, "right")
     assert sorted(two) == ["left", "right"]
@@ -55,9 +55,9 @@ class TestOneHost:
         yield
         driver(tpu_nodes.remove_node, "solo/0")
 
-    def test_stages_and_replicas_share_it_with_chips_of_their_own(self, run, blueprint):
+    def test_stages_and_replicas_share_it_with_chips_of_their_own(self, run, spec):
         """The second replica has no --tpu, and gets chips because the cluster has them."""
-        seen = run(placing.environments_of, blueprint(tp=4, tpu="v6e-8"), blueprint(pp=2, tp=2))
+        seen = run(placing.environments_of, spec(tp=4, tpu="v6e-8"), spec(pp=2, tp=2))
         assert [each["TPU_VISIBLE_CHIPS"] for each in seen] in (
             ["0,1,2,3", "4,5", "6,7"],
             ["0,1,2,3", "6,7", "4,5"],
@@ -65,16 +65,16 @@ class TestOneHost:
         assert [each["TPU_CHIPS_PER_PROCESS_BOUNDS"] for each in seen] == ["2,2,1", "1,2,1", "1,2,1"]
         assert {each["TPU_PROCESS_BOUNDS"] for each in seen} == {"1,1,1"}
 
-    def test_more_stages_than_it_has_chips_for_are_refused(self, run, blueprint):
+    def test_more_stages_than_it_has_chips_for_are_refused(self, run, spec):
         with pytest.raises(SetupError, match=r"4 chips for each of 3 stages.* has solo \(v6e-8\)"):
-            run(placing.nodes_of, blueprint(pp=3, tp=4, tpu="v6e-8", placement_timeout=1))
+            run(placing.nodes_of, spec(pp=3, tp=4, tpu="v6e-8", placement_timeout=1))
 
-    def test_chips_of_another_type_are_not_taken(self, run, blueprint):
+    def test_chips_of_another_type_are_not_taken(self, run, spec):
         with pytest.raises(SetupError, match="Too few free v5e-8 slices"):
-            run(placing.nodes_of, blueprint(tpu="v5litepod-8", placement_timeout=1))
+            run(placing.nodes_of, spec(tpu="v5litepod-8", placement_timeout=1))
 
-    def test_a_replica_that_is_killed_releases_its_chips(self, run, blueprint):
-        assert run(placing.groups_held_until_killed, blueprint(tpu="v6e-8")) == 1
+    def test_a_replica_that_is_killed_releases_its_chips(self, run, spec):
+        assert run(placing.groups_held_until_killed, spec(tpu="v6e-8")) == 1
 
 
 class TestTwoSlices:
@@ -84,27 +84,27 @@ class TestTwoSlices:
         driver(tpu_nodes.add_slice, "a", "v6e-16")
         driver(tpu_nodes.add_slice, "b", "v6e-16")
 
-    def test_each_stage_gets_one_slice_in_worker_order(self, run, blueprint):
-        nodes = run(placing.nodes_of, blueprint(pp=2, tpu="v6e-16"))
+    def test_each_stage_gets_one_slice_in_worker_order(self, run, spec):
+        nodes = run(placing.nodes_of, spec(pp=2, tpu="v6e-16"))
         assert sorted([nodes[:4], nodes[4:]]) == [workers_of("a"), workers_of("b")]
 
-    def test_each_host_is_told_its_place_in_the_slice(self, run, blueprint):
-        seats = run(placing.seat_environments_of, blueprint(pp=2, tpu="v6e-16"))
-        assert [each["TPU_WORKER_ID"] for each in seats] == list("01230123")
-        assert {len(each["TPU_WORKER_HOSTNAMES"].split(",")) for each in seats} == {4}
+    def test_each_host_is_told_its_place_in_the_slice(self, run, spec):
+        placements = run(placing.placed_environments_of, spec(pp=2, tpu="v6e-16"))
+        assert [each["TPU_WORKER_ID"] for each in placements] == list("01230123")
+        assert {len(each["TPU_WORKER_HOSTNAMES"].split(",")) for each in placements} == {4}
 
-    def test_a_third_slice_is_refused(self, run, blueprint):
+    def test_a_third_slice_is_refused(self, run, spec):
         message = r"whole slice for each of 3 stages, and got 2\. The cluster has a \(v6e-16\), b \(v6e-16\)"
         with pytest.raises(SetupError, match=message):
-            run(placing.nodes_of, blueprint(pp=3, tpu="v6e-16", placement_timeout=PATIENCE))
+            run(placing.nodes_of, spec(pp=3, tpu="v6e-16", placement_timeout=PATIENCE))
 
     @pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt])
-    def test_a_failure_while_serving_releases_the_slices(self, run, blueprint, failure):
+    def test_a_failure_while_serving_releases_the_slices(self, run, spec, failure):
         with pytest.raises(failure):
-            run(placing.fail_within, blueprint(pp=2, tpu="v6e-16"), failure)
+            run(placing.fail_within, spec(pp=2, tpu="v6e-16"), failure)
 
-    def test_a_slice_that_has_lost_a_host_is_passed_over(self, run, blueprint):
-        lost, nodes = run(placing.lose_a_host_of_the_first_offer, blueprint(tpu="v6e-16"))
+    def test_a_slice_that_has_lost_a_host_is_passed_over(self, run, spec):
+        lost, nodes = run(placing.lose_a_host_of_the_first_offer, spec(tpu="v6e-16"))
         assert nodes == workers_of({"a": "b", "b": "a"}[lost])
         with pytest.raises(SetupError, match=rf"got 1\..*{lost} \(v6e-16, without worker 2\)"):
-            run(placing.nodes_of, blueprint(pp=2, tpu="v6e-16", placement_timeout=PATIENCE))
+            run(placing.nodes_of, spec(pp=2, tpu="v6e-16", placement_timeout=PATIENCE))

@@ -1,4 +1,4 @@
-"""The standing orders, and the parts of administration that need no replica."""
+"""The desired state, and the parts of administration that need no replica."""
 
 import functools
 import json
@@ -14,13 +14,13 @@ import torch
 
 from benchmarks.tools.server import free_port
 from podline.cluster import training
-from podline.cluster.state.desired import Orders
+from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.registry import Registry
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import PlannedRows, StepPlan
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.workers.host.hub import ModelSource
-from podline.workers.protocol.admin_tasks import AdapterOrder, WeightsOrder
+from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 from podline.workers.stage.profiler import describe_batch
 from support.clusters.client import together
 
@@ -28,7 +28,7 @@ SOURCE = ModelSource("/nowhere", None, Path("/nowhere"))
 
 
 def adapter(name):
-    return AdapterOrder(name, SOURCE, "digest")
+    return AdapterTask(name, SOURCE, "digest")
 
 
 def test_amendments_from_several_ingresses_all_count(ray_cluster):
@@ -37,26 +37,26 @@ def test_amendments_from_several_ingresses_all_count(ray_cluster):
     def add_some(prefix):
         registry = Registry(application, "model")
         for number in range(10):
-            registry.amend(functools.partial(Orders.with_adapter, adapter=adapter(f"{prefix}{number}")))
+            registry.amend(functools.partial(DesiredState.with_adapter, adapter=adapter(f"{prefix}{number}")))
 
     together([functools.partial(add_some, prefix) for prefix in "abcd"])
-    orders = Registry(application, "model").orders()
-    assert len(orders.adapters) == orders.revision == 40
+    desired = Registry(application, "model").desired()
+    assert len(desired.adapters) == desired.revision == 40
 
 
 def test_a_replaced_adapter_stands_for_as_long_as_it_is_used():
     old, new = adapter("a"), adapter("a")
-    orders = Orders().with_adapter(old).with_adapter(new)
-    assert orders.adapters == {"a": new} and old.token in orders.tidied([]).standing
-    overdue = replace(orders, retired={old: time.time() - 1})
-    assert old.token in overdue.tidied([old.token]).standing
-    assert overdue.tidied([]).standing == {new.token: new}
+    desired = DesiredState().with_adapter(old).with_adapter(new)
+    assert desired.adapters == {"a": new} and old.id in desired.tidied([]).standing
+    overdue = replace(desired, retired={old: time.time() - 1})
+    assert old.id in overdue.tidied([old.id]).standing
+    assert overdue.tidied([]).standing == {new.id: new}
 
 
 def test_the_hold_of_an_ingress_that_is_gone_lapses():
-    weights = WeightsOrder(SOURCE, 1)
-    assert Orders(proposals={weights: time.time() + 1000}, hold_for=weights).hold
-    lapsed = Orders(proposals={weights: time.time() - 1}, hold_for=weights)
+    weights = WeightsTask(SOURCE, 1)
+    assert DesiredState(proposals={weights: time.time() + 1000}, hold_for=weights).hold
+    lapsed = DesiredState(proposals={weights: time.time() - 1}, hold_for=weights)
     assert not lapsed.hold and not lapsed.tidied([]).standing
 
 

@@ -15,7 +15,7 @@ from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.workers.config.replica_spec import Role
 from podline.workers.host.chips import count_tpu_chips
-from support.tpu import LLAMA_70B, compile_for, save_config, topology_of
+from support.tpu import LLAMA_70B, compile_for, pools_of, save_config
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def model(tmp_path):
     return save_config(tmp_path, LLAMA_70B)
 
 
-def shape_of(blueprint):
-    return blueprint.last.tp, blueprint.last.dp, blueprint.hosts_per_stage
+def shape_of(spec):
+    return spec.last.tp, spec.last.dp, spec.hosts_per_stage
 
 
 @pytest.mark.parametrize(
@@ -82,11 +82,11 @@ def shape_of(blueprint):
     ],
 )
 def test_tpu_sets_the_defaults_of_tp_and_hosts(model, settings, shape):
-    assert shape_of(topology_of(model, **settings).generating) == shape
+    assert shape_of(pools_of(model, **settings).generating) == shape
 
 
 def test_each_pool_is_fitted_to_its_own_slice(model):
-    pools = topology_of(model, tpu="v6e-8", prefill="tpu=v5p-32", decode="tp=4").blueprints
+    pools = pools_of(model, tpu="v6e-8", prefill="tpu=v5p-32", decode="tp=4").specs
     assert (shape_of(pools[Role.PREFILL]), shape_of(pools[Role.DECODE])) == ((16, 1, 4), (4, 1, 1))
 
 
@@ -103,18 +103,18 @@ def test_each_pool_is_fitted_to_its_own_slice(model):
 )
 def test_a_layout_that_a_slice_cannot_hold_is_refused(model, settings, message):
     with pytest.raises(SetupError, match=message):
-        topology_of(model, tpu="v6e-16", **settings)
+        pools_of(model, tpu="v6e-16", **settings)
 
 
 def test_one_host_refuses_at_once_what_it_would_wait_for_in_vain(model):
     host = SliceType.parse("v6e-8")
-    topology_of(model, tpu="v6e-8", prefill="tp=4", decode="pp=2,tp=2").require_room_on(host)
+    pools_of(model, tpu="v6e-8", prefill="tp=4", decode="pp=2,tp=2").require_room_on(host)
     with pytest.raises(SetupError, match="need 12 chips, and this machine has 8"):
-        topology_of(model, tensor_parallel_size=4, replicas=3).require_room_on(host)
+        pools_of(model, tensor_parallel_size=4, replicas=3).require_room_on(host)
     with pytest.raises(SetupError, match="asks for a v6e-16, and this machine is part of a v6e-8"):
-        topology_of(model, tpu="v6e-16").require_room_on(host)
+        pools_of(model, tpu="v6e-16").require_room_on(host)
     with pytest.raises(SetupError, match="this machine has no TPU chips"):
-        topology_of(model, tpu="v6e-8").require_room_on(None)
+        pools_of(model, tpu="v6e-8").require_room_on(None)
 
 
 def pci_bus(folder, devices):

@@ -8,7 +8,7 @@ import pytest
 
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import Admission, Sampling, StepPlan
-from podline.runner.config import cut_into_strands, split_layers
+from podline.runner.config import cut_into_layer_runs, split_layers
 from podline.runner.kv.page_port import PagePort
 from podline.runner.models.families import parse_model_config
 from support.models import random_prompt, reference_logits
@@ -18,7 +18,7 @@ from support.tpu import LLAMA_8B
 
 def port_to_another_layout(stage):
     others = [dataclasses.replace(stage.config, layers=layers, tp=2) for layers in (range(2), range(2, 3))]
-    return PagePort(stage.config, stage.layout, cut_into_strands([stage.config, *others]), stage.programs)
+    return PagePort(stage.config, stage.layout, cut_into_layer_runs([stage.config, *others]), stage.programs)
 
 
 def test_pages_placed_at_other_ids_decide_the_logits(tiny_model):
@@ -53,7 +53,7 @@ def test_no_program_copies_a_16_bit_pool_and_a_frozen_table_compiles_nothing(tin
     for key, program in stage.programs.compiled.items():
         assert program.memory_analysis().temp_size_in_bytes < stage.pages[0].nbytes / 4, key
 
-    stage.programs.frozen = True
+    stage.programs.freeze()
     with pytest.raises(LookupError, match="not compiled"):
         port.gather(stage.pages, [[1, 2]])
 

@@ -49,14 +49,14 @@ def last_logits(ring, prompts, adapters):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_more_adapters_than_seats_share_steps_with_the_base_model(tmp_path):
+def test_more_adapters_than_slots_share_steps_with_the_base_model(tmp_path):
     base = save_tiny_model(tmp_path / "base", tie_word_embeddings=True, intermediate_size=98)
-    ring = Ring(base, stages=2, tp=2, dp=2, lora=LoraConfig(seats=2, rank=8))
+    ring = Ring(base, stages=2, tp=2, dp=2, lora=LoraConfig(max_loras=2, rank=8))
     references = {0: transformers.AutoModelForCausalLM.from_pretrained(base).requires_grad_(False)}
     for number, settings in ADAPTERS.items():
         references[number] = adapt(load(base), tmp_path / str(number), settings["r"], 0.08, **settings)
         for stage in ring.stages:
-            stage.adapters.stock(number, read_adapter(tmp_path / str(number), config_of(base), 8))
+            stage.adapters.add(number, read_adapter(tmp_path / str(number), config_of(base), 8))
 
     prompts = {slot: random_prompt(slot, 9 + slot % 4) for slot in range(8)}
     for turns in ([0, 1, 2, 3, 0, 3], [3, 2, 0, 1, 2, 1], [1, 3, 1, 2, 3, 0]):
@@ -65,7 +65,7 @@ def test_more_adapters_than_seats_share_steps_with_the_base_model(tmp_path):
             expected = references[adapters[slot]](torch.tensor([prompts[slot]])).logits[0, -1]
             np.testing.assert_allclose(logits, expected, atol=5e-4)
         for stage in ring.stages:
-            stage.programs.frozen = True
+            stage.programs.freeze()
 
 
 def test_an_adapter_that_does_not_fit_is_refused_with_the_reason(tiny_model, tmp_path):
@@ -103,7 +103,7 @@ def test_new_weights_replace_the_old_only_once_they_are_applied(tmp_path):
     updates = [stage.read_update(Checkpoint(new)) for stage in ring.stages]
     assert_matches_transformers(old, ring, tolerance=5e-4)
     for stage, update in zip(ring.stages, updates, strict=True):
-        stage.programs.frozen = True
+        stage.programs.freeze()
         stage.apply_update(update)
 
     broken = shutil.copytree(old, tmp_path / "broken")

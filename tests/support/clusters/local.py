@@ -14,9 +14,9 @@ import uvicorn
 
 import podline.workers.engine.frontend.app  # noqa: F401  Imported here, before threads race to.
 from benchmarks.tools.server import free_port
-from podline.cluster.config.pools import Topology
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
-from podline.cluster.ingress.server import Front
+from podline.cluster.ingress.server import IngressServer
 from podline.cluster.replica.supervisor import Supervisor
 from podline.cluster.state.registry import Registry
 from support.clusters.client import PATIENCE, Client, eventually
@@ -26,9 +26,9 @@ class LocalCluster(Client):
     def __init__(self, settings):
         self.config = parse_config(settings | {"port": free_port()})
         super().__init__(f"http://127.0.0.1:{self.config.port}", next(iter(self.config.api_key), None))
-        self.topology = Topology.of(self.config)
-        self.registry = Registry(uuid.uuid4().hex, self.topology.fingerprint)
-        self.front = Front("ingress", self.config, self.topology, self.registry)
+        self.pools = Pools.of(self.config)
+        self.registry = Registry(uuid.uuid4().hex, self.pools.fingerprint)
+        self.ingress = None
         self.admin = Client(self.url, self.config.admin_key)
         self.supervisors = {}
         self.server = None
@@ -36,14 +36,14 @@ class LocalCluster(Client):
     def add_replica(self, role):
         name = f"{role}-{len(self.supervisors)}"
         self.supervisors[name] = Supervisor(
-            name, self.topology.blueprints[role], self.registry, self.config.drain_timeout
+            name, self.pools.specs[role], self.registry, self.config.drain_timeout
         )
         return name
 
     async def serve(self):
-        app = await self.front.open()
+        self.ingress = await IngressServer.start("ingress", self.config, self.pools, self.registry)
         options = {"port": self.config.port, "log_level": "warning", "timeout_graceful_shutdown": 1}
-        self.server = uvicorn.Server(uvicorn.Config(app, **options))
+        self.server = uvicorn.Server(uvicorn.Config(self.ingress.app, **options))
         await self.server.serve()
 
 
@@ -52,7 +52,7 @@ def local_cluster(settings):
     cluster = LocalCluster(settings)
     ingress = threading.Thread(target=lambda: asyncio.run(cluster.serve()), daemon=True)
     try:
-        for role, scale in cluster.topology.scales.items():
+        for role, scale in cluster.pools.scales.items():
             for _ in range(scale.least):
                 cluster.add_replica(role)
         for supervisor in cluster.supervisors.values():

@@ -33,19 +33,19 @@ def _node_of(group, bundle=0):
     return name_of(ray.util.placement_group_table(group)["bundles_to_node_id"][bundle])
 
 
-def nodes_of(blueprint):
-    with reserve(blueprint) as seats:
-        places = (seats[host].ray_options["scheduling_strategy"] for host in blueprint.hosts)
+def nodes_of(spec):
+    with reserve(spec) as placements:
+        places = (placements[host].ray_options["scheduling_strategy"] for host in spec.hosts)
         return [_node_of(place.placement_group, place.placement_group_bundle_index) for place in places]
 
 
-def seat_environments_of(blueprint):
-    with reserve(blueprint) as seats:
-        return [seats[host].environment for host in blueprint.hosts]
+def placed_environments_of(spec):
+    with reserve(spec) as placements:
+        return [placements[host].environment for host in spec.hosts]
 
 
 def environments_of(*replicas):
-    """What an actor in each seat sees, while all of them are there at once."""
+    """What an actor in each placement sees, while all of them are there at once."""
 
     @ray.remote(num_cpus=0)
     class Probe:
@@ -53,24 +53,27 @@ def environments_of(*replicas):
             return dict(os.environ) | given
 
     with contextlib.ExitStack() as held:
-        seats = [seat for blueprint in replicas for seat in held.enter_context(reserve(blueprint)).values()]
-        probes = [Probe.options(**seat.ray_options).remote() for seat in seats]
+        placements = [
+            placement for spec in replicas for placement in held.enter_context(reserve(spec)).values()
+        ]
+        probes = [Probe.options(**placement.ray_options).remote() for placement in placements]
         asked = [
-            probe.environment.remote(seat.environment) for probe, seat in zip(probes, seats, strict=True)
+            probe.environment.remote(placement.environment)
+            for probe, placement in zip(probes, placements, strict=True)
         ]
         return ray.get(asked, timeout=DEADLINE)
 
 
-def fail_within(blueprint, failure):
-    with reserve(blueprint):
+def fail_within(spec, failure):
+    with reserve(spec):
         raise failure
 
 
-def groups_held_until_killed(blueprint):
+def groups_held_until_killed(spec):
     @ray.remote(num_cpus=0, lifetime="detached")  # as Serve's replicas are
     class Replica:
         def hold(self):
-            self.reservation = reserve(blueprint)
+            self.reservation = reserve(spec)
             self.reservation.__enter__()
 
     replica = Replica.remote()
@@ -80,9 +83,9 @@ def groups_held_until_killed(blueprint):
     return held
 
 
-def lose_a_host_of_the_first_offer(blueprint):
+def lose_a_host_of_the_first_offer(spec):
     """Ray may offer either slice first, so the whole one is kept busy until the other has been offered."""
-    busy = ray.util.placement_group([{SliceType.parse(blueprint.options.tpu).head_resource: 1}])
+    busy = ray.util.placement_group([{SliceType.parse(spec.options.tpu).head_resource: 1}])
     ray.get(busy.ready(), timeout=DEADLINE)
     lost = {"a/0": "b", "b/0": "a"}[_node_of(busy)]
     remove_node(f"{lost}/2")
@@ -92,4 +95,4 @@ def lose_a_host_of_the_first_offer(blueprint):
         ray.util.remove_placement_group(busy)
 
     threading.Thread(target=free_the_whole_slice).start()
-    return lost, nodes_of(blueprint)
+    return lost, nodes_of(spec)

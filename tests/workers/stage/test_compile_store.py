@@ -12,7 +12,7 @@ def test_programs_come_back_only_for_the_same_stage_and_a_whole_file(tiny_model,
 
     again = Ring(tiny_model)
     with store.programs(again.stages[0], pages=33):
-        again.stages[0].programs.frozen = True
+        again.stages[0].programs.freeze()
         assert_matches_transformers(tiny_model, again)
 
     def stored_for(pages=33, **options):

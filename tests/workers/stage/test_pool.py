@@ -8,7 +8,7 @@ from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.workers.stage.pool import CPU_POOL_BYTES, PoolSize
-from support.tpu import LLAMA_8B, save_config, topology_of
+from support.tpu import LLAMA_8B, pools_of, save_config
 
 PAGE = 32 * 8 * 16 * 256 * 2  # layers, KV heads, tokens, a key and a value, bytes
 SEQUENCE = 1024 // 16 + 1
@@ -17,9 +17,9 @@ SEQUENCE = 1024 // 16 + 1
 @pytest.fixture
 def size_pool(tmp_path):
     def size(free, **settings):
-        blueprint = topology_of(save_config(tmp_path, LLAMA_8B), max_model_len=1024, **settings).generating
-        stage = Stage(blueprint.last, make_mesh(jax.devices()[:1], 1, 1), Backend.PLAIN, None)
-        return PoolSize.assuming(blueprint, stage, free, scratch=0)
+        spec = pools_of(save_config(tmp_path, LLAMA_8B), max_model_len=1024, **settings).generating
+        stage = Stage(spec.last, make_mesh(jax.devices()[:1], 1, 1), Backend.PLAIN, None)
+        return PoolSize.assuming(spec, stage, free, scratch=0)
 
     return size
 

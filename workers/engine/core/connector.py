@@ -1,5 +1,9 @@
 """vLLM's KV connector: the scheduler's side of the handoff of pages between replicas."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -7,6 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     SupportsHMA,
 )
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from podline.workers.driver.kv_handoff import Handoff
@@ -20,20 +26,33 @@ class _Nothing(KVConnectorMetadata):
     """The handoff speaks to the stages itself, so that pages don't have to wait for a step."""
 
 
+_RANKS: ContextVar[Iterator[tuple[int, Handoff | None]]] = ContextVar("ranks")
+
+
+@contextlib.contextmanager
+def connectors_use(handoff: Handoff | None) -> Iterator[None]:
+    """vLLM makes a connector for each rank's scheduler, in their order, and from its config alone."""
+    outer = _RANKS.set(enumerate(itertools.repeat(handoff)))
+    try:
+        yield
+    finally:
+        _RANKS.reset(outer)
+
+
 class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
-    """Each data-parallel rank's scheduler makes one, and the engine then attaches it."""
-
-    _handoff: Handoff
-    _rank: int
-
-    def attach(self, handoff: Handoff, rank: int) -> None:
-        self._handoff, self._rank = handoff, rank
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._rank, handoff = next(_RANKS.get())
+        assert handoff is not None
+        self._handoff = handoff
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         tokens = self._handoff.tokens_to_load(request.request_id, num_computed_tokens)
         return tokens, tokens > 0
 
-    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
         self._handoff.load(request.request_id, self._rank, blocks.get_block_ids(), num_external_tokens)
 
     def request_finished_all_groups(
@@ -48,7 +67,7 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         ticket = self._handoff.lease(request.request_id, self._rank, block_ids, request.num_prompt_tokens)
         return True, {TICKET: ticket}
 
-    def build_connector_meta(self, scheduler_output: Any) -> KVConnectorMetadata:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         return _Nothing()
 
     # These belong to vLLM's workers, which Podline doesn't have.

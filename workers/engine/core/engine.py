@@ -9,19 +9,21 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from vllm.config import VllmConfig
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request
 
 from podline.workers.config.replica_spec import Role
 from podline.workers.driver.kv_handoff import Handoff
 from podline.workers.driver.pipeline import Pipeline
-from podline.workers.engine.core.connector import KEEP_PAGES, TICKET
+from podline.workers.engine.config import VllmSettings
+from podline.workers.engine.core.connector import KEEP_PAGES, TICKET, connectors_use
 from podline.workers.engine.core.executor import PipelineExecutor
-from podline.workers.protocol.admin_tasks import Stock, SwapWeights
+from podline.workers.protocol.admin_tasks import AppliedState, SwapWeights
 from podline.workers.protocol.kv_transfer import KVTicket
 from podline.workers.protocol.replica_messages import (
     Abandon,
@@ -31,8 +33,11 @@ from podline.workers.protocol.replica_messages import (
     Prefill,
     Prefilled,
     Received,
+    RequestNews,
     Status,
     Submit,
+    ToIngress,
+    ToReplica,
     Wanted,
 )
 
@@ -54,36 +59,41 @@ def _outer_id(inner_id: str) -> tuple[int, str]:
     return int(client), request_id
 
 
+def _prompt_only(request: EngineCoreRequest) -> EngineCoreRequest:
+    keep_pages = {"kv_transfer_params": {KEEP_PAGES: True}}
+    request.sampling_params = SamplingParams(temperature=0, max_tokens=1, extra_args=keep_pages)
+    return request
+
+
 class Engine(EngineCore):
     """`run` has a thread to itself. Other threads reach the scheduler only through the inbox.
 
     A client is one link from an ingress. `send(client, message)` must not block.
     """
 
-    def __init__(self, config: VllmConfig, pipeline: Pipeline, send: Callable[[int, Any], None]) -> None:
+    def __init__(
+        self, settings: VllmSettings, pipeline: Pipeline, send: Callable[[int, ToIngress], None]
+    ) -> None:
         self._pipeline = pipeline
-        self._role = pipeline.blueprint.role
+        self._role = pipeline.spec.role
         self._send = send
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._resuming: dict[str, Request] = {}
         self._clients: set[int] = set()
-        self._last_stats: Any = None
+        self._last_stats: SchedulerStats | None = None
         self._has_served = False
-        self._weights_version = pipeline.blueprint.weights_version
-        self._stock = Stock()
-        self._leftovers: set[int] = set()  # orders that no longer stand, but that the stages still hold
+        self._weights_version = pipeline.spec.weights_version
+        self._applied = AppliedState()
+        self._leftovers: set[int] = set()  # tasks that no longer stand, but that the stages still hold
         self.last_turn = time.monotonic()
-        self.handoff = None if self._role == Role.BOTH else Handoff(pipeline, self._tell)
+        self.handoff = None if self._role == Role.BOTH else Handoff(pipeline, self._tell, self._later)
         executor = functools.partial(PipelineExecutor, pipeline=pipeline, handoff=self.handoff)
-        super().__init__(config, executor, collect_stats=True)
+        with connectors_use(self.handoff):
+            super().__init__(settings.config, executor, collect_stats=True)
         # vLLM's own pool has one thread on a small machine, where a slow grammar would hold up the rest.
         self.structured_output_manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
         pipeline.failure.add_done_callback(self._wake)
-        if handoff := self.handoff:
-            for rank, scheduler in enumerate(self.ranks):
-                scheduler.connector.attach(handoff, rank)
-            pipeline.on_message = lambda host, pulled: self._later(handoff.note_pulled, host, pulled)
 
     def connect(self, client: int) -> None:
         self._later(self._clients.add, client)
@@ -91,23 +101,21 @@ class Engine(EngineCore):
     def disconnect(self, client: int) -> None:
         self._later(self._forget, client)
 
-    def restock(self, stock: Stock) -> None:
-        self._later(self._take_stock, stock)
+    def apply(self, applied: AppliedState) -> None:
+        self._later(self._note_applied, applied)
 
-    def receive(self, client: int, message: Any) -> None:
+    def receive(self, client: int, message: ToReplica) -> None:
         """Called on the client's own thread, which so does the hashing of its prompts."""
         inner = functools.partial(_inner_id, client)
         match message:
             case Submit(request, earlier_output, ticket, weights_version):
                 self._prepare(client, request, earlier_output, ticket, weights_version)
             case Prefill(request):
-                keep_pages = {"kv_transfer_params": {KEEP_PAGES: True}}
-                request.sampling_params = SamplingParams(temperature=0, max_tokens=1, extra_args=keep_pages)
-                self._prepare(client, request)
+                self._prepare(client, _prompt_only(request))
             case Abort(request_ids):
                 self._later(self._abort, list(map(inner, request_ids)))
-            case Wanted(request_id, order) if self.handoff:
-                self._later(self.handoff.offer, inner(request_id), order)
+            case Wanted(request_id, transfer) if self.handoff:
+                self._later(self.handoff.offer, inner(request_id), transfer)
             case Received(request_id, whole) if self.handoff:
                 self._later(self.handoff.release, inner(request_id), whole)
             case Abandon(request_id) if self.handoff:
@@ -119,17 +127,17 @@ class Engine(EngineCore):
         """Safe from any thread."""
         requests = [request for request in self._requests() if not request.is_finished()]
         running = sum(len(rank.running) for rank in self.ranks)
-        compiles = sum(pulse.compiles_after_warmup for pulse in self._pipeline.pulses.values())
+        compiles = sum(heartbeat.compiles_after_warmup for heartbeat in self._pipeline.heartbeats.values())
         return Status(
             running=running,
             waiting=max(len(requests) - running, 0),
             waiting_tokens=sum(max(r.num_prompt_tokens - r.num_computed_tokens, 0) for r in requests),
             kv_usage=sum(rank.kv_cache_manager.usage for rank in self.ranks) / len(self.ranks),
-            slots_used=len(self.model_executor.translator.tenants),
+            slots_used=len(self.model_executor.translator.slot_states),
             leases=len(self.handoff.leases) if self.handoff else 0,
             has_served=self._has_served,
             weights_version=self._weights_version,
-            adapters=self._stock.adapters,
+            adapters=self._applied.adapters,
             counters={"compiles_after_warmup": compiles}
             | dict(self.handoff.counters if self.handoff else {}),
         )
@@ -152,32 +160,35 @@ class Engine(EngineCore):
             idle_steps = 0 if executed else idle_steps + 1
             self._publish(outputs or {}, quiet=idle_steps > 0)
 
+    def close(self) -> None:
+        self.structured_output_manager.executor.shutdown(wait=False, cancel_futures=True)
+
     @property
     def _busy(self) -> bool:
         """A lease too counts as one of the scheduler's requests."""
         return bool(self.scheduler.has_requests() or self.batch_queue or self._resuming)
 
-    def _take_stock(self, stock: Stock) -> None:
-        self._leftovers |= self._stock.tokens - stock.tokens
-        self._stock = stock
+    def _note_applied(self, applied: AppliedState) -> None:
+        self._leftovers |= self._applied.task_ids - applied.task_ids
+        self._applied = applied
 
     def _discard_leftovers(self) -> None:
         if self._leftovers:
             in_use = {r.lora_request.lora_int_id for r in self._requests() if r.lora_request}
-            for token in self._leftovers - in_use:
-                self._pipeline.discard(token)
+            for task_id in self._leftovers - in_use:
+                self._pipeline.discard(task_id)
             self._leftovers &= in_use
 
     def _swap_weights_if_due(self) -> None:
         """Ingresses send no new request to a replica whose weights are old, so it does become idle."""
-        weights = self._stock.weights
+        weights = self._applied.weights
         if weights is None or weights.version <= self._weights_version or self._busy:
             return
         for rank in self.ranks:
             rank.reset_encoder_cache()
             if not rank.reset_prefix_cache():
                 raise RuntimeError("pages of the old weights are still in use")
-        self._pipeline.broadcast(SwapWeights(weights.token))
+        self._pipeline.broadcast(SwapWeights(weights.id))
         if self.handoff:
             self.handoff.adopt_version(weights.version)
         self._weights_version = weights.version
@@ -215,7 +226,7 @@ class Engine(EngineCore):
                 return True
         return False
 
-    def log_error_detail(self, scheduler_output: Any) -> contextlib.AbstractContextManager[None]:
+    def log_error_detail(self, scheduler_output: SchedulerOutput) -> contextlib.AbstractContextManager[None]:
         """vLLM would log the step's requests. The replica logs the cause, once."""
         return contextlib.nullcontext()
 
@@ -245,7 +256,9 @@ class Engine(EngineCore):
 
     def _admit(self, request: Request, ticket: KVTicket | None, weights_version: int | None) -> None:
         """Any version may run a prompt for another replica, since its ticket says which one did."""
-        lacks_adapter = request.lora_request and request.lora_request.lora_int_id not in self._stock.adapters
+        lacks_adapter = (
+            request.lora_request and request.lora_request.lora_int_id not in self._applied.adapters
+        )
         if lacks_adapter or weights_version not in (None, self._weights_version):
             self._tell(Declined(request.request_id))
             return
@@ -280,7 +293,7 @@ class Engine(EngineCore):
         self._clients.discard(client)
         self._abort([request.request_id for request in self._requests() if request.client_index == client])
 
-    def _tell(self, message: Any) -> None:
+    def _tell(self, message: RequestNews) -> None:
         client, request_id = _outer_id(message.request_id)
         self._send(client, message._replace(request_id=request_id))
 

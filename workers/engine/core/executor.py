@@ -24,7 +24,7 @@ class PipelineExecutor(Executor):
     def __init__(self, vllm_config: VllmConfig, pipeline: Pipeline, handoff: Handoff | None) -> None:
         self._handoff = handoff
         self._pipeline = pipeline
-        self.translator = Translator(pipeline.blueprint.last, vllm_config.max_concurrent_batches)
+        self.translator = Translator(pipeline.spec.last, vllm_config.max_concurrent_batches)
         self._sampled: Future[ModelRunnerOutput] = Future()
         self._owes_masks = False
         super().__init__(vllm_config)
@@ -38,7 +38,7 @@ class PipelineExecutor(Executor):
 
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         """The stages have their pool and are warm before vLLM starts, so it has little to ask of them."""
-        stages = self._pipeline.blueprint.stages
+        stages = self._pipeline.spec.stages
         match method:
             case "get_supported_tasks":
                 return [("generate",)]
@@ -69,12 +69,12 @@ class PipelineExecutor(Executor):
             # One more, for the prompt's last token, which is computed again after its pages have moved.
             return SlidingWindowManager.layer_config(self._page(), sliding_window=window + 1)
 
-        windows = self._pipeline.blueprint.last.cache_groups.windows
+        windows = self._pipeline.spec.last.cache_groups.windows
         return {f"layers.{group}.attention": layer(window) for group, window in enumerate(windows)}
 
     def _page(self) -> AttentionSpec:
         """vLLM hands out page ids, and needn't know what a page holds."""
-        size = self._pipeline.blueprint.limits.page_size
+        size = self._pipeline.spec.limits.page_size
         return AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
 
     def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Future[Any]:
@@ -112,9 +112,9 @@ class PipelineExecutor(Executor):
         return self._sampled if non_block else self._sampled.result()
 
     def take_draft_token_ids(self, request_ids: Iterable[str] | None = None) -> DraftTokenIds:
-        tenants = self.translator.tenants
-        ids = list(tenants if request_ids is None else filter(tenants.__contains__, request_ids))
-        return DraftTokenIds(ids, [list(tenants[request_id].drafts) for request_id in ids])
+        slot_states = self.translator.slot_states
+        ids = list(slot_states if request_ids is None else filter(slot_states.__contains__, request_ids))
+        return DraftTokenIds(ids, [list(slot_states[request_id].drafts) for request_id in ids])
 
     def check_health(self) -> None:
         if self._pipeline.failure.done():

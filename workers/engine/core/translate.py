@@ -28,7 +28,7 @@ from podline.workers.engine.multimodal.images import EncoderPlanner, place_image
 
 
 @dataclass
-class _Tenant:
+class _SlotState:
     """A request, for as long as it holds a slot."""
 
     request_id: str
@@ -41,10 +41,10 @@ class _Tenant:
 
 
 class PlannedStep(NamedTuple):
-    """Its tenants are kept with the step, since a slot may have a new one before the result is in."""
+    """Its slots' states are kept with the step, since a slot may have a new one before the result is in."""
 
     plan: StepPlan
-    tenants: dict[int, _Tenant]
+    slot_states: dict[int, _SlotState]
 
 
 class Translator:
@@ -53,13 +53,13 @@ class Translator:
         self._steps_in_flight = steps_in_flight
         self._step = 0
         self._encoder = EncoderPlanner()
-        self.tenants: dict[str, _Tenant] = {}
+        self.slot_states: dict[str, _SlotState] = {}
         slots = config.limits.slots
         self._free_slots = [list(range(rank * slots, (rank + 1) * slots)) for rank in range(config.dp)]
 
     def plan(self, ranks: list[SchedulerOutput]) -> PlannedStep | None:
         """None if no rank has anything to run."""
-        admissions, new_pages, rows, tenants = [], [], [], {}
+        admissions, new_pages, rows, slot_states = [], [], [], {}
         # A step that has left vLLM's queue is finished, so waiting for its Frontier costs nothing.
         frontier_step = self._step - self._steps_in_flight
         for rank, scheduled in enumerate(ranks):
@@ -76,20 +76,20 @@ class Translator:
                     for new in scheduled.scheduled_new_reqs
                 ),
             ]:
-                tenant = self.tenants[request_id]
-                slot = tenant.admission.slot
-                tenants[slot] = tenant
+                state = self.slot_states[request_id]
+                slot = state.admission.slot
+                slot_states[slot] = state
                 for group, ids in enumerate(blocks or ()):
                     if ids:
-                        new_pages.append(NewPages(slot, group, tenant.pages[group], ids))
-                        tenant.pages[group] += len(ids)
+                        new_pages.append(NewPages(slot, group, state.pages[group], ids))
+                        state.pages[group] += len(ids)
                 drafts = len(scheduled.scheduled_spec_decode_tokens.get(request_id, ()))
                 count = scheduled.num_scheduled_tokens[request_id] - drafts
-                samples = start + count >= len(tenant.admission.tokens)
+                samples = start + count >= len(state.admission.tokens)
                 rows.append((slot, start, count, drafts, samples))
-                frontier_step = max(frontier_step, tenant.last_sampled_step)
+                frontier_step = max(frontier_step, state.last_sampled_step)
                 if samples:
-                    tenant.last_sampled_step = self._step
+                    state.last_sampled_step = self._step
         if not rows:
             return None
         masked = any(scheduled.has_structured_output_requests for scheduled in ranks)
@@ -103,14 +103,14 @@ class Translator:
             self._encoder.take(),
         )
         self._step += 1
-        return PlannedStep(plan, tenants)
+        return PlannedStep(plan, slot_states)
 
     def masks(self, grammar: GrammarOutput | None) -> Masks:
         """Every request with a grammar may have ended since the step was planned."""
         if grammar is None:
             return Masks(np.zeros(0, np.int32), np.zeros((0, 0, 0), np.int32))
         ids, window = grammar.structured_output_request_ids, self._config.window
-        slots = np.array([self.tenants[request_id].admission.slot for request_id in ids], np.int32)
+        slots = np.array([self.slot_states[request_id].admission.slot for request_id in ids], np.int32)
         return Masks(slots, grammar.grammar_bitmask[: len(ids) * window].reshape(len(ids), window, -1))
 
     def output(self, step: PlannedStep, results: list[StepResult]) -> ModelRunnerOutput:
@@ -125,19 +125,19 @@ class Translator:
         )
         for samples in (samples for result in results for samples in result.samples):
             for slot, window, count, drafts in zip(*(column.tolist() for column in samples[:4]), strict=True):
-                tenant = step.tenants[slot]
-                request_ids.append(tenant.request_id)
+                state = step.slot_states[slot]
+                request_ids.append(state.request_id)
                 tokens.append(window[:count])
-                verified.append(min(len(tenant.drafts), room_for_drafts.get(slot, 0)))
-                tenant.drafts = [token for token in drafts if token >= 0]
-                if tenant.scores is not None:
-                    prompt_logprobs[tenant.request_id] = _take_prompt_logprobs(tenant)
+                verified.append(min(len(state.drafts), room_for_drafts.get(slot, 0)))
+                state.drafts = [token for token in drafts if token >= 0]
+                if state.scores is not None:
+                    prompt_logprobs[state.request_id] = _take_prompt_logprobs(state)
             if samples.logprobs is not None:
                 logprobs.append(samples.logprobs)
         if len(request_ids) != step.plan.rows.samples.sum():
             raise RuntimeError(f"step {step.plan.step} lacks the tokens of some of its requests")
         for slot in step.plan.rows.slots[step.plan.rows.samples == 0].tolist():
-            request_ids.append(step.tenants[slot].request_id)
+            request_ids.append(step.slot_states[slot].request_id)
             tokens.append([])
         return ModelRunnerOutput(
             req_ids=request_ids,
@@ -152,7 +152,7 @@ class Translator:
     def _sample_logprobs(
         self, step: PlannedStep, parts: list[Logprobs[np.ndarray]], rows: int
     ) -> LogprobsLists:
-        width = 1 + max(tenant.params.num_logprobs or 0 for tenant in step.tenants.values())
+        width = 1 + max(state.params.num_logprobs or 0 for state in step.slot_states.values())
         tokens, values, ranks = (np.concatenate(column) for column in zip(*parts, strict=True))
         tokens, values = (table.reshape(ranks.size, -1)[:, :width] for table in (tokens, values))
         firsts = [row * self._config.window for row in range(rows + 1)]
@@ -167,15 +167,15 @@ class Translator:
         adapter = request.lora_request.lora_int_id if request.lora_request else 0
         images = place_images(request.mm_features)
         admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling, adapter, images)
-        self.tenants[request.req_id] = _Tenant(
+        self.slot_states[request.req_id] = _SlotState(
             request.req_id, admission, params, scores=[] if score_prompt else None
         )
         return admission
 
     def _release(self, rank: int, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
-            if tenant := self.tenants.pop(request_id, None):
-                self._free_slots[rank].append(tenant.admission.slot)
+            if state := self.slot_states.pop(request_id, None):
+                self._free_slots[rank].append(state.admission.slot)
 
 
 def _sampling(params: SamplingParams, score_prompt: bool, vocabulary: int) -> Sampling:
@@ -204,15 +204,15 @@ def _sampling(params: SamplingParams, score_prompt: bool, vocabulary: int) -> Sa
 def _keep_scores(step: PlannedStep, scores: Scores) -> None:
     """A scoring request reads no cached prefix, so its positions arrive in order from the first."""
     for slot in np.unique(scores.slots).tolist():
-        tenant, mine = step.tenants[slot], scores.slots == slot
+        state, mine = step.slot_states[slot], scores.slots == slot
         tokens, values, ranks = scores.logprobs
-        width = 1 + tenant.params.prompt_logprobs
-        assert tenant.scores is not None
-        tenant.scores.append(Logprobs(tokens[mine, :width], values[mine, :width], ranks[mine]))
+        width = 1 + state.params.prompt_logprobs
+        assert state.scores is not None
+        state.scores.append(Logprobs(tokens[mine, :width], values[mine, :width], ranks[mine]))
 
 
-def _take_prompt_logprobs(tenant: _Tenant) -> LogprobsTensors:
-    parts, tenant.scores = tenant.scores, None
+def _take_prompt_logprobs(state: _SlotState) -> LogprobsTensors:
+    parts, state.scores = state.scores, None
     if not parts:
-        return LogprobsTensors.empty_cpu(0, 1 + tenant.params.prompt_logprobs)
+        return LogprobsTensors.empty_cpu(0, 1 + state.params.prompt_logprobs)
     return LogprobsTensors(*(torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True)))

@@ -6,25 +6,24 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.middleware import Middleware
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.config import vllm_settings
-from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLLM
+from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLLM, OutputQueue
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
-from podline.workers.protocol.admin_tasks import AdapterOrder
+from podline.workers.protocol.admin_tasks import AdapterTask
 from podline.workers.protocol.replica_messages import Source
 
 
 @dataclass(frozen=True)
 class FrontEnd:
     app: FastAPI
-    llm: ClusterLLM
-    sink: ClusterCore
     screen: Screen
 
     def add_inner_middleware(self, middleware: Any, **options: Any) -> None:
@@ -32,21 +31,20 @@ class FrontEnd:
         self.app.user_middleware.append(Middleware(middleware, **options))
         self.app.middleware_stack = None  # vLLM has already built it once.
 
-    def offer_adapters(self, adapters: Iterable[AdapterOrder]) -> None:
+    def offer_adapters(self, adapters: Iterable[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
         models = self.app.state.openai_serving_models
         models.lora_requests = models.registry.lora_requests = {
-            each.name: LoRARequest(each.name, each.token, each.source.name, each.base_model_name)
+            each.name: LoRARequest(each.name, each.id, each.source.name, each.base_model_name)
             for each in adapters
         }
 
 
-async def build_front_end(blueprint: Blueprint, source: Source, engines: int) -> FrontEnd:
-    arguments, config = vllm_settings(blueprint)
+async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueue) -> FrontEnd:
+    arguments, config = vllm_settings(spec)
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(_is_not_the_clients_fault)
-    core = ClusterCore(source, engines, blueprint.options.seed)
-    llm = ClusterLLM(config, core)
+    llm = ClusterLLM(config, ClusterCore(source, outputs, spec.options.seed))
     app = build_app(arguments, TASKS, config.model_config)
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
     # Podline's own check of keys covers every route, and vLLM's only some.
@@ -54,10 +52,10 @@ async def build_front_end(blueprint: Blueprint, source: Source, engines: int) ->
     await init_app_state(llm, app.state, arguments, TASKS)
     screen = Screen(
         _body_fields(app),
-        has_priorities=blueprint.options.scheduling_policy == "priority",
+        has_priorities=spec.options.scheduling_policy == "priority",
         takes_images=config.model_config.is_multimodal_model,
     )
-    return FrontEnd(app, llm, core, screen)
+    return FrontEnd(app, screen)
 
 
 def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
@@ -65,10 +63,10 @@ def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], VLLMClientError))
 
 
-def _body_fields(app: Any) -> dict[str, set[str]]:
+def _body_fields(app: FastAPI) -> dict[str, set[str]]:
     fields = {}
     for route in app.routes:
-        if body := getattr(route, "body_field", None):
+        if isinstance(route, APIRoute) and (body := route.body_field):
             models = get_args(body.field_info.annotation) or [body.field_info.annotation]
             fields[route.path] = {
                 field.alias or name for m in models for name, field in m.model_fields.items()

@@ -21,20 +21,45 @@ from vllm.v1.metrics.stats import SchedulerStats
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.multimodal.images import media_keys
-from podline.workers.protocol.replica_messages import Job, Source
+from podline.workers.protocol.replica_messages import EngineRequest, Job, Source
 
 TASKS = ("generate",)
 _REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")
 
 
-class ClusterCore:
-    """What AsyncLLM needs of an engine core, and the sink for what the replicas send."""
+class OutputQueue:
+    """The sink for what the replicas send. `engines` is how many labels vLLM's metrics have for them."""
 
-    def __init__(self, source: Source, engines: int, seed: int | None) -> None:
-        self._source = source
-        self._seeds = random.Random(seed)
+    def __init__(self, engines: int) -> None:
+        self.engines = engines
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
-        self.engine_ranks_managed = list(range(engines))
+
+    async def get(self) -> EngineCoreOutputs:
+        return await self._outputs.get()
+
+    def deliver(self, engine_index: int, outputs: EngineCoreOutputs) -> None:
+        # While one replica replaces another, there can be more of them than of the metrics' labels.
+        outputs.engine_index = engine_index % self.engines
+        self._outputs.put_nowait(outputs)
+
+    def fail(self, request_id: str, message: str, retryable: bool) -> None:
+        error = RequestError("unavailable" if retryable else "internal_error", message, retryable)
+        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
+        self.deliver(0, EngineCoreOutputs(outputs=[output]))
+
+    def retire(self, engine_index: int) -> None:
+        """Its gauges would otherwise stay at their last values."""
+        self.deliver(engine_index, EngineCoreOutputs(scheduler_stats=SchedulerStats()))
+
+
+class ClusterCore:
+    """What AsyncLLM needs of an engine core."""
+
+    def __init__(self, source: Source, outputs: OutputQueue, seed: int | None) -> None:
+        self._source = source
+        self._outputs = outputs
+        self._seeds = random.Random(seed)
+        self.engine_ranks_managed = list(range(outputs.engines))
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
@@ -52,7 +77,8 @@ class ClusterCore:
             adapter = lora.lora_int_id
             request.lora_request = LoRARequest(lora.lora_name, adapter, lora_path=str(adapter))
         salt, scores = (request.cache_salt, adapter, media_keys(request)), params.prompt_logprobs is not None
-        self._source.submit(Job(request.request_id, request, request.prompt_token_ids, salt, scores, adapter))
+        job = Job(request.request_id, EngineRequest(request), request.prompt_token_ids, salt, scores, adapter)
+        self._source.submit(job)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         self._source.abort(request_ids)
@@ -62,20 +88,6 @@ class ClusterCore:
 
     def shutdown(self, timeout: float | None = None) -> None:
         self.resources.stop_requested = True
-
-    def deliver(self, engine_index: int, outputs: EngineCoreOutputs) -> None:
-        # While one replica replaces another, there can be more of them than of the metrics' labels.
-        outputs.engine_index = engine_index % len(self.engine_ranks_managed)
-        self._outputs.put_nowait(outputs)
-
-    def fail(self, request_id: str, message: str, retryable: bool) -> None:
-        error = RequestError("unavailable" if retryable else "internal_error", message, retryable)
-        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
-        self.deliver(0, EngineCoreOutputs(outputs=[output]))
-
-    def retire(self, engine_index: int) -> None:
-        """Its gauges would otherwise stay at their last values."""
-        self.deliver(engine_index, EngineCoreOutputs(scheduler_stats=SchedulerStats()))
 
 
 class ClusterLLM(AsyncLLM):

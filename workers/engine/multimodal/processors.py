@@ -16,7 +16,7 @@ from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.multimodal.processing import ProcessorInputs
 
 from podline.runner.vision.config import CHANNELS, Idefics3Vision, VisionConfig
-from podline.workers.config.replica_spec import Blueprint
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.multimodal.images import GRID, PIXELS
 from podline.workers.engine.multimodal.sources import refusal
 
@@ -26,10 +26,10 @@ class ImageLimits(NamedTuple):
     most_tokens: int  # of one image
 
 
-def configure(config: VllmConfig, vision: VisionConfig, blueprint: Blueprint) -> None:
+def configure(config: VllmConfig, vision: VisionConfig, spec: ReplicaSpec) -> None:
     """vLLM makes its processors and connectors itself, from nothing but its ModelConfig."""
-    model, options = config.model_config, blueprint.options
-    model.podline_images = ImageLimits(vision, blueprint.limits.largest_image)
+    model, options = config.model_config, spec.options
+    model.podline_images = ImageLimits(vision, spec.limits.largest_image)
     model.allowed_media_domains = list(options.allowed_media_domains)
     model.allowed_local_media_path = options.allowed_local_media_path or ""
 
