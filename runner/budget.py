@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import jax
-from jax.sharding import Mesh
 
 from podline.kernels.backend import Backend
 from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
+from podline.runner.sharding import AnyMesh
 from podline.runner.stage import Stage
 
 
@@ -78,7 +78,7 @@ def shallow(config: StageConfig) -> StageConfig:
 
 
 @cache
-def _scratch(config: StageConfig, mesh: Mesh, backend: Backend, pages: int) -> int:
+def _scratch(config: StageConfig, mesh: AnyMesh, backend: Backend, pages: int) -> int:
     stage = Stage(config, mesh, backend, None)
     stage.allocate(pages)
     try:

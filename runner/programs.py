@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
-from podline.runner.sharding import BY_RANK, put
+from podline.runner.sharding import BY_RANK, AnyMesh, platform_of, put
 
 
 class Flat[Module: nnx.Module]:
@@ -30,12 +30,14 @@ class Programs:
 
     An abstract table compiles and runs nothing: it returns descriptions of the results. That is how
     memory is measured before the KV pool exists, and how a stage is compiled for a TPU that isn't here.
+    On an abstract mesh it stops short of compiling, and fills `lowered`.
     """
 
-    def __init__(self, mesh: Mesh, abstract: bool = False) -> None:
+    def __init__(self, mesh: AnyMesh, abstract: bool = False) -> None:
         self.mesh = mesh
         self.abstract = abstract
         self.compiled: dict[tuple[str, int], jax.stages.Compiled] = {}
+        self.lowered: dict[tuple[str, int], jax.stages.Lowered] = {}
         self._frozen = False
         self._observers: list[Callable[[tuple[str, int]], None]] = []
 
@@ -69,7 +71,11 @@ class Programs:
             if (program := self.compiled.get((name, size))) is None:
                 if self._frozen:
                     raise LookupError(f"{name}[{size}] was not compiled at warm-up")
-                program = self.compiled[name, size] = self._compile(function, arguments, outputs, donate)
+                lowered = self._lower(function, arguments, outputs, donate)
+                if isinstance(self.mesh, AbstractMesh):
+                    self.lowered[name, size] = lowered
+                    return lowered.out_info
+                program = self.compiled[name, size] = lowered.compile()
                 for observer in self._observers:
                     observer((name, size))
             if self.abstract:
@@ -96,12 +102,13 @@ class Programs:
         sharding = NamedSharding(self.mesh, BY_RANK) if isinstance(leaf, np.ndarray) else leaf.sharding
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    def _compile(
+    def _lower(
         self, function: Callable[..., Any], arguments: Any, outputs: Any, donate: tuple[int, ...]
-    ) -> jax.stages.Compiled:
+    ) -> jax.stages.Lowered:
         described = jax.tree.map(self._describe, arguments)
         inputs = jax.tree.map(lambda leaf: leaf.sharding.spec, described)
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), outputs)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.jit(mapped, donate_argnums=donate, out_shardings=shardings).lower(*described).compile()
+            traced = jax.jit(mapped, donate_argnums=donate, out_shardings=shardings).trace(*described)
+            return traced.lower(lowering_platforms=(platform_of(self.mesh),))

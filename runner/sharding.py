@@ -18,11 +18,18 @@ DATA, MODEL = "data", "model"
 BY_RANK = P(DATA)
 BY_RANK_AND_SHARD = P(DATA, MODEL)
 
+# An abstract mesh has a shape and a kind of device, but no devices. Programs can only be lowered for it.
+AnyMesh = Mesh | AbstractMesh
+
 
 def make_mesh(devices: Sequence[Any], dp: int, tp: int) -> Mesh:
     """On a TPU, neighbours along MODEL are neighbours in the chips' own network."""
     grid = mesh_utils.create_device_mesh((dp, tp), devices, allow_split_physical_axes=True)
     return Mesh(grid, (DATA, MODEL))
+
+
+def platform_of(mesh: AnyMesh) -> str:
+    return mesh.abstract_mesh.abstract_device.platform
 
 
 def sum_shards(partial: jax.Array) -> jax.Array:
@@ -50,7 +57,7 @@ def write_line(state: Any, index: jax.Array, line: Any) -> Any:
 
 
 def describe(
-    mesh: Mesh | AbstractMesh, local_shape: Sequence[int], dtype: Any, spec: P = BY_RANK
+    mesh: AnyMesh, local_shape: Sequence[int], dtype: Any, spec: P = BY_RANK
 ) -> jax.ShapeDtypeStruct:
     """The global array of which each device holds `local_shape`."""
     shape = list(local_shape)
@@ -70,7 +77,7 @@ def zeros(specs: Any) -> Any:
     return jax.tree.map(make, specs)
 
 
-def put(mesh: Mesh, stacked: np.ndarray) -> jax.Array:
+def put(mesh: AnyMesh, stacked: np.ndarray) -> jax.Array:
     """Give each rank its part of an array that every host has whole."""
     return jax.make_array_from_callback(stacked.shape, NamedSharding(mesh, BY_RANK), stacked.__getitem__)
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
 from podline.kernels import native
 from podline.kernels.attention.rows import Rows
@@ -27,7 +26,7 @@ from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.models.layers import Tokens
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.sampler import PendingResult, Sampler
-from podline.runner.sharding import BY_RANK_AND_SHARD, join_shards, own_shard, put, zeros
+from podline.runner.sharding import BY_RANK_AND_SHARD, AnyMesh, join_shards, own_shard, put, zeros
 from podline.runner.spec.config import NgramConfig
 from podline.runner.spec.drafter import Drafter, VerifiedStep
 from podline.runner.spec.eagle import EagleDrafter
@@ -60,7 +59,7 @@ class Stage:
     def __init__(
         self,
         config: StageConfig,
-        mesh: Mesh,
+        mesh: AnyMesh,
         backend: Backend,
         checkpoint: Checkpoint | None,
         draft_checkpoint: Checkpoint | None = None,

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from podline.runner.config import StageConfig
-from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, describe
+from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, AnyMesh, describe, platform_of
 
 
 class Extents(NamedTuple):
@@ -65,12 +64,12 @@ class Frontier(NamedTuple):
         return self.table[:, 1:]
 
 
-def activation_dtype(config: StageConfig, mesh: Mesh) -> jnp.dtype:
+def activation_dtype(config: StageConfig, mesh: AnyMesh) -> jnp.dtype:
     """A CPU has no fast 16-bit arithmetic, so there only weights and pages are narrow."""
-    return jnp.dtype("float32" if mesh.devices.flat[0].platform == "cpu" else config.dtype)
+    return jnp.dtype("float32" if platform_of(mesh) == "cpu" else config.dtype)
 
 
-def describe_tensors(config: StageConfig, mesh: Mesh, tokens: int, layer: int) -> JaxIntermediateTensors:
+def describe_tensors(config: StageConfig, mesh: AnyMesh, tokens: int, layer: int) -> JaxIntermediateTensors:
     """As they flow into `layer`."""
 
     def columns(width: int) -> jax.ShapeDtypeStruct:
@@ -83,5 +82,5 @@ def describe_tensors(config: StageConfig, mesh: Mesh, tokens: int, layer: int) -
     return JaxIntermediateTensors(hidden, extents, aux, columns(inputs) if inputs else None)
 
 
-def describe_frontier(config: StageConfig, mesh: Mesh) -> Frontier:
+def describe_frontier(config: StageConfig, mesh: AnyMesh) -> Frontier:
     return Frontier(describe(mesh, (config.limits.slots, 1 + config.window), jnp.int32))

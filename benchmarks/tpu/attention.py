@@ -24,7 +24,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.tpu.bundles import Loop, dump_flags, read_kernel
-from benchmarks.tpu.models import CHIPS, MODELS, absent_mesh
+from benchmarks.tpu.models import CHIPS, MODELS, mesh_for
 from podline.kernels.attention import pallas
 from podline.kernels.attention.pallas_blocks import Blocks, Step, choose_blocks
 from podline.kernels.attention.pallas_stream import COPIES_PER_TURN
@@ -133,7 +133,7 @@ def main() -> None:
             heads, kv_heads = (
                 model.config[f"num_{kind}_heads"] // model.tp for kind in ("attention", "key_value")
             )
-            mesh = absent_mesh(chip, 1)
+            mesh = mesh_for(chip, 1)
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 for phase, step, ours, theirs in compare(
                     mesh, Path(folder), heads, kv_heads, arguments.page_size

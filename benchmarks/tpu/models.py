@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.compiler import absent_mesh
 from podline.cluster.tpu.slices import Footprint, SliceType
-from podline.runner.sharding import make_mesh
 
 CHIPS = {"v5e": "v5e-8", "v6e": "v6e-8", "7x": "tpu7x-8"}
 
@@ -51,5 +50,5 @@ MODELS = [
 ]
 
 
-def absent_mesh(chip: str, tp: int) -> Mesh:
-    return make_mesh(absent_devices(Footprint.of(SliceType.parse(CHIPS[chip]), tp))[:tp], 1, tp)
+def mesh_for(chip: str, tp: int) -> Mesh:
+    return absent_mesh(Footprint.of(SliceType.parse(CHIPS[chip]), tp), 1, tp)

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from benchmarks.tpu.hlo import Access, Program, array_bytes, touches_host
-from benchmarks.tpu.models import CHIPS, MODELS, Model, absent_mesh
+from benchmarks.tpu.models import CHIPS, MODELS, Model, mesh_for
 from podline.cluster.planner.roofline import step_bytes
 from podline.kernels.attention.pallas_traffic import hbm_bytes
 from podline.kernels.backend import Backend
@@ -101,7 +101,7 @@ def traffic(program: jax.stages.Compiled, branches: tuple[int, int] = (0, 0)) ->
 def measure(chip: str, model: Model, requests: int, context: int) -> Figures:
     whole = parse_model_config(model.config)
     limits = Limits(slots=requests, step_tokens=requests, max_model_len=max(context, 8192))
-    config, mesh = StageConfig(whole, range(whole.layers), limits, tp=model.tp), absent_mesh(chip, model.tp)
+    config, mesh = StageConfig(whole, range(whole.layers), limits, tp=model.tp), mesh_for(chip, model.tp)
 
     def cut_to(layers: int) -> Stage:
         cut = replace(config, model=replace(whole, blocks=whole.blocks[:layers]), layers=range(layers))

@@ -18,6 +18,7 @@ from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.hub import ModelSource
+from podline.workers.host.libtpu import require_libtpu_for_chips
 
 
 class _Stop(BaseException):
@@ -70,6 +71,7 @@ def _require_free_port(host: str, port: int) -> None:
 
 
 def _use_local_chips(pools: Pools) -> None:
+    require_libtpu_for_chips()
     host = discover()
     pools.require_room_on(host.slice_type if host else None)
     if host:

@@ -14,13 +14,19 @@ from podline.cluster.planner.sizing import Layout, ReplicaSizing, StageSizing, c
 from podline.runner.budget import format_bytes
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import Role
+from podline.workers.host.libtpu import has_libtpu
+
+_UNCOMPILED = (
+    "Nothing was compiled, since libtpu is not installed. Weights and KV are exact, but scratch space is "
+    "an allowance, and a step that the compiler would refuse goes unnoticed."
+)
 
 
 def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
     """Raises a SetupError, after printing the plan, if a pool doesn't fit."""
     config = choose_layout(config)
     pools = Pools.of(config)
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and has_libtpu():
         print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
     sizings = {role: ReplicaSizing.of(spec) for role, spec in pools.specs.items()}
     remedies = {role: smallest_layouts(pools.specs[role]) for role in sizings if sizings[role].shortfall}
@@ -30,11 +36,20 @@ def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
 
     if as_json:
         each = [_as_json(role, sizing, remedies.get(role, [])) for role, sizing in sizings.items()]
-        report = {"model": config.model, "fits": not remedies, "pools": each, "files": emit()}
+        compiled = any(sizing.compiled for sizing in sizings.values())
+        report = {
+            "model": config.model,
+            "fits": not remedies,
+            "compiled": compiled,
+            "pools": each,
+            "files": emit(),
+        }
         print(json.dumps(report, indent=2))
     else:
         for role, sizing in sizings.items():
             print("\n".join(_describe(_subject(config, role), sizing)), end="\n\n", flush=True)
+        if not has_libtpu():
+            print(_UNCOMPILED)
         if not remedies:
             print("Speeds are roofline estimates: upper bounds from the chips' peaks, and not measurements.")
         for path in emit():
@@ -69,21 +84,22 @@ def _describe(subject: str, sizing: ReplicaSizing) -> Iterator[str]:
     for number, stage in enumerate(sizing.stages):
         first, end = stage.layers
         yield f"\nStage {number}: layers {first} to {end - 1}, {format_bytes(stage.weight_bytes)} of weights"
-        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, sizing.max_model_len))
+        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, sizing))
 
 
-def _rows(stage: StageSizing, max_model_len: int) -> Iterator[tuple[str, str]]:
+def _rows(stage: StageSizing, sizing: ReplicaSizing) -> Iterator[tuple[str, str]]:
     chip = stage.per_chip
     yield "usable per chip", format_bytes(chip.usable)
     yield "  weights", format_bytes(chip.weights)
     if chip.state:
         yield "  sampler state", format_bytes(chip.state)
-    yield "  scratch", format_bytes(chip.scratch) if chip.scratch else "not measured"
+    scratch = format_bytes(chip.scratch) + ("" if sizing.compiled else ", an allowance")
+    yield "  scratch", scratch if chip.scratch else "not measured"
     yield "  KV", format_bytes(chip.kv) + ("" if stage.estimate else " at the least")
     if chip.shortfall:
         yield "  short by", format_bytes(chip.shortfall)
     if bound := stage.estimate:
-        requests = f"{stage.full_length_requests:,} requests of {max_model_len:,}"
+        requests = f"{stage.full_length_requests:,} requests of {sizing.max_model_len:,}"
         yield "KV capacity", f"{stage.kv_tokens:,} tokens, or {requests}"
         prompts = f"for prompts of {bound.context_tokens:,}"
         yield "prefill estimate", f"at most {bound.prefill_tokens_per_second:,.0f} tokens/s {prompts}"

@@ -1,4 +1,4 @@
-"""Works out what a layout holds and how fast it could be, by compiling its stages for absent TPUs."""
+"""Works out what a layout holds and how fast it could be, from its stages on absent TPUs."""
 
 import math
 from collections.abc import Iterator
@@ -10,16 +10,16 @@ import jax
 from podline.cluster.config.pools import footprint_of, widest_split
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.planner.roofline import Roofline
-from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.compiler import absent_mesh, abstract_mesh
 from podline.cluster.tpu.slices import Footprint, SliceType
-from podline.runner.budget import scratch_allowance
+from podline.runner.budget import measure_scratch, scratch_allowance
 from podline.runner.errors import SetupError
 from podline.runner.loading.weights import Weights
 from podline.runner.models.decoder import load_model
-from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec, read_model, resolve_spec
 from podline.workers.host.hub import ModelSource
+from podline.workers.host.libtpu import has_libtpu
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.pool import PoolSize
 
@@ -72,19 +72,21 @@ class ReplicaSizing:
     kernels: str
     max_model_len: int
     stages: list[StageSizing]
+    compiled: bool  # If not, scratch space is an allowance, or left out where the rest is too large already.
 
     @classmethod
     def of(cls, spec: ReplicaSpec) -> Self:
         stages, footprint = abstract_stages(spec), _footprint(spec)
         free = footprint.slice_type.generation.hbm_bytes
         pools = [PoolSize.assuming(spec, stage, free, scratch=0) for stage in stages]
-        if not any(pool.shortfall for pool in pools):
-            pools = [PoolSize.measure(spec, stage, free) for stage in stages]
+        if may_fit := not any(pool.shortfall for pool in pools):
+            scratch_of = measure_scratch if has_libtpu() else lambda stage, _: scratch_allowance(stage.config)
+            pools = [PoolSize.measure(spec, stage, free, scratch_of) for stage in stages]
         # A page has the same id in every stage, so all stages have as many as the one with the fewest.
         pages = None if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
         sizings = [_size_stage(spec, stage, pool, pages) for stage, pool in zip(stages, pools, strict=True)]
         _, kernels = choose_backend(spec, "tpu")
-        return cls(Layout.of(spec), kernels, spec.limits.max_model_len, sizings)
+        return cls(Layout.of(spec), kernels, spec.limits.max_model_len, sizings, may_fit and has_libtpu())
 
     @property
     def shortfall(self) -> int:
@@ -149,9 +151,10 @@ def _footprint(spec: ReplicaSpec) -> Footprint:
 
 
 def abstract_stages(spec: ReplicaSpec) -> list[Stage]:
-    dp, tp = spec.last.dp, spec.last.tp
-    devices = absent_devices(_footprint(spec))[: dp * tp]
-    mesh, (backend, _) = make_mesh(devices, dp, tp), choose_backend(spec, "tpu")
+    footprint, shape = _footprint(spec), (spec.last.dp, spec.last.tp)
+    generation = footprint.slice_type.generation
+    mesh = absent_mesh(footprint, *shape) if has_libtpu() else abstract_mesh(generation, *shape)
+    backend, _ = choose_backend(spec, "tpu")
     return [Stage(config, mesh, backend, None) for config in spec.stages]
 
 

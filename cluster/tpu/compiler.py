@@ -1,20 +1,36 @@
-"""TPU devices that libtpu can compile for on any machine. Nothing can run on them."""
+"""TPUs that aren't here. libtpu can compile for them, and jaxlib alone can lower. Nothing can run on them."""
 
-import importlib.util
 import os
 from functools import cache
 from typing import Any
 
 from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
-from podline.cluster.tpu.slices import CHIP_BOUNDS, Footprint
+from podline.cluster.tpu.slices import CHIP_BOUNDS, Footprint, Generation
 from podline.runner.errors import SetupError
+from podline.runner.sharding import DATA, MODEL, make_mesh
+from podline.workers.host.libtpu import INSTALL_HINT, has_libtpu
+
+
+def abstract_device(generation: Generation) -> AbstractDevice:
+    return AbstractDevice(
+        generation.device_kind, generation.cores_per_chip // generation.devices_per_chip, "tpu"
+    )
+
+
+def abstract_mesh(generation: Generation, dp: int, tp: int) -> AbstractMesh:
+    return AbstractMesh((dp, tp), (DATA, MODEL), abstract_device=abstract_device(generation))
+
+
+def absent_mesh(footprint: Footprint, dp: int, tp: int) -> Mesh:
+    return make_mesh(absent_devices(footprint)[: dp * tp], dp, tp)
 
 
 @cache
 def absent_devices(footprint: Footprint) -> tuple[Any, ...]:
-    if importlib.util.find_spec("libtpu") is None:
-        raise SetupError("Compiling for a TPU needs libtpu, on Linux: pip install 'podline[tpu]'.")
+    if not has_libtpu():
+        raise SetupError(f"Compiling for a TPU needs libtpu: {INSTALL_HINT}.")
     slice_type, generation = footprint.slice_type, footprint.slice_type.generation
     # libtpu reads these as it loads. With them it asks no metadata service, and takes no lock on real chips.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1")

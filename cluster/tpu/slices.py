@@ -21,6 +21,7 @@ class Generation:
     name: str  # also libtpu's
     cloud_name: str
     ray_name: str
+    device_kind: str  # JAX's name
     cores_per_chip: int
     devices_per_chip: int  # v4 and v5p show JAX their two cores as one device
     hbm_gib: float  # of one device, as are the two peaks
@@ -39,11 +40,11 @@ class Generation:
 
 
 GENERATIONS = (
-    Generation("v4", "v4", "v4", 2, 1, 30.75, 1.23e12, 2.75e14),
-    Generation("v5e", "v5litepod", "v5litepod", 1, 1, 15.75, 8.2e11, 1.97e14),
-    Generation("v5p", "v5p", "v5p", 2, 1, 95.73, 2.46e12, 4.59e14),
-    Generation("v6e", "v6e", "v6e", 1, 1, 31.24, 1.64e12, 9.2e14),
-    Generation("tpu7x", "tpu7x", "v7x", 2, 2, 94.74, 3.7e12, 1.155e15),
+    Generation("v4", "v4", "v4", "TPU v4", 2, 1, 30.75, 1.23e12, 2.75e14),
+    Generation("v5e", "v5litepod", "v5litepod", "TPU v5 lite", 1, 1, 15.75, 8.2e11, 1.97e14),
+    Generation("v5p", "v5p", "v5p", "TPU v5", 2, 1, 95.73, 2.46e12, 4.59e14),
+    Generation("v6e", "v6e", "v6e", "TPU v6 lite", 1, 1, 31.24, 1.64e12, 9.2e14),
+    Generation("tpu7x", "tpu7x", "v7x", "TPU7x", 2, 2, 94.74, 3.7e12, 1.155e15),
 )
 _SPELLINGS = {
     spelling: generation

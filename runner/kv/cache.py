@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import jax
-from jax.sharding import Mesh
 
 from podline.kernels.attention import describe_page
 from podline.kernels.attention.latent import describe_latent_page
@@ -13,7 +12,7 @@ from podline.kernels.attention.pages import Pages, PageShape
 from podline.kernels.backend import Backend
 from podline.runner.config import StageConfig
 from podline.runner.models.config import KVShape
-from podline.runner.sharding import BY_RANK_AND_SHARD, describe
+from podline.runner.sharding import BY_RANK_AND_SHARD, AnyMesh, describe
 
 # Layers of different cache groups share an entry. Each rank numbers its own pages from 0.
 KVCache = list[Pages]
@@ -50,7 +49,7 @@ class PageLayout:
     def bytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.entries))
 
-    def describe(self, mesh: Mesh, pages: int) -> KVCache:
+    def describe(self, mesh: AnyMesh, pages: int) -> KVCache:
         return jax.tree.map(
             lambda leaf: describe(mesh, (pages, *leaf.shape), leaf.dtype, BY_RANK_AND_SHARD),
             list(self.entries),

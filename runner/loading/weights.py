@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from podline.kernels.backend import Backend
@@ -19,7 +19,7 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
 from podline.runner.loading.shards import Axis, ScaledMatrix, Tensors, join, shard_shape, whole_shape
 from podline.runner.models.config import ModelConfig
-from podline.runner.sharding import DATA, MODEL, describe
+from podline.runner.sharding import DATA, MODEL, AnyMesh, describe
 
 __all__ = ["Axis", "Recipe", "Tensors", "Weights"]
 
@@ -64,7 +64,7 @@ class Weights:
 
     def __init__(
         self,
-        mesh: Mesh | AbstractMesh,
+        mesh: AnyMesh,
         dtype: str,
         backend: Backend,
         checkpoint: Checkpoint | None = None,
@@ -88,7 +88,7 @@ class Weights:
 
     @classmethod
     def of(
-        cls, config: StageConfig, mesh: Mesh, backend: Backend, checkpoint: Checkpoint | None = None
+        cls, config: StageConfig, mesh: AnyMesh, backend: Backend, checkpoint: Checkpoint | None = None
     ) -> Self:
         return cls(mesh, config.dtype, backend, checkpoint, config.model, config.expert_parallel, config.lora)
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from podline.runner.budget import Budget, measure_scratch, scratch_allowance
 from podline.runner.errors import SetupError
+from podline.runner.sharding import platform_of
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec
 
@@ -46,7 +47,7 @@ class PoolSize:
         config, page = abstract.config, abstract.layout.bytes
         sequence = spec.pages_per_sequence + 1  # with the null page
         most = chosen = _chosen_by_flags(spec, page)
-        if most is None and abstract.mesh.devices.flat[0].platform == "cpu":
+        if most is None and platform_of(abstract.mesh) == "cpu":
             everywhere = page * config.model.layers // len(config.layers) * abstract.mesh.size
             most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
         usable = int(free * spec.options.gpu_memory_utilization) - spec.transfer_window * page
