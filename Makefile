@@ -19,7 +19,7 @@ serve: install
 	@exec $(BIN)/podline serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

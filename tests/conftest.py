@@ -12,8 +12,16 @@ os.environ.pop("VLLM_API_KEY", None)
 import jax
 import pytest
 
+pytest_plugins = ["support.lanes", "support.libtpu"]
 pytest.register_assert_rewrite("support")
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs(tmp_path_factory):
+    """Stages in this process compile the same sampler for one model after another."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")

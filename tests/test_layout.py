@@ -1,20 +1,43 @@
-"""Imports go one way, and vLLM stays in one folder."""
+"""Imports go one way, each process loads only what it needs, and folders stay small."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ENGINE = {"vllm", "torch"}
+SOURCE = ("cluster", "workers", "runner", "kernels")
+ENGINE = "vllm torch"
+IO = "asyncio concurrent datetime os pathlib queue random ray secrets select socket subprocess threading time"
+
+
+def ours(folder, names):
+    return " ".join(f"podline.{folder}.{name}" for name in names.split())
+
+
+# A folder's files may import none of these. Those of a folder within it are held to both.
 FORBIDDEN = {
-    "kernels": {"podline.runner", "podline.workers", "podline.cluster", "ray", "flax", "socket", *ENGINE},
-    "runner": {"podline.workers", "podline.cluster", "ray", "socket", "os", *ENGINE},
-    "workers": {"podline.cluster", "podline.workers.engine", *ENGINE},
-    "workers/engine": {"podline.cluster"},
+    "kernels": f"podline.runner podline.workers podline.cluster ray flax socket {ENGINE}",
+    "runner": f"podline.workers podline.cluster ray socket os {ENGINE}",
+    "workers": "podline.cluster",
+    "workers/config": f"{ours('workers', 'driver engine stage')} {ENGINE}",
+    "workers/host": f"{ours('workers', 'driver engine stage')} {ENGINE}",
+    "workers/protocol": f"{ours('workers', 'driver engine stage')} {ENGINE}",
+    "workers/stage": f"{ours('workers', 'driver engine')} {ENGINE}",
+    "workers/driver": f"podline.workers.engine {ENGINE}",
+    "workers/engine/core": "podline.workers.engine.frontend",
     "cluster": ENGINE,
+    "cluster/config": ours("cluster", "cli ingress replica routing state"),
+    "cluster/state": ours("cluster", "cli ingress replica routing"),
+    "cluster/ingress": f"{ours('cluster', 'cli replica')} {ours('workers', 'driver stage engine.core')}",
+    "cluster/replica": f"{ours('cluster', 'cli ingress routing')} podline.workers.engine.frontend",
+    "cluster/routing": (
+        f"{IO} {ours('cluster', 'cli ingress replica state.registry')} "
+        f"{ours('workers', 'driver engine host stage protocol.link')}"
+    ),
 }
 
 
@@ -28,15 +51,37 @@ def imports_of(path):
 
 @pytest.mark.parametrize("folder", FORBIDDEN)
 def test_imports_go_one_way(folder):
-    paths = [
-        path
-        for path in (ROOT / folder).rglob("*.py")
-        if ("engine" in path.parts[-2:]) == ("engine" in folder)
-    ]
+    paths = list((ROOT / folder).rglob("*.py"))
     assert paths
     for path in paths:
         for name in imports_of(path):
-            assert not any(f"{name}.".startswith(f"{banned}.") for banned in FORBIDDEN[folder]), (path, name)
+            banned = [each for each in FORBIDDEN[folder].split() if f"{name}.".startswith(f"{each}.")]
+            assert not banned, (path, name)
+
+
+def test_a_stage_loads_neither_vllm_nor_torch():
+    """The rules above see only what our own files import."""
+    modules = [f"podline.workers.stage.{path.stem}" for path in (ROOT / "workers/stage").glob("[a-z]*.py")]
+    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split()
+    assert "jax" in loaded and not set(loaded) & set(ENGINE.split())
+
+
+def modules_under(*folders):
+    """A C++ header and its source file are one module."""
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("*"))
+    return {path.with_suffix("") for path in paths if path.suffix in (".py", ".cc", ".h")}
+
+
+def test_no_folder_holds_more_than_14_modules():
+    sizes = Counter(module.parent for module in modules_under(*SOURCE, "benchmarks", "tests"))
+    assert {folder: size for folder, size in sizes.items() if size > 14} == {}
+
+
+def test_the_tests_folders_mirror_the_source():
+    folders = {module.parent.relative_to(ROOT / "tests") for module in modules_under("tests")}
+    own = {Path("serving"), Path("support"), Path("support/clusters")}
+    assert {folder for folder in folders if not (ROOT / folder).is_dir()} == own
 
 
 def test_the_generated_grpc_messages_are_those_of_the_proto_file(tmp_path):

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.tpu.hlo import Program, touches_host
 from support import tpu
 
+pytestmark = pytest.mark.libtpu
+
 WEIGHT = jax.ShapeDtypeStruct((16384, 8192), "bfloat16")  # too large for VMEM
 WEIGHT_BYTES = 2 * WEIGHT.size
 

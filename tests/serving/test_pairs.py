@@ -70,7 +70,7 @@ def settings_for(features, adapter, eagle):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("family", ["Qwen2_5_VL", pytest.param("Idefics3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", SERVERS)
 def test_all_features_at_once(start_cluster, tiny_eagle, tmp_path, family):
     """Each request has an image, and they take a grammar, prompt logprobs and the adapter in every mix."""
     model = save_tiny_image_model(tmp_path / "model", family)

@@ -1,16 +1,20 @@
-"""Compiling for a TPU with libtpu alone. Nothing compiled here can run."""
+"""Compiling for a TPU with libtpu, or lowering for one with jaxlib alone. Nothing made here can run."""
 
 import json
 import math
+import re
 from functools import cache
 
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
+from podline.cluster.tpu import compiler
+from podline.cluster.tpu.compiler import absent_mesh, abstract_device
+from podline.cluster.tpu.slices import Footprint, SliceType
 
 TOPOLOGIES = {"v5e": "v5e:2x4", "v6e": "v6e:2x4", "7x": "tpu7x:2x2x1"}  # eight devices each
 
@@ -27,14 +31,45 @@ def mesh(generation, **axis_sizes):
     return Mesh(np.reshape(devices(generation)[: math.prod(shape)], shape), tuple(axis_sizes))
 
 
-def compile_for(mesh, function, *arguments, **jit_options):
-    """Compile `function` on pytrees of `jax.ShapeDtypeStruct`. A leaf with no sharding is replicated."""
+def abstract_mesh(generation, **axis_sizes):
+    """Like `mesh`, for lowering without libtpu."""
+    axis_sizes = axis_sizes or {"device": 1}
+    device = abstract_device(SliceType.parse(f"{generation}-8").generation)
+    return AbstractMesh(tuple(axis_sizes.values()), tuple(axis_sizes), abstract_device=device)
+
+
+def lower_for(mesh, function, *arguments, **jit_options):
+    """Lower `function` on pytrees of `jax.ShapeDtypeStruct`. A leaf with no sharding is replicated."""
 
     def place(leaf):
         return leaf if leaf.sharding else leaf.update(sharding=NamedSharding(mesh, PartitionSpec()))
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function, **jit_options).lower(*jax.tree.map(place, arguments)).compile()
+        traced = jax.jit(function, **jit_options).trace(*jax.tree.map(place, arguments))
+        return traced.lower(lowering_platforms=("tpu",))
+
+
+def compile_for(mesh, function, *arguments, **jit_options):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return lower_for(mesh, function, *arguments, **jit_options).compile()
+
+
+def kernels_in(lowered):
+    """The names of a lowered program's Pallas kernels."""
+    return set(re.findall(r'kernel_name = "([^"]*)"', lowered.as_text()))
+
+
+def donations(lowered):
+    """How many arguments give their memory to a result."""
+    return len(re.findall(r"tf\.aliasing_output|jax\.buffer_donor = true", lowered.as_text()))
+
+
+def compiled_stage_mesh(tpu, tp):
+    return absent_mesh(Footprint.of(SliceType.parse(tpu), tp), 1, tp)
+
+
+def lowered_stage_mesh(tpu, tp):
+    return compiler.abstract_mesh(SliceType.parse(tpu).generation, 1, tp)
 
 
 def _llama(layers, hidden_size, mlp_size, heads):

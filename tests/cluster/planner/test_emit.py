@@ -19,10 +19,11 @@ from ray.serve.schema import ServeDeploySchema
 from podline.cluster import application
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
+from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.metrics import Metrics
 from podline.cluster.planner.emit import write_deployment
+from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
-from podline.cluster.state.registry import Registry
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from support.deploy import DEPLOY, dashboard_series
@@ -244,7 +245,10 @@ def test_the_dockerfile_installs_the_checkout():
 
 
 def test_the_dashboard_asks_only_for_series_that_exist(pools_of):
-    metrics = Metrics(ReplicaSet(Registry("podline", "unused"), pools_of({})))
+    pools, config = pools_of({}), parse_config({"model": "any"})
+    replicas = ReplicaSet(pools)
+    admission = AdmissionController(config, pools.generating.role, replicas)
+    metrics = Metrics(replicas, Dispatcher(config, pools, replicas, sink=None), admission)
     ours = {sample.name for family in metrics.collect() for sample in family.samples}
     source = distribution("vllm").locate_file("vllm/v1/metrics/loggers.py").read_text()  # Slow to import.
     suffixes = {"gauge": "", "counter": "_total", "histogram": "_bucket"}

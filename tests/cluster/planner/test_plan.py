@@ -1,6 +1,7 @@
-"""`podline plan`, which compiles real stages with libtpu."""
+"""`podline plan`, which compiles real stages where there is libtpu."""
 
 import json
+import sys
 
 import pytest
 
@@ -57,6 +58,7 @@ def test_llama_70b_does_not_fit_v6e_4_and_the_refusal_names_what_does(plan, llam
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_llama_70b_fits_v6e_16(plan, llama_70b):
     code, report, _ = plan(llama_70b, "--tpu", "v6e-16", "--json")
     (pool,) = report["pools"]
@@ -88,6 +90,24 @@ def test_the_plan_is_told_to_people_and_written_as_a_deployment(plan, small, tmp
     assert "not measurements" in text
     assert "acceleratorType: v6e-4" in (tmp_path / "out/cluster.yaml").read_text()
     assert "data-parallel-size: 2" in (tmp_path / "out/serve.yaml").read_text()
+
+
+@pytest.mark.libtpu
+def test_with_libtpu_scratch_space_is_measured(plan, small):
+    _, report, _ = plan(small, *SMALL_FLAGS, "--json")
+    assert report["compiled"] and report["pools"][0]["compiled"]
+
+
+def test_without_libtpu_scratch_space_is_an_allowance_and_the_plan_says_so(plan, llama_70b, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    code, report, _ = plan(llama_70b, "--tpu", "v6e-16", "--json")
+    (pool,) = report["pools"]
+    assert (code, report["fits"], report["compiled"], pool["compiled"]) == (0, True, False, False)
+    assert pool["weight_bytes"] == 2 * LLAMA_70B_PARAMETERS
+    allowance = scratch_allowance(pools_of(llama_70b, tpu="v6e-16").generating.last)
+    assert pool["stages"][0]["per_chip"]["scratch"] == allowance
+    _, text, _ = plan(llama_70b, "--tpu", "v6e-16")
+    assert text.count("Nothing was compiled") == 1 and "an allowance\n" in text
 
 
 def test_each_pool_is_planned_and_the_one_that_does_not_fit_is_named(plan, small):

@@ -4,15 +4,39 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.tools.server import podline_serve
+from podline.cluster.config.pools import Pools
+from podline.cluster.config.serve import parse_config
+from podline.cluster.replica.autoscaling import LOAD, load_of, scale_to_load
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.replica_messages import Status
 from support.clusters.client import Client, eventually
 from support.models import random_prompt
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pool", "statuses", "wanted"),
+    [
+        (Role.DECODE, [Status(running=3)], 1),
+        (Role.DECODE, [Status(running=4)], 2),
+        (Role.DECODE, [Status(running=4, waiting=5), Status(running=1, kv_usage=0.9)], 5),
+        (Role.DECODE, [Status(running=1), Status(running=1)], 1),
+        (Role.PREFILL, [Status(running=4, waiting_tokens=128)], 1),
+        (Role.PREFILL, [Status(waiting_tokens=129)], 2),
+        (Role.PREFILL, [], 3),
+    ],
+)
+def test_a_pool_is_sized_by_its_slots_its_pages_or_its_prompts(tiny_settings, pool, statuses, wanted):
+    spec = Pools.of(parse_config(tiny_settings | {"prefill": "pp=1", "decode": "pp=1"})).specs[pool]
+    loads = {index: load_of(status, spec) for index, status in enumerate(statuses)}
+    context = SimpleNamespace(aggregated_metrics={LOAD: loads}, target_num_replicas=3)
+    assert scale_to_load(context)[0] == wanted
+
+
 def test_no_request_fails_while_a_pool_grows_loses_an_engine_and_shrinks(tiny_settings):
     flags = [f"--{name}={value}" for name, value in tiny_settings.items() if name != "model"]
     flags += ["--replicas=1:2", "--upscale-delay=1", "--downscale-delay=3"]

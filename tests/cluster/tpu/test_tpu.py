@@ -2,19 +2,22 @@
 
 import http.server
 import socket
+import sys
 import threading
 
 import jax
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 from ray._private.accelerators import tpu as ray_tpu
 
-from podline.cluster.tpu.compiler import absent_devices
+from podline.cluster.tpu.compiler import absent_devices, abstract_mesh
 from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, Metadata, TpuHost, discover
 from podline.cluster.tpu.slices import GENERATIONS, Footprint, SliceType
 from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.workers.config.replica_spec import Role
 from podline.workers.host.chips import count_tpu_chips
+from podline.workers.host.libtpu import explain_absence, require_libtpu_for_chips
 from support.tpu import LLAMA_70B, compile_for, pools_of, save_config
 
 
@@ -42,17 +45,32 @@ def test_a_slice_type_that_does_not_exist_is_refused(name):
 
 
 @pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
-def test_ray_and_libtpu_agree_with_every_slice_type(generation):
+def test_ray_agrees_with_every_slice_type(generation):
     for slice_type in generation.slices:
         topology, version = slice_type.topology, generation.ray_name
         assert topology in ray_tpu.VALID_TPU_TOPOLOGY[version]
         assert ray_tpu.infer_tpu_pod_type_from_topology(topology, version) == slice_type.ray_name
         assert ray_tpu.get_chips_per_host(topology, version) == slice_type.chips_per_host
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
+def test_libtpu_agrees_with_every_slice_type(generation):
+    for slice_type in generation.slices:
         devices = absent_devices(Footprint.of(slice_type, slice_type.devices))
         assert len({device.process_index for device in devices}) == slice_type.hosts
         assert make_mesh(devices, 1, slice_type.devices).size == len(devices)
 
 
+@pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
+def test_jax_knows_each_kind_of_device_and_agrees_on_its_peaks(generation):
+    with jax.sharding.use_abstract_mesh(abstract_mesh(generation, 1, 1)):
+        info = pltpu.get_tpu_info()
+    peaks = info.num_cores * info.mem_bw_bytes_per_second, info.num_cores * info.bf16_ops_per_second
+    assert peaks == pytest.approx((generation.bytes_per_second, generation.flops_per_second), rel=0.01)
+
+
+@pytest.mark.libtpu
 @pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
 def test_libtpu_agrees_on_the_memory_of_a_device(generation):
     mesh = make_mesh(absent_devices(Footprint.of(generation.slices[0], 1))[:1], 1, 1)
@@ -167,6 +185,15 @@ def test_only_tpu_chips_are_counted_and_each_once(tmp_path):
         "0000:00:03.0": ("0x10de", "0x006f"),
     }
     assert count_tpu_chips(pci_bus(tmp_path, devices)) == 1
+
+
+def test_only_a_host_with_chips_needs_libtpu(chips, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    assert explain_absence("install.log", tmp_path) == 0
+    assert "Serving from the CPU doesn't need it" in capsys.readouterr().out
+    assert explain_absence("install.log", chips) == 1
+    with pytest.raises(SetupError, match="has 4 TPU chips, but no libtpu"):
+        require_libtpu_for_chips(chips)
 
 
 def test_a_host_without_chips_asks_nobody(service, tmp_path, monkeypatch):

@@ -205,35 +205,42 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("generation", "tokens", "heads", "kv_heads", "head_dim", "dtype", "page_dtype", "window"),
+each_chip_and_shape = pytest.mark.parametrize(
+    ("generation", "shape"),
     [
-        pytest.param(generation, *shape, marks=[] if generation in quick else SLOW)
+        pytest.param(generation, shape, marks=[] if generation in quick else SLOW)
         for *shape, quick in SHAPES
         for generation in tpu.TOPOLOGIES
     ],
+    ids=str,
 )
-def test_pallas_compiles_without_copying_or_padding_the_pool(
-    generation, tokens, heads, kv_heads, head_dim, dtype, page_dtype, window
-):
-    arguments = abstract_arguments(
-        tokens,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        dtype=dtype,
-        page_dtype=page_dtype,
-        pool_bytes=10 << 30,
-    )
-    attend = partial(pallas.attend, scale=SCALE, window=window)
+
+
+def call_of(tokens, heads, kv_heads, head_dim, dtype, page_dtype, window):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "pool_bytes": 10 << 30}
+    arguments = abstract_arguments(tokens, dtype=dtype, page_dtype=page_dtype, **sizes)
+    return partial(pallas.attend, scale=SCALE, window=window), arguments
+
+
+@each_chip_and_shape
+def test_pallas_lowers_and_takes_over_the_pool(generation, shape):
+    attend, arguments = call_of(*shape)
+    lowered = tpu.lower_for(tpu.abstract_mesh(generation), attend, *arguments, donate_argnums=3)
+    assert "ragged_paged_attention" in tpu.kernels_in(lowered)
+    assert tpu.donations(lowered) == len(jax.tree.leaves(arguments[3]))
+
+
+@pytest.mark.libtpu
+@each_chip_and_shape
+def test_pallas_compiles_without_copying_or_padding_the_pool(generation, shape):
+    attend, arguments = call_of(*shape)
     memory = tpu.compile_for(tpu.mesh(generation), attend, *arguments, donate_argnums=3).memory_analysis()
     assert memory.alias_size_in_bytes == pytest.approx(byte_count(arguments[3]), rel=1e-5)
     assert memory.temp_size_in_bytes < (16 << 20) + 2 * byte_count(arguments[:3])
 
 
-@pytest.mark.parametrize("form", [plain, pallas], ids=["plain", "pallas"])
-def test_compiles_on_a_shard_of_the_heads(form):
-    mesh, by_head = tpu.mesh("v6e", model=8), PartitionSpec(None, "model")
+def lower_on_shards_of_the_heads(form, mesh):
+    by_head = PartitionSpec(None, "model")
     *arrays, rows = abstract_arguments(
         16, heads=32, kv_heads=8, head_dim=128, dtype=jnp.bfloat16, pool_bytes=8 << 30
     )
@@ -244,7 +251,20 @@ def test_compiles_on_a_shard_of_the_heads(form):
         in_specs=(*[by_head] * 4, PartitionSpec()),
         out_specs=by_head,
     )
-    memory = tpu.compile_for(mesh, attend, *arrays, rows, donate_argnums=3).memory_analysis()
+    return tpu.lower_for(mesh, attend, *arrays, rows, donate_argnums=3)
+
+
+@pytest.mark.parametrize("form", [plain, pallas], ids=["plain", "pallas"])
+def test_lowers_on_a_shard_of_the_heads_with_no_collective(form):
+    lowered = lower_on_shards_of_the_heads(form, tpu.abstract_mesh("v6e", model=8))
+    assert bool(tpu.kernels_in(lowered)) == (form is pallas)
+    assert tpu.donations(lowered) == 1 and "stablehlo.all_" not in lowered.as_text()
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("form", [plain, pallas], ids=["plain", "pallas"])
+def test_compiles_on_a_shard_of_the_heads(form):
+    memory = lower_on_shards_of_the_heads(form, tpu.mesh("v6e", model=8)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 64 << 20
 
 
@@ -257,6 +277,7 @@ def test_smallest_page_size():
 
 
 @SLOW
+@pytest.mark.libtpu
 @pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
 def test_the_largest_page_tables_allowed_fit_in_scalar_memory(generation):
     slots, pages_per_slot = 256, 960

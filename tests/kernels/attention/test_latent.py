@@ -63,25 +63,37 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("generation", "tokens", "heads", "latent_dim", "dtype", "page_dtype"),
+each_chip_and_shape = pytest.mark.parametrize(
+    ("generation", "shape"),
     [
-        pytest.param(generation, *shape, marks=[] if generation in quick else SLOW)
+        pytest.param(generation, shape, marks=[] if generation in quick else SLOW)
         for *shape, quick in SHAPES
         for generation in tpu.TOPOLOGIES
     ],
+    ids=str,
 )
-def test_latent_attention_compiles_without_copying_or_padding_the_pool(
-    generation, tokens, heads, latent_dim, dtype, page_dtype
-):
+
+
+def lower(mesh, tokens, heads, latent_dim, dtype, page_dtype):
     shapes = (heads, latent_dim), (heads, 64), (latent_dim,), (64,)
     vectors = [jax.ShapeDtypeStruct((tokens, *shape), dtype) for shape in shapes]
     page = describe_latent_page(page_size_multiple(page_dtype), latent_dim, 64, page_dtype, Backend.PALLAS)
     pool = abstract_pool(page, 10 << 30)
     attend = partial(attend_latent, scale=SCALE, backend=Backend.PALLAS)
-    compiled = tpu.compile_for(
-        tpu.mesh(generation), attend, *vectors, pool, abstract_rows(), donate_argnums=4
-    )
-    memory = compiled.memory_analysis()
+    return tpu.lower_for(mesh, attend, *vectors, pool, abstract_rows(), donate_argnums=4), vectors, pool
+
+
+@each_chip_and_shape
+def test_latent_attention_lowers_and_takes_over_the_pool(generation, shape):
+    lowered, _, pool = lower(tpu.abstract_mesh(generation), *shape)
+    assert any("attention" in name for name in tpu.kernels_in(lowered))
+    assert tpu.donations(lowered) == len(jax.tree.leaves(pool))
+
+
+@pytest.mark.libtpu
+@each_chip_and_shape
+def test_latent_attention_compiles_without_copying_or_padding_the_pool(generation, shape):
+    lowered, vectors, pool = lower(tpu.mesh(generation), *shape)
+    memory = lowered.compile().memory_analysis()
     assert memory.alias_size_in_bytes == pytest.approx(byte_count(pool), rel=1e-5)
     assert memory.temp_size_in_bytes < (16 << 20) + 3 * byte_count(vectors)

@@ -203,15 +203,14 @@ def test_pallas_matmul_with_blocks_gives_zeros_for_padding():
     assert not result[3:].any()
 
 
-def temporary_bytes(generation, function, rows, shape, dtype, blocks):
-    """What `function` needs in HBM beside its arguments and result, as the runner calls it."""
+def lower(mesh, function, rows, shape, dtype, blocks):
+    """As the runner calls it."""
     *groups, outputs, inputs = shape
-    mesh = tpu.mesh(generation, model=1)
 
     def multiply(x, packed, sizes, scales):
         return function(x, packed, sizes, outputs=outputs, backend=Backend.PALLAS, scales=scales)
 
-    compiled = tpu.compile_for(
+    return tpu.lower_for(
         mesh,
         jax.shard_map(
             multiply, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False
@@ -221,13 +220,18 @@ def temporary_bytes(generation, function, rows, shape, dtype, blocks):
         jax.ShapeDtypeStruct(groups or [1], jnp.int32),
         jax.ShapeDtypeStruct((*groups, outputs, blocks), jnp.float32) if blocks else None,
     )
+
+
+def temporary_bytes(generation, function, rows, shape, dtype, blocks):
+    """What `function` needs in HBM beside its arguments and result."""
+    compiled = lower(tpu.mesh(generation, model=1), function, rows, shape, dtype, blocks).compile()
     # A small copy could hide in VMEM, where it takes time all the same.
     entry = compiled.as_text().partition("\nENTRY")[2]
     assert not re.search(rf"\[{shape[0]},\d+,\d+\]\S* (copy|transpose)\(", entry)
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize(
+each_chip_and_group = pytest.mark.parametrize(
     ("generation", "rows", "shape", "dtype", "blocks"),
     [
         ("v5e", 8, (128, 2048, 96), jnp.bfloat16, 0),
@@ -252,10 +256,28 @@ def temporary_bytes(generation, function, rows, shape, dtype, blocks):
     ],
     ids=str,
 )
+
+
+@each_chip_and_group
+def test_groups_lower_to_a_kernel(generation, rows, shape, dtype, blocks):
+    mesh = tpu.abstract_mesh(generation, model=1)
+    assert tpu.kernels_in(lower(mesh, grouped_matmul, rows, shape, dtype, blocks))
+
+
+@pytest.mark.libtpu
+@each_chip_and_group
 def test_groups_compile_with_no_copy_of_the_weights(generation, rows, shape, dtype, blocks):
     assert temporary_bytes(generation, grouped_matmul, rows, shape, dtype, blocks) < 16 << 20
 
 
+@pytest.mark.parametrize("generation", tpu.TOPOLOGIES)
+@pytest.mark.parametrize(("dtype", "blocks"), [(jnp.int8, 1), (FP8, 144), (FP8, 1)])
+def test_quantized_matmul_lowers_to_a_kernel_only_with_blocks(generation, dtype, blocks):
+    lowered = lower(tpu.abstract_mesh(generation, model=1), matmul, 16, (7168, 18432), dtype, blocks)
+    assert bool(tpu.kernels_in(lowered)) == (blocks > 1)
+
+
+@pytest.mark.libtpu
 @pytest.mark.parametrize("generation", ["v6e", slow("v5e"), slow("7x")])
 @pytest.mark.parametrize("rows", [16, slow(1), slow(256)])
 @pytest.mark.parametrize(("dtype", "blocks"), [(jnp.int8, 1), (FP8, 144), slow(FP8, 1)])

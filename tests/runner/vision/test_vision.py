@@ -5,8 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from podline.cluster.tpu.compiler import absent_devices
-from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.kernels.backend import Backend
 from podline.runner.batching.plan import Admission, Sampling
 from podline.runner.config import Limits, StageConfig
@@ -14,13 +12,13 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
 from podline.runner.models.families import parse_model_config
-from podline.runner.sharding import make_mesh
 from podline.runner.spec.config import NgramConfig
 from podline.runner.stage import Stage
 from podline.runner.vision.plan import EncoderWork
 from support.images import FAMILIES, Shown, picture, save_tiny_image_model
 from support.models import VOCABULARY, config_of
 from support.stages import Ring, dense
+from support.tpu import compiled_stage_mesh, lowered_stage_mesh
 
 LIMITS = Limits(slots=2, step_tokens=64, max_model_len=512, max_logprobs=VOCABULARY, image_tokens=400)
 # The keys of Qwen2.5-VL-7B, in the older form of config.json that it is published in.
@@ -130,16 +128,28 @@ def test_a_config_that_cannot_work_is_refused(change, cause):
         parse_model_config(QWEN_7B | change)
 
 
+def rehearse_the_largest_image(mesh):
+    vision = {"hidden_size": 1280, "depth": 2, "fullatt_block_indexes": [1]}
+    model = parse_model_config(QWEN_7B | {"vision_config": vision})
+    limits = Limits(slots=4, step_tokens=16, max_model_len=16384, image_tokens=16384)
+    stage = Stage(StageConfig(model, range(1), limits, tp=mesh.size), mesh, Backend.PALLAS, None)
+    stage.allocate(2048)
+    stage.rehearse(stage.buckets.all()[0])
+    return stage
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("tp", [1, 4])
+def test_the_largest_image_lowers_for_a_tpu_with_no_table_of_all_scores(tp):
+    stage = rehearse_the_largest_image(lowered_stage_mesh("v6e-4", tp))
+    assert "65536x65536" not in stage.programs.lowered["encode_images", 65536].as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.libtpu
 @pytest.mark.parametrize("tp", [1, 4])
 def test_the_largest_image_needs_little_scratch_space_on_a_tpu(tp):
     """One head's scores for its 65536 patches would be 16 GiB."""
-    vision = {"hidden_size": 1280, "depth": 2, "fullatt_block_indexes": [1]}
-    model = parse_model_config(QWEN_7B | {"vision_config": vision})
-    mesh = make_mesh(absent_devices(Footprint.of(SliceType.parse("v6e-4"), tp))[:tp], 1, tp)
-    limits = Limits(slots=4, step_tokens=16, max_model_len=16384, image_tokens=16384)
-    stage = Stage(StageConfig(model, range(1), limits, tp=tp), mesh, Backend.PALLAS, None)
-    stage.allocate(2048)
-    stage.rehearse(stage.buckets.all()[0])
+    stage = rehearse_the_largest_image(compiled_stage_mesh("v6e-4", tp))
     assert ("encode_images", 65536) in stage.programs.compiled
     assert stage.programs.scratch_bytes() < 1 << 30

@@ -1,8 +1,22 @@
 """A stage that starts again takes its programs from disk, unless anything about it has changed."""
 
+import jax
+import pytest
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
 from podline.workers.stage.compile_store import CompileStore
 from support.clusters.checks import assert_matches_transformers
 from support.stages import Ring
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_stage():
+    """There JAX's own cache is off, since a program that comes from it can't be stored again."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
+    reset_cache()
 
 
 def test_programs_come_back_only_for_the_same_stage_and_a_whole_file(tiny_model, tmp_path):

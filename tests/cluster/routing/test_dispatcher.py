@@ -1,0 +1,103 @@
+"""The dispatcher by itself: messages and times go in, and messages come out."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+
+from podline.cluster.config.pools import Pools
+from podline.cluster.config.serve import parse_config
+from podline.cluster.routing.dispatcher import Dispatcher
+from podline.cluster.routing.replica_set import ReplicaSet
+from podline.cluster.state.records import Record, State
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.link import Endpoint
+from podline.workers.protocol.replica_messages import Job, Outputs, Status, Submit
+
+
+class Ingress:
+    """It stands in for the links, and is the dispatcher's sink."""
+
+    def __init__(self, model):
+        config = parse_config({"model": str(model), "replicas": 2, "recovery_timeout": 60})
+        pools = Pools.of(config)
+        self.replicas = ReplicaSet(pools)
+        self.dispatcher = Dispatcher(config, pools, self.replicas, self)
+        self.sent, self.failures = defaultdict(list), {}
+
+    def publish(self, now, **states):
+        endpoint = Endpoint("127.0.0.1", 1, "secret")
+        records = [
+            Record(name, Role.BOTH, state, endpoint=endpoint, slots=4) for name, state in states.items()
+        ]
+        unlinked, gone = self.replicas.update_records(records, now)
+        for record in unlinked:
+            self.dispatcher.receive(self.replicas.connect(record, self.sent[record.id].append), Status(), now)
+        return gone
+
+    def submit(self, request_id, now):
+        self.dispatcher.submit(Job(request_id, request_id, [1, 2, 3], None, False, None), now)
+
+    def generate(self, name, request_id, tokens, now):
+        output = SimpleNamespace(request_id=request_id, new_token_ids=tokens, finished=False)
+        self.dispatcher.receive(
+            self.replicas.connected[name], Outputs(SimpleNamespace(outputs=[output])), now
+        )
+
+    def lose(self, name, now, crashed=False):
+        self.dispatcher.lose(self.replicas.connected[name], "was lost", crashed, now)
+
+    def fail(self, request_id, message, retryable):
+        self.failures[request_id] = message
+
+    def deliver(self, engine_index, outputs): ...
+    def retire(self, engine_index): ...
+
+
+@pytest.fixture
+def ingress(tiny_model):
+    ingress = Ingress(tiny_model)
+    ingress.publish(1, a=State.READY, b=State.READY)
+    return ingress
+
+
+def test_a_draining_replica_keeps_its_requests_until_it_leaves_and_gets_no_more(ingress):
+    ingress.submit("old", now=1)
+    ingress.generate("a", "old", [7, 8], now=2)
+    ingress.publish(3, a=State.DRAINING, b=State.READY)
+    ingress.submit("new", now=3)
+    ingress.submit("newer", now=3)
+    assert ingress.sent == {"a": [Submit("old")], "b": [Submit("new"), Submit("newer")]}
+    ingress.lose("a", now=4)
+    assert ingress.sent["b"][2:] == [Submit("old", earlier_output=(7, 8))]
+    assert ingress.dispatcher.counters == {"requests_migrated": 1}
+
+
+def test_a_suspect_goes_only_to_a_replica_that_has_spoken_since_the_crash(ingress):
+    ingress.submit("suspect", now=1)
+    ingress.lose("a", now=2, crashed=True)
+    assert ingress.sent["b"] == []
+    ingress.dispatcher.receive(ingress.replicas.connected["b"], Status(), now=3)
+    assert ingress.sent["b"] == [Submit("suspect")]
+    ingress.lose("b", now=4, crashed=True)
+    assert "twice" in ingress.failures["suspect"]
+
+
+def test_a_request_waits_for_a_replica_for_the_recovery_timeout(ingress):
+    for name in "ab":
+        ingress.lose(name, now=2)
+    ingress.submit("patient", now=10)
+    ingress.dispatcher.place_waiting(now=70)
+    assert not ingress.failures and not ingress.replicas.healthy
+    ingress.dispatcher.place_waiting(now=70.1)
+    assert "within 60 s" in ingress.failures["patient"] and not ingress.dispatcher.requests
+
+
+def test_a_replica_whose_record_stands_still_is_shown_as_failed_and_then_forgotten(ingress):
+    ingress.lose("a", now=2)
+    assert [(each["state"], each["detail"]) for each in ingress.replicas.describe(now=2)] == [
+        (State.FAILED, "was lost"),
+        (State.READY, ""),
+    ]
+    assert ingress.publish(31, a=State.FAILED, b=State.READY) == []
+    assert ingress.publish(32, a=State.FAILED, b=State.READY) == ["a"]

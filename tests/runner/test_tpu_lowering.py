@@ -1,0 +1,98 @@
+"""Whole stages, lowered for the TPU by jaxlib alone.
+
+That shows kernels, collectives and donations. Only compiling shows copies and memory.
+"""
+
+import math
+import re
+
+import jax
+import pytest
+
+from podline.kernels.backend import Backend
+from podline.runner.config import Limits
+from support.tpu import LLAMA_8B, LLAMA_70B, donations, kernels_in, lowered_stage_mesh
+from support.tpu_stages import (
+    each_family,
+    eagle_programs,
+    layers_program,
+    one_layer_of_each_kind,
+    rehearsed_last_stage,
+    sizes,
+    stage_that_has_moved_pages,
+    two_stages,
+)
+
+OPERATION = re.compile(
+    r"\bcall @(?P<callee>\w+)"
+    r"|stablehlo\.(?P<kind>all_reduce|reduce_scatter|all_gather|all_to_all|collective_permute)"
+    r".*?: \(tensor<[^>]*>\) -> tensor<(?P<shape>[\dx]*)x\w+>",
+    re.DOTALL,
+)
+
+
+def collectives(program):
+    """The kind and the result's shape of each that runs. Blocks that are alike call one function."""
+    bodies = {re.search(r"@(\w+)", body)[1]: body for body in program.as_text().split("func.func")[1:]}
+
+    def run(function):
+        for found in OPERATION.finditer(bodies[function]):
+            yield from run(found["callee"]) if found["callee"] else [(found["kind"], found["shape"])]
+
+    return list(run("main"))
+
+
+def assert_pool_is_donated(stage, program):
+    assert donations(program) == len(jax.tree.leaves(stage.pages))
+
+
+@sizes(shallow=2, limits=Limits(slots=64, step_tokens=512, max_model_len=8192))
+@pytest.mark.parametrize("tpu", ["v5e-1", "v6e-1", "tpu7x-8"])
+def test_the_first_stage_of_llama_8b(tpu, layers, limits):
+    stage, _ = two_stages(lowered_stage_mesh, LLAMA_8B, tpu, 1, limits, layers)
+    program = layers_program(stage)
+    assert "ragged_paged_attention" in kernels_in(program)
+    assert_pool_is_donated(stage, program)
+
+
+@sizes(shallow=2)
+def test_llama_70b_on_two_slices_has_two_all_reduces_a_layer_and_gathers_no_weights_or_pages(layers, limits):
+    for stage in two_stages(lowered_stage_mesh, LLAMA_70B, "v6e-16", 16, limits, layers, pool_bytes=16 << 30):
+        program, config = layers_program(stage), stage.config
+        found = collectives(program)
+        kinds = [kind for kind, _ in found]
+        # Besides, the first stage sums the embedding, and the second joins the hidden states that it gets.
+        assert kinds == ["all_reduce" if config.is_first else "all_gather"] + 2 * len(config.layers) * [
+            "all_reduce"
+        ]
+        for _, shape in found:
+            assert math.prod(map(int, shape.split("x"))) <= limits.step_tokens * config.model.hidden_size
+        assert_pool_is_donated(stage, program)
+
+
+@pytest.mark.slow
+@each_family
+def test_experts_latents_and_windows(tmp_path, raw, tpu, flags):
+    stage = one_layer_of_each_kind(lowered_stage_mesh, tmp_path, raw, tpu, flags)
+    program = layers_program(stage)
+    assert stage.backend == Backend.PALLAS and any("attention" in name for name in kernels_in(program))
+    assert_pool_is_donated(stage, program)
+
+
+def test_pages_leave_and_enter_the_pool_on_their_own_devices():
+    stage = stage_that_has_moved_pages(lowered_stage_mesh)
+    gather, scatter = (stage.programs.lowered[name, 16] for name in ("gather_pages", "scatter_pages"))
+    assert collectives(gather) == collectives(scatter) == []
+    assert_pool_is_donated(stage, scatter)
+
+
+def test_every_program_of_the_last_stage():
+    programs = rehearsed_last_stage(lowered_stage_mesh).programs.lowered
+    assert {"layers", "logits", "sample", "score"} <= {name for name, _ in programs}
+    assert not any("callback" in program.as_text() for program in programs.values())
+
+
+@pytest.mark.slow
+def test_the_eagle3_step_of_llama_8b():
+    _, programs = eagle_programs(lowered_stage_mesh)
+    assert all("ragged_paged_attention" in kernels_in(program) for program in programs)

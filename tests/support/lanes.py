@@ -1,0 +1,29 @@
+"""A pytest plugin: with `-n 2`, the tests of arithmetic fill the time in which those of clusters wait.
+
+Two cores carry one cluster at a time, so all clusters stay in one worker, in their order. The other
+worker has the lowest priority, so that it doesn't make a healthy process look silent.
+"""
+
+import contextlib
+import os
+
+import pytest
+
+BACKGROUND = ("tests/kernels/", "tests/runner/", "tests/benchmarks/", "tests/cluster/selftest/")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("background" if _is_background(item) else "clusters"))
+
+
+def pytest_runtest_setup(item):
+    if _is_background(item) and hasattr(item.config, "workerinput"):
+        for thread in os.listdir("/proc/self/task"):  # On Linux, each thread has a priority of its own.
+            with contextlib.suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, int(thread), 19)
+
+
+def _is_background(item):
+    return item.nodeid.startswith(BACKGROUND)
