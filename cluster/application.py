@@ -6,9 +6,9 @@ from typing import Any
 from ray import serve
 
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import Scale, ServeConfig, parse_config
+from podline.cluster.config.serve import ServeConfig, parse_config
 from podline.cluster.ingress.deployment import Ingress
-from podline.cluster.replica.autoscaling import scale_to_load
+from podline.cluster.replica.autoscaling import scaling_options
 from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import VLLM_ENVIRONMENT
@@ -40,7 +40,7 @@ def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
     }
     deployments = [
         serve.deployment(
-            Replica, name=f"{role}-replica", **common, **_scaling(pools.scales[role], config)
+            Replica, name=f"{role}-replica", **common, **scaling_options(pools.scales[role], config)
         ).bind(spec, pools.fingerprint, config.drain_timeout)
         for role, spec in pools.specs.items()
     ]
@@ -58,19 +58,3 @@ def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
     )
     modules = [module.anchored() for module in config.lora_modules]
     return ingress.bind(config.model_copy(update={"lora_modules": modules}), pools, *deployments)
-
-
-def _scaling(scale: Scale, config: ServeConfig) -> dict[str, Any]:
-    if scale.least == scale.most:
-        return {"num_replicas": scale.least}
-    return {
-        "autoscaling_config": {
-            "min_replicas": scale.least,
-            "max_replicas": scale.most,
-            "upscale_delay_s": config.upscale_delay,
-            "downscale_delay_s": config.downscale_delay,
-            "metrics_interval_s": 1,
-            "look_back_period_s": 5,
-            "policy": {"policy_function": scale_to_load},
-        }
-    }

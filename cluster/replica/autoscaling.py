@@ -3,7 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Serve's controller imports this module, and needs none of these.
+    from podline.cluster.config.serve import Scale, ServeConfig
     from podline.workers.config.replica_spec import ReplicaSpec
     from podline.workers.protocol.replica_messages import Status
 
@@ -23,3 +24,20 @@ def load_of(status: "Status", spec: "ReplicaSpec") -> float:
 def scale_to_load(context: Any) -> tuple[int, dict[str, Any]]:
     loads = (context.aggregated_metrics or {}).get(LOAD)
     return math.ceil(sum(loads.values())) if loads else context.target_num_replicas, {}
+
+
+def scaling_options(scale: "Scale", config: "ServeConfig") -> dict[str, Any]:
+    """For a pool's deployment."""
+    if scale.least == scale.most:
+        return {"num_replicas": scale.least}
+    return {
+        "autoscaling_config": {
+            "min_replicas": scale.least,
+            "max_replicas": scale.most,
+            "upscale_delay_s": config.upscale_delay,
+            "downscale_delay_s": config.downscale_delay,
+            "metrics_interval_s": 1,
+            "look_back_period_s": 5,
+            "policy": {"policy_function": scale_to_load},
+        }
+    }

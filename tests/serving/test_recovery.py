@@ -4,9 +4,11 @@ import functools
 import logging
 import os
 import signal
+import time
 
 import psutil
 import pytest
+import ray
 
 from support.clusters.client import events, eventually, stage_pid, together
 from support.clusters.local import frozen
@@ -97,6 +99,26 @@ def test_a_draining_replica_hands_its_streams_on(cluster, undisturbed):
     assert run_streams(cluster, functools.partial(cluster.supervisors[leaving].drain, 0)) == undisturbed
     eventually(lambda: not cluster.replicas(id=leaving))
     cluster.add_replica("both")
+
+
+def test_a_notice_for_a_stages_node_moves_its_replicas_streams(cluster, undisturbed, monkeypatch):
+    """Both replicas are on Ray's only node, so only the first to ask is given the notice."""
+    notices, epochs = [], sum(replica["epoch"] for replica in cluster.replicas())
+    monkeypatch.setattr(
+        ray._private.state.state, "get_draining_nodes", lambda: notices.pop() if notices else {}
+    )
+    notice = {ray.get_runtime_context().get_node_id(): 1000 * time.time()}
+    migrated = cluster.metric("podline:requests_migrated_total")
+
+    def give_notice():
+        first, second = (stage_pid(replica, 0) for replica in cluster.replicas())
+        with frozen(first), frozen(second):  # Their streams must not end before the notice is read.
+            notices.append(notice)
+            eventually(lambda: cluster.metric("podline:requests_migrated_total") > migrated)
+
+    assert run_streams(cluster, give_notice) == undisturbed
+    eventually(lambda: sum(replica["epoch"] for replica in cluster.replicas()) == epochs + 1)
+    assert any("Ray is draining its node" in record.last_failure for record in cluster.registry.read())
 
 
 def test_a_request_that_is_in_two_crashes_is_failed(cluster, tiny_model):

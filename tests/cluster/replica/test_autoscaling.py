@@ -1,4 +1,4 @@
-"""Ray Serve grows a pool, replaces a killed engine and shrinks the pool again."""
+"""The load that a pool reports, and what Ray Serve makes of it."""
 
 import os
 import signal
@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from ray import serve
+from ray.experimental import internal_kv
 
 from benchmarks.tools.server import podline_serve
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import parse_config
-from podline.cluster.replica.autoscaling import LOAD, load_of, scale_to_load
+from podline.cluster.replica.autoscaling import LOAD, load_of, scale_to_load, scaling_options
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Status
 from support.clusters.client import Client, eventually
@@ -37,6 +39,37 @@ def test_a_pool_is_sized_by_its_slots_its_pages_or_its_prompts(tiny_settings, po
     assert scale_to_load(context)[0] == wanted
 
 
+def test_serve_grows_and_shrinks_a_pool_by_its_reported_load(ray_cluster):
+    """With a deployment that only reports a load, since an engine takes half a minute to start."""
+
+    class Reporter:
+        async def record_autoscaling_stats(self):
+            return {LOAD: float(internal_kv._internal_kv_get(b"load"))}
+
+    def settles_at(load, replicas):
+        internal_kv._internal_kv_put(b"load", str(load))
+        eventually(
+            lambda: (
+                serve.status().applications["pool"].deployments["Reporter"].replica_states
+                == {"RUNNING": replicas}
+            )
+        )
+
+    config = parse_config({"model": "any", "replicas": "1:2", "upscale_delay": 0, "downscale_delay": 0})
+    pool = serve.deployment(
+        Reporter, ray_actor_options={"num_cpus": 0}, **scaling_options(config.replicas, config)
+    )
+    internal_kv._internal_kv_put(b"load", "0")
+    serve.start(proxy_location="Disabled")
+    try:
+        serve.run(pool.bind(), name="pool", route_prefix=None)
+        settles_at(load=30, replicas=2)
+        settles_at(load=0, replicas=1)
+    finally:
+        serve.shutdown()
+
+
+@pytest.mark.slow
 def test_no_request_fails_while_a_pool_grows_loses_an_engine_and_shrinks(tiny_settings):
     flags = [f"--{name}={value}" for name, value in tiny_settings.items() if name != "model"]
     flags += ["--replicas=1:2", "--upscale-delay=1", "--downscale-delay=3"]
