@@ -11,7 +11,7 @@ UV := .tools/bin/uv
 OWN_UV := $(UV)
 endif
 
-.PHONY: install serve test test-slow test-cluster soak bench lint pins proto
+.PHONY: install serve test test-slow test-cluster soak bench lint pins proto docs
 
 install: $(INSTALLED)
 
@@ -43,6 +43,9 @@ lint: install
 
 pins: | $(OWN_UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --extra gcp --extra dev pyproject.toml -o requirements.txt
+
+docs: install
+	$(BIN)/python -m podline.cluster.config.flag_tables docs/vllm.md
 
 proto: install
 	mkdir -p build/proto

@@ -14,7 +14,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from podline.workers.engine.packing import Packer
 from podline.workers.host.environment import VLLM_ENVIRONMENT
+from podline.workers.protocol.wires import DRIVER_END, REPLICA_END, STAGE_END
 
 os.environ.update(VLLM_ENVIRONMENT)
 
@@ -27,8 +29,8 @@ from vllm.v1.engine import EngineCoreRequest
 from benchmarks.tools.load import Target, at_once
 from benchmarks.tools.one_process import LocalEngine, spec_of
 from benchmarks.tools.server import Server, podline_serve, run_server
-from podline.workers.protocol.link import Link
-from podline.workers.protocol.replica_messages import Submit
+from podline.workers.protocol.link import Link, Wire
+from podline.workers.protocol.replica_messages import Outputs, PackedOutputs, Submit
 
 BATCHES = {1: 480, 16: 480, 256: 96}  # running requests, and the tokens that each makes
 SLOTS = max(BATCHES)
@@ -69,33 +71,33 @@ class Stopwatch:
 
 def engine_costs(model: str) -> dict[int, dict[str, float]]:
     """Seconds a step. Plans, results and outputs make a trip over a link here, as they do in a cluster."""
-    clock, finished = Stopwatch(), threading.Semaphore(0)
+    clock, finished, packer = Stopwatch(), threading.Semaphore(0), Packer()
 
-    def carrying(call: Callable[..., Any], position: int) -> Callable[..., Any]:
+    def carrying(
+        call: Callable[..., Any], wire: Wire[Any, Any], message_of: Callable[..., Any]
+    ) -> Callable[..., Any]:
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            sender, receiver = (
-                Link(socket.create_connection(listener.getsockname(), 10)),
-                Link(listener.accept()[0]),
-            )
+            sender = Link(socket.create_connection(listener.getsockname(), 10), wire)
+            receiver = Link(listener.accept()[0], wire.other_end())
 
         def carry(*arguments: Any) -> Any:
-            clock.time("links", sender.send, arguments[position])
+            clock.time("links", sender.send, message_of(*arguments))
             clock.time("links", receiver.receive)
             return call(*arguments)
 
         return carry
 
-    def count_finished(sent: Any) -> None:
-        if ended := sum(output.finished for output in sent.outputs):
+    def count_finished(packed: PackedOutputs) -> None:
+        if ended := sum(output.finished for output in packer.unpack_outputs(packed).outputs):
             finished.release(ended)
 
-    local = LocalEngine(spec_of(model, max_num_seqs=SLOTS), carrying(count_finished, 0))
+    local = LocalEngine(spec_of(model, max_num_seqs=SLOTS), carrying(count_finished, REPLICA_END, Outputs))
     translator = local.engine.model_executor.translator
     clock.watch("scheduler", local.engine.scheduler, "schedule", "update_from_output")
     clock.watch("plan", translator, "plan", "output")
     clock.watch("packing", local.pipeline, "launch")
-    local.pipeline.launch = carrying(local.pipeline.launch, 0)  # type: ignore[method-assign]
-    translator.output = carrying(translator.output, 1)
+    local.pipeline.launch = carrying(local.pipeline.launch, DRIVER_END, lambda plan: plan)  # type: ignore[method-assign]
+    translator.output = carrying(translator.output, STAGE_END, lambda _, results: results[0])
     costs = {}
     for count, tokens in BATCHES.items():
         clock.seconds.clear()
@@ -104,7 +106,7 @@ def engine_costs(model: str) -> dict[int, dict[str, float]]:
             request = EngineCoreRequest(
                 f"{count}-{number}", prompt, None, params, None, time.time(), None, None, None
             )
-            local.engine.receive(0, Submit(request))
+            local.engine.receive(0, Submit(request.request_id, packer.pack_request(request)))
         if not all(finished.acquire(timeout=60) for _ in range(count)):
             raise SystemExit("The engine did not finish its requests.")
         costs[count] = {part: seconds / tokens for part, seconds in clock.seconds.items()}

@@ -1,17 +1,23 @@
 """The Ray Serve application: one ingress deployment, and one deployment for each pool."""
 
+import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
 
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import ServeConfig, parse_config
+from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress.deployment import Ingress
 from podline.cluster.replica.autoscaling import scaling_options
 from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
+from podline.workers.host.cache_key import cache_key
 from podline.workers.host.environment import VLLM_ENVIRONMENT
+
+logger = logging.getLogger("ray.serve")
 
 _CLOSE_SECONDS = 20
 # The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.
@@ -22,13 +28,17 @@ _ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
 
 def build_app(settings: Mapping[str, Any]) -> serve.Application:
     """The application for `serve.run` or a Serve config. The keys are the flags of `podline serve`."""
-    config = parse_config(settings)
+    config = parse_config(settings).with_keys_from(os.environ)
     if theirs := sorted(config.model_fields_set & {"host", "port", "grpc_port", "address"}):
         raise SetupError(f"Here {theirs[0]} is Ray Serve's to set, in its own config or in serve.start.")
-    return assemble(config, Pools.of(config))
+    pools = Pools.of(config)
+    for note in pools.notes:
+        logger.warning(note)
+    return assemble(config, pools)
 
 
 def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
+    pools = pools.with_cache_key(cache_key())  # All hosts then read each other's compiled programs.
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}}
     common = {
         "ray_actor_options": actor,

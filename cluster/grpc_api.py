@@ -7,11 +7,13 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from starlette.types import ASGIApp, Message
 
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.workers.protocol.replica_messages import Refusal
 
+_SERVICE = "podline.v1.Podline"
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -31,7 +33,17 @@ def add_servicer(servicer: Any, server: Any) -> None:
         "Generate": grpc.unary_unary_rpc_method_handler(servicer.Generate, *codecs),
         "GenerateStream": grpc.unary_stream_rpc_method_handler(servicer.GenerateStream, *codecs),
     }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("podline.v1.Podline", methods)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+
+
+def health(request: Any, context: Any, is_healthy: bool) -> Any:
+    """gRPC's standard health service, which like /health needs no key."""
+    statuses = health_pb2.HealthCheckResponse
+    if request.service not in ("", _SERVICE):
+        context.set_code(grpc.StatusCode.NOT_FOUND)
+        return statuses(status=statuses.SERVICE_UNKNOWN)
+    return statuses(status=statuses.SERVING if is_healthy else statuses.NOT_SERVING)
 
 
 async def generate(app: ASGIApp, request: Any, context: Any, stream: bool) -> AsyncGenerator[Any]:

@@ -21,7 +21,7 @@ from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.loading.weights import Update, Weights
 from podline.runner.lora.adapter_slots import Adapters
 from podline.runner.models.attention import Context, Rotation
-from podline.runner.models.decoder import Head, Trunk, load_embedding, load_model
+from podline.runner.models.decoder import Embedding, Head, Trunk, load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.models.layers import Tokens
 from podline.runner.programs import Flat, Programs
@@ -113,7 +113,9 @@ class Stage:
             return None
         weights, borrowed = Weights(self.mesh, config.dtype, self.backend, checkpoint), None
         if not weights.has(f"{OWN_EMBEDDING}.weight"):
-            holder = head if config.model.tied_embeddings else trunk.embedding
+            holder: Embedding | Head | None = trunk.embedding
+            if not holder and (tied := config.model.tied_tensors) and self._weights.can_share(*tied):
+                holder = head
             borrowed = holder.vocabulary if holder else load_embedding(self._weights, config.model)
         model = self._hold(Eagle3(weights, eagle, borrowed))
         return EagleDrafter(config, eagle, model, self.layout.places[config.model.layers], self.programs)

@@ -8,6 +8,7 @@ os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT
 os.environ |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tests spend their time compiling.
 os.environ.pop("VLLM_API_KEY", None)
+os.environ["PODLINE_CACHE_KEY"] = "for-tests"
 
 import jax
 import pytest

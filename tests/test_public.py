@@ -9,9 +9,8 @@ from importlib.metadata import entry_points
 import pytest
 import yaml
 
-from podline.cluster.cli.flags import config_from, parse_flags
-from podline.cluster.cli.main import build_parser
-from podline.cluster.config.serve import parse_config
+from podline.cluster.cli.flags import config_from, parse_command
+from podline.cluster.config.parsing import parse_config
 
 NAMES = {
     "podline.cluster.application.build_app": "settings",
@@ -107,7 +106,11 @@ POOL = (
 
 
 def parsed(line):
-    return parse_flags(build_parser(), shlex.split(line))
+    return parse_command(shlex.split(line))
+
+
+def config_in(line):
+    return config_from(parsed(line).flags, print)
 
 
 def as_flag(key, value):
@@ -128,9 +131,9 @@ def config_of(request, tmp_path):
             return parse_config({"model": "org/model"} | settings)
         if request.param in ("file", "underscores"):
             (tmp_path / "config.yaml").write_text(yaml.safe_dump({"model": "org/model"} | settings))
-            return config_from(parsed(f"serve --config {tmp_path / 'config.yaml'}"))
+            return config_in(f"serve --config {tmp_path / 'config.yaml'}")
         flags = shlex.join(word for pair in settings.items() for word in as_flag(*pair))
-        return config_from(parsed(f"{request.param} org/model {flags}"))
+        return config_in(f"{request.param} org/model {flags}")
 
     return read
 
@@ -175,7 +178,7 @@ def test_the_flags_and_keys_with_a_syntax_of_their_own(config_of):
 
 
 def test_the_short_flags_and_the_other_commands():
-    config = config_from(parsed("serve m -pp 2 -tp 4 -dp 3"))
+    config = config_in("serve m -pp 2 -tp 4 -dp 3")
     assert (config.pipeline_parallel_size, config.tensor_parallel_size, config.data_parallel_size) == (
         2,
         4,

@@ -24,7 +24,7 @@ from podline.workers.engine.core.engine import Engine
 from podline.workers.engine.frontend.app import build_front_end
 from podline.workers.engine.frontend.client import OutputQueue
 from podline.workers.host.hub import ModelSource
-from podline.workers.protocol.replica_messages import Abort, EngineOutputs, Job, Outputs, Submit, ToIngress
+from podline.workers.protocol.replica_messages import Abort, Job, Outputs, PackedOutputs, Submit, ToIngress
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.transport import Ring
 
@@ -70,10 +70,10 @@ class LocalPipeline:
 class LocalEngine:
     """The source of a front end's outputs."""
 
-    def __init__(self, spec: ReplicaSpec, deliver: Callable[[EngineOutputs], object]) -> None:
+    def __init__(self, spec: ReplicaSpec, deliver: Callable[[PackedOutputs], object]) -> None:
         def send(client: int, message: ToIngress) -> None:
             assert isinstance(message, Outputs)
-            deliver(message.outputs)
+            deliver(message.packed)
 
         self.pipeline = LocalPipeline(spec)
         self.engine = Engine(vllm_settings(spec), self.pipeline, send)  # type: ignore[arg-type]
@@ -81,7 +81,7 @@ class LocalEngine:
         threading.Thread(target=self.engine.run, daemon=True).start()
 
     def submit(self, job: Job) -> None:
-        self.engine.receive(0, Submit(job.request))
+        self.engine.receive(0, Submit(job.id, job.request))
 
     def abort(self, request_ids: list[str]) -> None:
         self.engine.receive(0, Abort(request_ids))
@@ -93,7 +93,9 @@ def spec_of(model: str, **options: Any) -> ReplicaSpec:
 
 async def serve(spec: ReplicaSpec, port: int) -> None:
     outputs, loop = OutputQueue(engines=1), asyncio.get_running_loop()
-    source = LocalEngine(spec, lambda sent: loop.call_soon_threadsafe(outputs.deliver, 0, sent))
+    source = LocalEngine(
+        spec, lambda sent: loop.call_soon_threadsafe(outputs.deliver, 0, outputs.unpack(sent))
+    )
     front_end = await build_front_end(spec, source, outputs)
     with socket.create_server(("127.0.0.1", port), backlog=1024) as listener:
         print("\nServing in one process", flush=True)

@@ -2,10 +2,11 @@
 
 import json
 import logging
-import os
 import shlex
 import time
 import urllib.request
+from collections.abc import Callable
+from dataclasses import replace
 
 import ray
 from ray import serve
@@ -21,7 +22,7 @@ from podline.workers.host.address import host_and_port
 
 APPLICATION = "podline"
 _POLL_SECONDS = 0.25
-_CLOSE_SECONDS = 5
+_CLOSE_SECONDS, _DELETE_SECONDS = 5, 30
 
 
 def run_application(config: ServeConfig, pools: Pools) -> None:
@@ -30,7 +31,7 @@ def run_application(config: ServeConfig, pools: Pools) -> None:
     _start_serve(config)
     registry = Registry(APPLICATION, pools.fingerprint)
     registry.clear()
-    progress, grace = Progress(registry.read), 0.0
+    progress, started = Progress(registry.read), False
     target = serve.RunTarget(assemble(config, pools), name=APPLICATION)
     try:
         serve.run_many(
@@ -38,16 +39,34 @@ def run_application(config: ServeConfig, pools: Pools) -> None:
         )
         _wait_until_serving(config, progress)
         say(_welcome(config))
-        grace = config.drain_timeout + _CLOSE_SECONDS
+        started = True
         while True:
             progress.update(starting=False)
             time.sleep(2 * _POLL_SECONDS)
     finally:
         say("Stopping")
-        serve.delete(APPLICATION, _blocking=False)
-        deadline = time.monotonic() + grace
-        while time.monotonic() < deadline and APPLICATION in serve.status().applications:
-            time.sleep(_POLL_SECONDS)
+        if started:
+            _end_requests(registry, config.drain_timeout)
+        if config.address:  # An embedded Ray ends with this process.
+            serve.delete(APPLICATION, _blocking=False)
+            _wait_for(lambda: APPLICATION not in serve.status().applications, started * _DELETE_SECONDS)
+
+
+def _end_requests(registry: Registry, seconds: float) -> None:
+    """Serve would answer new requests with 404, and cut running streams with no word."""
+
+    def have_ended() -> bool:
+        return all(record.sync_status.stopped for record in registry.read() if record.sync_status)
+
+    registry.amend(lambda desired: replace(desired, stop_at=time.time() + seconds))
+    _wait_for(have_ended, seconds + _CLOSE_SECONDS)
+    time.sleep(_POLL_SECONDS)  # Their last events are still on their way through the proxy.
+
+
+def _wait_for(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not condition():
+        time.sleep(_POLL_SECONDS)
 
 
 def _start_serve(config: ServeConfig) -> None:
@@ -102,7 +121,7 @@ def _welcome(config: ServeConfig) -> str:
     url, logs = _url(config), ray._private.worker.global_worker.node.get_logs_dir_path()
     model = (config.served_model_name or [config.model])[0]
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
-    key = ' -H "Authorization: Bearer $KEY"' if config.api_key or os.environ.get("VLLM_API_KEY") else ""
+    key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
     return (
         f"\nServing {config.model} at {url}\nLogs are in {logs}\nTry:\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n"

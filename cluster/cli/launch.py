@@ -33,6 +33,10 @@ def serve_until_stopped(config: ServeConfig) -> int:
     _stop_on_signals()
     with contextlib.suppress(_Stop):
         pools = Pools.of(config)
+        for note in pools.notes:
+            say(note)
+        if config.max_model_len == "auto":
+            say(f"--max-model-len is {pools.generating.limits.max_model_len}")
         if config.address is None:
             _use_local_chips(pools)
         await_weights = _get_weights(config, pools)
@@ -82,8 +86,8 @@ def _use_local_chips(pools: Pools) -> None:
 def _get_weights(config: ServeConfig, pools: Pools) -> Callable[[], None]:
     """Weights that are here are checked at once. Others download while Ray starts; the result waits."""
     source = pools.generating.source
-    if config.address is not None and source.commit is not None:
-        return lambda: None  # Each of the cluster's hosts downloads its own.
+    if pools.generating.has_dummy_weights or (config.address is not None and source.commit is not None):
+        return lambda: None  # There are none, or each of the cluster's hosts downloads its own.
     if not (missing := source.missing_files()):
         _check_weights(pools)
         return lambda: None

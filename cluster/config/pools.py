@@ -1,7 +1,8 @@
 """A config, worked out into pools of replicas."""
 
 import hashlib
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from typing import Self
 
 from podline.cluster.config.serve import Scale, ServeConfig
@@ -9,9 +10,20 @@ from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
+from podline.runner.models.families import family_of
+from podline.runner.models.hf_config import unknown_keys
 from podline.workers.config.options import EngineOptions
-from podline.workers.config.replica_spec import ReplicaSpec, Role, pair_up, read_model, resolve_spec
+from podline.workers.config.replica_spec import (
+    ReplicaSpec,
+    Role,
+    pair_up,
+    read_hf_config,
+    read_model,
+    resolve_spec,
+)
 from podline.workers.host.hub import ModelSource
+
+_SHARES = 16
 
 
 @dataclass(frozen=True)
@@ -21,11 +33,25 @@ class Pools:
 
     @classmethod
     def of(cls, config: ServeConfig) -> Self:
-        source, pools = ModelSource.find(config.model, config.revision), config.pools()
+        source, pools = config.find(config.model, config.revision), config.pools()
+        if config.max_model_len == "auto":
+            return cls.of(config.model_copy(update={"max_model_len": _longest_that_fits(config, source)}))
         specs = {role: _resolve(options, source, role) for role, (options, _) in pools.items()}
         if Role.PREFILL in specs:
             specs = {spec.role: spec for spec in pair_up(*specs.values())}
         return cls(specs, {role: scale for role, (_, scale) in pools.items()})
+
+    def with_cache_key(self, key: str) -> Self:
+        return replace(self, specs={role: replace(spec, cache_key=key) for role, spec in self.specs.items()})
+
+    @property
+    def notes(self) -> list[str]:
+        """What start-up says about the model."""
+        raw = read_hf_config(self.generating.options, self.generating.source)
+        keys = ", ".join(unknown_keys(raw, family_of(raw).model_type))
+        return [f"These keys of the model's config mean nothing to transformers, nor here: {keys}"] * bool(
+            keys
+        )
 
     @property
     def generating(self) -> ReplicaSpec:
@@ -64,6 +90,26 @@ def _resolve(options: EngineOptions, source: ModelSource, role: Role) -> Replica
         return resolve_spec(_fit_to_slice(options, source), source, role)
     except SetupError as error:
         raise error if role == Role.BOTH else SetupError(f"In the {role} pool: {error}") from None
+
+
+def _longest_that_fits(config: ServeConfig, source: ModelSource) -> int:
+    """To within a sixteenth. If nothing fits it is the least, which start-up refuses with its figures."""
+    from podline.cluster.config.room import has_room  # It imports JAX.
+
+    def is_too_long(length: int) -> bool:
+        pools = config.model_copy(update={"max_model_len": length}).pools()
+        try:
+            return not all(has_room(_resolve(options, source, role)) for role, (options, _) in pools.items())
+        except SetupError:
+            return True
+
+    longest = read_model(config, source).context_length
+    while longest >= _SHARES:
+        lengths = [longest * share // _SHARES for share in range(1, _SHARES + 1)]
+        if fitting := bisect_left(lengths, True, key=is_too_long):
+            return lengths[fitting - 1]
+        longest = lengths[0]
+    return _SHARES
 
 
 def _fit_to_slice(options: EngineOptions, source: ModelSource) -> EngineOptions:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_origin
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,7 +14,7 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -53,7 +53,7 @@ class LoraModule(BaseModel):
             if not equals:
                 raise ValueError(f"expected NAME=PATH or JSON, not {value!r}")
             return {"name": name, "path": path}
-        return _known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
+        return known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
 
     def anchored(self) -> Self:
         """For other processes, which have a working directory and a home of their own."""
@@ -104,8 +104,8 @@ class PoolOptions(BaseModel):
             pairs = [item.partition("=") for item in value.split(",") if item.strip()]
             if not all(equals for _, equals, _ in pairs):
                 raise ValueError(f"expected key=value pairs with commas between them, not {value!r}")
-            return _known_keys([(key, setting.strip()) for key, _, setting in pairs], cls.model_fields)
-        return _known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
+            return known_keys([(key, setting.strip()) for key, _, setting in pairs], cls.model_fields)
+        return known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
 
     def overrides(self) -> dict[str, Any]:
         given = self.model_dump(exclude={"replicas"}, exclude_none=True)
@@ -128,6 +128,7 @@ class ServeConfig(EngineOptions):
     api_key: list[str] = option(
         [], "Keys, of which clients must show one. Default: $VLLM_API_KEY.", repr=False
     )
+    require_api_key: bool = option(False, "Don't start without an API key.")
     admin_key: str | None = option(
         None,
         "The key to the routes for adapters, weights and the profiler, which exist only with one. "
@@ -167,6 +168,13 @@ class ServeConfig(EngineOptions):
             raise ValueError("--admin-key must not be empty, and must differ from every --api-key")
         return self
 
+    @field_validator("allowed_origins", "allowed_methods", "allowed_headers")
+    @classmethod
+    def _check_lists(cls, items: list[str]) -> list[str]:
+        if broken := [item for item in items if item.lstrip().startswith("[")]:
+            raise ValueError(f"{broken[0]!r} is not valid JSON")
+        return items
+
     @model_validator(mode="after")
     def _check_adapters(self) -> Self:
         names = [module.name for module in self.lora_modules]
@@ -175,6 +183,14 @@ class ServeConfig(EngineOptions):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"--lora-modules has two adapters named {repeated[0]!r}")
         return self
+
+    def with_keys_from(self, environment: Mapping[str, str]) -> Self:
+        """The shell that starts a server has an environment of its own, which its ingresses don't see."""
+        api_keys = self.api_key or list(filter(None, [environment.get("VLLM_API_KEY")]))
+        admin_key = self.admin_key or environment.get("PODLINE_ADMIN_KEY") or None
+        if admin_key in api_keys:
+            raise SetupError("The admin key must differ from every API key.")
+        return self.model_copy(update={"api_key": api_keys, "admin_key": admin_key})
 
     @property
     def grpc_options(self) -> dict[str, Any] | None:
@@ -193,30 +209,12 @@ class ServeConfig(EngineOptions):
         }
 
 
-def parse_config(settings: Mapping[str, Any]) -> ServeConfig:
-    try:
-        values = normalize_keys(settings)
-        for name, field in ServeConfig.model_fields.items():
-            if get_origin(field.annotation) is list and isinstance(values.get(name), str):
-                values[name] = [values[name]]
-        return ServeConfig(**values)
-    except ValidationError as error:
-        raise SetupError("\n".join(map(_describe, error.errors()))) from None
-
-
-def normalize_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return _known_keys(settings.items(), ServeConfig.model_fields)
-    except ValueError as error:
-        raise SetupError(str(error)) from None
-
-
 def suggest(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" The nearest is {nearest[0]}." if nearest else ""
 
 
-def _known_keys(pairs: Iterable[tuple[Any, Any]], fields: Iterable[str]) -> dict[str, Any]:
+def known_keys(pairs: Iterable[tuple[Any, Any]], fields: Iterable[str]) -> dict[str, Any]:
     """Keys may be spelled with hyphens or with underscores."""
     values = {}
     for key, value in pairs:
@@ -228,13 +226,3 @@ def _known_keys(pairs: Iterable[tuple[Any, Any]], fields: Iterable[str]) -> dict
             raise ValueError(f"The option {key!r} is given twice.")
         values[name] = value
     return values
-
-
-def _describe(error: Mapping[str, Any]) -> str:
-    message = error["msg"].removeprefix("Value error, ")
-    if error["loc"] == ("model",) and error["type"] == "missing":
-        return "No model is given."
-    where = " ".join(map(str, error["loc"])).replace("_", "-")
-    if error["type"] != "value_error" and "key" not in where:
-        message += f", not {error['input']!r}"
-    return f"--{where}: {message}" if where else message

@@ -34,8 +34,12 @@ class Admin:
 
     async def load_modules(self, modules: Sequence[LoraModule]) -> None:
         """Acts on what is new in --lora-modules, so a restarted ingress undoes nothing that routes did."""
-        known = (await self._sync.refresh()).modules
-        new = [await asyncio.to_thread(vet_adapter, m, self._spec) for m in modules if m not in known]
+        current = await self._sync.refresh()
+        new = [
+            await asyncio.to_thread(vet_adapter, module, self._spec, current.weights)
+            for module in modules
+            if module not in current.modules
+        ]
 
         def change(desired: DesiredState) -> DesiredState:
             if desired.modules == tuple(modules):
@@ -49,7 +53,8 @@ class Admin:
         await self._sync.amend(change)
 
     async def load_adapter(self, module: LoraModule, in_place: bool) -> None:
-        adapter = await _vetted(_ADAPTER_SECONDS, lambda: vet_adapter(module, self._spec))
+        weights = self._replicas.desired.weights
+        adapter = await _vetted(_ADAPTER_SECONDS, lambda: vet_adapter(module, self._spec, weights))
         async with self._proposed(adapter) as desired:
             if module.name in desired.adapters and not in_place:
                 raise Refusal(f"The adapter {module.name!r} is loaded already. load_inplace replaces it.")

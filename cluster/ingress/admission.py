@@ -12,14 +12,18 @@ from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Refusal
 
+STOPPING = "The server is stopping."
+
 
 class AdmissionController:
     def __init__(self, config: ServeConfig, role: Role, replicas: ReplicaSet) -> None:
-        keys = config.api_key or [os.environ.get("VLLM_API_KEY", "")]
-        self._keys = [key.encode() for key in keys if key]
-        self._admin_key = (config.admin_key or os.environ.get("PODLINE_ADMIN_KEY", "")).encode()
-        if self._admin_key in self._keys:
-            raise SetupError("The admin key must differ from every API key.")
+        config = config.with_keys_from(os.environ)
+        if config.require_api_key and not config.api_key:
+            raise SetupError(
+                "There is no API key, and require-api-key is set. Set VLLM_API_KEY where Ray starts."
+            )
+        self._keys = [os.fsencode(key) for key in config.api_key]
+        self._admin_key = os.fsencode(config.admin_key or "")
         self._config = config
         self._role = role
         self._replicas = replicas
@@ -55,6 +59,8 @@ class AdmissionController:
     @contextlib.asynccontextmanager
     async def enter(self, sequences: int) -> AsyncIterator[None]:
         """A request that is larger than the whole queue gets in when nothing else is there."""
+        if sequences and self._replicas.desired.stop_at is not None:
+            raise Refusal(STOPPING, status=503)
         slots = sum(replica.slots for replica in self._replicas.ready(self._role))
         room = -(-slots // self._config.ingress_replicas) + self._config.max_queued_requests
         if sequences and self.sequences and self.sequences + sequences > room:

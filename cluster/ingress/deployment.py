@@ -12,12 +12,14 @@ from starlette.types import ASGIApp
 
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
-from podline.cluster.grpc_api import generate
+from podline.cluster.grpc_api import generate, health
 from podline.cluster.ingress.server import IngressServer
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.host.heap import lasting_objects
+
+_WATCH_SECONDS = 0.5
 
 
 @serve.ingress()
@@ -63,3 +65,13 @@ class Ingress:
         ) as responses:
             async for response in responses:
                 yield response
+
+    async def Check(self, request: Any, grpc_context: Any) -> Any:
+        return health(request, grpc_context, self._server.replicas.healthy)
+
+    async def Watch(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            if (answer := await self.Check(request, grpc_context)) != last:
+                yield (last := answer)
+            await asyncio.sleep(_WATCH_SECONDS)

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from starlette.responses import JSONResponse
+from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from podline.cluster.ingress.admission import AdmissionController
@@ -14,7 +15,7 @@ from podline.cluster.ingress.exchange import run_exchange
 from podline.workers.protocol.replica_messages import Refusal
 
 MAX_BODY_BYTES = 32 << 20
-OPEN_ROUTES = ("/health", "/metrics")
+OPEN_ROUTES = ("/health", "/metrics", "/docs", "/docs/oauth2-redirect", "/redoc", "/openapi.json")
 _BODY_SECONDS = 120
 
 
@@ -48,7 +49,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = get_route_path(scope)  # as the router will see it
         try:
             if path not in OPEN_ROUTES:
                 self._admission.check_key(offered_key(headers))

@@ -8,8 +8,11 @@ from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
 from podline.cluster.state.records import Record
 from podline.cluster.state.registry import Registry
+from podline.workers.protocol.codec import BadMessage
+from podline.workers.protocol.handshake import Stranger
 from podline.workers.protocol.link import AsyncLink, LinkLost
-from podline.workers.protocol.replica_messages import Goodbye, Job, Status
+from podline.workers.protocol.replica_messages import Goodbye, Job, Status, ToIngress, ToReplica
+from podline.workers.protocol.wires import INGRESS_END
 
 logger = logging.getLogger("ray.serve")
 
@@ -50,9 +53,11 @@ class ReplicaLinks:
     async def _follow(self, record: Record) -> None:
         assert record.endpoint is not None
         try:
-            link = await AsyncLink.connect(record.endpoint)
-        except OSError:
-            self._replicas.note_unreachable(record)
+            link = await AsyncLink.connect(record.endpoint, INGRESS_END)
+        except OSError as error:
+            self._replicas.note_unreachable(
+                record, str(error) if isinstance(error, Stranger) else "does not answer"
+            )
             del self._readers[record.id]
             return
         replica = self._replicas.connect(record, link.send)
@@ -61,14 +66,14 @@ class ReplicaLinks:
             crashed = (await self._read(replica, link)).crashed
         except TimeoutError:
             reason = f"was silent for {self._timeout:g} s"
-        except LinkLost as error:
+        except (LinkLost, BadMessage) as error:
             crashed, reason = True, str(error)
         finally:
             link.close()
             del self._readers[record.id]
             self._dispatcher.lose(replica, reason, crashed, time.monotonic())
 
-    async def _read(self, replica: ReplicaHandle, link: AsyncLink) -> Goodbye:
+    async def _read(self, replica: ReplicaHandle, link: AsyncLink[ToReplica, ToIngress | Goodbye]) -> Goodbye:
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(self._timeout) as silence:
             while not isinstance(message := await link.receive(), Goodbye):

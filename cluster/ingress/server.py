@@ -55,7 +55,7 @@ class IngressServer:
         self._sync = StateSync(ingress_id, registry, replicas, self.admission, dispatcher, offer_adapters)
         self._admin = Admin(pools, replicas, self._sync)
 
-        front_end.add_inner_middleware(Guard, admission=self.admission, screen=front_end.screen)
+        front_end.wrap_routes(lambda routes: Guard(routes, self.admission, front_end.screen))
         self.app.add_api_route("/health", self._health, methods=["GET"])
         self.app.add_api_route("/cluster", self._cluster, methods=["GET"])
         self.app.add_api_route("/metrics", self._page, methods=["GET"])
@@ -74,9 +74,7 @@ class IngressServer:
         front_end = await build_front_end(pools.generating, links, outputs)
         server = cls(ingress_id, config, pools, registry, replicas, dispatcher, front_end)
         await server._admin.load_modules(config.lora_modules)
-        server.tasks += map(asyncio.create_task, (links.watch(), server._sync.watch()))
-        if config.ingress_replicas > 1:
-            server.tasks.append(asyncio.create_task(server._report_to_peers()))
+        server.tasks += map(asyncio.create_task, (links.watch(), server._sync.watch(), server._report()))
         return server
 
     async def _health(self) -> Response:
@@ -100,14 +98,15 @@ class IngressServer:
             page = await asyncio.to_thread(merge_pages, pages or {self._id: page})
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
-    async def _report_to_peers(self) -> None:
+    async def _report(self) -> None:
         """A scrape or an administrator's call reaches any one ingress, which has to answer for all."""
         record = Record(self._id, None, State.READY, pid=os.getpid())
         due = 0.0
         while True:
             latest = replace(record, sync_status=self._sync.status)
             if time.monotonic() > due:
-                latest = replace(latest, beat=record.beat + 1, metrics=self._metrics.page())
+                page = self._metrics.page() if self._config.ingress_replicas > 1 else b""
+                latest = replace(latest, beat=record.beat + 1, metrics=page)
                 due = time.monotonic() + min(_SHARE_SECONDS, self.replicas.timeout / 3)
             if latest != record:
                 await asyncio.to_thread(self._registry.publish, record := latest)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from podline.cluster.ingress.admission import AdmissionController
+from podline.cluster.ingress.admission import STOPPING, AdmissionController
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.desired import DesiredState
@@ -41,7 +41,8 @@ class StateSync:
         in_use = frozenset(
             filter(None, (request.job.adapter for request in self._dispatcher.requests.values()))
         )
-        return SyncStatus(self._replicas.desired.revision, self._admission.quiet, in_use)
+        stopped = self._replicas.desired.stop_at is not None and not self._admission.sequences
+        return SyncStatus(self._replicas.desired.revision, self._admission.quiet, in_use, stopped)
 
     @property
     def statuses(self) -> dict[str, SyncStatus]:
@@ -58,6 +59,8 @@ class StateSync:
         if self._replicas.follow(desired):
             self._offer_adapters(desired.adapters.values())
         self._admission.hold(self._replicas.desired.hold)
+        if (stop_at := self._replicas.desired.stop_at) is not None and time.time() > stop_at:
+            self._dispatcher.fail_all(STOPPING)
         return desired
 
     async def refresh(self) -> DesiredState:

@@ -3,20 +3,21 @@
 from podline.cluster.config.serve import LoraModule
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec, read_model
-from podline.workers.host.adapter_files import fetch_adapter
+from podline.workers.host.adapter_files import fetch_adapter, require_same_base
 from podline.workers.host.hub import ModelSource
-from podline.workers.protocol.admin_tasks import AdapterTask
+from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 
 
-def vet_adapter(module: LoraModule, spec: ReplicaSpec) -> AdapterTask:
+def vet_adapter(module: LoraModule, spec: ReplicaSpec, updated: WeightsTask | None = None) -> AdapterTask:
     names = spec.options.served_model_name or [spec.options.model]
     try:
         if module.name in names:
             raise SetupError("The model itself has that name.")
         if module.base_model_name not in (None, *names):
             raise SetupError(f"Its base_model_name is not one of the model's names: {', '.join(names)}.")
-        source = ModelSource.find(module.path)
+        source = spec.options.find(module.path)
         digest = fetch_adapter(source, spec).digest
+        require_same_base(source, spec, [spec.source, updated.source] if updated else [spec.source])
     except (SetupError, OSError) as error:
         raise SetupError(f"The adapter {module.name!r} can't be loaded. {error}") from None
     return AdapterTask(module.name, source, digest, module.base_model_name)
@@ -27,7 +28,7 @@ def vet_checkpoint(path: str, revision: str | None, spec: ReplicaSpec) -> ModelS
     from podline.runner.models.audit import audit  # It imports JAX, which an ingress otherwise does without.
 
     try:
-        source = ModelSource.find(path, revision)
+        source = spec.options.find(path, revision)
         if (source.folder() / "config.json").exists():
             theirs, ours = (vars(read_model(spec.options, each)) for each in (source, spec.source))
             if differences := [name for name in ours if theirs[name] != ours[name]]:

@@ -88,6 +88,8 @@ def _runtime(slice_type: SliceType) -> str:
 
 def _serve_file(config: ServeConfig) -> str:
     config = config.model_copy(update={"compile_cache": config.compile_cache or f"{CACHE}/xla"})
+    if config.api_key:  # The file leaves the key out, and mustn't then give an open server.
+        config = config.model_copy(update={"require_api_key": True})
     arguments = {"model": config.model} | _as_typed(config)
     host = config.host if "host" in config.model_fields_set else "0.0.0.0"
     proxy: dict[str, Any] = {

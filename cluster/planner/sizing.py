@@ -8,6 +8,7 @@ from typing import Self
 import jax
 
 from podline.cluster.config.pools import footprint_of, widest_split
+from podline.cluster.config.room import has_room
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.planner.roofline import Roofline
 from podline.cluster.tpu.compiler import absent_mesh, abstract_mesh
@@ -18,7 +19,6 @@ from podline.runner.loading.weights import Weights
 from podline.runner.models.decoder import load_model
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec, read_model, resolve_spec
-from podline.workers.host.hub import ModelSource
 from podline.workers.host.libtpu import has_libtpu
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.pool import PoolSize
@@ -100,7 +100,7 @@ def choose_layout(config: ServeConfig) -> ServeConfig:
     if config.prefill or config.tensor_parallel_size or "data_parallel_size" in config.model_fields_set:
         return config
     devices = SliceType.parse(str(config.tpu)).devices
-    tp = widest_split(read_model(config, ModelSource.find(config.model, config.revision)), devices)
+    tp = widest_split(read_model(config, config.find(config.model, config.revision)), devices)
     return config.model_copy(update={"tensor_parallel_size": tp, "data_parallel_size": devices // tp})
 
 
@@ -112,7 +112,7 @@ def smallest_layouts(spec: ReplicaSpec) -> list[Layout]:
         tp = widest_split(spec.last.model, slice_type.devices)
         if tp < slice_type.devices and slice_type != asked and not spec.last.expert_parallel:
             continue  # Ranks hold a copy of the weights each, so they make nothing fit.
-        if fitting := next(filter(_has_room, _pipelines(spec, slice_type, tp)), None):
+        if fitting := next(filter(has_room, _pipelines(spec, slice_type, tp)), None):
             layouts.append(Layout.of(fitting))
     layouts.sort(key=lambda layout: (layout.slices * SliceType.parse(layout.tpu).chips, layout.pp))
     return [layout for place, layout in enumerate(layouts) if place < 3 or layout.tpu == str(asked)]
@@ -136,14 +136,6 @@ def _pipelines(spec: ReplicaSpec, slice_type: SliceType, tp: int) -> Iterator[Re
             yield resolve_spec(options, spec.source, spec.role)
         except SetupError:  # The experts or the layers can't be divided so.
             return
-
-
-def _has_room(spec: ReplicaSpec) -> bool:
-    free = _footprint(spec).slice_type.generation.hbm_bytes
-    return not any(
-        PoolSize.assuming(spec, stage, free, scratch_allowance(stage.config)).shortfall
-        for stage in abstract_stages(spec)
-    )
 
 
 def _footprint(spec: ReplicaSpec) -> Footprint:

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from podline.workers.protocol.link import Link, LinkLost, Listener
+from podline.workers.protocol.link import LinkLost, Listener
 from podline.workers.protocol.replica_messages import Goodbye, Status, ToIngress, ToReplica
+from podline.workers.protocol.wires import REPLICA_END, LinkToIngress
 
 STATUS_SECONDS = 0.25
 _GOODBYE_SECONDS = 2
@@ -36,7 +37,7 @@ class LinkServer[Engine: Served]:
         self._closed = threading.Event()
         self.engine = make_engine(self._send)
         self.status = self.engine.status()
-        self._listener = Listener(ip, self._serve)
+        self._listener = Listener(ip, REPLICA_END, self._serve)
         self.endpoint = self._listener.endpoint
         threading.Thread(target=self._report, name="status", daemon=True).start()
 
@@ -59,7 +60,7 @@ class LinkServer[Engine: Served]:
             for client in list(self._outboxes):
                 self._send(client, self.status)
 
-    def _serve(self, link: Link) -> None:
+    def _serve(self, link: LinkToIngress) -> None:
         client = next(self._clients)
         outbox: _Outbox = queue.SimpleQueue()
         link.set_timeout(self._timeout)
@@ -77,7 +78,7 @@ class LinkServer[Engine: Served]:
             del self._outboxes[client]
 
 
-def _write(link: Link, outbox: _Outbox) -> None:
+def _write(link: LinkToIngress, outbox: _Outbox) -> None:
     with contextlib.closing(link), contextlib.suppress(LinkLost):
         message = None
         while not isinstance(message, Goodbye):

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from podline.cluster.state.desired import DesiredState
 from podline.workers.driver.pipeline import Pipeline

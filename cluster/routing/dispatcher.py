@@ -29,6 +29,7 @@ from podline.workers.protocol.replica_messages import (
     Submit,
     ToIngress,
     ToReplica,
+    Uncached,
     Wanted,
 )
 
@@ -42,6 +43,7 @@ class RequestState:
     keys: list[int] = field(default_factory=list)
     weights_version: int = 0  # that its output comes from
     may_use_prefill_pool: bool = True
+    known_uncached: bool = False  # whatever we guess that a decode replica has
     deadline: float = 0.0  # while it waits for a replica
     # A request that was in a crash is a suspect until it next yields a token. Suspects go to a replica
     # one at a time, so that a second crash has only one request to blame.
@@ -71,6 +73,11 @@ class Dispatcher:
             if request.replica:
                 request.replica.send(Abort([request.job.id]))
             self._end(request)
+
+    def fail_all(self, message: str) -> None:
+        for request_id in list(self.requests):
+            self.abort([request_id])
+            self._sink.fail(request_id, message, retryable=True)
 
     def _wait(self, request: RequestState, now: float) -> None:
         request.keys = self._keys(request)
@@ -132,22 +139,26 @@ class Dispatcher:
         del self._waiting[job.id]
         length = len(job.prompt) + len(request.output)
         replica = router.choose(replicas, length, request.keys)
-        if (
-            request.may_use_prefill_pool
-            and self._role == Role.DECODE
-            and (router.uncached_tokens(replica, length, request.keys) > self._config.prefill_threshold)
-        ):
-            request.may_use_prefill_pool = False
-            if prefillers := self._able(request, Role.PREFILL):
+        most_uncached, threshold = None, self._config.prefill_threshold
+        if request.may_use_prefill_pool and self._role == Role.DECODE and length > threshold:
+            if (
+                not request.known_uncached
+                and router.uncached_tokens(replica, length, request.keys) <= threshold
+            ):
+                most_uncached = threshold  # That was a guess, which the replica checks.
+            elif prefillers := self._able(request, Role.PREFILL):
+                request.may_use_prefill_pool = False
                 request.prefiller = router.choose(prefillers, length, request.keys)
-                self._assign(request, request.prefiller, Prefill(job.request), length)
+                self._assign(request, request.prefiller, Prefill(job.id, job.request), length)
                 return True
-            self.counters["prefills_skipped"] += 1
+            else:
+                self.counters["prefills_skipped"] += 1
         request.replica, request.may_use_prefill_pool = replica, False
         if since is not None:
             self._trials[replica] = request
         request.weights_version = replica.status.weights_version
-        submit = Submit(job.request, tuple(request.output), ticket, request.weights_version)
+        output = tuple(request.output)
+        submit = Submit(job.id, job.request, output, ticket, request.weights_version, most_uncached)
         self._assign(request, replica, submit, 0 if ticket else length)
         return True
 
@@ -159,7 +170,7 @@ class Dispatcher:
 
     def receive(self, replica: ReplicaHandle, message: ToIngress, now: float) -> None:
         if isinstance(message, Outputs):
-            self._deliver(replica, message.outputs, now)
+            self._deliver(replica, self._sink.unpack(message.packed), now)
         elif isinstance(message, Status):
             self._replicas.hear(replica, message, now)
             self.place_waiting(now)
@@ -180,6 +191,11 @@ class Dispatcher:
                 request.prefiller.send(message)
             case Received(_, whole):
                 self._release_lease(request, received=whole)
+            case Uncached():
+                self._leave_replica(request)
+                request.may_use_prefill_pool = request.known_uncached = True
+                self._wait(request, now)
+                self._place(request)
             case Declined() if replica is request.replica:
                 self._leave_replica(request)
                 self._wait(request, now)

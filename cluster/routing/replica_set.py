@@ -106,8 +106,8 @@ class ReplicaSet:
         replica = self.connected[record.id] = ReplicaHandle(record, send, index, PrefixIndex(pages))
         return replica
 
-    def note_unreachable(self, record: Record) -> None:
-        self._lost.setdefault(record.id, "does not answer")
+    def note_unreachable(self, record: Record, reason: str) -> None:
+        self._lost.setdefault(record.id, reason)
 
     def disconnect(self, replica: ReplicaHandle, reason: str) -> None:
         del self.connected[replica.record.id]
@@ -134,7 +134,7 @@ class ReplicaSet:
     @property
     def healthy(self) -> bool:
         """A decode replica can do without the prefill pool."""
-        return self._opened and bool(self.ready(self._pools.generating.role))
+        return self._opened and self.desired.stop_at is None and bool(self.ready(self._pools.generating.role))
 
     def sync_statuses(self, now: float) -> dict[str, SyncStatus]:
         """Of the ingresses that still report."""

@@ -28,6 +28,7 @@ class DesiredState:
     # Each lapses at this time, unless the ingress that made it renews it.
     proposals: dict[AdminTask, float] = field(default_factory=dict)
     hold_for: WeightsTask | None = None
+    stop_at: float | None = None  # With it, new requests are refused. Those that still run then are ended.
 
     @property
     def weights_version(self) -> int:

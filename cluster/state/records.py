@@ -22,6 +22,7 @@ class SyncStatus(NamedTuple):
     revision: int
     quiet: bool  # It holds new requests back, and its earlier ones have ended.
     adapters_in_use: frozenset[int]
+    stopped: bool  # The server is stopping, and its last request has ended.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The cluster's shared state, in Ray's key-value store: everyone's records, and the desired state."""
 
-import pickle
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,20 +8,26 @@ from ray.experimental import internal_kv
 
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record
+from podline.runner.errors import SetupError
+from podline.workers.protocol.codec import VERSION, BadMessage, Codec
 
 _NAMESPACE = b"podline"
 _REVISIONS_KEPT = 32
+_RECORDS, _DESIRED = Codec[Record](Record), Codec[DesiredState](DesiredState)
+_HEADER = b"podline %d\n" % VERSION
 
 
 class Registry:
+    """During an update, two releases may share it. Each sees only the records of its own version."""
+
     def __init__(self, application: str, fingerprint: str) -> None:
         self._prefix = f"{application}/{fingerprint}/".encode()
-        self._records, self._revisions = self._prefix + b"records/", self._prefix + b"orders/"
+        self._records, self._revisions = self._prefix + b"records-%d/" % VERSION, self._prefix + b"orders/"
         self._last_desired = DesiredState()
 
     def publish(self, record: Record) -> None:
         internal_kv._internal_kv_put(
-            self._records + record.id.encode(), pickle.dumps(record), namespace=_NAMESPACE
+            self._records + record.id.encode(), _RECORDS.encode(record), namespace=_NAMESPACE
         )
 
     def remove(self, record_id: str) -> None:
@@ -36,7 +42,11 @@ class Registry:
     def read(self) -> list[Record]:
         keys = sorted(internal_kv._internal_kv_list(self._records, namespace=_NAMESPACE))
         values = (internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys)
-        return [pickle.loads(value) for value in values if value]
+        records = []
+        for value in filter(None, values):
+            with contextlib.suppress(BadMessage):  # One damaged record must not hide the others.
+                records.append(_RECORDS.decode(value))
+        return records
 
     def desired(self) -> DesiredState:
         keys, desired = (
@@ -46,7 +56,7 @@ class Registry:
         if not keys:
             return DesiredState()
         if (latest := max(keys)) != self._key(desired.revision):
-            desired = pickle.loads(internal_kv._internal_kv_get(latest, namespace=_NAMESPACE))
+            desired = _read_desired(internal_kv._internal_kv_get(latest, namespace=_NAMESPACE))
             self._last_desired = desired
         return desired
 
@@ -57,7 +67,7 @@ class Registry:
         """
         while (changed := change(desired := self.desired())) != desired:
             changed = replace(changed, revision=desired.revision + 1)
-            key, value = self._key(changed.revision), pickle.dumps(changed)
+            key, value = self._key(changed.revision), _HEADER + _DESIRED.encode(changed)
             taken = internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NAMESPACE)
             if not taken:
                 if (old := changed.revision - _REVISIONS_KEPT) > 0:
@@ -67,3 +77,13 @@ class Registry:
 
     def _key(self, revision: int) -> bytes:
         return self._revisions + b"%012d" % revision
+
+
+def _read_desired(stored: bytes) -> DesiredState:
+    """To start without it would silently undo what administrators have loaded."""
+    if not stored.startswith(_HEADER):
+        raise SetupError(
+            "Another release of Podline has loaded adapters or weights into this application. "
+            "Delete the application, deploy it again, and load them anew."
+        )
+    return _DESIRED.decode(stored.removeprefix(_HEADER))

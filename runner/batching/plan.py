@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from podline.runner.vision.plan import EncoderWork, PlacedImage
 
 # vLLM's own limit on the tokens in all of a request's bad words.
 MAX_BAD_WORD_TOKENS = 1024
+NO_TOKEN = -1  # is sampled where a request's constraints allow none
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,6 @@ class PlannedRows(NamedTuple):
     @classmethod
     def of(cls, rows: list[tuple[int, int, int, int, int]]) -> "PlannedRows":
         return cls(*np.array(rows, np.int32).reshape(-1, 5).T)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """NumPy takes several times as long to pickle five small arrays."""
-        return _rows_from, (b"".join(column.tobytes() for column in self),)
-
-
-def _rows_from(columns: bytes) -> PlannedRows:
-    return PlannedRows(*np.frombuffer(columns, np.int32).reshape(5, -1))
 
 
 @dataclass(frozen=True)

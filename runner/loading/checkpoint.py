@@ -1,22 +1,26 @@
 """Reads slices of tensors from a folder of safetensors files."""
 
+import copy
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from podline.runner.errors import SetupError
+from podline.runner.loading.naming import spellings
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 INTEGERS = ("I64", "I32")
 FLOATS = ("F32", "F16", "BF16")
 FP8S = ("F8_E4M3",)
+_BLOCK_ROWS = 4096
 _DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "I32": np.int32,
@@ -27,15 +31,31 @@ _DTYPES: dict[str, Any] = {
 }
 
 
-def weight_files(folder: Path, tensors: Iterable[str] | None = None) -> list[str]:
-    """The files that hold `tensors`, or all of the checkpoint's files."""
-    if not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor. As in transformers, an index beside a whole checkpoint is a leftover."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return {}
     try:
-        homes = dict(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"])
+        return dict(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"])
     except (ValueError, KeyError, TypeError) as error:
         raise SetupError(f"{folder / INDEX_FILE} is damaged: {error!r}") from None
-    return sorted({homes[name] for name in (homes if tensors is None else tensors) if name in homes})
+
+
+def weight_files(folder: Path, tensors: Iterable[str] | None = None) -> list[str]:
+    """The files that hold `tensors`, or all of the checkpoint's files."""
+    if not (homes := read_index(folder)):
+        return [SINGLE_FILE]
+    found = homes if tensors is None else (first_stored(name, homes) for name in tensors)
+    return sorted({homes[name] for name in found if name})
+
+
+def first_stored(name: str, stored: Container[str]) -> str | None:
+    return next((each.stored for each in spellings(name) if each.stored in stored), None)
+
+
+def row_blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice]]:
+    """For going through a large tensor without holding it."""
+    return ((slice(first, first + _BLOCK_ROWS),) for first in range(0, shape[0], _BLOCK_ROWS))
 
 
 class _Entry(NamedTuple):
@@ -48,10 +68,13 @@ class _Entry(NamedTuple):
 class Checkpoint:
     """Opens only the files that hold `tensors`, if they are given, or else only `files`."""
 
-    def __init__(self, folder: Path, tensors: Iterable[str] | None = None, files: Iterable[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, tensors: Iterable[str] | None = None, files: Iterable[str] | None = None
+    ) -> None:
         self.folder = folder
         self._entries: dict[str, _Entry] = {}
-        for name in files or weight_files(folder, tensors):
+        self._twins: dict[str, str] = {}
+        for name in weight_files(folder, tensors) if files is None else files:
             self._read_header(folder / name)
 
     def _read_header(self, path: Path) -> None:
@@ -71,22 +94,62 @@ class Checkpoint:
 
     @property
     def names(self) -> set[str]:
+        """As they are stored, in the files that were opened."""
         return set(self._entries)
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._entries:
+    def __contains__(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    def with_tied(self, one: str, other: str) -> Self:
+        """A view in which each of two tensors stands in for the other, where only that one is stored."""
+        view = copy.copy(self)
+        view._twins = {one: other, other: one}
+        return view
+
+    def are_equal(self, one: str, other: str) -> bool:
+        if self._entry(one) == self._entry(other):
+            return True
+        return self.shape(one) == self.shape(other) and all(
+            np.array_equal(self.read(one, rows), self.read(other, rows), equal_nan=True)
+            for rows in row_blocks(self.shape(one))
+        )
+
+    def _find(self, name: str) -> _Entry | None:
+        for stored, expert, part, parts in chain(
+            *map(spellings, filter(None, (name, self._twins.get(name))))
+        ):
+            if (entry := self._entries.get(stored)) is None:
+                continue
+            if expert is None:
+                return entry
+            if len(entry.shape) == 3 and expert < entry.shape[0] and entry.dtype in _DTYPES:
+                shape = entry.shape[1] // parts, entry.shape[2]
+                size = math.prod(shape) * np.dtype(_DTYPES[entry.dtype]).itemsize
+                return entry._replace(offset=entry.offset + (expert * parts + part) * size, shape=shape)
+        return None
+
+    def _entry(self, name: str) -> _Entry:
+        if (entry := self._find(name)) is None:
             raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
-        return self._entries[name].shape
+        return entry
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name).shape
 
     def require(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOATS) -> None:
-        if (found := self.shape(name)) != shape:
-            raise SetupError(f"{name} has the shape {found}, but the model's config.json implies {shape}.")
-        if (dtype := self._entries[name].dtype) not in kinds:
-            raise SetupError(f"{name} is stored as {dtype}, where only {', '.join(kinds)} can be loaded.")
+        entry = self._entry(name)
+        if entry.shape != shape:
+            raise SetupError(
+                f"{name} has the shape {entry.shape}, but the model's config.json implies {shape}."
+            )
+        if entry.dtype not in kinds:
+            raise SetupError(
+                f"{name} is stored as {entry.dtype}, where only {', '.join(kinds)} can be loaded."
+            )
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         """A mapped file would count against the process's memory, and end it if it were cut short."""
-        path, offset, shape, kind = self._entries[name]
+        path, offset, shape, kind = self._entry(name)
         dtype, (rows, *rest) = np.dtype(_DTYPES[kind]), shape or (1,)
         first, end, _ = (index[0] if index else slice(None)).indices(rows)
         wanted = np.empty((end - first, *rest), dtype)

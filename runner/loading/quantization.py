@@ -27,14 +27,17 @@ class Quantization:
         """Takes a config.json's quantization_config."""
         lists = (raw.get(key) or () for key in ("modules_to_not_convert", "ignored_layers", "ignore"))
         skipped = tuple(_pattern(name) for names in lists for name in names)
+        for key in filter(raw.get, ("transform_config", "modules_to_convert")):
+            raise _refusal(f"a quantization_config with {key}")
         match method := raw.get("quant_method"):
-            case "fp8" | "fbgemm_fp8" if raw.get("fmt", "e4m3") == "e4m3":
+            case "fp8" | "fbgemm_fp8" if raw.get("fmt", "e4m3") in ("e4m3", "e4m3fn", FP8):
                 if block := raw.get("weight_block_size"):
                     return cls(FP8, "weight_scale_inv", _block(block), skipped)
                 return cls(FP8, "weight_scale", None, skipped)
             case "compressed-tensors":
                 return cls(FP8, "weight_scale", _compressed_block(raw), skipped)
-        raise _refusal(f"{method} ({raw['fmt']})" if "fmt" in raw else str(method))
+        kind = raw.get("fmt") or raw.get("quant_algo")
+        raise _refusal(f"{method} ({kind})" if kind else str(method))
 
 
 def _compressed_block(raw: Mapping[str, Any]) -> tuple[int, int] | None:

@@ -82,8 +82,9 @@ class Weights:
         self.requested: dict[str, tuple[int, ...]] = {}
         self.distinct_bytes = 0  # of what was asked for, as if one device held it in its own type
         self.banks: list[Any] = []  # filled by the layers that take adapters
-        self._checkpoint = checkpoint
         self._model = model
+        self._checkpoint = checkpoint and self._tie(checkpoint)
+        self._held_once: list[tuple[str, str]] = []
         self._loaded: list[tuple[Recipe, tuple[Any, ...]]] = []
 
     @classmethod
@@ -93,7 +94,18 @@ class Weights:
         return cls(mesh, config.dtype, backend, checkpoint, config.model, config.expert_parallel, config.lora)
 
     def has(self, name: str) -> bool:
-        return self._checkpoint is None or name in self._checkpoint.names
+        return self._checkpoint is None or name in self._checkpoint
+
+    def can_share(self, one: str, other: str) -> bool:
+        """Whether one array can stand for two tensors. If so, that must hold for later updates too."""
+        if self._checkpoint and not self.is_abstract and not self._checkpoint.are_equal(one, other):
+            return False
+        self._held_once.append((one, other))
+        return True
+
+    def _tie(self, checkpoint: Checkpoint) -> Checkpoint:
+        tied = self._model and self._model.tied_tensors
+        return checkpoint.with_tied(*tied) if tied else checkpoint
 
     def in_blocks(self, tensors: Tensors) -> bool:
         return self._model is not None and min(tensors).startswith(f"{self._model.prefix}.layers.")
@@ -137,8 +149,12 @@ class Weights:
 
     def read_update(self, checkpoint: Checkpoint) -> Update:
         """This host's shards of all that has been loaded, from another checkpoint. Nothing changes yet."""
+        checkpoint = self._tie(checkpoint)
         for recipe, _ in self._loaded:
             recipe.check(checkpoint)
+        for one, other in self._held_once:
+            if not checkpoint.are_equal(one, other):
+                raise SetupError(f"{one} and {other} differ, and the running model holds them as one.")
         update = []
         for recipe, _ in self._loaded:
             shards = {shard: recipe.read(checkpoint, shard) for shard in dict(recipe.local_shards())}

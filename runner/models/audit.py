@@ -1,6 +1,7 @@
 """Compares a checkpoint with its model, without reading a weight or touching a device."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
 from jax.sharding import AbstractMesh
@@ -8,7 +9,7 @@ from jax.sharding import AbstractMesh
 from podline.kernels.backend import Backend
 from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
-from podline.runner.loading.checkpoint import Checkpoint
+from podline.runner.loading.checkpoint import Checkpoint, first_stored, read_index
 from podline.runner.loading.weights import Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.decoder import load_embedding, load_model
@@ -47,26 +48,43 @@ def adaptable_modules(model: ModelConfig) -> dict[str, tuple[int, int]]:
     }
 
 
+def tensors_to_open(config: StageConfig) -> set[str]:
+    """Those that a stage may load, with any that may stand in for them."""
+    names, tied = set(tensors_of(config)), set(config.model.tied_tensors or ())
+    return names | tied if names & tied else names
+
+
 def audit(checkpoint: Checkpoint, model: ModelConfig) -> None:
-    weights = _recorder(checkpoint, model)
-    load_model(weights, model, range(model.layers))
-    if model.vision:
-        load_encoder(weights, model.vision, model.hidden_size)
-    tied_head = re.escape(f"{model.head}.weight")  # It is often stored as well.
-    _refuse_unused(checkpoint, weights, tied_head, *model.spare_tensors)
+    _request_all(_recorder(checkpoint, model), model)
+    refuse_unused(checkpoint, model)
+
+
+def refuse_unused(checkpoint: Checkpoint, model: ModelConfig) -> None:
+    """For a stage, which has only some of the files: the index names what is in the others."""
+    wanted = [*_request_all(_recorder(model=model), model), *(model.tied_tensors or ())]
+    _refuse_others(checkpoint, wanted, *model.spare_tensors)
 
 
 def audit_draft(checkpoint: Checkpoint, eagle: EagleConfig) -> None:
     weights = _recorder(checkpoint)
     has_own = weights.has(f"{OWN_EMBEDDING}.weight")
     Eagle3(weights, eagle, None if has_own else load_embedding(_recorder(), eagle.model))
-    _refuse_unused(checkpoint, weights, "t2d", "d2t")
+    _refuse_others(checkpoint, weights.requested, "t2d", "d2t")
 
 
-def _refuse_unused(checkpoint: Checkpoint, weights: Weights, *spare: str) -> None:
+def _request_all(weights: Weights, model: ModelConfig) -> Iterable[str]:
+    load_model(weights, model, range(model.layers))
+    if model.vision:
+        load_encoder(weights, model.vision, model.hidden_size)
+    return weights.requested
+
+
+def _refuse_others(checkpoint: Checkpoint, wanted: Iterable[str], *spare: str) -> None:
     """A tensor that the model has no use for means that it would compute something else."""
-    is_spare = re.compile("|".join([".*rotary_emb.*", *spare])).fullmatch
-    if unused := {name for name in checkpoint.names - set(weights.requested) if not is_spare(name)}:
+    is_spare = re.compile("|".join([r".*rotary_(pos_)?emb\w*\.\w*(inv_freq|_cached)", *spare])).fullmatch
+    stored = checkpoint.names | read_index(checkpoint.folder).keys()
+    used = {first_stored(name, stored) for name in wanted}
+    if unused := {name for name in stored if name not in used and not is_spare(name)}:
         raise SetupError(
             f"The checkpoint in {checkpoint.folder} has {len(unused)} tensors that its config.json "
             f"doesn't account for, such as {min(unused)}."

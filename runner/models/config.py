@@ -122,6 +122,7 @@ class ModelConfig:
     vocab_size: int
     norm_eps: float
     context_length: int
+    longest_context: int  # that --max-model-len may ask for
     tied_embeddings: bool
     prefix: str = "model"  # of the decoder's tensors in the checkpoint
     head: str = "lm_head"
@@ -151,6 +152,12 @@ class ModelConfig:
     def widest_window(self) -> int | None:
         windows = [block.attention.window for block in self.blocks]
         return None if None in windows else max(filter(None, windows))
+
+    @property
+    def tied_tensors(self) -> tuple[str, str] | None:
+        """A checkpoint may hold either or both. If they differ, each is used, as in transformers."""
+        pair = f"{self.prefix}.embed_tokens.weight", f"{self.head}.weight"
+        return pair if self.tied_embeddings else None
 
     @property
     def head_parameters(self) -> int:

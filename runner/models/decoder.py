@@ -72,8 +72,8 @@ class Embedding(nnx.Module):
 class Head(nnx.Module):
     def __init__(self, weights: Weights, model: ModelConfig, embedding: Embedding | None) -> None:
         self.norm = RMSNorm.of(weights, f"{model.prefix}.norm", model)
-        if model.tied_embeddings:
-            self.vocabulary = embedding.vocabulary if embedding else load_embedding(weights, model)
+        if embedding and model.tied_tensors and weights.can_share(*model.tied_tensors):
+            self.vocabulary = embedding.vocabulary
         else:
             self.vocabulary = Vocabulary(weights, model.head, model.vocab_size, model.hidden_size)
         outputs = {model.head: Axis(model.vocab_size, split=True)}

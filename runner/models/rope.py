@@ -28,11 +28,9 @@ class Rope:
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
-        raw = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        kind = raw.get("rope_type") or raw.get("type") or "default"
-        theta = float(raw.get("rope_theta") or config.get("rope_theta") or 10_000)
-        trained = raw.get("original_max_position_embeddings") or config.get("max_position_embeddings", 0)
-        share = raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+        raw = config["rope_parameters"]
+        kind, theta = raw["rope_type"], float(raw["rope_theta"])
+        trained, share = raw.get("original_max_position_embeddings", 0), raw.get("partial_rotary_factor") or 1
         if kind == "proportional":
             return cls(kind, theta, raw.get("factor", 1.0), turning_share=share)
         if share != 1:

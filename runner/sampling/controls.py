@@ -99,9 +99,7 @@ def _adjust_row(
     banned = jax.vmap(_banned_tokens, (None, None, None, 0))(line, history, slot, positions)
     logits = logits.at[jnp.arange(window)[:, None], banned].set(-jnp.inf, mode="drop")
 
-    # A grammar may allow nothing but the end. It then wins over min_tokens.
-    held = jnp.where(line.stops & (positions < line.min_length)[:, None], -jnp.inf, logits)
-    return jnp.where(held.max(axis=-1, keepdims=True) > -jnp.inf, held, logits)
+    return jnp.where(line.stops & (positions < line.min_length)[:, None], -jnp.inf, logits)
 
 
 def _banned_tokens(line: ControlState, history: History, slot: jax.Array, position: jax.Array) -> jax.Array:

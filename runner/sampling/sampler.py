@@ -11,6 +11,7 @@ import numpy as np
 from podline.runner.batching.batch import Padding, SampleBatch, ScoreChunk
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import (
+    NO_TOKEN,
     Admission,
     Logprobs,
     Masks,
@@ -211,8 +212,10 @@ class Sampler:
         """Verifying is sampling: a draft is accepted if its position draws that very token."""
         positions = windows.chosen_positions(batch.rows)
         drawn = draws.draw(logits, positions, batch)
+        possible = jnp.take_along_axis(logits, drawn.tokens[..., None], axis=-1)[..., 0] > -jnp.inf
+        chosen = jnp.where(possible, drawn.tokens, NO_TOKEN)
         drafted = history.read(batch.slots[:, None], positions[:, :-1])
-        agree = (drawn.tokens[:, :-1] == drafted) & (
+        agree = (chosen[:, :-1] == drafted) & (
             jnp.arange(self._config.drafts) < windows.drafts[batch.rows, None]
         )
         accepted = jnp.cumprod(agree, axis=1).sum(axis=1, keepdims=True, dtype=jnp.int32)
@@ -222,7 +225,7 @@ class Sampler:
         drafts = jnp.full_like(drafted, -1)
         lines = jnp.concatenate([last, jnp.take_along_axis(drawn.tokens, accepted, axis=1), drafts], axis=1)
         frontier = Frontier(frontier.table.at[batch.slots].set(lines, mode="drop"))
-        outcome = jnp.concatenate([accepted + 1, drawn.tokens, drafts], axis=1)
+        outcome = jnp.concatenate([accepted + 1, chosen, drafts], axis=1)
         processed = drawn.logits if self._config.logprobs_mode.startswith("processed") else None
         return history, frontier, outcome, processed
 

@@ -4,9 +4,19 @@ from dataclasses import dataclass, replace
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig
-from podline.runner.models.families import FAMILIES
+from podline.runner.models.families import parse_model_config
 
-_UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output", "quantization_config", "attention_bias")
+_UNSUPPORTED = (
+    "norm_before_fc",
+    "fc_norm",
+    "norm_output",
+    "parallel_decoding",
+    "use_mtp_layernorm",
+    "quantization_config",
+    "attention_bias",
+)
+_ASSUMED = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
+_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,10 @@ def parse_eagle_config(raw: Json, target: ModelConfig) -> EagleConfig:
         raise SetupError(f"The draft model is of the kind {kind!r}, and not eagle3.")
     for key in filter(settings.get, _UNSUPPORTED):
         raise SetupError(f"A draft model with {key} is not supported.")
+    for key in (key for key in _ASSUMED if not settings.get(key, True)):
+        raise SetupError(f"A draft model without {key} is not supported.")
     family = "Qwen3ForCausalLM" if layer.get("model_type") == "qwen3" else "LlamaForCausalLM"
-    model = FAMILIES[family](
+    model = parse_model_config(
         {"max_position_embeddings": target.context_length, **layer, "architectures": [family]}
     )
     if model.layers != 1:
@@ -45,11 +57,10 @@ def parse_eagle_config(raw: Json, target: ModelConfig) -> EagleConfig:
     for name in ("hidden_size", "vocab_size"):
         if (ours := getattr(model, name)) != (theirs := getattr(target, name)):
             raise SetupError(f"The draft model doesn't match the target: its {name} is {ours}, not {theirs}.")
-    aux_layers = settings.get("eagle_aux_hidden_state_layer_ids") or (
-        2,
-        target.layers // 2,
-        target.layers - 3,
-    )
+    # The ids under eagle_config are SGLang's, and name the layers whose outputs the draft reads.
+    outputs = (raw.get("eagle_config") or {}).get(_AUX_LAYERS) or ()
+    usual = 2, target.layers // 2, target.layers - 3
+    aux_layers = raw.get(_AUX_LAYERS) or [layer + 1 for layer in outputs] or usual
     if not all(0 <= layer < target.layers for layer in aux_layers):
         raise SetupError(
             f"The draft model reads layers {list(aux_layers)}, and the target has {target.layers}."

@@ -59,14 +59,14 @@ class Idefics3Vision(VisionConfig):
     def parse(cls, raw: Json) -> Self:
         vision = _section(raw, "gelu_pytorch_tanh", "num_channels")
         config = cls(
-            layers=_size(vision, "num_hidden_layers", 12),
-            hidden_size=_size(vision, "hidden_size", 1152),
-            mlp_size=_size(vision, "intermediate_size", 3072),
-            heads=_size(vision, "num_attention_heads", 16),
-            patch_size=_size(vision, "patch_size", 32),
-            merge=_size(raw, "scale_factor", 2),
-            tile_size=_size(vision, "image_size", 224),
-            norm_eps=float(vision.get("layer_norm_eps", 1e-6)),
+            layers=_size(vision, "num_hidden_layers"),
+            hidden_size=_size(vision, "hidden_size"),
+            mlp_size=_size(vision, "intermediate_size"),
+            heads=_size(vision, "num_attention_heads"),
+            patch_size=_size(vision, "patch_size"),
+            merge=_size(raw, "scale_factor"),
+            tile_size=_size(vision, "image_size"),
+            norm_eps=vision["layer_norm_eps"],
         )
         if config.tile_side % config.merge or not config.tile_side:
             raise SetupError(f"A scale_factor of {config.merge} can't divide {config.tile_side} patches.")
@@ -91,36 +91,37 @@ class Qwen25Vision(VisionConfig):
     @classmethod
     def parse(cls, raw: Json) -> Self:
         vision = _section(raw, "silu", "in_channels")
-        patch_size, merge = _size(vision, "patch_size", 14), _size(vision, "spatial_merge_size", 2)
-        if not (window := _size(vision, "window_size", 112) // merge // patch_size):
+        patch_size, merge = _size(vision, "patch_size"), _size(vision, "spatial_merge_size")
+        if not (window := _size(vision, "window_size") // merge // patch_size):
             raise SetupError("The image encoder's window_size is smaller than one token.")
+        if (kind := vision["rope_parameters"]["rope_type"]) != "axial":
+            raise SetupError(f"The image encoder's rope_type {kind!r} is not supported.")
         return cls(
-            layers=_size(vision, "depth", 32),
-            hidden_size=_size(vision, "hidden_size", 3584),
-            mlp_size=_size(vision, "intermediate_size", 3420),
-            heads=_size(vision, "num_heads", 16),
+            layers=_size(vision, "depth"),
+            hidden_size=_size(vision, "hidden_size"),
+            mlp_size=_size(vision, "intermediate_size"),
+            heads=_size(vision, "num_heads"),
             patch_size=patch_size,
             merge=merge,
-            frames=_size(vision, "temporal_patch_size", 2),
+            frames=_size(vision, "temporal_patch_size"),
             window=window,
-            full_layers=tuple(vision.get("fullatt_block_indexes", (7, 15, 23, 31))),
-            rope_theta=float((vision.get("rope_parameters") or {}).get("rope_theta", 10_000)),
+            full_layers=tuple(vision["fullatt_block_indexes"]),
+            rope_theta=float(vision["rope_parameters"]["rope_theta"]),
         )
 
 
 def _section(raw: Json, activation: str, channels: str) -> Json:
-    if not isinstance(vision := raw.get("vision_config"), Mapping):
-        raise SetupError("The model's config.json has no vision_config.")
-    if (found := vision.get("hidden_act", activation)) != activation:
+    vision = raw["vision_config"]
+    if (found := vision["hidden_act"]) != activation:
         raise SetupError(
-            f"The image encoder's activation {found!r} is not supported. Only {activation!r} is."
+            f"The image encoder's hidden_act {found!r} is not supported. Only {activation!r} is."
         )
-    if vision.get(channels, CHANNELS) != CHANNELS:
-        raise SetupError(f"The image encoder must take {CHANNELS} channels, not {vision[channels]!r}.")
+    if vision[channels] != CHANNELS:
+        raise SetupError(f"The image encoder must have {CHANNELS} as {channels}, not {vision[channels]!r}.")
     return vision
 
 
-def _size(raw: Json, key: str, default: int) -> int:
-    if not isinstance(value := raw.get(key, default), int) or value < 1:
+def _size(raw: Json, key: str) -> int:
+    if not isinstance(value := raw[key], int) or value < 1:
         raise SetupError(f"The image encoder needs a positive whole number as {key}, not {value!r}.")
     return value

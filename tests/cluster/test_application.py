@@ -10,8 +10,8 @@ from ray import serve
 from benchmarks.tools.server import free_port
 from podline.cluster.application import build_app
 from podline.cluster.cli.main import main
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.cluster.state.registry import Registry
 from podline.cluster.training import update_weights

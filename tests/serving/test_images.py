@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.runner.errors import SetupError
 from podline.workers.engine.multimodal.images import check_media_parts
 from podline.workers.protocol.replica_messages import Refusal

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Placement
 from support.clusters import checks
 from support.clusters.client import eventually, together

@@ -10,8 +10,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.cluster.tpu import compiler
 from podline.cluster.tpu.compiler import absent_mesh, abstract_device
 from podline.cluster.tpu.slices import Footprint, SliceType

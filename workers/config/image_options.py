@@ -24,7 +24,8 @@ def image_cache_tokens(options: EngineOptions, vision: VisionConfig | None, max_
     """The size of each rank's cache of image embeddings, or 0 if no image is taken."""
     if vision is None:
         for name in _IMAGE_OPTIONS:
-            if getattr(options, name):
+            value = getattr(options, name)
+            if any(value.values()) if value and name == "limit_mm_per_prompt" else value:
                 raise SetupError(f"--{name.replace('_', '-')} has no use: this model takes only text.")
         return 0
     for problem in _problems(options, vision):

@@ -1,10 +1,13 @@
 """The options of one replica. Each field is a flag of `podline serve`."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from podline.runner.config import LogprobsMode
+
+if TYPE_CHECKING:
+    from podline.workers.host.hub import ModelSource
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
 
@@ -20,25 +23,50 @@ class VllmOptions(BaseModel):
 
     served_model_name: list[str] = option([], "Names that clients may use for the model. Default: MODEL.")
     tokenizer: str | None = option(None, "A name or folder to take the tokenizer from. Default: MODEL.")
+    tokenizer_mode: str = option(
+        "auto", "vLLM's kind of tokenizer. auto is hf, or mistral for a model that has only Mistral's files."
+    )
+    tokenizer_revision: str | None = option(None, "The branch, tag or commit of --tokenizer.")
+    trust_remote_code: bool = option(
+        False, "Run the Python files that come with a tokenizer or image processor."
+    )
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    chat_template_content_format: Literal["auto", "string", "openai"] = option(
+        "auto", "Whether the template gets a message's content as text or as a list of parts."
+    )
+    trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    response_role: str = option("assistant", "The role of a chat answer.")
     default_chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
     generation_config: str = option(
         "auto", "Where sampling defaults come from: auto (the model's), vllm (none) or a folder."
     )
     override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults of your own.")
-    hf_overrides: dict[str, Any] | None = option(None, "Keys that replace those of the model's config.json.")
     enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(None, "vLLM's parser for the model's tool calls.")
+    tool_parser_plugin: str | None = option(None, "A Python file, on every host, that adds a tool parser.")
+    exclude_tools_when_tool_choice_none: bool = option(
+        False, "With tool_choice none, leave tools out of the prompt."
+    )
     tool_strict_level: Literal["auto", "function", "parameter"] | None = option(
         None, "How much of a tool call a grammar enforces when the tool isn't marked strict."
     )
     reasoning_parser: str | None = option(None, "vLLM's parser for the model's reasoning.")
+    reasoning_parser_plugin: str | None = option(
+        None, "A Python file, on every host, that adds a reasoning parser."
+    )
+    reasoning_effort_map: dict[str, Any] | None = option(
+        None, "What the template is told for each reasoning_effort."
+    )
     structured_outputs_config: dict[str, Any] | None = option(None, "vLLM's grammar backend and its options.")
     enable_prompt_tokens_details: bool = option(False, "Report cached tokens in a response's usage.")
     enable_force_include_usage: bool = option(False, "Report usage in every stream.")
-    enable_request_id_headers: bool = option(False, "Send X-Request-Id with each response.")
     return_tokens_as_token_ids: bool = option(False, "Spell the tokens in logprobs as token_id:N.")
     allowed_origins: list[str] = option([], "Origins from which browsers may call the server.")
+    allowed_methods: list[str] = option([], "Methods that they may use. Default: all.")
+    allowed_headers: list[str] = option([], "Headers that they may send. Default: all.")
+    allow_credentials: bool = option(False, "Let them send cookies.")
+    root_path: str | None = option(None, "The prefix under which a proxy offers the server, such as /llm.")
+    disable_fastapi_docs: bool = option(False, "Leave out /docs and /openapi.json.")
     stream_interval: PositiveInt = option(1, "Tokens in each streamed chunk.")
     enable_prefix_caching: bool = option(True, "Reuse the KV pages of prompts that begin alike.")
     enable_chunked_prefill: bool = option(True, "Divide long prompts among steps.")
@@ -59,6 +87,12 @@ class EngineOptions(VllmOptions):
 
     model: str = Field(description="A Hugging Face name or a folder.", min_length=1)
     revision: str | None = option(None, "The model's branch, tag or commit.")
+    download_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.")
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "dummy makes random weights, and downloads none."
+    )
+    hf_overrides: dict[str, Any] | None = option(None, "Keys that replace those of the model's config.json.")
+    enable_request_id_headers: bool = option(False, "X-Request-Id is sent with each response in any case.")
     dtype: Literal["auto", "bfloat16", "float32"] = option(
         "auto", "The type of weights and KV pages. auto is bfloat16."
     )
@@ -69,7 +103,9 @@ class EngineOptions(VllmOptions):
         "auto", "Quantize the layers' weights while loading them. auto keeps the checkpoint's own format."
     )
     seed: int | None = option(None, "Seeds the seeds that are given to requests without one.")
-    max_model_len: PositiveInt | None = option(None, "The longest sequence. Default: the model's own.")
+    max_model_len: PositiveInt | Literal["auto"] | None = option(
+        None, "The longest sequence, or auto for the longest that fits. Default: the model's own."
+    )
     max_num_seqs: PositiveInt | None = option(
         None, "Running requests for each data-parallel rank. Default: 64, or 256 with --tpu."
     )
@@ -119,3 +155,9 @@ class EngineOptions(VllmOptions):
     step_timeout: PositiveFloat = option(300, "Seconds after which a step counts as hung.")
     failure_timeout: float = option(10, "Seconds of silence after which a process counts as lost.", ge=1)
     kv_transfer_timeout: PositiveFloat = option(30, "Seconds for a prompt's pages to move between replicas.")
+
+    def find(self, name: str, revision: str | None = None) -> "ModelSource":
+        """A model, a draft model or an adapter."""
+        from podline.workers.host.hub import ModelSource  # Slow to import, and --help needs none of it.
+
+        return ModelSource.find(name, revision, self.download_dir, self.trust_remote_code)

@@ -1,8 +1,9 @@
 """A replica's options with every default worked out and checked against the model."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Literal
 
 from podline.runner.config import (
     Limits,
@@ -14,8 +15,9 @@ from podline.runner.config import (
 )
 from podline.runner.errors import SetupError
 from podline.runner.loading.quantization import FP8, Quantization
-from podline.runner.models.config import ModelConfig
-from podline.runner.models.families import parse_model_config
+from podline.runner.models.config import Json, ModelConfig
+from podline.runner.models.families import family_of, parse_model_config
+from podline.runner.models.hf_config import with_overrides
 from podline.workers.config.image_options import image_cache_tokens
 from podline.workers.config.options import LORA_RANKS, EngineOptions
 from podline.workers.config.speculation import Speculation
@@ -41,6 +43,11 @@ class ReplicaSpec:
     role: Role = Role.BOTH
     draft_source: ModelSource | None = None
     weights_version: int = 0  # rises with each update
+    cache_key: str | None = field(default=None, repr=False)  # Without one, each host uses its own.
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.options.load_format == "dummy" and not self.weights_version
 
     @property
     def last(self) -> StageConfig:
@@ -65,7 +72,8 @@ class ReplicaSpec:
     def model_id(self) -> str:
         """The same for two replicas only if they run the same model, and take the same images."""
         digest = hashlib.sha256(repr((self.last.model, self.limits.largest_image)).encode()).hexdigest()[:16]
-        return f"{self.source.commit or self.source.known_folder} {digest}"
+        dummy = " dummy" * (self.options.load_format == "dummy")
+        return f"{self.source.commit or self.source.known_folder} {digest}{dummy}"
 
     @property
     def pages_per_sequence(self) -> int:
@@ -89,8 +97,14 @@ class ReplicaSpec:
         return 0 if self.role == Role.BOTH else self.pages_per_sequence
 
 
+def read_hf_config(options: EngineOptions, source: ModelSource) -> Json:
+    """The one config.json, with --hf-overrides, that both vLLM and the stages go by."""
+    raw, overrides = source.read_config(), options.hf_overrides or {}
+    return with_overrides(raw, overrides, family_of(raw | overrides).model_type)
+
+
 def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
-    model = parse_model_config(source.read_config() | (options.hf_overrides or {}))
+    model = parse_model_config(read_hf_config(options, source))
     if options.quantization == "auto" or (model.quantization and options.quantization == "fp8"):
         return model
     if model.quantization:
@@ -119,7 +133,10 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
     drafts, drafter, draft_source = 0, None, None
     if options.speculative_config is not None:
         speculation = Speculation.parse(options.speculative_config)
-        drafts, (drafter, draft_source) = speculation.num_speculative_tokens, speculation.drafter(model, tp)
+        drafts, (drafter, draft_source) = (
+            speculation.num_speculative_tokens,
+            speculation.drafter(model, tp, options),
+        )
         if limits.step_tokens <= drafts:
             raise SetupError(f"--max-num-batched-tokens must be more than the {drafts} speculative tokens.")
     shared = StageConfig(
@@ -207,9 +224,11 @@ def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:
     return smallest_page_size(slots, max_model_len, kv_dtype or "bfloat16")
 
 
-def _max_model_len(wanted: int | None, model: ModelConfig) -> int:
-    if wanted and wanted > model.context_length:
+def _max_model_len(wanted: int | Literal["auto"] | None, model: ModelConfig) -> int:
+    if wanted is None or wanted == "auto":
+        return model.context_length
+    if wanted > model.longest_context:
         raise SetupError(
-            f"--max-model-len {wanted} is more than the model's {model.context_length} positions."
+            f"--max-model-len {wanted} is more than the model's {model.longest_context} positions."
         )
-    return wanted or model.context_length
+    return wanted

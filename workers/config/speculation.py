@@ -8,6 +8,7 @@ from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig, parse_eagle_config
+from podline.workers.config.options import EngineOptions
 from podline.workers.host.hub import ModelSource
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 5, 3
@@ -35,7 +36,9 @@ class Speculation(BaseModel):
             raise SetupError(f"--speculative-config: {key} has no meaning for {speculation.method}.")
         return speculation
 
-    def drafter(self, target: ModelConfig, tp: int) -> tuple[NgramConfig | EagleConfig, ModelSource | None]:
+    def drafter(
+        self, target: ModelConfig, tp: int, options: EngineOptions
+    ) -> tuple[NgramConfig | EagleConfig, ModelSource | None]:
         if self.method == "ngram":
             longest = self.prompt_lookup_max or max(_LONGEST_NGRAM, self.prompt_lookup_min or 0)
             shortest = self.prompt_lookup_min or min(_SHORTEST_NGRAM, longest)
@@ -44,7 +47,7 @@ class Speculation(BaseModel):
             return NgramConfig(shortest, longest), None
         if not self.model:
             raise SetupError("--speculative-config: eagle3 needs a model.")
-        source = ModelSource.find(self.model, self.revision)
+        source = options.find(self.model, self.revision)
         eagle = parse_eagle_config(source.read_config(), target)
         if tp not in tensor_parallel_sizes(eagle.model):
             raise SetupError(f"A tensor-parallel size of {tp} can't divide the draft model's heads.")

@@ -17,8 +17,9 @@ from podline.workers.driver.gather import Gather
 from podline.workers.host.address import host_and_port
 from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome
 from podline.workers.protocol.kv_transfer import DropPages, Pulled, PullPages, Transfer
-from podline.workers.protocol.link import Link, LinkLost, LinkSilent, Listener
+from podline.workers.protocol.link import LinkLost, LinkSilent, Listener
 from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress
+from podline.workers.protocol.wires import DRIVER_END, LinkToStage, ToStage
 from podline.workers.stage.actor import StageActor
 
 
@@ -57,12 +58,12 @@ class Pipeline:
         self._on_progress = on_progress
         self._last_hosts = self.hosts[-spec.hosts_per_stage :]
         self._actors: dict[HostId, Any] = {}
-        self._links: dict[HostId, Link] = {}
+        self._links: dict[HostId, LinkToStage] = {}
         self._in_flight: deque[_Step] = deque()
         self._outcomes = Gather(len(self.hosts), self._join_outcomes)
         self._pulls = Gather(len(self.hosts), _join_pulls)
         self._lock = threading.RLock()
-        self._listener = Listener(ray.util.get_node_ip_address(), self._listen)
+        self._listener = Listener(ray.util.get_node_ip_address(), DRIVER_END, self._listen)
 
     def start(self, placements: Mapping[HostId, Placement] | None = None) -> None:
         """All stages load at the same time, and then all compile at the same time."""
@@ -130,7 +131,7 @@ class Pipeline:
         self._pulls.forget(transfer.id)
         self.broadcast(DropPages(transfer.id))
 
-    def broadcast(self, message: Any, hosts: list[HostId] | None = None) -> None:
+    def broadcast(self, message: ToStage, hosts: list[HostId] | None = None) -> None:
         for host in hosts or self.hosts:
             try:
                 self._links[host].send(message)
@@ -168,8 +169,9 @@ class Pipeline:
                     raise PipelineFailed(f"{self._name(host)} could not {task}: {cause}") from error
         return {host: answers[host] for host in self.hosts}
 
-    def _listen(self, link: Link) -> None:
-        host: HostId = link.receive()
+    def _listen(self, link: LinkToStage) -> None:
+        if not isinstance(host := link.receive(), HostId):
+            return
         link.set_timeout(self.spec.options.startup_timeout)
         self._links[host] = link
         try:

@@ -5,15 +5,18 @@ from argparse import Namespace
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
+from transformers import PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from podline.runner.errors import SetupError
+from podline.runner.models.families import family_of
+from podline.runner.models.hf_config import load_config
 from podline.workers.config.options import VllmOptions
-from podline.workers.config.replica_spec import ReplicaSpec, Role
+from podline.workers.config.replica_spec import ReplicaSpec, Role, read_hf_config
 from podline.workers.engine.core.connector import PodlineConnector
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.core.ranks import RANKS, RankedScheduler
@@ -57,11 +60,14 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(spec))
     arguments.distributed_executor_backend = PipelineExecutor
+    arguments.hf_overrides = lambda theirs: _hf_config(spec)
+    arguments.api_key = [""]  # Ours is checked on every route. vLLM's own check would cover only some.
     if spec.options.async_scheduling and len(spec.stages) > 1:
         arguments.scheduler_cls = EvenScheduler
     if spec.last.dp > 1:
         arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: spec.last.dp}
     try:
+        init_parser_plugin(arguments)
         validate_parsed_serve_args(arguments)
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     except (ValueError, TypeError, KeyError, OSError) as error:
@@ -71,12 +77,39 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     return VllmSettings(arguments, config)
 
 
+def _hf_config(spec: ReplicaSpec) -> PreTrainedConfig:
+    """In the place of the one that vLLM has read, so that it and the stages can't disagree."""
+    raw = dict(read_hf_config(spec.options, spec.source))
+    raw.pop("quantization_config", None)  # vLLM would look for its own kernels for it.
+    config = load_config(raw, family_of(raw).model_type)
+    config.model_max_length = spec.limits.max_model_len  # That was checked against ours, which knows of YaRN.
+    return config
+
+
+def _tokenizer_mode(spec: ReplicaSpec) -> str:
+    """vLLM knows a Mistral repository by weights that we don't download."""
+    options, names = spec.options, {path.name for path in spec.source.folder().iterdir()}
+    is_mistrals = any(name == "tekken.json" or name.startswith("tokenizer.model.v") for name in names)
+    if (
+        options.tokenizer_mode == "auto"
+        and not options.tokenizer
+        and is_mistrals
+        and "tokenizer.json" not in names
+    ):
+        return "mistral"
+    return options.tokenizer_mode
+
+
 def _command_line(spec: ReplicaSpec) -> list[str]:
     """vLLM isn't told of tp and dp: it sees one worker for each stage."""
     options, limits = spec.options, spec.limits
     flags: dict[str, Any] = options.model_dump(include=set(VllmOptions.model_fields), exclude_none=True) | {
         "model": str(spec.source.folder()),
+        "config_format": "hf",
+        "tokenizer_mode": _tokenizer_mode(spec),
         "allowed_origins": json.dumps(options.allowed_origins),
+        "allowed_methods": json.dumps(options.allowed_methods or ["*"]),
+        "allowed_headers": json.dumps(options.allowed_headers or ["*"]),
         "dtype": spec.last.dtype,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.slots,
@@ -87,8 +120,8 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         "pp_microbatch_min_tokens": max(limits.step_tokens // 4, 32),
         "enforce_eager": True,
     }
-    if spec.last.model.quantization:  # vLLM would look for its own kernels for it.
-        flags["hf_overrides"] = flags.get("hf_overrides", {}) | {"quantization_config": None}
+    if options.download_dir:
+        flags["download_dir"] = options.download_dir
     if speculation := options.speculative_config:
         draft = {"model": str(spec.draft_source.folder())} if spec.draft_source else {}
         flags["speculative_config"] = draft | {

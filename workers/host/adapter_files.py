@@ -1,8 +1,11 @@
 """Reads an adapter from a folder or from Hugging Face."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.hub import ModelSource
 
@@ -11,8 +14,31 @@ if TYPE_CHECKING:
 
 
 def fetch_adapter(source: ModelSource, spec: ReplicaSpec) -> "Adapter":
-    from podline.runner.lora.adapter import WEIGHTS_FILE, read_adapter  # Slow to import.
+    from podline.runner.lora.adapter import read_adapter  # Slow to import.
 
     if (lora := spec.last.lora) is None:
         raise SetupError("The server was started without --enable-lora.")
-    return read_adapter(source.folder_with([WEIGHTS_FILE]), spec.last.model, lora.rank)
+    return read_adapter(source.folder(), spec.last.model, lora.rank, _folder_of_weights(source))
+
+
+def require_same_base(source: ModelSource, spec: ReplicaSpec, bases: Iterable[ModelSource]) -> None:
+    """An adapter may come with an embedding or an output head. Those must be the ones of one of `bases`."""
+    from podline.runner.lora.adapter import WEIGHTS_FILE, base_copies, differing_copy
+
+    adapter, model = Checkpoint(_folder_of_weights(source), files=[WEIGHTS_FILE]), spec.last.model
+    if not (copies := base_copies(adapter, model)) or spec.options.load_format == "dummy":
+        return
+    wanted, name = {*copies.values(), *(model.tied_tensors or ())}, None
+    for base in bases:
+        if (name := differing_copy(adapter, base.checkpoint(wanted), model)) is None:
+            return
+    raise SetupError(
+        f"Its {name} differs from the model's, and only LoRA weights can be served. "
+        "Merge it into the model with PEFT's merge_and_unload()."
+    )
+
+
+def _folder_of_weights(source: ModelSource) -> Path:
+    from podline.runner.lora.adapter import WEIGHTS_FILE
+
+    return source.folder_of(WEIGHTS_FILE, "adapter_model.bin")

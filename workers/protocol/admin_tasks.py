@@ -1,22 +1,21 @@
 """Admin tasks: what stages can be asked to do besides steps, and what their hosts answer."""
 
 import secrets
-from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from podline.workers.host.hub import ModelSource
 
 
-@dataclass(frozen=True)
-class _Task:
+class _Task(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     # Names the task everywhere, and is never used again. For an adapter it is also vLLM's id.
-    id: int = field(default_factory=lambda: secrets.randbits(62) + 1, kw_only=True)
+    id: int = msgspec.field(default_factory=lambda: secrets.randbits(62) + 1)
 
 
-@dataclass(frozen=True)
-class AdapterTask(_Task):
+class AdapterTask(_Task, frozen=True):
     """Read this adapter, and keep it in host memory."""
 
     name: str
@@ -25,8 +24,7 @@ class AdapterTask(_Task):
     base_model_name: str | None = None
 
 
-@dataclass(frozen=True)
-class WeightsTask(_Task):
+class WeightsTask(_Task, frozen=True):
     """Read these weights into host memory, while the old ones go on serving."""
 
     source: ModelSource
@@ -39,8 +37,7 @@ class Phase(StrEnum):
     BALANCED = "balanced"
 
 
-@dataclass(frozen=True)
-class ProfileTask(_Task):
+class ProfileTask(_Task, frozen=True):
     """Trace `steps` steps of each phase, of those that come within `seconds`."""
 
     folder: Path

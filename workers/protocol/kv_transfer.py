@@ -30,6 +30,7 @@ class KVTicket(NamedTuple):
     geometry: Geometry
     holders: tuple[Holder, ...]
     tokens: int
+    cached_tokens: int = 0  # that the prefill replica found in its prefix cache
 
 
 class Piece(NamedTuple):
@@ -129,6 +130,9 @@ class PlacePages(NamedTuple):
 
 class DropPages(NamedTuple):
     transfer_id: int
+
+
+PageCommand = OfferPages | WithdrawPages | PullPages | PlacePages | DropPages
 
 
 class Pulled(NamedTuple):

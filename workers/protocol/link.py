@@ -1,25 +1,27 @@
 """An ordered, two-way message channel over TCP, for what is sent on every step.
 
-A Ray call costs about a millisecond, and this a few dozen microseconds. Messages are pickles, so a
-listener reads none until the caller has shown its secret, which is handed out only through Ray.
+A Ray call costs about a millisecond, and this a few dozen microseconds. No message is read before both ends
+have proved that they know the link's secret, which is handed out only through Ray.
 """
 
 import asyncio
 import contextlib
-import hmac
-import pickle
 import secrets
 import socket
 import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 from podline.workers.host.address import listen
+from podline.workers.protocol.codec import BadMessage, Codec
+from podline.workers.protocol.handshake import GREETING_BYTES, PROOF_BYTES, Handshake
 
 _HEADER = struct.Struct("!Q")
 _HANDSHAKE_SECONDS = 10
+_MOST_UNPROVEN = 256  # callers at once, each of which holds a thread
+MAX_MESSAGE_BYTES = 4 << 30  # The largest are requests with images.
 
 
 class LinkLost(ConnectionError):
@@ -37,43 +39,80 @@ class Endpoint:
     secret: str = field(repr=False)
 
 
-def _frame(message: Any) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _HEADER.pack(len(payload)) + payload
+class Wire[Sent, Received](NamedTuple):
+    """What one end of a link sends and receives."""
+
+    sent: Codec[Sent]
+    received: Codec[Received]
+
+    def other_end(self) -> "Wire[Received, Sent]":
+        return Wire(self.received, self.sent)
+
+    def frame(self, message: Sent) -> bytes:
+        payload = self.sent.encode(message)
+        return _HEADER.pack(len(payload)) + payload
+
+    def read(self, payload: bytes | bytearray) -> Received:
+        try:
+            return self.received.decode(payload)
+        except BadMessage as error:
+            raise LinkLost(f"sent a damaged message ({error})") from None
 
 
-class Link:
+def _size_in(header: bytes | bytearray) -> int:
+    if (size := _HEADER.unpack(header)[0]) > MAX_MESSAGE_BYTES:
+        raise LinkLost(f"announced a message of {size} bytes")
+    return size
+
+
+class Link[Sent, Received]:
     """Any thread may send, and one may receive."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, wire: Wire[Sent, Received]) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
+        self._wire = wire
         self._sending = threading.Lock()
         self._received = bytearray()
 
     @classmethod
-    def connect(cls, endpoint: Endpoint) -> Self:
-        connection = socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_SECONDS)
-        connection.sendall(endpoint.secret.encode())
-        return cls(connection)
+    def connect(cls, endpoint: Endpoint, wire: Wire[Sent, Received]) -> Self:
+        link = cls(socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_SECONDS), wire)
+        handshake = Handshake(endpoint.secret, is_caller=True)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(link.close)
+            link._write(handshake.greeting)
+            handshake.verify(theirs := bytes(link._read(GREETING_BYTES)), bytes(link._read(PROOF_BYTES)))
+            link._write(handshake.proof(theirs))
+            on_failure.pop_all()
+        return link
+
+    def accept(self, secret: str) -> None:
+        """The listener's half of `connect`."""
+        handshake = Handshake(secret, is_caller=False)
+        self.set_timeout(_HANDSHAKE_SECONDS)
+        theirs = bytes(self._read(GREETING_BYTES))
+        self._write(handshake.greeting + handshake.proof(theirs))
+        handshake.verify(theirs, bytes(self._read(PROOF_BYTES)))
 
     def set_timeout(self, seconds: float) -> None:
         self._socket.settimeout(seconds)
 
-    def send(self, message: Any) -> None:
-        frame = _frame(message)
+    def send(self, message: Sent) -> None:
+        self._write(self._wire.frame(message))
+
+    def receive(self, patient: bool = False) -> Received:
+        """A patient caller takes silence between messages for idleness."""
+        return self._wire.read(self._read(_size_in(self._read(_HEADER.size, patient))))
+
+    def _write(self, data: bytes) -> None:
         try:
             with self._sending:
-                self._socket.sendall(frame)
+                self._socket.sendall(data)
         except OSError as error:
             raise self._lost(error) from None
 
-    def receive(self, patient: bool = False) -> Any:
-        """A patient caller takes silence between messages for idleness."""
-        (size,) = _HEADER.unpack(self.read(_HEADER.size, patient))
-        return pickle.loads(self.read(size))
-
-    def read(self, size: int, patient: bool = False) -> bytearray:
+    def _read(self, size: int, patient: bool = False) -> bytearray:
         while len(self._received) < size:
             try:
                 chunk = self._socket.recv(1 << 16)
@@ -99,12 +138,16 @@ class Link:
         return LinkLost("closed its connection")
 
 
-class Listener:
+class Listener[Sent, Received]:
     """Calls `serve`, on a thread of its own, for each caller that knows the secret."""
 
-    def __init__(self, host: str, serve: Callable[[Link], None]) -> None:
+    def __init__(
+        self, host: str, wire: Wire[Sent, Received], serve: Callable[[Link[Sent, Received]], None]
+    ) -> None:
         self._socket = listen(host)
+        self._wire = wire
         self._serve = serve
+        self._unproven = threading.Semaphore(_MOST_UNPROVEN)
         self.endpoint = Endpoint(host, self._socket.getsockname()[1], secrets.token_hex(16))
         threading.Thread(target=self._accept, name="listener", daemon=True).start()
 
@@ -112,13 +155,18 @@ class Listener:
         with contextlib.suppress(OSError):
             while True:
                 connection, _ = self._socket.accept()
-                threading.Thread(target=self._greet, args=(connection,), name="link", daemon=True).start()
+                if self._unproven.acquire(timeout=_HANDSHAKE_SECONDS):
+                    threading.Thread(target=self._greet, args=(connection,), name="link", daemon=True).start()
+                else:
+                    connection.close()
 
     def _greet(self, connection: socket.socket) -> None:
-        secret = self.endpoint.secret.encode()
-        with contextlib.closing(Link(connection)) as link, contextlib.suppress(LinkLost):
-            link.set_timeout(_HANDSHAKE_SECONDS)
-            if hmac.compare_digest(link.read(len(secret)), secret):
+        with connection, contextlib.suppress(OSError):
+            try:
+                (link := Link(connection, self._wire)).accept(self.endpoint.secret)
+            finally:
+                self._unproven.release()
+            with contextlib.closing(link):
                 self._serve(link)
 
     def close(self) -> None:
@@ -127,28 +175,38 @@ class Listener:
         self._socket.close()
 
 
-class AsyncLink:
+class AsyncLink[Sent, Received]:
     """The calling end of a link, for an event loop."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, wire: Wire[Sent, Received]
+    ) -> None:
+        self._reader, self._writer, self._wire = reader, writer, wire
 
     @classmethod
-    async def connect(cls, endpoint: Endpoint) -> Self:
+    async def connect(cls, endpoint: Endpoint, wire: Wire[Sent, Received]) -> Self:
+        handshake = Handshake(endpoint.secret, is_caller=True)
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
-        writer.write(endpoint.secret.encode())
-        return cls(reader, writer)
+            link = cls(*await asyncio.open_connection(endpoint.host, endpoint.port), wire)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(link.close)
+                link._writer.write(handshake.greeting)
+                handshake.verify(theirs := await link._read(GREETING_BYTES), await link._read(PROOF_BYTES))
+                link._writer.write(handshake.proof(theirs))
+                on_failure.pop_all()
+        return link
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Sent) -> None:
         """Never waits. A link that is lost shows in `receive`."""
         if not self._writer.is_closing():
-            self._writer.write(_frame(message))
+            self._writer.write(self._wire.frame(message))
 
-    async def receive(self) -> Any:
+    async def receive(self) -> Received:
+        return self._wire.read(await self._read(_size_in(await self._read(_HEADER.size))))
+
+    async def _read(self, size: int) -> bytes:
         try:
-            (size,) = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
-            return pickle.loads(await self._reader.readexactly(size))
+            return await self._reader.readexactly(size)
         except (OSError, asyncio.IncompleteReadError):
             raise LinkLost("closed its connection") from None
 

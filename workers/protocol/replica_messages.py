@@ -6,8 +6,9 @@ from typing import NamedTuple, NewType, Protocol
 
 from podline.workers.protocol.kv_transfer import KVTicket, Transfer
 
-# vLLM's EngineCoreRequest. Only workers/engine looks inside.
-EngineRequest = NewType("EngineRequest", object)
+# vLLM's EngineCoreRequest and EngineCoreOutputs, in its own encoding. Only workers/engine looks inside.
+EngineRequest = NewType("EngineRequest", bytes)
+PackedOutputs = NewType("PackedOutputs", bytes)
 
 
 class EngineOutput(Protocol):
@@ -27,10 +28,18 @@ class EngineOutputs(Protocol):
 
 
 class Submit(NamedTuple):
+    request_id: str
     request: EngineRequest
     earlier_output: tuple[int, ...] = ()  # what a replica that is gone had generated for it
     ticket: KVTicket | None = None
     weights_version: int = 0
+    most_uncached: int | None = None  # With more tokens than this to compute, it is for the prefill pool.
+
+
+class Uncached(NamedTuple):
+    """The replica lacks the prefix that it was thought to have. It has done nothing."""
+
+    request_id: str
 
 
 class Declined(NamedTuple):
@@ -48,7 +57,7 @@ class Abort(NamedTuple):
 class Outputs(NamedTuple):
     """One step's news for all of an ingress's requests."""
 
-    outputs: EngineOutputs
+    packed: PackedOutputs
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,7 @@ class Goodbye(NamedTuple):
 class Prefill(NamedTuple):
     """Run this request's prompt, and keep its pages."""
 
+    request_id: str
     request: EngineRequest
 
 
@@ -118,7 +128,7 @@ class Abandon(NamedTuple):
 
 
 ToReplica = Submit | Prefill | Abort | Wanted | Received | Abandon
-RequestNews = Declined | Prefilled | Wanted | Received | LeaseEnded
+RequestNews = Declined | Uncached | Prefilled | Wanted | Received | LeaseEnded
 ToIngress = Outputs | Status | RequestNews
 
 
@@ -140,6 +150,7 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
+    def unpack(self, packed: PackedOutputs) -> EngineOutputs: ...
     def deliver(self, engine_index: int, outputs: EngineOutputs) -> None: ...
     def fail(self, request_id: str, message: str, retryable: bool) -> None: ...
     def retire(self, engine_index: int) -> None: ...

@@ -11,6 +11,7 @@ from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
 from podline.workers.protocol.link import Endpoint, Link
 from podline.workers.protocol.stage_messages import HostId, HostReport, TransferSource
+from podline.workers.protocol.wires import STAGE_END
 
 if TYPE_CHECKING:
     from podline.workers.stage.worker import StageWorker
@@ -41,7 +42,7 @@ class StageActor:
         with lasting_objects():
             from podline.workers.stage.worker import StageWorker  # JAX reads the environment on import.
 
-        link = Link.connect(driver)
+        link = Link.connect(driver, STAGE_END)
         link.set_timeout(spec.options.step_timeout)
         link.send(host)
         self._worker = StageWorker(spec, host, ray.util.get_node_ip_address(), link, coordinator, neighbours)

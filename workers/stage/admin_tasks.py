@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from podline.runner.errors import SetupError
 from podline.runner.loading.weights import Update
-from podline.runner.models.audit import tensors_of
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.adapter_files import fetch_adapter
@@ -21,6 +20,7 @@ from podline.workers.protocol.admin_tasks import (
     WeightsTask,
 )
 from podline.workers.protocol.link import LinkLost
+from podline.workers.stage.checkpoints import open_target
 from podline.workers.stage.profiler import Profiler
 
 _THREADS = 6  # A profile and a checkpoint may take minutes, and adapters shouldn't wait for them.
@@ -72,7 +72,7 @@ class AdminTasks:
                 assert self._stage.adapters is not None
                 self._stage.adapters.add(task.id, adapter)
             case WeightsTask():
-                checkpoint = task.source.checkpoint(tensors_of(self._stage.config))
+                checkpoint = open_target(task.source, self._stage.config)
                 self._updates[task.id] = self._stage.read_update(checkpoint)
             case ProfileTask():
                 return self._profiler.capture(task)

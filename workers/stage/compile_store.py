@@ -6,6 +6,7 @@ Ours is keyed by all that the text is made from.
 
 import contextlib
 import hashlib
+import hmac
 import importlib.metadata
 import logging
 import os
@@ -26,20 +27,25 @@ from podline.runner.stage import Stage
 logger = logging.getLogger(__name__)
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "flax", "numpy")
+_SIGNATURE_BYTES, _LARGEST_FILE = 32, 8 << 30
 _VARIABLES = ("JAX_", "XLA_", "LIBTPU_INIT_ARGS")
 
 
 class CompileStore:
-    """Without a folder it keeps nothing. Whatever goes wrong with a file, the stage simply compiles."""
+    """Without a folder it keeps nothing. Whatever goes wrong with a file, the stage simply compiles.
 
-    def __init__(self, folder: Path | None) -> None:
+    A file is unpickled only if it is signed with `key`.
+    """
+
+    def __init__(self, folder: Path | None, key: str) -> None:
         self._folder = folder
+        self._key = key.encode()
 
     def scratch(self, abstract: Stage, pages: int) -> int:
         path = self._path("scratch", abstract, pages)
-        if (measured := _read(path, int)) is None:
+        if (measured := self._read(path, int)) is None:
             measured = measure_scratch(abstract, pages)
-            _write(path, measured)
+            self._write(path, measured)
         return measured
 
     @contextlib.contextmanager
@@ -60,12 +66,12 @@ class CompileStore:
             with _survived(f"serialize {key}"):
                 stored[key] = serialize(table[key])
 
-        _read(path, load)
+        self._read(path, load)
         known = len(stored)
         with stage.programs.observed(keep) if path else contextlib.nullcontext():
             yield
         if len(stored) > known:
-            _write(path, stored)
+            self._write(path, stored)
 
     def _path(self, kind: str, stage: Stage, pages: int) -> Path | None:
         devices = [
@@ -74,7 +80,36 @@ class CompileStore:
         # The config doesn't give all of these: a draft checkpoint has a say in them.
         shapes = [(array.shape, array.dtype) for array in stage.resident]
         facts = stage.config, stage.backend, pages, shapes, devices, _this_install()
-        return self._folder and self._folder / f"{kind}-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+        return self._folder and self._folder / f"{kind}-{self._sign('name', repr(facts).encode()).hex()}"
+
+    def _sign(self, subject: str, content: bytes | memoryview) -> bytes:
+        signature = hmac.new(self._key, f"{subject}\0".encode(), "sha256")
+        signature.update(content)
+        return signature.digest()
+
+    def _read[Value](self, path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
+        """The signature covers the file's name, so that one stage's programs can't pass for another's."""
+        with _survived(f"load {path}"):
+            if path and path.is_file():
+                if path.stat().st_size > _LARGEST_FILE:
+                    raise ValueError("it is too large")
+                stored = memoryview(path.read_bytes())
+                signature, content = stored[:_SIGNATURE_BYTES], stored[_SIGNATURE_BYTES:]
+                if not hmac.compare_digest(signature, self._sign(path.name, content)):
+                    raise ValueError("it is damaged, or was not written with this server's key")
+                return convert(pickle.loads(content))
+        return None
+
+    def _write(self, path: Path | None, value: Any) -> None:
+        if path is None:
+            return
+        with _survived(f"write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as file:
+                content = pickle.dumps(value)
+                file.writelines([self._sign(path.name, content), content])
+                file.close()
+                os.replace(file.name, path)
 
 
 @contextlib.contextmanager
@@ -83,24 +118,6 @@ def _survived(task: str) -> Iterator[None]:
         yield
     except Exception as error:
         logger.warning("Could not %s: %r", task, error)
-
-
-def _read[Value](path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
-    with _survived(f"load {path}"):
-        if path and path.exists():
-            return convert(pickle.loads(path.read_bytes()))
-    return None
-
-
-def _write(path: Path | None, value: Any) -> None:
-    if path is None:
-        return
-    with _survived(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as file:
-            pickle.dump(value, file)
-            file.close()
-            os.replace(file.name, path)
 
 
 @cache

@@ -1,6 +1,5 @@
 """Sets JAX up in a stage's process, and says what its devices can do."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from podline.kernels.attention.pallas import HEAD_DIMS
 from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec, tpu_page_size
+from podline.workers.host.environment import cache_home
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -51,8 +51,7 @@ def start_jax(spec: ReplicaSpec, host: int, coordinator: str) -> list[jax.Device
 def compile_cache(spec: ReplicaSpec) -> Path | None:
     if jax.default_backend() == "cpu" and spec.hosts_per_stage > 1:
         return None  # A CPU program that comes from a cache hangs in its first collective between processes.
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(spec.options.compile_cache or cache_home / "podline/xla")
+    return Path(spec.options.compile_cache or cache_home() / "xla")
 
 
 def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:

@@ -18,6 +18,7 @@ from podline.workers.protocol.kv_transfer import (
     Chunk,
     DropPages,
     OfferPages,
+    PageCommand,
     PageTables,
     PlacePages,
     Pulled,
@@ -82,7 +83,7 @@ class KVMover:
             else:
                 self._stage.pages = port.scatter(self._stage.pages, 0, ids, zeros(specs))
 
-    def handle(self, message: Any) -> None:
+    def handle(self, message: PageCommand) -> None:
         match message:
             case OfferPages(transfer, page_ids):
                 self._offer(transfer, page_ids)

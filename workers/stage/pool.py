@@ -1,7 +1,7 @@
 """How many KV pages a stage gets. Serving and `podline plan` both ask here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from podline.runner.budget import Budget, measure_scratch, scratch_allowance
@@ -52,6 +52,12 @@ class PoolSize:
             most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
         usable = int(free * spec.options.gpu_memory_utilization) - spec.transfer_window * page
         return cls(Budget(usable, abstract.resident_bytes, scratch, page), chosen or sequence, most)
+
+    def beside(self, loaded: Stage) -> Self:
+        """A checkpoint can bring more than its config says: an output head that is not tied after all."""
+        resident = max(self.budget.resident, loaded.resident_bytes)
+        (budget := replace(self.budget, resident=resident)).require(self.least)
+        return replace(self, budget=budget)
 
     @property
     def shortfall(self) -> int:

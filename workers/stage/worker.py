@@ -17,12 +17,13 @@ from jax.sharding import Mesh
 from podline.kernels.backend import Backend
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import Masks, StepPlan
-from podline.runner.models.audit import tensors_of
+from podline.runner.models.audit import tensors_to_open
 from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.config.replica_spec import ReplicaSpec, Role
+from podline.workers.host.cache_key import cache_key
 from podline.workers.protocol.admin_tasks import (
     AdapterTask,
     Discard,
@@ -30,7 +31,7 @@ from podline.workers.protocol.admin_tasks import (
     SwapWeights,
     WeightsTask,
 )
-from podline.workers.protocol.link import Link, LinkLost
+from podline.workers.protocol.link import LinkLost
 from podline.workers.protocol.stage_messages import (
     Failure,
     Heartbeat,
@@ -39,7 +40,9 @@ from podline.workers.protocol.stage_messages import (
     Progress,
     TransferSource,
 )
+from podline.workers.protocol.wires import LinkToDriver, ToStage
 from podline.workers.stage.admin_tasks import AdminTasks
+from podline.workers.stage.checkpoints import open_draft, open_initial
 from podline.workers.stage.compile_store import CompileStore
 from podline.workers.stage.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
 from podline.workers.stage.kv_mover import KVMover
@@ -56,7 +59,13 @@ class StageWorker:
     """Making one loads the stage's weights. `neighbours` is how many hosts share this machine."""
 
     def __init__(
-        self, spec: ReplicaSpec, host: HostId, ip: str, driver: Link, coordinator: str, neighbours: int
+        self,
+        spec: ReplicaSpec,
+        host: HostId,
+        ip: str,
+        driver: LinkToDriver,
+        coordinator: str,
+        neighbours: int,
     ) -> None:
         self._spec = spec
         self._config = config = spec.stages[host.stage]
@@ -72,30 +81,30 @@ class StageWorker:
         devices = start_jax(spec, host.worker, coordinator)
         mesh = make_mesh(devices, config.dp, config.tp)
         backend, self._kernels = choose_backend(spec, devices[0].platform)
-        self._store = CompileStore(compile_cache(spec))
-        self._pages = self._size_pool(mesh, backend, neighbours)
+        self._store = CompileStore(compile_cache(spec), spec.cache_key or cache_key())
+        pool = self._size_pool(mesh, backend, neighbours)
         self._stage = self._load(mesh, backend)
+        self._pages = pool.beside(self._stage).pages
         self._ring = Ring(self._stage, ip)
         self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, driver.send)
         self._mover = KVMover(self._stage, host, ip, driver.send) if config.layer_runs else None
 
-    def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> int:
+    def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> PoolSize:
         self._driver.send(Progress("measuring memory"))
         free = free_bytes(mesh.local_devices, neighbours)
         sizes = self._spec, Stage(self._config, mesh, backend, None), free
         with self._compiling():
             pool = PoolSize.if_roomy(*sizes) or PoolSize.measure(*sizes, self._store.scratch)
         pool.budget.require(pool.least)
-        return pool.pages
+        return pool
 
     def _load(self, mesh: Mesh, backend: Backend) -> Stage:
-        config, source, tensors = self._config, self._spec.weights, tensors_of(self._config)
-        if missing := source.missing_files(tensors):
+        spec, config = self._spec, self._config
+        if not spec.has_dummy_weights and (missing := spec.weights.missing_files(tensors_to_open(config))):
             self._driver.send(Progress(f"downloading {', '.join(missing)}"))
-        checkpoint = source.checkpoint(tensors)
+        checkpoints = open_initial(spec, config), open_draft(spec, config)
         self._driver.send(Progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}"))
-        draft = self._spec.draft_source if config.is_last else None
-        return Stage(config, mesh, backend, checkpoint, draft.checkpoint() if draft else None)
+        return Stage(config, mesh, backend, *checkpoints)
 
     def report(self, node_id: str) -> HostReport:
         return HostReport(
@@ -162,9 +171,9 @@ class StageWorker:
                 case _ if self._mover:
                     self._mover.handle(message)
 
-    def _read_ahead(self) -> Callable[[], Any]:
+    def _read_ahead(self) -> Callable[[], ToStage]:
         """Pixels overflow a socket's buffer, so a launch that is held up would look like a lost host."""
-        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        inbox: queue.SimpleQueue[ToStage] = queue.SimpleQueue()
 
         def read() -> None:
             while True:

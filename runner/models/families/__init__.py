@@ -2,37 +2,51 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from podline.runner.errors import SetupError
 from podline.runner.loading.quantization import SPARE_SCALES, Quantization
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import deepseek, gemma3, gemma4, idefics3, llama, mistral, qwen, qwen_vl
+from podline.runner.models.hf_config import load_config
 
-FAMILIES: dict[str, Callable[[Json], ModelConfig]] = {
-    "LlamaForCausalLM": llama.llama,
-    "MistralForCausalLM": mistral.mistral,
-    "MixtralForCausalLM": mistral.mixtral,
-    "Qwen2ForCausalLM": qwen.qwen2,
-    "Qwen3ForCausalLM": qwen.qwen3,
-    "Qwen3MoeForCausalLM": qwen.qwen3_moe,
-    "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
-    "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
-    "Gemma3ForCausalLM": gemma3.gemma3,
-    "Gemma3ForConditionalGeneration": gemma3.text_of_gemma3,
-    "Gemma4ForCausalLM": gemma4.gemma4,
-    "Gemma4ForConditionalGeneration": gemma4.text_of_gemma4,
-    "Idefics3ForConditionalGeneration": idefics3.idefics3,
-    "Qwen2_5_VLForConditionalGeneration": qwen_vl.qwen2_5_vl,
+
+class Family(NamedTuple):
+    model_type: str  # transformers' name, whose config class fills in what a config.json leaves out
+    parse: Callable[[Json], ModelConfig]
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family("llama", llama.llama),
+    "MistralForCausalLM": Family("mistral", mistral.mistral),
+    "MixtralForCausalLM": Family("mixtral", mistral.mixtral),
+    "Qwen2ForCausalLM": Family("qwen2", qwen.qwen2),
+    "Qwen3ForCausalLM": Family("qwen3", qwen.qwen3),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen.qwen3_moe),
+    "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek.deepseek_v2),
+    "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek.deepseek_v3),
+    "Gemma3ForCausalLM": Family("gemma3_text", gemma3.gemma3),
+    "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.text_of_gemma3),
+    "Gemma4ForCausalLM": Family("gemma4_text", gemma4.gemma4),
+    "Gemma4ForConditionalGeneration": Family("gemma4", gemma4.text_of_gemma4),
+    "Idefics3ForConditionalGeneration": Family("idefics3", idefics3.idefics3),
+    "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.qwen2_5_vl),
 }
 
 
-def parse_model_config(raw: Json) -> ModelConfig:
+def family_of(raw: Json) -> Family:
     architecture = (raw.get("architectures") or [None])[0]
     if architecture not in FAMILIES:
         raise SetupError(
             f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}."
         )
-    model = replace(FAMILIES[architecture](raw), architecture=architecture)
+    return FAMILIES[architecture]
+
+
+def parse_model_config(raw: Json) -> ModelConfig:
+    family = family_of(raw)
+    complete = load_config(raw, family.model_type).to_dict()
+    model = replace(family.parse(complete), architecture=raw["architectures"][0])
     if stored := raw.get("quantization_config"):
         spare = (*model.spare_tensors, SPARE_SCALES)
         return replace(model, quantization=Quantization.parse(stored), spare_tensors=spare)

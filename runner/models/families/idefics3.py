@@ -9,10 +9,10 @@ from podline.runner.vision.config import Idefics3Vision
 
 
 def idefics3(raw: Json) -> ModelConfig:
-    text = raw.get("text_config") or {}
+    text = raw["text_config"]
     if (kind := text.get("model_type", "llama")) != "llama":
         raise SetupError(f"An Idefics3 model's text part must be of the type 'llama', not {kind!r}.")
-    tied = bool(raw.get("tie_word_embeddings"))  # transformers doesn't heed the text part's own setting.
+    tied = raw["tie_word_embeddings"]  # transformers doesn't heed the text part's own setting.
     return replace(
         llama(text), prefix="model.text_model", tied_embeddings=tied, vision=Idefics3Vision.parse(raw)
     )

@@ -5,5 +5,5 @@ from podline.runner.models.families.common import attention, decoder, layers, ml
 
 
 def llama(raw: Json) -> ModelConfig:
-    block = BlockConfig(attention(raw), mlp(raw, bias=bool(raw.get("mlp_bias"))))
+    block = BlockConfig(attention(raw, raw["attention_bias"]), mlp(raw, bias=raw["mlp_bias"]))
     return decoder(raw, (block for _ in layers(raw)))

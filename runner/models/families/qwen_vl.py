@@ -9,9 +9,7 @@ from podline.runner.vision.config import Qwen25Vision
 
 
 def qwen2_5_vl(raw: Json) -> ModelConfig:
-    """The published checkpoints have the text part's keys at the top."""
-    text = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, **(raw.get("text_config") or raw)}
-    model, rope = qwen2(text), text.get("rope_scaling") or text.get("rope_parameters") or {}
+    model, rope = qwen2(raw["text_config"]), raw["text_config"]["rope_parameters"]
     sections, waves = tuple(rope.get("mrope_section", (16, 24, 24))), model.blocks[0].attention.head_dim // 2
     if len(sections) != 3 or not all(type(n) is int and n >= 0 for n in sections) or sum(sections) != waves:
         raise SetupError(f"The model's mrope_section must be three numbers that add up to {waves}.")
@@ -19,5 +17,5 @@ def qwen2_5_vl(raw: Json) -> ModelConfig:
         replace(b, attention=replace(b.attention, rope=replace(b.attention.rope, sections=sections)))
         for b in model.blocks
     )
-    tied = model.tied_embeddings or bool(raw.get("tie_word_embeddings"))
+    tied = raw["tie_word_embeddings"]
     return replace(model, blocks=tuple(blocks), tied_embeddings=tied, vision=Qwen25Vision.parse(raw))

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from podline.cluster.cli.flags import Parser, add_config_flags, config_from, parse_flags
+from podline.cluster.cli.flags import config_from
 from podline.cluster.config.serve import LoraModule, PoolOptions, Scale
 from podline.runner.errors import SetupError
 
@@ -28,8 +28,7 @@ FLAGS = (
 
 
 def from_flags(line):
-    add_config_flags(parser := Parser(prog="podline serve"))
-    return config_from(parse_flags(parser, line.split()))
+    return config_from(line.split(), print)
 
 
 @pytest.fixture
@@ -65,6 +64,11 @@ SPELLINGS = {
     "underscores": CLEAN.replace("max-model-len", "max_model_len").replace("-generation-", "_generation_"),
     "quoted numbers": CLEAN.replace("4096", '"4096"').replace("0.85", "'0.85'").replace("0.5", '"0.5"'),
     "short numbers": CLEAN.replace("0.85", ".85").replace("0.5", "5e-1"),
+    "sizes": CLEAN.replace("4096", "4K"),
+    "dotted": CLEAN.replace("config:\n  temperature", "config.temperature"),
+    "negated": CLEAN.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true"),
+    "vllm's other keys": CLEAN
+    + "disable-log-stats: true\ncpu-offload-gb: 0\ncompilation-config: {mode: 0}\n",
     "capitals": CLEAN.replace("false", "False"),
     "json as text": CLEAN.replace("\n  temperature: 0.5", """ '{"temperature": 0.5}'"""),
 }
@@ -111,7 +115,7 @@ def test_a_pool_is_a_line_or_a_mapping(from_file):
         ("model: m\nprefill: {replica: 1}\ndecode: tp=1", "no option 'replica'. The nearest is replicas"),
         ("model: m\nport: 1\nport: 2", "line 3: port is given twice"),
         ("model: m\nmax-model-len: 1\nmax_model_len: 2", "'max_model_len' is given twice"),
-        ("model: m\nmax-model-len: true", "--max-model-len: .*integer, not 'true'"),
+        ("model: m\nmax-model-len: true", "--max-model-len: .*'true'"),
         ("model: m\nport:", "--port: .*integer"),
         ("model: m\nhf-overrides: nonsense", "--hf-overrides: .*dictionary"),
         ("model: m\nport:\xa08001", "line 2: a no-break space"),
@@ -131,7 +135,10 @@ def test_a_bad_file_is_refused_with_the_cause(from_file, content, message):
     ("flags", "message"),
     [
         ("--cpu-offload-gb 4", "--cpu-offload-gb is not supported"),
-        ("--trust_remote_code", "--trust-remote-code is not supported"),
+        ("--enable_sleep_mode", "--enable-sleep-mode is not supported"),
+        ("--speculative-config.method", "needs a value"),
+        ("--allowed-origins [broken", "--allowed-origins: .*not valid JSON"),
+        ("--model other", "given twice"),
         ("--max-model 64", "The nearest is --max-model-len"),
         ("--port 70000", "--port: .*65535, not '70000'"),
         ("--max-num-seqs 0", "--max-num-seqs: .*greater than 0"),

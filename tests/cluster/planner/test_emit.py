@@ -17,8 +17,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from podline.cluster import application
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.metrics import Metrics
 from podline.cluster.planner.emit import write_deployment
@@ -183,7 +183,7 @@ def test_emit_keeps_settings_as_they_are_and_leaves_out_keys(emit):
     keys = {"api-key": "hunter2", "admin-key": "hunter22"}
     cluster, serve = emit(settings | keys | {"port": 9000}, folder="My Models: " + "é_x" * 30)
     checked_cluster(cluster)
-    assert checked_arguments(load(serve)) == {"model": "org/model"} | settings
+    assert checked_arguments(load(serve)) == {"model": "org/model", "require-api-key": True} | settings
     assert load(serve)["http_options"] == {"host": "0.0.0.0", "port": 9000}
     assert "hunter2" not in cluster.read_text() + serve.read_text()
 

@@ -11,8 +11,8 @@ from ray import serve
 from ray.experimental import internal_kv
 
 from benchmarks.tools.server import podline_serve
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.cluster.replica.autoscaling import LOAD, load_of, scale_to_load, scaling_options
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Status

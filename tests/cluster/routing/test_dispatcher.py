@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import parse_config
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State
@@ -36,7 +36,7 @@ class Ingress:
         return gone
 
     def submit(self, request_id, now):
-        self.dispatcher.submit(Job(request_id, request_id, [1, 2, 3], None, False, None), now)
+        self.dispatcher.submit(Job(request_id, b"", [1, 2, 3], None, False, None), now)
 
     def generate(self, name, request_id, tokens, now):
         output = SimpleNamespace(request_id=request_id, new_token_ids=tokens, finished=False)
@@ -49,6 +49,9 @@ class Ingress:
 
     def fail(self, request_id, message, retryable):
         self.failures[request_id] = message
+
+    def unpack(self, packed):
+        return packed
 
     def deliver(self, engine_index, outputs): ...
     def retire(self, engine_index): ...
@@ -67,9 +70,9 @@ def test_a_draining_replica_keeps_its_requests_until_it_leaves_and_gets_no_more(
     ingress.publish(3, a=State.DRAINING, b=State.READY)
     ingress.submit("new", now=3)
     ingress.submit("newer", now=3)
-    assert ingress.sent == {"a": [Submit("old")], "b": [Submit("new"), Submit("newer")]}
+    assert ingress.sent == {"a": [Submit("old", b"")], "b": [Submit("new", b""), Submit("newer", b"")]}
     ingress.lose("a", now=4)
-    assert ingress.sent["b"][2:] == [Submit("old", earlier_output=(7, 8))]
+    assert ingress.sent["b"][2:] == [Submit("old", b"", earlier_output=(7, 8))]
     assert ingress.dispatcher.counters == {"requests_migrated": 1}
 
 
@@ -78,7 +81,7 @@ def test_a_suspect_goes_only_to_a_replica_that_has_spoken_since_the_crash(ingres
     ingress.lose("a", now=2, crashed=True)
     assert ingress.sent["b"] == []
     ingress.dispatcher.receive(ingress.replicas.connected["b"], Status(), now=3)
-    assert ingress.sent["b"] == [Submit("suspect")]
+    assert ingress.sent["b"] == [Submit("suspect", b"")]
     ingress.lose("b", now=4, crashed=True)
     assert "twice" in ingress.failures["suspect"]
 

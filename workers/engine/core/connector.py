@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -13,13 +14,38 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request, RequestStatus
 
 from podline.workers.driver.kv_handoff import Handoff
+from podline.workers.engine.hooks import hook
+from podline.workers.protocol.kv_transfer import KVTicket
 
 # In a request's kv_transfer_params, which only the engine sets: keep its pages when it has ended.
 KEEP_PAGES = "podline_keep_pages"
-TICKET = "podline_ticket"
+_TICKET = "podline_ticket"
+
+
+def ticket_in(output: EngineCoreOutput) -> KVTicket | None:
+    """Of a prompt that has run for another replica."""
+    ticket: KVTicket | None = (output.kv_transfer_params or {}).get(_TICKET)
+    if ticket and output.prefill_stats:
+        return ticket._replace(cached_tokens=output.prefill_stats.num_cached_tokens)
+    return ticket
+
+
+@dataclass
+class TransferredPrefillStats(PrefillStats):
+    """vLLM takes pages that have travelled for cached, although they were computed for this very request."""
+
+    cached_by_prefiller: int = 0
+
+    @hook(PrefillStats)
+    def finalize(self, num_cached_tokens: int) -> None:
+        if self.num_external_cached_tokens:
+            self.num_cached_tokens = self.cached_by_prefiller
+        super().finalize(num_cached_tokens)
 
 
 class _Nothing(KVConnectorMetadata):
@@ -65,7 +91,7 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         if not (computed and whole and (request.kv_transfer_params or {}).get(KEEP_PAGES)):
             return False, None
         ticket = self._handoff.lease(request.request_id, self._rank, block_ids, request.num_prompt_tokens)
-        return True, {TICKET: ticket}
+        return True, {_TICKET: ticket}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         return _Nothing()

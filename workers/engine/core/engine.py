@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import queue
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,10 +22,16 @@ from podline.workers.config.replica_spec import Role
 from podline.workers.driver.kv_handoff import Handoff
 from podline.workers.driver.pipeline import Pipeline
 from podline.workers.engine.config import VllmSettings
-from podline.workers.engine.core.connector import KEEP_PAGES, TICKET, connectors_use
+from podline.workers.engine.core.connector import (
+    KEEP_PAGES,
+    TransferredPrefillStats,
+    connectors_use,
+    ticket_in,
+)
 from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.hooks import hook
+from podline.workers.engine.packing import Packer
 from podline.workers.protocol.admin_tasks import AppliedState, SwapWeights
-from podline.workers.protocol.kv_transfer import KVTicket
 from podline.workers.protocol.replica_messages import (
     Abandon,
     Abort,
@@ -38,6 +45,7 @@ from podline.workers.protocol.replica_messages import (
     Submit,
     ToIngress,
     ToReplica,
+    Uncached,
     Wanted,
 )
 
@@ -65,6 +73,11 @@ def _prompt_only(request: EngineCoreRequest) -> EngineCoreRequest:
     return request
 
 
+class _Packers(threading.local):
+    def __init__(self) -> None:
+        self.own = Packer()
+
+
 class Engine(EngineCore):
     """`run` has a thread to itself. Other threads reach the scheduler only through the inbox.
 
@@ -77,6 +90,7 @@ class Engine(EngineCore):
         self._pipeline = pipeline
         self._role = pipeline.spec.role
         self._send = send
+        self._packers = _Packers()
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._resuming: dict[str, Request] = {}
         self._clients: set[int] = set()
@@ -108,10 +122,8 @@ class Engine(EngineCore):
         """Called on the client's own thread, which so does the hashing of its prompts."""
         inner = functools.partial(_inner_id, client)
         match message:
-            case Submit(request, earlier_output, ticket, weights_version):
-                self._prepare(client, request, earlier_output, ticket, weights_version)
-            case Prefill(request):
-                self._prepare(client, _prompt_only(request))
+            case Submit() | Prefill():
+                self._prepare(client, message)
             case Abort(request_ids):
                 self._later(self._abort, list(map(inner, request_ids)))
             case Wanted(request_id, transfer) if self.handoff:
@@ -159,6 +171,7 @@ class Engine(EngineCore):
             self._hand_over_drafts(outputs or {})
             idle_steps = 0 if executed else idle_steps + 1
             self._publish(outputs or {}, quiet=idle_steps > 0)
+            self._end_dead_ends()
 
     def close(self) -> None:
         self.structured_output_manager.executor.shutdown(wait=False, cancel_futures=True)
@@ -214,6 +227,7 @@ class Engine(EngineCore):
             action()
         return True
 
+    @hook(EngineCore)
     def _handle_inputs_while_waiting(self, future: Future[Any], stop_on_add: bool = False) -> bool:
         """vLLM's hook. Pages move while a step runs, and a new request can enter a stage that is free."""
         if future.done() or not (stop_on_add or self.handoff):
@@ -226,6 +240,7 @@ class Engine(EngineCore):
                 return True
         return False
 
+    @hook(EngineCore)
     def log_error_detail(self, scheduler_output: SchedulerOutput) -> contextlib.AbstractContextManager[None]:
         """vLLM would log the step's requests. The replica logs the cause, once."""
         return contextlib.nullcontext()
@@ -234,41 +249,49 @@ class Engine(EngineCore):
         tables = [rank.requests for rank in self.ranks] + [self._resuming]
         return [request for table in tables for request in list(table.values())]
 
-    def _prepare(
-        self,
-        client: int,
-        sent: EngineCoreRequest,
-        output: tuple[int, ...] = (),
-        ticket: KVTicket | None = None,
-        weights_version: int | None = None,
-    ) -> None:
-        sent.client_index, sent.request_id = client, _inner_id(client, sent.request_id)
+    def _prepare(self, client: int, message: Submit | Prefill) -> None:
+        request_id = _inner_id(client, message.request_id)
         try:
-            request, _ = self.preprocess_add_request(sent)
+            sent = self._packers.own.unpack_request(message.request)
+            sent.client_index, sent.request_id = client, request_id
+            request, _ = self.preprocess_add_request(
+                sent if isinstance(message, Submit) else _prompt_only(sent)
+            )
         except Exception as error:
             logger.exception("A request could not be admitted")
-            self._refuse(sent.request_id, f"{type(error).__name__}: {error}")
+            self._refuse(request_id, f"{type(error).__name__}: {error}")
             return
-        if output:
-            request.append_output_token_ids(list(output))
+        if isinstance(message, Submit) and message.earlier_output:
+            request.append_output_token_ids(list(message.earlier_output))
             request.prefill_stats = None  # The ingress has counted this prompt already.
-        self._later(self._admit, request, ticket, weights_version)
+        self._later(self._admit, request, message if isinstance(message, Submit) else None)
 
-    def _admit(self, request: Request, ticket: KVTicket | None, weights_version: int | None) -> None:
+    def _admit(self, request: Request, submit: Submit | None) -> None:
         """Any version may run a prompt for another replica, since its ticket says which one did."""
         lacks_adapter = (
             request.lora_request and request.lora_request.lora_int_id not in self._applied.adapters
         )
-        if lacks_adapter or weights_version not in (None, self._weights_version):
+        if lacks_adapter or (submit and submit.weights_version != self._weights_version):
             self._tell(Declined(request.request_id))
             return
+        if submit and submit.most_uncached is not None and self._uncached(request) > submit.most_uncached:
+            self._tell(Uncached(request.request_id))
+            return
         self._has_served = True
-        if ticket and self.handoff:
-            self.handoff.expect(request.request_id, ticket)
+        if submit and submit.ticket and self.handoff:
+            self.handoff.expect(request.request_id, submit.ticket)
+            if request.prefill_stats:
+                request.prefill_stats = TransferredPrefillStats(
+                    cached_by_prefiller=submit.ticket.cached_tokens
+                )
         if request.num_output_tokens and request.use_structured_output:
             self._resuming[request.request_id] = request
         else:
             self.add_request(request)
+
+    def _uncached(self, request: Request) -> int:
+        cached = (rank.kv_cache_manager.get_computed_blocks(request)[1] for rank in self.ranks)
+        return request.num_tokens - max(cached)
 
     def _resume_those_ready(self) -> None:
         """A grammar has to be compiled before it can be led through the earlier output."""
@@ -297,13 +320,20 @@ class Engine(EngineCore):
         client, request_id = _outer_id(message.request_id)
         self._send(client, message._replace(request_id=request_id))
 
+    def _end_dead_ends(self) -> None:
+        for request_id, error in self.model_executor.translator.take_dead_ends():
+            self._abort([request_id])
+            self._fail(request_id, error)
+
     def _refuse(self, inner_id: str, reason: str) -> None:
-        client, request_id = _outer_id(inner_id)
-        error = RequestError(
-            code="internal_error", message=f"The replica could not take the request: {reason}"
+        self._fail(
+            inner_id, RequestError("internal_error", f"The replica could not take the request: {reason}")
         )
+
+    def _fail(self, inner_id: str, error: RequestError) -> None:
+        client, request_id = _outer_id(inner_id)
         output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
-        self._send(client, Outputs(EngineCoreOutputs(outputs=[output])))
+        self._send(client, Outputs(self._packers.own.pack_outputs(EngineCoreOutputs(outputs=[output]))))
 
     def _publish(self, by_client: dict[int, EngineCoreOutputs], quiet: bool) -> None:
         """The scheduler's figures go to one client, so that they are counted once."""
@@ -316,9 +346,9 @@ class Engine(EngineCore):
             part.scheduler_stats, stats = stats, None
             if self._role == Role.PREFILL:
                 for output in part.outputs:
-                    self._tell(Prefilled(output.request_id, (output.kv_transfer_params or {}).get(TICKET)))
+                    self._tell(Prefilled(output.request_id, ticket_in(output)))
                 part.outputs = []
             for output in part.outputs:
                 _, output.request_id = _outer_id(output.request_id)
             if part.outputs or part.scheduler_stats:
-                self._send(client, Outputs(part))
+                self._send(client, Outputs(self._packers.own.pack_outputs(part)))

@@ -131,4 +131,4 @@ def _add_up(values: list[Any]) -> Any:
         return {key: _add_up([value.get(key) for value in values]) for each in values for key in each}
     if isinstance(first, list):
         return [_add_up(list(column)) for column in zip(*values, strict=True)]
-    return sum(values)
+    return any(values) if isinstance(first, bool) else sum(values)

@@ -3,6 +3,8 @@
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from podline.workers.engine.hooks import hook
+
 
 class EvenScheduler(AsyncScheduler):
     """With n stages, vLLM runs a request in every n-th step, counting from the one that ended its prompt.
@@ -10,6 +12,7 @@ class EvenScheduler(AsyncScheduler):
     Requests that arrive together would so stay in one step, and use only one stage at a time.
     """
 
+    @hook(AsyncScheduler)
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         super()._update_after_schedule(scheduler_output)
         if self.decode_stagger > 1:

@@ -1,17 +1,19 @@
 """Turns vLLM's scheduler output into a StepPlan, and the stages' results into vLLM's runner output."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from podline.runner.batching.plan import (
+    NO_TOKEN,
     Admission,
     Controls,
     Logprobs,
@@ -26,6 +28,8 @@ from podline.runner.batching.plan import (
 from podline.runner.config import StageConfig
 from podline.workers.engine.multimodal.images import EncoderPlanner, place_images
 
+_CONSTRAINTS = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens", "logit_bias")
+
 
 @dataclass
 class _SlotState:
@@ -38,6 +42,7 @@ class _SlotState:
     last_sampled_step: int = -1
     scores: list[Logprobs[np.ndarray]] | None = None
     drafts: list[int] = field(default_factory=list)
+    at_dead_end: bool = False
 
 
 class PlannedStep(NamedTuple):
@@ -53,6 +58,7 @@ class Translator:
         self._steps_in_flight = steps_in_flight
         self._step = 0
         self._encoder = EncoderPlanner()
+        self._dead_ends: deque[_SlotState] = deque()
         self.slot_states: dict[str, _SlotState] = {}
         slots = config.limits.slots
         self._free_slots = [list(range(rank * slots, (rank + 1) * slots)) for rank in range(config.dp)]
@@ -127,7 +133,7 @@ class Translator:
             for slot, window, count, drafts in zip(*(column.tolist() for column in samples[:4]), strict=True):
                 state = step.slot_states[slot]
                 request_ids.append(state.request_id)
-                tokens.append(window[:count])
+                tokens.append(self._possible(state, window[:count]))
                 verified.append(min(len(state.drafts), room_for_drafts.get(slot, 0)))
                 state.drafts = [token for token in drafts if token >= 0]
                 if state.scores is not None:
@@ -148,6 +154,22 @@ class Translator:
             num_drafted_tokens_per_req=verified,
             num_verified_tokens_per_req=verified,
         )
+
+    def _possible(self, state: _SlotState, tokens: list[int]) -> list[int]:
+        """Once no token is allowed, what the stages go on drawing is dropped."""
+        if not state.at_dead_end and tokens[-1] != NO_TOKEN:
+            return tokens
+        if state.at_dead_end:
+            return []
+        state.at_dead_end = True
+        self._dead_ends.append(state)
+        return []
+
+    def take_dead_ends(self) -> Iterator[tuple[str, RequestError]]:
+        """The requests that no token is left for. They get no more, and are the engine's to end."""
+        while self._dead_ends:
+            state = self._dead_ends.popleft()
+            yield state.request_id, _dead_end_error(state.params)
 
     def _sample_logprobs(
         self, step: PlannedStep, parts: list[Logprobs[np.ndarray]], rows: int
@@ -199,6 +221,12 @@ def _sampling(params: SamplingParams, score_prompt: bool, vocabulary: int) -> Sa
         score_prompt=score_prompt,
         controls=None if controls == Controls() else controls,
     )
+
+
+def _dead_end_error(params: SamplingParams) -> RequestError:
+    if names := [repr(name) for name in _CONSTRAINTS if getattr(params, name)]:
+        return RequestError("validation_error", f"No token is left that satisfies {' and '.join(names)}.")
+    return RequestError("internal_error", "The scores of the next token are not numbers.")
 
 
 def _keep_scores(step: PlannedStep, scores: Scores) -> None:

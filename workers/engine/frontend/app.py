@@ -1,15 +1,19 @@
 """vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, get_args
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
-from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.serve import create_error_response
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
@@ -26,10 +30,10 @@ class FrontEnd:
     app: FastAPI
     screen: Screen
 
-    def add_inner_middleware(self, middleware: Any, **options: Any) -> None:
-        """Inside vLLM's own, so that its answers too get CORS headers and are counted."""
-        self.app.user_middleware.append(Middleware(middleware, **options))
-        self.app.middleware_stack = None  # vLLM has already built it once.
+    def wrap_routes(self, wrap: Callable[[ASGIApp], ASGIApp]) -> None:
+        """Inside vLLM's middleware, so that the wrapper's answers too get CORS headers and are counted."""
+        router: Any = self.app.router
+        router.middleware_stack = wrap(router.middleware_stack)
 
     def offer_adapters(self, adapters: Iterable[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
@@ -47,8 +51,7 @@ async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueu
     llm = ClusterLLM(config, ClusterCore(source, outputs, spec.options.seed))
     app = build_app(arguments, TASKS, config.model_config)
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
-    # Podline's own check of keys covers every route, and vLLM's only some.
-    app.user_middleware[:] = [m for m in app.user_middleware if m.cls.__name__ != "AuthenticationMiddleware"]
+    app.add_api_route("/v1/models/{name:path}", _show_model, methods=["GET"])
     await init_app_state(llm, app.state, arguments, TASKS)
     screen = Screen(
         _body_fields(app),
@@ -56,6 +59,17 @@ async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueu
         takes_images=config.model_config.is_multimodal_model,
     )
     return FrontEnd(app, screen)
+
+
+async def _show_model(name: str, request: Request) -> Response:
+    models = request.app.state.openai_serving_models
+    for card in (await models.show_available_models()).data:
+        if card.id == name:
+            return JSONResponse(card.model_dump())
+    error = create_error_response(
+        f"The model {name[:256]!r} does not exist.", "NotFoundError", HTTPStatus.NOT_FOUND
+    )
+    return JSONResponse(error.model_dump(), HTTPStatus.NOT_FOUND)
 
 
 def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
@@ -67,7 +81,7 @@ def _body_fields(app: FastAPI) -> dict[str, set[str]]:
     fields = {}
     for route in app.routes:
         if isinstance(route, APIRoute) and (body := route.body_field):
-            models = get_args(body.field_info.annotation) or [body.field_info.annotation]
+            models: Any = get_args(body.field_info.annotation) or [body.field_info.annotation]
             fields[route.path] = {
                 field.alias or name for m in models for name, field in m.model_fields.items()
             }

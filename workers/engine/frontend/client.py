@@ -20,8 +20,10 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.frontend.screening import check_params
+from podline.workers.engine.hooks import hook, require
 from podline.workers.engine.multimodal.images import media_keys
-from podline.workers.protocol.replica_messages import EngineRequest, Job, Source
+from podline.workers.engine.packing import Packer
+from podline.workers.protocol.replica_messages import Job, PackedOutputs, Source
 
 TASKS = ("generate",)
 _REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")
@@ -32,7 +34,11 @@ class OutputQueue:
 
     def __init__(self, engines: int) -> None:
         self.engines = engines
+        self._packer = Packer()
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+
+    def unpack(self, packed: PackedOutputs) -> EngineCoreOutputs:
+        return self._packer.unpack_outputs(packed)
 
     async def get(self) -> EngineCoreOutputs:
         return await self._outputs.get()
@@ -58,6 +64,7 @@ class ClusterCore:
     def __init__(self, source: Source, outputs: OutputQueue, seed: int | None) -> None:
         self._source = source
         self._outputs = outputs
+        self._packer = Packer()
         self._seeds = random.Random(seed)
         self.engine_ranks_managed = list(range(outputs.engines))
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
@@ -67,17 +74,24 @@ class ClusterCore:
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         check_params(params := request.sampling_params)
-        if params.seed is None:
-            # With a seed, any replica continues the same text. The choices of one request share `params`.
-            request.sampling_params = copy.copy(params)
-            request.sampling_params.seed = self._seeds.getrandbits(63)
+        # With a seed, any replica continues the same text. It isn't negative, since to vLLM -1 means none.
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64
+        request.sampling_params = copy.copy(params)  # The choices of one request may share `params`.
+        request.sampling_params.seed = seed
         adapter = None
         if lora := request.lora_request:
             # vLLM's prefix cache goes by name and path, which can both come back with other weights.
             adapter = lora.lora_int_id
             request.lora_request = LoRARequest(lora.lora_name, adapter, lora_path=str(adapter))
         salt, scores = (request.cache_salt, adapter, media_keys(request)), params.prompt_logprobs is not None
-        job = Job(request.request_id, EngineRequest(request), request.prompt_token_ids, salt, scores, adapter)
+        job = Job(
+            request.request_id,
+            self._packer.pack_request(request),
+            request.prompt_token_ids,
+            salt,
+            scores,
+            adapter,
+        )
         self._source.submit(job)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
@@ -95,7 +109,9 @@ class ClusterLLM(AsyncLLM):
         # AsyncLLM takes no core as an argument.
         with mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core):
             super().__init__(config, PipelineExecutor, log_stats=True, log_requests=False)
+        require(self.engine_core is core, "EngineCoreClient.make_async_mp_client")
 
+    @hook(AsyncLLM)
     async def add_request(self, request_id: str, prompt: Any, params: SamplingParams, **options: Any) -> Any:
         """vLLM parses a grammar in order to check it. On the event loop, that would stall every stream."""
         if options.get("data_parallel_rank") is not None:

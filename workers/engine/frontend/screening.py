@@ -8,6 +8,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from podline.runner.batching.plan import MAX_BAD_WORD_TOKENS
+from podline.workers.engine.frontend.sdk_fields import SDK_FIELDS
+from podline.workers.engine.hooks import require
 from podline.workers.engine.multimodal.images import check_media_parts
 from podline.workers.protocol.replica_messages import Refusal
 
@@ -128,6 +130,11 @@ class Screen:
     """Looks at a request's body before vLLM does, which would ignore what it doesn't know."""
 
     def __init__(self, fields: Mapping[str, set[str]], has_priorities: bool, takes_images: bool) -> None:
+        require(fields.keys() >= GENERATING_ROUTES, "routes and their bodies")
+        decided = ON_THE_DEVICE | IN_VLLM | REFUSED_PARAMS
+        require(
+            decided == {name for name in SamplingParams.__struct_fields__ if name[0] != "_"}, "SamplingParams"
+        )
         self._fields = fields
         self._has_priorities = has_priorities
         self._takes_images = takes_images
@@ -152,7 +159,10 @@ class Screen:
     def _check(self, path: str, name: str, value: Any) -> None:
         if value is None or (name, value) in _HARMLESS:
             return
-        if name not in self._fields[path]:
+        if accepts := SDK_FIELDS.get(path, {}).get(name):
+            if not accepts(value):
+                raise Refusal(f"The option {name!r} is not supported with this value.", name)
+        elif name not in self._fields[path]:
             raise Refusal(f"{path} has no option {name[:100]!r}.", name[:100])
         if name == "best_of" or (name in REFUSED_FIELDS and (value or name in _REFUSED_EVEN_IF_EMPTY)):
             raise Refusal(f"The option {name!r} is not supported.", name)

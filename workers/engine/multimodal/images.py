@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreRequest
@@ -11,7 +13,7 @@ from vllm.v1.engine import EngineCoreRequest
 from podline.runner.vision.plan import EncoderWork, Encoding, Grid, PlacedImage
 from podline.workers.protocol.replica_messages import Refusal
 
-# The fields that our processor leaves in an image's item, as NumPy arrays.
+# The fields that our processor leaves in an image's item.
 PIXELS, GRID = "pixel_values", "image_grid_thw"
 
 # Kinds of content part. vLLM also takes a part without a type, by the key that it has.
@@ -42,6 +44,14 @@ def check_media_parts(body: dict[str, Any], takes_images: bool) -> None:
                     raise Refusal(f"Content of the type {kind!r} is not supported.", name)
             if not takes_images and (part.get("type") in _IMAGE_PARTS or part.get("image_url") is not None):
                 raise Refusal("The request has an image, and this model takes only text.", name)
+            if any(
+                isinstance(each, dict) and each.get("detail") == "low"
+                for each in (part, part.get("image_url"))
+            ):
+                message = (
+                    "An image's detail 'low' is not supported. Send a smaller image, or leave detail out."
+                )
+                raise Refusal(message, name)
 
 
 def _parts(messages: Any) -> Iterator[dict[str, Any]]:
@@ -67,6 +77,12 @@ def place_images(features: Sequence[MultiModalFeatureSpec]) -> tuple[PlacedImage
 def _grid(item: MultiModalKwargsItem | None) -> Grid | None:
     """vLLM drops the pixels of an image that is in the prefix cache, but keeps its grid."""
     return tuple(item[GRID].data.tolist()) if item is not None and GRID in item else None
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.contiguous().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.contiguous().numpy()
 
 
 class EncoderPlanner:
@@ -95,7 +111,9 @@ class EncoderPlanner:
             for index in indices:
                 feature = self._features[request_id][index]
                 item = resent.get(index) or feature.data
-                self._encodings.append(Encoding(rank, feature.identifier, item[PIXELS].data, _grid(item)))
+                self._encodings.append(
+                    Encoding(rank, feature.identifier, _to_numpy(item[PIXELS].data), _grid(item))
+                )
                 self._held.add((rank, feature.identifier))
 
     def take(self) -> EncoderWork | None:

@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.exceptions import PromptUpdateMismatchError
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
-from vllm.multimodal.processing import ProcessorInputs
+from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo, ProcessorInputs
 
 from podline.runner.vision.config import CHANNELS, Idefics3Vision, VisionConfig
 from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.engine.hooks import hook
 from podline.workers.engine.multimodal.images import GRID, PIXELS
-from podline.workers.engine.multimodal.sources import refusal
+from podline.workers.engine.multimodal.sources import refusal, require_listed_sources
 
 
 class ImageLimits(NamedTuple):
@@ -28,6 +28,7 @@ class ImageLimits(NamedTuple):
 
 def configure(config: VllmConfig, vision: VisionConfig, spec: ReplicaSpec) -> None:
     """vLLM makes its processors and connectors itself, from nothing but its ModelConfig."""
+    require_listed_sources()
     model, options = config.model_config, spec.options
     model.podline_images = ImageLimits(vision, spec.limits.largest_image)
     model.allowed_media_domains = list(options.allowed_media_domains)
@@ -54,9 +55,11 @@ def with_images(stand_in: type, family: type[VisionConfig]) -> type:
 class _Info:
     ctx: Any
 
+    @hook(BaseProcessingInfo)
     def get_supported_mm_limits(self) -> Mapping[str, int | None]:
         return {"image": None}
 
+    @hook(BaseProcessingInfo)
     def get_mm_max_tokens_per_item(self, seq_len: int, mm_counts: Mapping[str, int]) -> Mapping[str, int]:
         """The scheduler makes its cache and its budget for a step at least this large."""
         return {"image": self.ctx.model_config.podline_images.most_tokens}
@@ -67,6 +70,7 @@ class _Processor:
 
     info: Any
 
+    @hook(BaseMultiModalProcessor)
     def apply(self, inputs: ProcessorInputs, timing_ctx: Any) -> Any:
         limits: ImageLimits = self.info.ctx.model_config.podline_images
         self._check_sizes(inputs, limits)
@@ -112,33 +116,24 @@ class _Processor:
 
 
 def _for_travel(item: MultiModalKwargsItem, tokens: int, vision: VisionConfig) -> MultiModalKwargsItem:
-    """Only what the stages need, and only if it fits their encoder.
-
-    A tensor would take its whole batch along when it is pickled.
-    """
-    pixels, kept = _to_numpy(item[PIXELS].data), {}
+    """Only what the stages need, and only if it fits their encoder."""
+    pixels, kept = item[PIXELS].data.contiguous(), {}
     expected: tuple[float, ...]
     if isinstance(vision, Idefics3Vision):
         tiles = tokens * vision.patches_per_token / vision.tile_side**2
         expected = tiles, CHANNELS, vision.tile_size, vision.tile_size
     else:
         expected = tokens * vision.patches_per_token, np.prod(vision.patch_shape).item()
-        kept[GRID] = replace(item[GRID], data=item[GRID].data[1:].numpy() // vision.merge)
+        kept[GRID] = replace(item[GRID], data=item[GRID].data[1:] // vision.merge)
     if pixels.shape != expected:
         raise refusal(
-            f"The model's processor gave pixels of {pixels.shape}, and its encoder needs {expected}."
+            f"The model's processor gave pixels of {tuple(pixels.shape)}, and its encoder needs {expected}."
         )
     return MultiModalKwargsItem(kept | {PIXELS: replace(item[PIXELS], data=pixels)})
-
-
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.contiguous().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.contiguous().numpy()
 
 
 def _hash(item: MultiModalKwargsItem) -> str:
     digest = hashlib.sha256()
     for name in sorted(item):
-        digest.update(item[name].data.view(np.uint8))
+        digest.update(item[name].data.view(torch.uint8).numpy())
     return digest.hexdigest()

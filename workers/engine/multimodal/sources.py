@@ -6,12 +6,16 @@ from io import BytesIO
 from typing import Any
 
 import aiohttp
+import numpy as np
 from PIL import Image
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.image import open_image
 from vllm.multimodal.media.connector import MEDIA_CONNECTOR_REGISTRY, MediaConnector, global_thread_pool
 from vllm.multimodal.media.image import ImageMediaIO
 from yarl import URL
+
+from podline.workers.engine.hooks import hook, require
 
 MAX_PIXELS = 8192 * 8192
 MAX_DOWNLOAD_BYTES = 64 << 20  # for all of a request's images together
@@ -24,6 +28,7 @@ def refusal(message: str) -> VLLMValidationError:
 
 
 class _BoundedImageIO(ImageMediaIO):
+    @hook(ImageMediaIO)
     def load_bytes(self, data: bytes) -> Any:
         """The size is in the header, so a small file can't unpack into a huge image."""
         try:
@@ -41,18 +46,34 @@ class _BoundedImageIO(ImageMediaIO):
         except Exception as error:  # Pillow's decoders raise errors of many types.
             raise refusal(f"An image is damaged: {error.__cause__ or error}") from None
 
+    @hook(ImageMediaIO)
+    def _convert_image_mode(self, image: Image.Image) -> Image.Image:
+        """Pillow would cut deeper greys off at 255, which leaves nearly all of them white."""
+        if image.mode.startswith("I;16"):
+            deep = np.asarray(image)
+            grey = Image.fromarray(np.rint(deep / 257).astype(np.uint8))
+            if (clear := image.info.get("transparency")) is not None:
+                grey.putalpha(Image.fromarray(deep != clear))
+            image = grey
+        elif image.mode in ("I", "F"):
+            raise refusal("An image has 32-bit pixels, whose range is not known. Send it with 8 or 16 bits.")
+        return super()._convert_image_mode(image)
+
 
 @MEDIA_CONNECTOR_REGISTRY.register("http")  # In the place of vLLM's own. Each request makes one.
 class ListedSources(MediaConnector):
     _downloaded = 0
 
+    @hook(MediaConnector)
     def _image_io(self, image_mode: str | None = "RGB") -> ImageMediaIO:
         return _BoundedImageIO(image_mode, decoded_budget=self.decoded_budget)
 
+    @hook(MediaConnector)
     def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:
         """Closes vLLM's own way to the network, which follows redirects to anywhere."""
         raise refusal("Only images can be fetched.")
 
+    @hook(MediaConnector)
     async def fetch_image_async(self, image_url: str, *, image_mode: str | None = "RGB") -> Any:
         decoder, scheme = self._image_io(image_mode), image_url[:6].partition(":")[0].lower()
         try:
@@ -97,3 +118,8 @@ class ListedSources(MediaConnector):
                 raise refusal(f"The request's images are larger than {MAX_DOWNLOAD_BYTES >> 20} MiB.")
             chunks.append(chunk)
         return b"".join(chunks)
+
+
+def require_listed_sources() -> None:
+    connector = MEDIA_CONNECTOR_REGISTRY.load(envs.VLLM_MEDIA_CONNECTOR)
+    require(isinstance(connector, ListedSources), "media connector (is VLLM_MEDIA_CONNECTOR set?)")

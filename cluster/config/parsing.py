@@ -1,0 +1,183 @@
+"""From flags, or the keys of a file or a Serve config, to a ServeConfig. One error names every fault."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from podline.cluster.config.serve import ServeConfig, suggest
+from podline.cluster.config.vllm_flags import HARMLESS, REFUSED, SPELLINGS, SYNONYMS, WITHOUT_EFFECT
+from podline.runner.errors import SetupError
+from podline.workers.host.environment import VLLM_ENVIRONMENT
+from podline.workers.host.heap import lasting_objects
+
+if TYPE_CHECKING:
+    from podline.workers.engine.arguments import ServeParser
+
+logger = logging.getLogger("ray.serve")
+
+FIELDS = ServeConfig.model_fields
+_SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # which may be written as 2k
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def takes_json(name: str) -> bool:
+    return name in FIELDS and dict[str, Any] in get_args(FIELDS[name].annotation)
+
+
+def syntax_of(name: str) -> dict[str, Any]:
+    """For `add_argument`. Values stay text, and the config gives them their types."""
+    annotation = FIELDS[name].annotation
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(annotation) is list:
+        return {"nargs": "+", "action": "extend", "metavar": "VALUE"}
+    if get_origin(annotation) is Literal:
+        return {"metavar": "|".join(get_args(annotation))}
+    return {"metavar": "JSON" if takes_json(name) else "N" if "int" in str(annotation) else "VALUE"}
+
+
+@cache
+def serve_parser() -> "ServeParser":
+    for variable in (name for name in VLLM_ENVIRONMENT if name.startswith("VLLM_")):
+        os.environ.setdefault(variable, VLLM_ENVIRONMENT[variable])
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # It would warn that there is no CUDA.
+    with lasting_objects():
+        from podline.workers.engine.arguments import OwnFlag, ServeParser  # It takes ten seconds.
+
+    return ServeParser({name: OwnFlag([flag_of(name)], syntax_of(name)) for name in FIELDS})
+
+
+@dataclass
+class Settings:
+    """What was given, by the flags' names with underscores, and what is wrong with it so far."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+    def __or__(self, stronger: "Settings") -> "Settings":
+        return Settings(self.values | stronger.values, self.faults + stronger.faults)
+
+
+def read_flags(words: Sequence[str]) -> Settings:
+    values, unknown = serve_parser().read(words)
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+    known = [flag_of(name) for name in (*FIELDS, *SYNONYMS, *WITHOUT_EFFECT)]
+    faults = [f"There is no flag {flag}.{suggest(flag, known)}" for flag in flags]
+    if unknown and not unknown[0].startswith("-"):
+        faults.append(f"There is an unexpected argument {unknown[0]!r}.")
+    model = values.pop("model_tag", None)
+    if model is not None and values.setdefault("model", model) != model and not flags:
+        faults.append("The model is given twice: as an argument, and by --model.")
+    return Settings(values, faults)
+
+
+def read_keys(keys: Mapping[str, Any]) -> Settings:
+    """Keys are flags without their hyphens. Those that are plainly ours need no import of vLLM."""
+    settings, words, seen = Settings(), [], set()
+    for key, value in keys.items():
+        head, dot, rest = str(key).strip().partition(".")
+        name, flag = head.replace("-", "_"), flag_of(head) + dot + rest
+        if flag in seen:
+            settings.faults.append(f"The option {key!r} is given twice.")
+        elif (
+            name in FIELDS
+            and not dot
+            and not (name in _SIZES and isinstance(value, str) and not value.isdigit())
+        ):
+            settings.values[name] = value
+        elif serve_parser().name_of(flag_of(head)) in (None, "config"):
+            known = (each.replace("_", "-") for each in FIELDS)
+            settings.faults.append(f"There is no option {key!r}.{suggest(flag[2:], known)}")
+        else:
+            words += _as_words(flag, value)
+        seen.add(flag)
+    return settings | read_flags(words) if words else settings
+
+
+def _as_words(flag: str, value: Any) -> list[str]:
+    if not serve_parser().is_switch(flag):
+        if isinstance(value, list) and "." not in flag:
+            return [flag, *map(str, value)]
+        return [f"{flag}={value if isinstance(value, str) else json.dumps(value)}"]
+    if not isinstance(value, bool):
+        raise SetupError(f"{flag[2:]} must be true or false, not {value!r}.")
+    opposite = flag.replace("--no-", "--") if flag.startswith("--no-") else f"--no-{flag[2:]}"
+    return [flag] if value else [opposite] * serve_parser().is_switch(opposite)
+
+
+def parse_config(keys: Mapping[str, Any], say: Callable[[str], None] = logger.warning) -> ServeConfig:
+    return build_config(read_keys(keys), say)
+
+
+def build_config(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
+    faults, values = list(settings.faults), {}
+    for name, value in settings.values.items():
+        if name in FIELDS:
+            values[name] = _in_our_form(name, value)
+    idle = [flag_of(name) for name in settings.values if name in WITHOUT_EFFECT]
+    for name, value in settings.values.items():
+        if name in SYNONYMS:
+            ours, convert = SYNONYMS[name]
+            given, meant = values.get(ours), convert(value)
+            values[ours] = given | meant if isinstance(given, dict) else meant
+        elif name in REFUSED and _asks_for_nothing(name, value):
+            idle.append(flag_of(name))
+        elif name not in FIELDS and name not in WITHOUT_EFFECT:
+            faults.append(f"{flag_of(name)} is not supported. {REFUSED.get(name, '')}".strip())
+    try:
+        config = ServeConfig(**values)
+    except ValidationError as error:
+        faults += dict(_describe(error)).values()
+    if faults:
+        raise SetupError("\n".join(faults))
+    if idle:
+        say(f"These flags have no effect here: {', '.join(idle)}")
+    return config
+
+
+def _in_our_form(name: str, value: Any) -> Any:
+    if get_origin(FIELDS[name].annotation) is list and isinstance(value, str):
+        value = [value]
+    with contextlib.suppress(ValueError):  # The config then says what is wrong with it.
+        if takes_json(name) and isinstance(value, str):
+            return json.loads(value)
+        if name in _JSON_LISTS and isinstance(value, list):
+            return [each for item in value for each in _json_list(item)]
+    return SPELLINGS.get(name, {}).get(value, value) if isinstance(value, str | int) else value
+
+
+def _json_list(item: Any) -> list[Any]:
+    """vLLM takes these lists as JSON, and Podline also as separate words."""
+    return json.loads(item) if isinstance(item, str) and item.lstrip().startswith("[") else [item]
+
+
+def _asks_for_nothing(name: str, value: Any) -> bool:
+    default = serve_parser().vllm_defaults[name]
+    return (
+        str(value) == str(default) or (value is False and default is None) or (name, str(value)) in HARMLESS
+    )
+
+
+def _describe(error: ValidationError) -> Iterator[tuple[str, str]]:
+    """Each with its flag, since a value that suits none of a flag's types is faulted once for each."""
+    for fault in reversed(error.errors()):
+        message = fault["msg"].removeprefix("Value error, ")
+        where = " ".join(map(str, fault["loc"][: 1 if fault["loc"][:1] == ("max_model_len",) else None]))
+        if where == "model" and fault["type"] == "missing":
+            yield where, "No model is given."
+            continue
+        if fault["type"] != "value_error" and "key" not in where:
+            message += f", not {fault['input']!r}"
+        yield where, f"{flag_of(where)}: {message}" if where else message

@@ -1,0 +1,145 @@
+"""Every message comes back as it went, and no damage to one gives anything but a BadMessage."""
+
+import contextlib
+import hashlib
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import ml_dtypes
+import msgspec
+import numpy as np
+import pytest
+
+from podline.cluster.config.serve import LoraModule
+from podline.cluster.state.desired import DesiredState
+from podline.cluster.state.records import Record, State, SyncStatus
+from podline.runner.batching import plan
+from podline.runner.config import LayerRun
+from podline.runner.models.config import KVShape
+from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
+from podline.workers.config.replica_spec import Role
+from podline.workers.host.hub import ModelSource
+from podline.workers.protocol import admin_tasks as admin
+from podline.workers.protocol import kv_transfer as kv
+from podline.workers.protocol import replica_messages as replica
+from podline.workers.protocol import stage_messages as stage
+from podline.workers.protocol.codec import VERSION, BadMessage, Codec
+from podline.workers.protocol.link import Endpoint
+from podline.workers.protocol.wires import DRIVER_END, INGRESS_END
+from support.damage import Trap, damaged
+
+IDS = np.arange(6, dtype=np.int32)
+SOURCE = ModelSource("org/model", "abc", Path("/models/one"))
+ADAPTER, WEIGHTS = admin.AdapterTask("a", SOURCE, "digest"), admin.WeightsTask(SOURCE, 2)
+HOLDER = stage.Holder(stage.HostId(0, 1), "host:1", 2, 0, range(3), 0, 1)
+GEOMETRY = kv.Geometry("model", 0, "int8", "native", 16, (LayerRun((0, 1), None, KVShape(2, 16), 2),))
+TICKET = kv.KVTicket(GEOMETRY, (HOLDER,), 40)
+TRANSFER = kv.arrange_transfer(TICKET, [HOLDER], 0, [None])
+SAMPLING = plan.Sampling(
+    0.5, seed=2**64 - 1, controls=plan.Controls(logit_bias={3: 1.0}, bad_words=((1, 2),))
+)
+LOGPROBS = plan.Logprobs(IDS.reshape(2, 3), np.ones((2, 3), np.float32), IDS[:2])
+OUTCOME = admin.Outcome(1, "", (admin.Trace(0, 0, "node", admin.Phase.BALANCED, 5, "/traces"),))
+EXAMPLES = {
+    "to a stage": (
+        DRIVER_END.sent,
+        plan.StepPlan(
+            rows=plan.PlannedRows.of([(0, 1, 2, 3, 1), (1, 0, 1, 0, 0)]),
+            admissions=(plan.Admission(0, IDS, 4, SAMPLING, 7, (PlacedImage("key", IDS, (2, 3)),)),),
+            new_pages=(plan.NewPages(0, 0, 0, [5]),),
+            encoder_work=EncoderWork(
+                ((0, "old"),), (Encoding(0, "key", np.ones((2, 2), ml_dtypes.bfloat16)),)
+            ),
+        ),
+        plan.Masks(IDS[:0], np.zeros((0, 0, 0), np.int32)),
+        ADAPTER,
+        WEIGHTS,
+        admin.ProfileTask(Path("/traces"), tuple(admin.Phase), 5, 1.5),
+        admin.SwapWeights(1),
+        admin.Discard(1),
+        kv.OfferPages(TRANSFER, [[1, 2]]),
+        kv.WithdrawPages(TRANSFER),
+        kv.PullPages(TRANSFER),
+        kv.PlacePages(TRANSFER, 0, [[1, 2]]),
+        kv.DropPages(1),
+    ),
+    "from a stage": (
+        DRIVER_END.received,
+        stage.HostId(0, 1),
+        stage.Progress("compiling"),
+        stage.Heartbeat(),
+        plan.StepResult((plan.Samples(IDS, IDS, IDS, IDS, LOGPROBS),), (plan.Scores(IDS, LOGPROBS),)),
+        OUTCOME,
+        kv.Pulled(1, 100),
+        stage.Failure("why"),
+    ),
+    "to a replica": (
+        INGRESS_END.sent,
+        replica.Submit("id", b"request", (1, 2), TICKET),
+        replica.Prefill("id", b"request"),
+        replica.Abort(["id"]),
+        replica.Wanted("id", TRANSFER),
+        replica.Received("id", True),
+        replica.Abandon("id"),
+    ),
+    "from a replica": (
+        INGRESS_END.received,
+        replica.Outputs(b"outputs"),
+        replica.Status(adapters=frozenset([3]), counters={"kv_transfers": 1.0}),
+        replica.Declined("id"),
+        replica.Uncached("id"),
+        replica.Prefilled("id", TICKET),
+        replica.Wanted("id", TRANSFER),
+        replica.Received("id", False),
+        replica.LeaseEnded("id"),
+        replica.Goodbye(False),
+    ),
+    "record": (
+        Codec(Record),
+        Record(
+            "id",
+            Role.BOTH,
+            endpoint=Endpoint("host", 1, "s"),
+            stages=[{"layers": [0, 1]}],
+            outcomes={1: OUTCOME},
+        ),
+        Record("id", None, State.READY, sync_status=SyncStatus(1, True, frozenset([3]), False)),
+    ),
+    "desired state": (
+        Codec(DesiredState),
+        DesiredState(
+            1, WEIGHTS, {"a": ADAPTER}, (LoraModule(name="a", path="/a"),), {ADAPTER: 1.0}, {WEIGHTS: 2.0}
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", EXAMPLES)
+def test_every_kind_of_message_comes_back(kind):
+    codec, *messages = EXAMPLES[kind]
+    assert set(map(type, messages)) == set(codec.kinds)
+    for message in messages:
+        assert repr(codec.decode(codec.encode(message))) == repr(message)
+
+
+@pytest.mark.parametrize("kind", EXAMPLES)
+def test_damage_gives_a_message_of_a_known_kind_or_a_bad_message(kind, tmp_path):
+    (codec, *messages), trap = EXAMPLES[kind], Trap(tmp_path)
+    for seed, message in enumerate(messages):
+        good = codec.encode(message)
+        for bad in (b"", good[:-1], good + b"x", trap.pickled, good[:1] + trap.pickled, b"\xff" + good[1:]):
+            with pytest.raises(BadMessage):
+                codec.decode(bad)
+        for content in damaged(good, seed):
+            with contextlib.suppress(BadMessage):
+                assert type(codec.decode(content)) in codec.kinds
+    assert not trap.has_run
+
+
+def test_the_version_rises_when_a_message_changes():
+    """vLLM's requests and outputs travel inside ours, so its release counts too."""
+    kinds = [kind for codec, *_ in EXAMPLES.values() for kind in codec.kinds]
+    schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
+    digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
+    assert (VERSION, digest) == (1, "1808442d72fc"), "Raise VERSION, and note the new digest here."

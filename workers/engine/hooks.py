@@ -1,0 +1,23 @@
+"""Many of our checks are methods that vLLM calls. If it renamed one, the check would silently go."""
+
+from collections.abc import Callable
+from typing import Any
+
+from podline.runner.errors import SetupError
+
+
+def hook[Method: Callable[..., Any]](base: type) -> Callable[[Method], Method]:
+    """Marks a method that takes the place of one of `base`, and ends start-up if that one is gone."""
+
+    def mark(method: Method) -> Method:
+        require(hasattr(base, method.__name__), f"{base.__name__}.{method.__name__}")
+        return method
+
+    return mark
+
+
+def require(is_in_place: bool, what: str) -> None:
+    if not is_in_place:
+        raise SetupError(
+            f"Podline hooks into vLLM's {what}, which has changed. Install the vLLM that it pins."
+        )

@@ -1,0 +1,21 @@
+"""The two kinds of link, and the messages that each carries. Anything else on them ends the link."""
+
+from podline.runner.batching.plan import Masks, StepPlan, StepResult
+from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome, SwapWeights
+from podline.workers.protocol.codec import Codec
+from podline.workers.protocol.kv_transfer import PageCommand, Pulled
+from podline.workers.protocol.link import Link, Wire
+from podline.workers.protocol.replica_messages import Goodbye, ToIngress, ToReplica
+from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, Progress
+
+ToStage = StepPlan | Masks | AdminTask | SwapWeights | Discard | PageCommand
+FromStage = HostId | Progress | Heartbeat | StepResult | Outcome | Pulled | Failure
+
+DRIVER_END = Wire[ToStage, FromStage](Codec(ToStage), Codec(FromStage))
+STAGE_END = DRIVER_END.other_end()
+INGRESS_END = Wire[ToReplica, ToIngress | Goodbye](Codec(ToReplica), Codec(ToIngress | Goodbye))
+REPLICA_END = INGRESS_END.other_end()
+
+LinkToStage = Link[ToStage, FromStage]
+LinkToDriver = Link[FromStage, ToStage]
+LinkToIngress = Link[ToIngress | Goodbye, ToReplica]
