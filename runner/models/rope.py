@@ -9,6 +9,8 @@ import numpy as np
 
 from podline.runner.errors import SetupError
 
+_TRAINED = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -29,8 +31,11 @@ class Rope:
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> Self:
         raw = config["rope_parameters"]
-        kind, theta = raw["rope_type"], float(raw["rope_theta"])
-        trained, share = raw.get("original_max_position_embeddings", 0), raw.get("partial_rotary_factor") or 1
+        if (theta := raw.get("rope_theta") or config.get("rope_theta")) is None:
+            raise SetupError("The model's rope_parameters lack rope_theta.")
+        kind, theta = raw.get("rope_type") or raw.get("type") or "default", float(theta)
+        trained = config.get(_TRAINED) or raw.get(_TRAINED) or config["max_position_embeddings"]
+        share = raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
         if kind == "proportional":
             return cls(kind, theta, raw.get("factor", 1.0), turning_share=share)
         if share != 1:

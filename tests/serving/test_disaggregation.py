@@ -21,7 +21,9 @@ SEEDS = itertools.count(5000)
 @pytest.fixture(scope="module")
 def running(start_cluster):
     pools = {"prefill": "pp=2,tp=2,num-gpu-blocks-override=80", "decode": "dp=2"}
-    with start_cluster(**pools, failure_timeout=8, kv_transfer_timeout=5) as cluster:
+    with start_cluster(
+        **pools, failure_timeout=8, kv_transfer_timeout=5, enable_prompt_tokens_details=True
+    ) as cluster:
         yield cluster
 
 
@@ -85,6 +87,17 @@ def test_only_the_pages_that_the_decode_side_lacks_travel(cluster, tiny_model):
     assert change["pages"] == 10 - 6
     assert_greedy(tiny_model, prompt, cluster.tokens(prompt))
     assert change["pages"] == 10 - 6
+
+
+def cached_tokens(cluster, prompt):
+    usage = cluster.post("/v1/completions", prompt=prompt, max_tokens=1).json()["usage"]
+    assert usage["prompt_tokens"] == len(prompt)
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_usage_counts_as_cached_only_what_a_prefix_cache_had(cluster):
+    stem = fresh_prompt(100)
+    assert [cached_tokens(cluster, prompt) for prompt in (stem, stem + fresh_prompt(60), stem)] == [0, 96, 96]
 
 
 def test_a_request_that_scores_its_prompt_stays_on_one_replica(cluster, tiny_model):
@@ -171,9 +184,10 @@ def test_pages_of_another_kind_are_refused_before_they_move(cluster, tiny_model)
     handoff._geometry = geometry._replace(dtype="bfloat16")
     try:
         assert_greedy(tiny_model, prompt, cluster.tokens(prompt))
+        assert (change["fallbacks"], change["pages"]) == (1, 0)
+        assert cached_tokens(cluster, fresh_prompt(80)) == 0
     finally:
         handoff._geometry = geometry
-    assert (change["fallbacks"], change["pages"]) == (1, 0)
 
 
 @pytest.mark.parametrize(

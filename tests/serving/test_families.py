@@ -38,6 +38,18 @@ def test_prompts_that_end_on_either_side_of_a_page_of_the_window(served):
     assert cluster.metric("podline:kv_transfers_total") == len(lengths)
 
 
+def test_a_follow_up_turn_is_not_computed_on_the_decode_side(served):
+    """There the window's pages from before the turn's end may be gone, whatever the ingress remembers."""
+    cluster, model = served
+    computed = functools.partial(cluster.metric, "vllm:prompt_tokens_by_source_total", source="local_compute")
+    for length in (140, 150):
+        history = random_prompt(900 + length, length)
+        history += [*cluster.tokens(history, max_tokens=2 * PAGE + 1 - length % PAGE), 5, 6]
+        before = computed()
+        assert_greedy(model, history, cluster.tokens(history))
+        assert computed() - before <= 8
+
+
 def test_a_crowd_with_shared_prefixes(served):
     cluster, model = served
     stem = random_prompt(1, 100)

@@ -140,6 +140,19 @@ def test_no_id_that_a_client_chooses_makes_two_images_one(running, qwen):
         assert body["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
+def test_deep_greys_are_read_as_their_8_bit_copy(running, qwen):
+    ramp = np.tile(np.linspace(0, 255, 64).astype(np.uint8), (16, 1))
+    shown = Shown(qwen, Image.fromarray(ramp).convert("RGB"), "?")
+    deep = Image.fromarray(ramp.astype(np.uint16) * 257)
+    scores = [
+        answer(running, shown, messages(image, "?"), logprobs=True)["choices"][0]["logprobs"]["content"][0][
+            "logprob"
+        ]
+        for image in (deep, Image.fromarray(ramp))
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
 def test_prompt_logprobs(running, qwen):
     shown = Shown(qwen, "Before", picture(5), "after")
     scores = answer(running, shown, prompt_logprobs=0)["prompt_logprobs"]
@@ -184,6 +197,9 @@ REFUSED = {
     "base64": lambda: [by_url("data:image/png;base64,%%%")],
     "9000 x 9000 pixels": lambda: [Image.new("1", (9000, 9000))],
     "needs 81 tokens, and the most is 80": lambda: [picture(0, 72, 72)],
+    "detail 'low'": lambda: [
+        {"type": "image_url", "image_url": {"url": data_url(png(SERVED)), "detail": "low"}}
+    ],
     "aspect ratio": lambda: [picture(0, 300, 1)],
     "need 320 tokens": lambda: [picture(0, 80, 64)] * 4,
     "At most 4 image": lambda: [picture(0, 8, 8)] * 5,

@@ -123,6 +123,10 @@ def test_choices_differ_and_seeds_repeat(cluster):
     assert len({tuple(choice["token_ids"]) for choice in cluster.choices([9], temperature=1, n=16)}) == 16
     first, again, other = (cluster.tokens([9], temperature=1, seed=seed) for seed in (-3, -3, 2**63 - 1))
     assert first == again != other
+    assert (
+        len({tuple(choice["token_ids"]) for choice in cluster.choices([9], temperature=1.5, seed=-2, n=3)})
+        == 3
+    )
 
 
 def test_penalties(cluster, tiny_model):
@@ -162,9 +166,29 @@ def test_bad_words_are_never_completed(cluster, tiny_model):
     ],
 )
 def test_other_kinds_of_grammar(cluster, grammar, allowed):
-    # A grammar that has ended wins over min_tokens.
-    choice = cluster.complete([4], structured_outputs=grammar, min_tokens=10, ignore_eos=False)
-    assert choice["text"] in allowed
+    assert cluster.complete([4], structured_outputs=grammar, ignore_eos=False)["text"] in allowed
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"structured_outputs": {"choice": ["yes", "no"]}, "allowed_token_ids": [20]},
+        {"structured_outputs": {"choice": ["yes"]}, "min_tokens": 6},
+        {"structured_outputs": {"choice": ["QZ"]}, "bad_words": ["Z"]},
+        {"allowed_token_ids": [EOS], "min_tokens": 3},
+    ],
+    ids=str,
+)
+def test_constraints_that_leave_no_token_are_named(cluster, options, temperature):
+    body = {"prompt": "Pick:", "max_tokens": 8, "temperature": temperature} | options
+    refused = cluster.post("/v1/completions", **body)
+    assert refused.status_code == 400 and all(name in refused.json()["error"]["message"] for name in options)
+    if (stream := cluster.post("/v1/completions", stream=True, **body)).ok:
+        *chunks, last = events(stream)
+        text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+        assert last["error"]["code"] == 400 and options["structured_outputs"]["choice"][0].startswith(text)
+    assert stream.status_code in (200, 400)
 
 
 def test_json_object(cluster):
@@ -181,6 +205,52 @@ def test_forced_tool_calls(sdk, tool_choice):
     call = reply.choices[0].message.tool_calls[0].function
     assert call.name == "order"
     jsonschema.validate(json.loads(call.arguments), SCHEMA)
+
+
+# The weights are random, so a grammar makes the model call the tool. The prompt's length shows the result.
+TOOL = {"name": "order", "description": "Orders a shirt", "strict": True}
+RESULT = "x" * 50
+
+
+def test_a_streamed_tool_call_and_its_result_on_chat(sdk):
+    tools = [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}]
+    ask = functools.partial(
+        sdk.chat.completions.stream, model="tiny", tools=tools, seed=3, stream_options={"include_usage": True}
+    )
+    with ask(messages=HELLO, tool_choice={"type": "function", "function": {"name": "order"}}) as stream:
+        first = stream.get_final_completion()
+    (call,) = first.choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    turn = [first.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
+    with ask(messages=HELLO + turn, tool_choice="none", stop=list("aeio")) as stream:
+        assert stream.get_final_completion().usage.prompt_tokens > first.usage.prompt_tokens + len(RESULT)
+
+
+def test_a_streamed_tool_call_and_its_result_on_responses(sdk):
+    tools = [{"type": "function", "parameters": SCHEMA} | TOOL]
+    ask = functools.partial(
+        sdk.responses.stream, model="tiny", tools=tools, store=False, extra_body={"seed": 3}
+    )
+    with ask(input=HELLO, tool_choice={"type": "function", "name": "order"}) as stream:
+        first = stream.get_final_response()
+    (call,) = (item for item in first.output if item.type == "function_call")
+    jsonschema.validate(json.loads(call.arguments), SCHEMA)
+    turn = [call, {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}]
+    with ask(input=HELLO + turn, tool_choice="none", extra_body={"seed": 3, "stop": list("aeio")}) as stream:
+        assert stream.get_final_response().usage.input_tokens > first.usage.input_tokens + len(RESULT)
+
+
+def test_a_streamed_tool_call_and_its_result_on_messages(cluster):
+    claude = anthropic.Anthropic(base_url=cluster.url, api_key=KEY, max_retries=0)
+    ask = functools.partial(claude.messages.stream, model="tiny", tools=[TOOL | {"input_schema": SCHEMA}])
+    with ask(messages=HELLO, tool_choice={"type": "tool", "name": "order"}, max_tokens=200) as stream:
+        first = stream.get_final_message()
+    (call,) = (block for block in first.content if block.type == "tool_use")
+    jsonschema.validate(call.input, SCHEMA)
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    turn = [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    with ask(messages=HELLO + turn, tool_choice={"type": "none"}, max_tokens=8) as stream:
+        assert stream.get_final_message().usage.input_tokens > first.usage.input_tokens + len(RESULT)
 
 
 def test_responses_and_messages_agree_with_chat(cluster, sdk):
@@ -209,6 +279,54 @@ def test_tokenize_and_models(cluster):
     tokens = cluster.post("/tokenize", prompt="a b").json()["tokens"]
     assert cluster.post("/detokenize", tokens=tokens).json()["prompt"] == "a b"
     assert [card["id"] for card in cluster.get("/v1/models").json()["data"]] == ["tiny"]
+    assert cluster.get("/v1/models/tiny").json()["max_model_len"] == 512
+    assert "'org/other'" in cluster.get("/v1/models/org/other").json()["error"]["message"]
+
+
+EPHEMERAL = {"type": "ephemeral"}
+AGENTS = {
+    "/v1/chat/completions": {
+        "messages": HELLO,
+        "max_tokens": 4,
+        "store": False,
+        "metadata": {"team": "a"},
+        "service_tier": "auto",
+        "prompt_cache_key": "k1",
+        "safety_identifier": "u1",
+        "modalities": ["text"],
+    },
+    "/v1/responses": {
+        "input": "Hi",
+        "max_output_tokens": 16,
+        "store": False,
+        "client_metadata": {"origin": "cli"},
+        "prompt_cache_key": "k1",
+        "include": [],
+    },
+    "/v1/messages": {
+        "messages": HELLO,
+        "max_tokens": 4,
+        "system": [{"type": "text", "text": "Be brief.", "cache_control": EPHEMERAL}],
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "cache_control": EPHEMERAL,
+        "service_tier": "auto",
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "changes_the_answer"),
+    [
+        ("/v1/chat/completions", {"modalities": ["text", "audio"]}),
+        ("/v1/responses", {"conversation": "earlier"}),
+        ("/v1/messages", {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}),
+    ],
+)
+def test_the_fields_that_agents_send(cluster, route, changes_the_answer):
+    assert (answer := cluster.post(route, **AGENTS[route])).ok, answer.text
+    for extra in (changes_the_answer, {"prompt_cache_keys": "k1"}):
+        refused = cluster.post(route, **AGENTS[route] | extra)
+        assert refused.status_code == 400 and min(extra) in refused.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -276,8 +394,11 @@ def test_bad_bodies(cluster, body, status):
     )
 
 
-def test_every_route_but_two_needs_the_key(cluster, caplog):
-    for path in [*screening.SERVED_ROUTES, *screening.REFUSED_ROUTES, "/cluster", "/nothing"]:
+def test_every_route_but_health_metrics_and_docs_needs_the_key(cluster, caplog):
+    docs = {"/docs", "/docs/oauth2-redirect", "/openapi.json", "/redoc"}
+    assert all(requests.get(cluster.url + path, timeout=60).ok for path in docs)
+    assert requests.get(f"{cluster.url}/v1/models/tiny", timeout=60).status_code == 401
+    for path in [*screening.SERVED_ROUTES - docs, *screening.REFUSED_ROUTES, "/cluster", "/nothing"]:
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             assert requests.post(cluster.url + path, headers=headers, timeout=60).status_code == 401
     with caplog.at_level(logging.DEBUG, "ray.serve"):

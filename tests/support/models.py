@@ -37,6 +37,14 @@ def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1G
     torch.manual_seed(seed)
     config = getattr(transformers, f"{family}Config")(**TINY | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    randomize(model)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    if with_tokenizer:
+        _save_tokenizer(folder)
+    return folder
+
+
+def randomize(model):
     with torch.no_grad():
         # Large enough that every weight, bias and position matters to the logits.
         for name, parameter in model.named_parameters():
@@ -44,10 +52,7 @@ def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1G
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "layer_scalar")):
                 buffer.normal_(1.0, 0.15)
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    if with_tokenizer:
-        _save_tokenizer(folder)
-    return folder
+    return model
 
 
 def _save_tokenizer(folder):

@@ -20,7 +20,15 @@ LIMITS = Limits(slots=4, step_tokens=64, max_model_len=128, max_logprobs=VOCABUL
 
 class Ring:
     def __init__(
-        self, folder, stages=1, backend=CPU_BACKEND, limits=LIMITS, draft=None, model=None, **options
+        self,
+        folder,
+        stages=1,
+        backend=CPU_BACKEND,
+        limits=LIMITS,
+        draft=None,
+        model=None,
+        checkpoint=Checkpoint,
+        **options,
     ):
         model = model or config_of(folder)
         options = {"dtype": "float32", "logprobs_mode": "raw_logits"} | options
@@ -28,7 +36,7 @@ class Ring:
         dp, tp = configs[0].dp, configs[0].tp
         mesh = make_mesh(jax.devices()[: dp * tp], dp, tp)
         self.stages = [
-            Stage(config, mesh, backend, Checkpoint(folder), draft and Checkpoint(draft))
+            Stage(config, mesh, backend, checkpoint(folder), draft and Checkpoint(draft))
             for config in configs
         ]
         self.groups = len(configs[0].cache_groups.windows)

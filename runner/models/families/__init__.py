@@ -47,6 +47,8 @@ def parse_model_config(raw: Json) -> ModelConfig:
     family = family_of(raw)
     complete = load_config(raw, family.model_type).to_dict()
     model = replace(family.parse(complete), architecture=raw["architectures"][0])
+    if model.vision and not raw.get("vision_config"):
+        raise SetupError("The model's config.json has no vision_config.")
     if stored := raw.get("quantization_config"):
         spare = (*model.spare_tensors, SPARE_SCALES)
         return replace(model, quantization=Quantization.parse(stored), spare_tensors=spare)

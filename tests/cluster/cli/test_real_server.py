@@ -11,12 +11,14 @@ import grpc
 import openai
 import psutil
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.tools.server import free_port, podline_serve
 from podline.cluster.cli.main import main
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
-from support.clusters.client import Client, eventually
+from support.clusters.client import Client, events, eventually
 from support.deploy import dashboard_series
 from support.models import REAL_MODEL, assert_greedy
 
@@ -29,7 +31,16 @@ PROMPT = "The three primary colours are"
 def server(compile_cache):
     limits = "--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--max-model-len", "4096"
     flags = "-pp", "2", "--dtype", "float32", "--api-key", KEY, "--grpc-port", str(GRPC_PORT)
-    with podline_serve(REAL_MODEL, *flags, *limits, "--compile-cache", compile_cache) as server:
+    with podline_serve(
+        REAL_MODEL,
+        *flags,
+        *limits,
+        "--enable-request-id-headers",
+        "--drain-timeout",
+        "3",
+        "--compile-cache",
+        compile_cache,
+    ) as server:
         yield server
 
 
@@ -68,6 +79,17 @@ def test_the_console_shows_progress_and_a_line_to_try(server):
     console = server.console.read_text()
     assert "compiling" in console and f"curl {server.url}/v1/chat/completions" in console
     assert KEY not in console and "Traceback" not in console
+
+
+def test_what_clients_and_monitors_expect(client):
+    response = client.get(f"/v1/models/{REAL_MODEL}")
+    assert response.json()["id"] == REAL_MODEL and len(response.raw.headers.getlist("X-Request-Id")) == 1
+    assert client.metric("http_requests_total", handler="/v1/models/{name:path}", status="2xx") == 1
+    with grpc.insecure_channel(f"127.0.0.1:{GRPC_PORT}", [("grpc.enable_http_proxy", 0)]) as channel:
+        health = HealthStub(channel)
+        assert health.Check(HealthCheckRequest(), timeout=60).status == HealthCheckResponse.SERVING
+        watch = health.Watch(HealthCheckRequest(service="podline.v1.Podline"), timeout=60)
+        assert next(watch).status == HealthCheckResponse.SERVING and watch.cancel()
 
 
 def test_without_an_admin_key_there_are_no_admin_routes(client):
@@ -160,9 +182,16 @@ def test_the_example_client(client):
     assert printed.startswith(client.complete(PROMPT)["text"])
 
 
-def test_ctrl_c_leaves_no_process_and_the_logs_hold_no_prompt_or_key(server):
+def test_ctrl_c_ends_requests_with_a_word_and_leaves_no_process_nor_a_prompt_or_key_in_the_logs(
+    server, client
+):
     processes = psutil.Process(server.process.pid).children(recursive=True)
+    next(stream := events(client.stream(PROMPT, max_tokens=4000)))
     server.process.send_signal(signal.SIGINT)
+    eventually(lambda: client.get("/health").status_code == 503)
+    assert client.post("/v1/completions", prompt=PROMPT).status_code == 503
+    error = list(stream)[-1]["error"]
+    assert (error["code"], error["message"]) == (503, "The server is stopping.")
     assert server.process.wait(90) == 0
     assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     logs = Path(server.console.read_text().partition("Logs are in ")[2].splitlines()[0])

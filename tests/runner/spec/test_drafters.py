@@ -95,3 +95,14 @@ def test_ngram_drafts_are_what_followed_the_longest_match(tiny_model):
         assert samples.drafts[0].tolist() == expected([*prompt, samples.tokens[0, 0]])
         seen.add(int((samples.drafts[0] >= 0).sum()))
     assert {0, DRAFTS} <= seen
+
+
+def test_layer_ids_under_eagle_config_name_outputs_and_the_others_inputs(tiny_model, tiny_eagle):
+    raw, key = json.loads((tiny_eagle / "config.json").read_text()), "eagle_aux_hidden_state_layer_ids"
+    raw = {name: value for name, value in raw.items() if name not in (key, "eagle_config")}
+    assert parse_eagle_config(raw | {key: [0, 1, 1]}, config_of(tiny_model)).aux_layers == (0, 1, 1)
+    assert parse_eagle_config(raw | {"eagle_config": {key: [0, 1, 1]}}, config_of(tiny_model)).aux_layers == (
+        1,
+        2,
+        2,
+    )

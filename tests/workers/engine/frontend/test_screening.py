@@ -1,5 +1,7 @@
 """These fail when an upgrade of vLLM adds an option or a route that nobody has decided about."""
 
+import pkgutil
+
 import pytest
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
@@ -8,6 +10,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from podline.workers.engine.frontend import screening
+from podline.workers.engine.frontend.app import _body_fields
+from podline.workers.engine.frontend.sdk_fields import SDK_FIELDS
 
 
 def test_every_sampling_field_is_implemented_or_refused():
@@ -25,7 +29,33 @@ def test_refused_fields_are_refused(name):
         screening.check_params(params)
 
 
-def test_every_route_is_served_or_refused():
-    app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args([]), ("generate",))
+@pytest.fixture(scope="module")
+def vllm_app():
+    return build_app(make_arg_parser(FlexibleArgumentParser()).parse_args([]), ("generate",))
+
+
+def test_every_route_is_served_or_refused(vllm_app):
     decided = screening.SERVED_ROUTES | screening.REPLACED_ROUTES | screening.REFUSED_ROUTES
-    assert {route.path for route in app.routes} == decided
+    assert {route.path for route in vllm_app.routes} == decided
+
+
+@pytest.mark.parametrize(
+    ("route", "sdks"),
+    [
+        (
+            "/v1/chat/completions",
+            "openai.types.chat.completion_create_params.CompletionCreateParamsStreaming",
+        ),
+        ("/v1/completions", "openai.types.completion_create_params.CompletionCreateParamsStreaming"),
+        ("/v1/responses", "openai.types.responses.response_create_params.ResponseCreateParamsStreaming"),
+        ("/v1/messages", "anthropic.types.message_create_params.MessageCreateParamsStreaming"),
+        ("/v1/messages", "anthropic.types.beta.message_create_params.MessageCreateParamsStreaming"),
+        (
+            "/v1/messages/count_tokens",
+            "anthropic.types.beta.message_count_tokens_params.MessageCountTokensParams",
+        ),
+    ],
+)
+def test_every_field_of_the_official_clients_is_vllms_or_decided_about(route, sdks, vllm_app):
+    ours = SDK_FIELDS[route].keys() | _body_fields(vllm_app)[route]
+    assert pkgutil.resolve_name(sdks).__annotations__.keys() - ours == set()

@@ -1,0 +1,84 @@
+"""vLLM and the stages see one config, whichever way --hf-overrides spells a change to it."""
+
+import json
+import shutil
+from importlib.resources import files
+
+import pytest
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from podline.runner.errors import SetupError
+from podline.runner.models.families import parse_model_config
+from podline.workers.engine.config import vllm_settings
+from support.families import FULL_SIZE
+from support.tpu import LLAMA_8B, pools_of, save_config
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+FILES = {
+    "old": {"rope_theta": 500.0},
+    "old, scaled": {"rope_theta": 500.0, "rope_scaling": LINEAR},
+    "new": {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+}
+
+
+@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize(
+    ("overrides", "kind", "theta"),
+    [
+        ({"rope_scaling": YARN}, "yarn", 500),
+        ({"rope_parameters": YARN}, "yarn", 500),
+        ({"rope_parameters": YARN | {"rope_theta": 70}}, "yarn", 70),
+        ({"rope_scaling": None, "rope_theta": 70}, "default", 70),
+        ({"rope_theta": 70}, None, 70),
+    ],
+)
+def test_rope_in_either_spelling_replaces_that_in_either(tmp_path, file, overrides, kind, theta):
+    spec = pools_of(save_config(tmp_path, LLAMA_8B | FILES[file]), hf_overrides=overrides).generating
+    rope = spec.last.model.blocks[0].attention.rope
+    assert (rope.kind, rope.theta) == (kind or ("linear" if "scaled" in file else "default"), theta)
+
+
+@pytest.mark.parametrize("overrides", [{"text_config": {"sliding_window": 64}}, {"sliding_window": 64}])
+def test_a_key_of_the_text_model_changes_it_and_leaves_the_rest(tmp_path, overrides):
+    raw = FULL_SIZE["gemma-3-27b"]
+    expected = parse_model_config(raw | {"text_config": raw["text_config"] | {"sliding_window": 64}})
+    assert pools_of(save_config(tmp_path, raw), hf_overrides=overrides).generating.last.model == expected
+
+
+def test_vllm_is_given_the_config_of_the_stages_and_the_length_that_yarn_allows(tiny_model):
+    settings = {"hf_overrides": {"rope_scaling": YARN, "rms_norm_eps": 0.1}, "max_model_len": 2048}
+    spec = pools_of(str(tiny_model), **settings).generating
+    theirs = vllm_settings(spec).config.model_config
+    assert parse_model_config(theirs.hf_config.to_dict()).blocks == spec.last.model.blocks
+    assert (theirs.max_model_len, theirs.hf_config.rms_norm_eps, spec.last.model.norm_eps) == (2048, 0.1, 0.1)
+    with pytest.raises(SetupError, match="more than the model's 2048 positions"):
+        pools_of(str(tiny_model), **settings | {"max_model_len": 2049})
+
+
+def test_keys_that_nobody_reads_are_named(tmp_path):
+    assert pools_of(save_config(tmp_path, LLAMA_8B, torch_dtype="bfloat16", unsloth_fixed=True)).notes == []
+    (note,) = pools_of(
+        save_config(tmp_path, LLAMA_8B, qk_layernorm=True), hf_overrides={"rope_thetta": 1}
+    ).notes
+    assert note.endswith("qk_layernorm, rope_thetta")
+
+
+def test_modelopts_own_file_is_noticed(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    with pytest.raises(SetupError, match=r"modelopt \(NVFP4\)"):
+        pools_of(save_config(tmp_path, LLAMA_8B))
+
+
+def test_fp8_under_torchs_name(tmp_path):
+    stored = {"quant_method": "fp8", "fmt": "float8_e4m3fn"}
+    model = pools_of(save_config(tmp_path, LLAMA_8B, quantization_config=stored)).generating.last.model
+    assert model.quantization.dtype == "float8_e4m3fn"
+
+
+def test_a_model_with_only_mistrals_tokenizer_gets_it(tmp_path):
+    """As it is downloaded by name: without the weights by which vLLM would know it."""
+    shutil.copy(files("mistral_common") / "data/tekken_240911.json", tmp_path / "tekken.json")
+    raw = LLAMA_8B | {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "vocab_size": 131072}
+    config = vllm_settings(pools_of(save_config(tmp_path, raw)).generating).config
+    assert type(cached_tokenizer_from_config(config.model_config)).__name__ == "MistralTokenizer"
