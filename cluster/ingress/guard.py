@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.exchange import run_exchange
-from podline.workers.protocol.replica_messages import Refusal
+from podline.workers.protocol.replica_messages import Refusal, Screened
 
 MAX_BODY_BYTES = 32 << 20
 OPEN_ROUTES = ("/health", "/metrics", "/docs", "/docs/oauth2-redirect", "/redoc", "/openapi.json")
@@ -36,10 +36,10 @@ def offered_key(headers: dict[bytes, bytes]) -> bytes:
 
 
 class Guard:
-    """`screen(method, path, body)` raises a Refusal, or says how many sequences the request generates."""
+    """`screen(method, path, body)` raises a Refusal for a request that vLLM is not to see."""
 
     def __init__(
-        self, app: ASGIApp, admission: AdmissionController, screen: Callable[[str, str, bytes], int]
+        self, app: ASGIApp, admission: AdmissionController, screen: Callable[[str, str, bytes], Screened]
     ) -> None:
         self._app = app
         self._admission = admission
@@ -53,8 +53,8 @@ class Guard:
         try:
             if path not in OPEN_ROUTES:
                 self._admission.check_key(offered_key(headers))
-            body = await _read_body(receive, headers)
-            async with self._admission.enter(self._screen(scope["method"], path, body)):
+            body, sequences = self._screen(scope["method"], path, await _read_body(receive, headers))
+            async with self._admission.enter(sequences):
                 return await run_exchange(self._app, scope, body, receive, _StreamStart(scope, receive, send))
         except Refusal as refusal:
             return await error_response(refusal)(scope, receive, send)

@@ -41,14 +41,15 @@ class Rope:
         if share != 1:
             raise SetupError("A partial_rotary_factor other than 1 is not supported.")
         try:
+            gain = _yarn_gain(raw.get("factor") or 1, raw.get("mscale_all_dim") or 0)
             match kind:
                 case "default" | "mrope":
                     return cls("default", theta)
                 case "linear":
-                    return cls(kind, theta, raw["factor"])
+                    return cls(kind, theta, raw["factor"], whole_head_gain=gain)
                 case "llama3":
                     turns = raw["low_freq_factor"], raw["high_freq_factor"]
-                    return cls(kind, theta, raw["factor"], trained, turns)
+                    return cls(kind, theta, raw["factor"], trained, turns, whole_head_gain=gain)
                 case "yarn":
                     factor = raw.get("factor") or config["max_position_embeddings"] / trained
                     turns = raw.get("beta_slow") or 1, raw.get("beta_fast") or 32

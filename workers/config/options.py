@@ -26,7 +26,7 @@ class VllmOptions(BaseModel):
     tokenizer_mode: str = option(
         "auto", "vLLM's kind of tokenizer. auto is hf, or mistral for a model that has only Mistral's files."
     )
-    tokenizer_revision: str | None = option(None, "The branch, tag or commit of --tokenizer.")
+    tokenizer_revision: str | None = option(None, "The branch, tag or commit to take the tokenizer from.")
     trust_remote_code: bool = option(
         False, "Run the Python files that come with a tokenizer or image processor."
     )

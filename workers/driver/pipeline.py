@@ -22,6 +22,9 @@ from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, 
 from podline.workers.protocol.wires import DRIVER_END, LinkToStage, ToStage
 from podline.workers.stage.actor import StageActor
 
+# Not as a decorator, with which Ray would pickle the class by value, and all that its module has with it.
+_RemoteStage = ray.remote(num_cpus=0, max_restarts=0)(StageActor)
+
 
 class PipelineFailed(RuntimeError):
     """A pipeline fails whole, and is never used again."""
@@ -70,7 +73,7 @@ class Pipeline:
         spec, options = self.spec, self.spec.options
         placements = placements or dict.fromkeys(self.hosts, Placement())
         for host in self.hosts:
-            self._actors[host] = StageActor.options(**placements[host].ray_options).remote()  # type: ignore[attr-defined]
+            self._actors[host] = _RemoteStage.options(**placements[host].ray_options).remote()
         places = self._on_every_host(
             "start", options.placement_timeout, lambda _, actor: actor.locate.remote()
         )

@@ -120,6 +120,8 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         "pp_microbatch_min_tokens": max(limits.step_tokens // 4, 32),
         "enforce_eager": True,
     }
+    if options.tokenizer_revision:  # vLLM is otherwise given a folder, which has no revisions.
+        flags["tokenizer"] = options.tokenizer or options.model
     if options.download_dir:
         flags["download_dir"] = options.download_dir
     if speculation := options.speculative_config:

@@ -1,6 +1,7 @@
 """vLLM's requests and outputs on our links, in the encoding that vLLM uses between its own processes."""
 
 import sys
+import warnings
 from typing import Any
 
 import msgspec
@@ -12,6 +13,9 @@ from vllm.v1.serial_utils import CUSTOM_TYPE_RAW_VIEW, MsgpackDecoder, MsgpackEn
 from podline.workers.engine.hooks import hook
 from podline.workers.protocol.codec import BadMessage
 from podline.workers.protocol.replica_messages import EngineRequest, PackedOutputs
+
+# vLLM copies such a tensor at once.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module="vllm.v1.serial_utils")
 
 
 class _Decoder(MsgpackDecoder):

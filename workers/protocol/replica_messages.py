@@ -144,6 +144,11 @@ class Job(NamedTuple):
     adapter: int | None
 
 
+class Screened(NamedTuple):
+    body: bytes  # for vLLM's handler
+    sequences: int  # that the request generates
+
+
 class Source(Protocol):
     def submit(self, job: Job) -> None: ...
     def abort(self, request_ids: list[str]) -> None: ...

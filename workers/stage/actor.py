@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from podline.workers.stage.worker import StageWorker
 
 
-@ray.remote(num_cpus=0, max_restarts=0)
 class StageActor:
     def __init__(self) -> None:
         self._worker: StageWorker | None = None  # It can be made only once all hosts have been located.

@@ -43,6 +43,13 @@ def _deepseek(raw: Json, interleaved: bool, **routing: Any) -> ModelConfig:
         shared_size=(raw.get("n_shared_experts") or 0) * size(raw, "moe_intermediate_size"),
         **routing,
     )
+    if (
+        experts.count % experts.groups
+        or experts.chosen > experts.count // experts.groups * experts.chosen_groups
+    ):
+        raise SetupError(
+            "The model's n_group and topk_group don't leave num_experts_per_tok experts to choose."
+        )
     dense, sparse = mlp(raw), mlp(raw, "moe_intermediate_size", experts=experts)
     mlps = (dense if layer < raw["first_k_dense_replace"] else sparse for layer in layers(raw))
     return decoder(raw, (BlockConfig(_latent_attention(raw, interleaved), each) for each in mlps))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from podline.runner.errors import SetupError
 from podline.runner.models.config import BlockConfig, Json, MlpConfig, ModelConfig
 from podline.runner.models.families.common import (
     SLIDING,
@@ -19,7 +20,7 @@ def gemma3(raw: Json) -> ModelConfig:
     refuse(raw, "attn_logit_softcapping", "use_bidirectional_attention")
 
     def block(kind: str) -> BlockConfig:
-        own = {**raw, "rope_parameters": raw["rope_parameters"][kind]}
+        own = {**raw, "rope_parameters": rope_for(raw, kind)}
         window = raw["sliding_window"] if kind == SLIDING else None
         scale = raw["query_pre_attn_scalar"] ** -0.5
         return BlockConfig(
@@ -40,6 +41,12 @@ def text_of_gemma3(raw: Json) -> ModelConfig:
         head="language_model.lm_head",
         spare_tensors=(r"(model\.)?(vision_tower|multi_modal_projector)\..*",),
     )
+
+
+def rope_for(raw: Json, kind: str) -> Json:
+    if not (rope := raw["rope_parameters"].get(kind)):
+        raise SetupError(f"The model's rope_parameters, or its rope_scaling, must have a part for {kind}.")
+    return rope
 
 
 def gemma_mlp(raw: Json) -> MlpConfig:

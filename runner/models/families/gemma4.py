@@ -5,7 +5,7 @@ from dataclasses import replace
 from podline.runner.errors import SetupError
 from podline.runner.models.config import BlockConfig, Json, ModelConfig
 from podline.runner.models.families.common import FULL, SLIDING, attention, layer_types, refuse, size
-from podline.runner.models.families.gemma3 import gemma_decoder, gemma_mlp
+from podline.runner.models.families.gemma3 import gemma_decoder, gemma_mlp, rope_for
 
 
 def gemma4(raw: Json) -> ModelConfig:
@@ -22,7 +22,7 @@ def gemma4(raw: Json) -> ModelConfig:
 
     def block(layer: int, kind: str) -> BlockConfig:
         shares = layer >= first_sharing
-        own = {**raw, **_own_sizes(raw, layer), "rope_parameters": raw["rope_parameters"][kind]}
+        own = {**raw, **_own_sizes(raw, layer), "rope_parameters": rope_for(raw, kind)}
         mixer = attention(
             own,
             raw["attention_bias"],

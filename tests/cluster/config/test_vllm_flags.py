@@ -14,6 +14,7 @@ from podline.cluster.config.parsing import FIELDS, flag_of, parse_config, serve_
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.vllm_flags import REFUSED, SYNONYMS, WITHOUT_EFFECT
 from podline.runner.errors import SetupError
+from support.models import REAL_MODEL
 from support.tpu import LLAMA_8B, save_config
 
 PAGE = Path(__file__).parents[3] / "docs/vllm.md"
@@ -126,6 +127,11 @@ def test_a_serve_config_takes_the_same_keys():
     assert said == ["These flags have no effect here: --disable-log-stats"]
     with pytest.raises(SetupError, match=r"--ssl-keyfile is not supported\. Put a proxy"):
         parse_config({"model": "m", "ssl-keyfile": "key.pem"})
+
+
+def test_downloads_go_to_the_download_dir(tmp_path):
+    source = Pools.of(read(f"--model {REAL_MODEL} --download-dir {tmp_path}")[0]).generating.source
+    assert source.folder().is_relative_to(tmp_path) and source.missing_files() == ["model.safetensors"]
 
 
 def test_auto_is_the_longest_sequence_that_fits(tmp_path):

@@ -55,6 +55,7 @@ async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueu
     await init_app_state(llm, app.state, arguments, TASKS)
     screen = Screen(
         _body_fields(app),
+        arguments.served_model_name[0],
         has_priorities=spec.options.scheduling_policy == "priority",
         takes_images=config.model_config.is_multimodal_model,
     )

@@ -11,7 +11,7 @@ from podline.runner.batching.plan import MAX_BAD_WORD_TOKENS
 from podline.workers.engine.frontend.sdk_fields import SDK_FIELDS
 from podline.workers.engine.hooks import require
 from podline.workers.engine.multimodal.images import check_media_parts
-from podline.workers.protocol.replica_messages import Refusal
+from podline.workers.protocol.replica_messages import Refusal, Screened
 
 MAX_N = 256
 MAX_PROMPTS = 1024
@@ -129,22 +129,24 @@ _HARMLESS = (("best_of", 1), ("store", False))
 class Screen:
     """Looks at a request's body before vLLM does, which would ignore what it doesn't know."""
 
-    def __init__(self, fields: Mapping[str, set[str]], has_priorities: bool, takes_images: bool) -> None:
+    def __init__(
+        self, fields: Mapping[str, set[str]], model: str, has_priorities: bool, takes_images: bool
+    ) -> None:
         require(fields.keys() >= GENERATING_ROUTES, "routes and their bodies")
         decided = ON_THE_DEVICE | IN_VLLM | REFUSED_PARAMS
         require(
             decided == {name for name in SamplingParams.__struct_fields__ if name[0] != "_"}, "SamplingParams"
         )
         self._fields = fields
+        self._model = model
         self._has_priorities = has_priorities
         self._takes_images = takes_images
 
-    def __call__(self, method: str, path: str, raw: bytes) -> int:
-        """How many sequences the request generates."""
+    def __call__(self, method: str, path: str, raw: bytes) -> Screened:
         if path in REFUSED_ROUTES or path.startswith("/v1/responses/"):
             raise Refusal(f"The route {path} is not supported.", status=404)
         if method != "POST" or path not in self._fields:
-            return 0
+            return Screened(raw, 0)
         try:
             body = json.loads(raw, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
@@ -154,7 +156,9 @@ class Screen:
         for name, value in body.items():
             self._check(path, name, value)
         check_media_parts(body, self._takes_images)
-        return _count_sequences(path, body) if path in GENERATING_ROUTES else 0
+        if path.startswith("/v1/messages") and body.get("model") is None:  # as the other routes allow
+            raw = json.dumps(body | {"model": self._model}).encode()
+        return Screened(raw, _count_sequences(path, body) if path in GENERATING_ROUTES else 0)
 
     def _check(self, path: str, name: str, value: Any) -> None:
         if value is None or (name, value) in _HARMLESS:
