@@ -6,7 +6,10 @@ from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVI
 
 os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT
 os.environ |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TOKENIZERS_PARALLELISM": "false"}
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tests spend their time compiling.
+os.environ["XLA_FLAGS"] = (  # Tests spend their time compiling.
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.pop("VLLM_API_KEY", None)
 os.environ["PODLINE_CACHE_KEY"] = "for-tests"
 

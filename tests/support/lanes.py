@@ -5,7 +5,9 @@ worker has the lowest priority, so that it doesn't make a healthy process look s
 """
 
 import contextlib
+import gc
 import os
+import sys
 
 import pytest
 
@@ -16,6 +18,13 @@ BACKGROUND = ("tests/kernels/", "tests/runner/", "tests/benchmarks/", "tests/clu
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group("background" if _is_background(item) else "clusters"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)  # Tracing makes many small objects, and few cycles.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its threads spin while they wait for one that the other lane displaced.
 
 
 def pytest_runtest_setup(item):

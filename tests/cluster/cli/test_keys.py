@@ -23,6 +23,7 @@ def admission_for(config):
     return AdmissionController(config, pools.generating.role, ReplicaSet(pools))
 
 
+@pytest.mark.slow
 def test_keys_from_the_shell_of_podline_serve_reach_a_cluster_that_it_joins(
     ray_cluster, tiny_settings, monkeypatch
 ):

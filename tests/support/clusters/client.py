@@ -86,9 +86,13 @@ class Client:
         busy = any(r["running"] or r["waiting"] or r["kv_usage"] for r in self.replicas())
         return not (busy or self.metric("podline:slots_used") or self.metric("podline:kv_leases_open"))
 
+    def await_statuses(self):
+        """Until each replica has been heard from since the last request."""
+        time.sleep(0.6)
+
     def assert_clean(self):
         """No slot, page or lease is held, and nothing has been compiled since warm-up."""
-        time.sleep(0.6)  # For a status from after the last request.
+        self.await_statuses()
         eventually(self.is_idle, 30)
         assert self.metric("podline:compiles_after_warmup_total") == 0
 

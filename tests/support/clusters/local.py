@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 import uuid
 
 import uvicorn
@@ -39,6 +40,11 @@ class LocalCluster(Client):
             name, self.pools.specs[role], self.registry, self.config.drain_timeout
         )
         return name
+
+    def await_statuses(self):
+        since = time.monotonic() + 0.05  # A status that arrives before that may be an older one.
+        handles = self.ingress.replicas.connected
+        eventually(lambda: all(handle.last_status > since for handle in list(handles.values())))
 
     async def serve(self):
         self.ingress = await IngressServer.start("ingress", self.config, self.pools, self.registry)

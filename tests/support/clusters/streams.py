@@ -50,6 +50,7 @@ def run_streams(client, disturb=lambda: None, prompt_seed=0):
                 said["token_ids"] += choice["token_ids"]
                 said["text"] += choice["text"]
                 said["logprobs"] += len((choice["logprobs"] or {}).get("token_logprobs", []))
+        event["usage"].pop("prompt_tokens_details", None)  # A second run finds its prompts cached.
         return dict(choices), event["usage"]
 
     with ThreadPoolExecutor(16) as pool:

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 
 import pytest
+from vllm import envs
 from vllm.multimodal.media.connector import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 from vllm.multimodal.media.image import ImageMediaIO
 from vllm.multimodal.processing import BaseMultiModalProcessor
@@ -38,7 +39,7 @@ def test_a_renamed_method(module, base, name, monkeypatch):
 def test_another_media_connector(monkeypatch):
     sources.require_listed_sources()
     MEDIA_CONNECTOR_REGISTRY.register("theirs")(type("Theirs", (MediaConnector,), {}))
-    monkeypatch.setenv("VLLM_MEDIA_CONNECTOR", "theirs")
+    monkeypatch.setitem(vars(envs), "VLLM_MEDIA_CONNECTOR", "theirs")  # vLLM reads its variables once.
     with pytest.raises(SetupError, match="media connector"):
         sources.require_listed_sources()
 
