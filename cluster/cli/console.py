@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+import threading
 import time
 import urllib.request
 from collections.abc import Callable
@@ -46,7 +47,12 @@ def run_application(config: ServeConfig, pools: Pools) -> None:
     finally:
         say("Stopping")
         if started:
-            _end_requests(registry, config.drain_timeout)
+            # On a thread that can be abandoned, since Ray may have had the same signal.
+            ending = threading.Thread(
+                target=_end_requests, args=(registry, config.drain_timeout), daemon=True
+            )
+            ending.start()
+            ending.join(config.drain_timeout + 2 * _CLOSE_SECONDS)
         if config.address:  # An embedded Ray ends with this process.
             serve.delete(APPLICATION, _blocking=False)
             _wait_for(lambda: APPLICATION not in serve.status().applications, started * _DELETE_SECONDS)

@@ -25,6 +25,13 @@ logger = logging.getLogger("ray.serve")
 
 FIELDS = ServeConfig.model_fields
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # which may be written as 2k
+_NEVER_UNSET = (
+    "admin_key",
+    "address",
+    "prefill",
+    "decode",
+    "tpu",
+)  # An empty variable must not pass for these.
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
 
@@ -69,8 +76,31 @@ class Settings:
     def __or__(self, stronger: "Settings") -> "Settings":
         return Settings(self.values | stronger.values, self.faults + stronger.faults)
 
+    def in_our_terms(self) -> "Settings":
+        """For one source, so that a flag wins over a file whichever name each uses."""
+        values = {
+            name: _in_our_form(name, value) for name, value in self.values.items() if name not in SYNONYMS
+        }
+        faults = list(self.faults)
+        for name in (name for name in self.values if name in SYNONYMS):
+            ours, convert = SYNONYMS[name]
+            given, meant = values.get(ours), convert(self.values[name])
+            if isinstance(given, dict) and given.keys().isdisjoint(meant):
+                values[ours] = given | meant
+            elif given is None:
+                values[ours] = meant
+            else:
+                faults.append(
+                    f"{flag_of(name)} and {flag_of(ours)} set the same thing. Give only one of them."
+                )
+        return Settings(values, faults)
+
 
 def read_flags(words: Sequence[str]) -> Settings:
+    return _parse(words).in_our_terms()
+
+
+def _parse(words: Sequence[str]) -> Settings:
     values, unknown = serve_parser().read(words)
     flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
     known = [flag_of(name) for name in (*FIELDS, *SYNONYMS, *WITHOUT_EFFECT)]
@@ -103,7 +133,7 @@ def read_keys(keys: Mapping[str, Any]) -> Settings:
         else:
             words += _as_words(flag, value)
         seen.add(flag)
-    return settings | read_flags(words) if words else settings
+    return (settings | _parse(words) if words else settings).in_our_terms()
 
 
 def _as_words(flag: str, value: Any) -> list[str]:
@@ -122,19 +152,12 @@ def parse_config(keys: Mapping[str, Any], say: Callable[[str], None] = logger.wa
 
 
 def build_config(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
-    faults, values = list(settings.faults), {}
+    faults, idle = list(settings.faults), []
+    values = {name: value for name, value in settings.values.items() if name in FIELDS}
     for name, value in settings.values.items():
-        if name in FIELDS:
-            values[name] = _in_our_form(name, value)
-    idle = [flag_of(name) for name in settings.values if name in WITHOUT_EFFECT]
-    for name, value in settings.values.items():
-        if name in SYNONYMS:
-            ours, convert = SYNONYMS[name]
-            given, meant = values.get(ours), convert(value)
-            values[ours] = given | meant if isinstance(given, dict) else meant
-        elif name in REFUSED and _asks_for_nothing(name, value):
+        if name in WITHOUT_EFFECT or (name in REFUSED and _asks_for_nothing(name, value)):
             idle.append(flag_of(name))
-        elif name not in FIELDS and name not in WITHOUT_EFFECT:
+        elif name not in FIELDS:
             faults.append(f"{flag_of(name)} is not supported. {REFUSED.get(name, '')}".strip())
     try:
         config = ServeConfig(**values)
@@ -148,11 +171,19 @@ def build_config(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
 
 
 def _in_our_form(name: str, value: Any) -> Any:
+    if name not in FIELDS:
+        return value
+    if value in ("None", "") and FIELDS[name].default is None and name not in _NEVER_UNSET:
+        return None  # as in vLLM
     if get_origin(FIELDS[name].annotation) is list and isinstance(value, str):
         value = [value]
     with contextlib.suppress(ValueError):  # The config then says what is wrong with it.
         if takes_json(name) and isinstance(value, str):
-            return json.loads(value)
+            value = json.loads(value)
+        if name == "speculative_config" and isinstance(value, dict):
+            return {str(key).replace("-", "_"): setting for key, setting in value.items()}
+        if takes_json(name):
+            return value
         if name in _JSON_LISTS and isinstance(value, list):
             return [each for item in value for each in _json_list(item)]
     return SPELLINGS.get(name, {}).get(value, value) if isinstance(value, str | int) else value

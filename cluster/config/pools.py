@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from podline.cluster.config.serve import Scale, ServeConfig
+from podline.cluster.tpu.discovery import discover
 from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
@@ -96,10 +97,19 @@ def _longest_that_fits(config: ServeConfig, source: ModelSource) -> int:
     """To within a sixteenth. If nothing fits it is the least, which start-up refuses with its figures."""
     from podline.cluster.config.room import has_room  # It imports JAX.
 
+    host = None
+    if not all(options.tpu for options, _ in config.pools().values()):
+        if config.address:
+            raise SetupError("With --address, --max-model-len auto needs --tpu. Or give a number.")
+        host = discover()
+
     def is_too_long(length: int) -> bool:
         pools = config.model_copy(update={"max_model_len": length}).pools()
         try:
-            return not all(has_room(_resolve(options, source, role)) for role, (options, _) in pools.items())
+            return not all(
+                has_room(_resolve(options, source, role), host.slice_type if host else None)
+                for role, (options, _) in pools.items()
+            )
         except SetupError:
             return True
 

@@ -13,11 +13,11 @@ from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.pool import PoolSize
 
 
-def has_room(spec: ReplicaSpec) -> bool:
-    """Without --tpu, the devices are taken to share half of this machine's memory."""
+def has_room(spec: ReplicaSpec, chips_here: SliceType | None = None) -> bool:
+    """Without --tpu or chips here, the devices are taken to share half of this machine's memory."""
     dp, tp = spec.last.dp, spec.last.tp
-    if spec.options.tpu:
-        generation = SliceType.parse(spec.options.tpu).generation
+    if slice_type := SliceType.parse(spec.options.tpu) if spec.options.tpu else chips_here:
+        generation = slice_type.generation
         mesh, free = abstract_mesh(generation, dp, tp), generation.hbm_bytes
     else:
         mesh = AbstractMesh((dp, tp), (DATA, MODEL), abstract_device=AbstractDevice("cpu", None, "cpu"))

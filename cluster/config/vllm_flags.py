@@ -28,8 +28,7 @@ SPELLINGS: dict[str, dict[Any, Any]] = {
     "dtype": {"float": "float32"},
     "load_format": dict.fromkeys(("hf", "fastsafetensors", "runai_streamer", "instanttensor"), "safetensors"),
     "max_model_len": {-1: "auto"},
-    "quantization": {"None": "auto"},
-    "tool_strict_level": {"None": None},
+    "quantization": {"None": "auto", "": "auto"},
 }
 
 

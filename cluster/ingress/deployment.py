@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -19,7 +20,8 @@ from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.host.heap import lasting_objects
 
-_WATCH_SECONDS = 0.5
+_WATCH_SECONDS, _POLL_SECONDS = 15, 0.5
+_ORPHANED_SECONDS = 15
 
 
 @serve.ingress()
@@ -45,6 +47,9 @@ class Ingress:
         for task in self._server.tasks:
             if task.done():
                 task.result()
+        if (stop_at := self._server.replicas.desired.stop_at) and time.time() > stop_at + _ORPHANED_SECONDS:
+            # The command that was stopping the server has been killed before it could do this.
+            await asyncio.to_thread(serve.delete, self._application, _blocking=False)
 
     async def __del__(self) -> None:
         """The desired state outlasts an update, but a later application of this name mustn't get it."""
@@ -70,8 +75,9 @@ class Ingress:
         return health(request, grpc_context, self._server.replicas.healthy)
 
     async def Watch(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
-        last = None
-        while True:
+        """It ends now and then, since Serve waits for it before an ingress leaves. Clients call again."""
+        last, end = None, time.monotonic() + _WATCH_SECONDS
+        while time.monotonic() < end:
             if (answer := await self.Check(request, grpc_context)) != last:
                 yield (last := answer)
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)

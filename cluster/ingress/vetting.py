@@ -17,7 +17,8 @@ def vet_adapter(module: LoraModule, spec: ReplicaSpec, updated: WeightsTask | No
             raise SetupError(f"Its base_model_name is not one of the model's names: {', '.join(names)}.")
         source = spec.options.find(module.path)
         digest = fetch_adapter(source, spec).digest
-        require_same_base(source, spec, [spec.source, updated.source] if updated else [spec.source])
+        initial = [] if spec.has_dummy_weights else [spec.source]
+        require_same_base(source, spec, [*initial, updated.source] if updated else initial)
     except (SetupError, OSError) as error:
         raise SetupError(f"The adapter {module.name!r} can't be loaded. {error}") from None
     return AdapterTask(module.name, source, digest, module.base_model_name)

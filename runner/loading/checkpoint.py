@@ -33,12 +33,13 @@ _DTYPES: dict[str, Any] = {
 
 def read_index(folder: Path) -> dict[str, str]:
     """The file of each tensor. As in transformers, an index beside a whole checkpoint is a leftover."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+    if not (folder / INDEX_FILE).exists():
         return {}
     try:
-        return dict(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"])
+        homes = dict(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"])
     except (ValueError, KeyError, TypeError) as error:
         raise SetupError(f"{folder / INDEX_FILE} is damaged: {error!r}") from None
+    return {} if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in homes.values() else homes
 
 
 def weight_files(folder: Path, tensors: Iterable[str] | None = None) -> list[str]:

@@ -57,7 +57,7 @@ class Adapters:
         self._write(_NOTHING, rank=-1, adapter_slot=0)
 
     def assign(self, plan: StepPlan, slots: Slots) -> np.ndarray:
-        """The adapter slot of each request's slot, or -1. The scheduler allows no more adapters than fit."""
+        """For each request, where its adapter is, or -1. The scheduler allows no more adapters than fit."""
         adapter_slots = np.full((self._config.dp, self._config.limits.slots), -1, np.int32)
         wanted = [
             (*divmod(slot, adapter_slots.shape[1]), adapter)
@@ -75,9 +75,9 @@ class Adapters:
         return adapter_slots.ravel()
 
     def _write(self, adapter: Adapter, rank: int, adapter_slot: int) -> None:
-        adapter_slots = line_of_one_rank(rank, adapter_slot, self._config.dp, self._lora.max_loras)
+        index = line_of_one_rank(rank, adapter_slot, self._config.dp, self._lora.max_loras)
         old = [bank.arrays for bank in self._banks]
-        new = self._run_write(0, old, adapter_slots, [self._lines(bank, adapter) for bank in self._banks])
+        new = self._run_write(0, old, index, [self._lines(bank, adapter) for bank in self._banks])
         if not self._abstract:
             for bank, arrays in zip(self._banks, new, strict=True):
                 bank.arrays = arrays

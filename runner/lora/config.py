@@ -16,7 +16,6 @@ _USED = {
     "ensure_weight_tying",
     "exclude_modules",
     "init_lora_weights",
-    "layers_pattern",
     "layers_to_transform",
     "lora_alpha",
     "peft_type",
@@ -30,8 +29,14 @@ _WITHOUT_EFFECT = {
     "base_model_name_or_path",
     "bias",  # Biases that were trained are among the tensors, and are refused there.
     "eva_config",
+    # These four outlast a conversion to plain LoRA. Without one, init_lora_weights is refused.
+    "astra_config",
+    "corda_config",
+    "loftq_config",
+    "lora_ga_config",
     "fan_in_fan_out",  # PEFT corrects it for a linear layer.
     "inference_mode",
+    "layers_pattern",  # the name before a layer's number, which is the only number in ours
     "lora_dropout",
     "megatron_config",
     "megatron_core",
@@ -43,7 +48,7 @@ _WITHOUT_EFFECT = {
     "transformers_version",
 }
 # The others, such as PiSSA and OLoRA, take the adapter's first values out of the base model.
-_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_LEAVE_THE_BASE = (True, False, "gaussian", "Gaussian", "eva", "orthogonal", "mica", "nora")
 _VOCABULARY = ("embed_tokens", "lm_head")
 
 

@@ -82,8 +82,12 @@ def _request_all(weights: Weights, model: ModelConfig) -> Iterable[str]:
 def _refuse_others(checkpoint: Checkpoint, wanted: Iterable[str], *spare: str) -> None:
     """A tensor that the model has no use for means that it would compute something else."""
     is_spare = re.compile("|".join([r".*rotary_(pos_)?emb\w*\.\w*(inv_freq|_cached)", *spare])).fullmatch
-    stored = checkpoint.names | read_index(checkpoint.folder).keys()
-    used = {first_stored(name, stored) for name in wanted}
+    homes = read_index(checkpoint.folder)
+    known = checkpoint.names | homes.keys()
+    used = {first_stored(name, known) for name in wanted}
+    # Some stage opens these files, and sees what they really hold.
+    opened = {file for name, file in homes.items() if name in used}
+    stored = checkpoint.names | {name for name, file in homes.items() if file not in opened}
     if unused := {name for name in stored if name not in used and not is_spare(name)}:
         raise SetupError(
             f"The checkpoint in {checkpoint.folder} has {len(unused)} tensors that its config.json "

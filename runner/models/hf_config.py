@@ -19,12 +19,19 @@ _READ = re.compile(
     r"|head_dim|(num_)?global_(head_dim|key_value_heads)|per_layer_config|partial_rotary_factor|qk_head_dim"
     r"|original_max_position_embeddings|is_causal|tie_word_embeddings|scoring_func|topk_method|moe_layer_freq"
 )
+_FULL = "full_attention"
+_IN_ROPE = re.compile(
+    r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_)?factor|beta_(fast|slow)|truncate"
+    r"|mscale(_all_dim)?|mrope_section|original_max_position_embeddings"
+)
 # What a model's makers and their tools note for themselves.
 _NOTES = re.compile(r"_.*|.*_token_id|.*_version|unsloth.*|auto_map|transformers\.js_config|is_llama_config")
 
 
 def load_config(raw: Json, model_type: str) -> "PreTrainedConfig":
-    kind = _config_class(model_type)
+    from transformers import CONFIG_MAPPING  # It brings torch, which a stage does without.
+
+    kind = CONFIG_MAPPING[model_type]
     try:
         return kind(**{key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"})
     except Exception as error:  # Its checks raise errors of many types.
@@ -35,58 +42,62 @@ def load_config(raw: Json, model_type: str) -> "PreTrainedConfig":
 
 def unknown_keys(raw: Json, model_type: str) -> Iterator[str]:
     """Those that are set, and that neither transformers nor a family reads."""
-    kind = _config_class(model_type)
-    text = _text_class(kind)
-    fields = _fields(kind) | (_fields(text) if text and "text_config" not in raw else set())
+    return _unknown_in(raw, load_config(raw, model_type))
+
+
+def _unknown_in(raw: Json, config: "PreTrainedConfig") -> Iterator[str]:
+    fields = _fields(config) | (set() if "text_config" in raw else _fields(config.get_text_config()))
     for key, value in raw.items():
-        if key == "text_config" and text and isinstance(value, Mapping):
-            yield from (f"{key}.{each}" for each in unknown_keys(value, text.model_type))
+        if key in config.sub_configs and isinstance(value, Mapping):
+            yield from (f"{key}.{each}" for each in _unknown_in(value, getattr(config, key)))
+        elif key in _ROPE and isinstance(value, Mapping):
+            parts = [part for part in value.values() if isinstance(part, Mapping)] or [value]
+            yield from (f"{key}.{each}" for part in parts for each in part if not _IN_ROPE.fullmatch(each))
         elif value and key not in fields and not (_READ.fullmatch(key) or _NOTES.fullmatch(key)):
             yield key
 
 
 def with_overrides(raw: Json, overrides: Json, model_type: str) -> dict[str, Any]:
     """Sections, such as text_config, are merged. A key of the text model reaches it from the top too."""
-    kind = _config_class(model_type)
-    sections = {key for key, value in raw.items() if key in kind.sub_configs and isinstance(value, Mapping)}
+    if not overrides:
+        return dict(raw)
+    config = load_config(raw, model_type)
+    sections = {key for key, value in raw.items() if key in config.sub_configs and isinstance(value, Mapping)}
     nested = {key: dict(overrides[key]) for key in sections if isinstance(overrides.get(key), Mapping)}
     top = {key: value for key, value in overrides.items() if key not in nested}
     if "text_config" in sections:
-        for key in top.keys() - _fields(kind) - {"quantization_config", "model_type"}:
+        for key in top.keys() - _fields(config) - {"quantization_config", "model_type"}:
             nested.setdefault("text_config", {}).setdefault(key, top.pop(key))
-    return _override(raw, top) | {key: _override(raw[key], changes) for key, changes in nested.items()}
+    merged = {key: _override(raw[key], changes, getattr(config, key)) for key, changes in nested.items()}
+    return _override(raw, top, config.get_text_config()) | merged
 
 
-def _override(raw: Json, changes: Json) -> dict[str, Any]:
-    """RoPE has two spellings, and the one in the file must not win over the other in `changes`."""
-    merged = {key: value for key, value in {**raw, **changes}.items() if key not in _ROPE}
-    old = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    new = next((changes[key] or {} for key in _ROPE if key in changes), None)
-    if new is None and "rope_theta" not in changes:
-        return {**raw, **changes}
-
-    def change(rope: Json) -> Json:
-        kept = {key: rope[key] for key in ("rope_theta", "mrope_section") if key in rope}
-        theta = {"rope_theta": changes["rope_theta"]} if "rope_theta" in changes else {}
-        return {**rope, **theta} if new is None else {**kept, **theta, **new}
-
-    if new and "full_attention" in new:
-        return merged | {"rope_parameters": new}
-    if "full_attention" in old:  # The old spelling means these layers alone.
-        return merged | {"rope_parameters": {**old, "full_attention": change(old["full_attention"])}}
-    return merged | {"rope_scaling": change(old)}
-
-
-def _config_class(model_type: str) -> type["PreTrainedConfig"]:
-    from transformers import CONFIG_MAPPING  # It brings torch, which a stage does without.
-
-    return CONFIG_MAPPING[model_type]
+def _override(raw: Json, changes: Json, config: "PreTrainedConfig") -> dict[str, Any]:
+    """RoPE has several spellings, and the one in the file must not win over the one in `changes`."""
+    merged = {**raw, **changes}
+    if changes.keys().isdisjoint((*_ROPE, "rope_theta", "rope_local_base_freq")):
+        return merged
+    new = next((changes[key] or {"rope_type": "default"} for key in _ROPE if key in changes), {})
+    theta = {"rope_theta": changes["rope_theta"]} if "rope_theta" in changes else {}
+    rope: Json = config.rope_parameters
+    if _FULL in rope:  # It has a part for each type of layer. The old spellings are for one part each.
+        parts = new if new.keys() & rope.keys() else {_FULL: new}
+        local = {"rope_theta": changes["rope_local_base_freq"]} if "rope_local_base_freq" in changes else {}
+        rope = {
+            kind: _change(part, (theta if kind == _FULL else local) | parts.get(kind, {}))
+            for kind, part in rope.items()
+        }
+    else:
+        rope = _change(rope, theta | new)
+    return {key: value for key, value in merged.items() if key not in _ROPE} | {"rope_parameters": rope}
 
 
-def _text_class(kind: type["PreTrainedConfig"]) -> type["PreTrainedConfig"] | None:
-    text = kind.sub_configs.get("text_config")
-    return text and (text if hasattr(text, "model_type") else _config_class("llama"))
+def _change(rope: Json, new: Json) -> Json:
+    """One that names its type stands by itself, but for what all types have."""
+    if new.keys().isdisjoint(("rope_type", "type")):
+        return {**rope, **new}
+    return {key: rope[key] for key in ("rope_theta", "mrope_section") if key in rope} | dict(new)
 
 
-def _fields(kind: type["PreTrainedConfig"]) -> set[str]:
-    return {field.name for field in dataclasses.fields(kind)} | kind.attribute_map.keys()
+def _fields(config: "PreTrainedConfig") -> set[str]:
+    return {field.name for field in dataclasses.fields(config)} | config.attribute_map.keys()

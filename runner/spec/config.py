@@ -60,7 +60,7 @@ def parse_eagle_config(raw: Json, target: ModelConfig) -> EagleConfig:
     # The ids under eagle_config are SGLang's, and name the layers whose outputs the draft reads.
     outputs = (raw.get("eagle_config") or {}).get(_AUX_LAYERS) or ()
     usual = 2, target.layers // 2, target.layers - 3
-    aux_layers = raw.get(_AUX_LAYERS) or [layer + 1 for layer in outputs] or usual
+    aux_layers = raw.get(_AUX_LAYERS) or layer.get(_AUX_LAYERS) or [each + 1 for each in outputs] or usual
     if not all(0 <= layer < target.layers for layer in aux_layers):
         raise SetupError(
             f"The draft model reads layers {list(aux_layers)}, and the target has {target.layers}."

@@ -184,6 +184,8 @@ def test_constraints_that_leave_no_token_are_named(cluster, options, temperature
     body = {"prompt": "Pick:", "max_tokens": 8, "temperature": temperature} | options
     refused = cluster.post("/v1/completions", **body)
     assert refused.status_code == 400 and all(name in refused.json()["error"]["message"] for name in options)
+    assert cluster.post("/v1/completions", prompt_logprobs=1, n=1 + temperature, **body).status_code == 400
+    assert [replica["epoch"] for replica in cluster.replicas(state="ready")] == [0]
     if (stream := cluster.post("/v1/completions", stream=True, **body)).ok:
         *chunks, last = events(stream)
         text = "".join(chunk["choices"][0]["text"] for chunk in chunks)

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from support.clusters import checks
-from support.clusters.client import stage_pid, together
+from support.clusters.client import events, stage_pid, together
 from support.clusters.streams import run_streams
 from support.eagle import FITTED_PROMPTS, as_speculators
 from support.models import assert_greedy, random_prompt
@@ -82,6 +82,21 @@ def test_what_ends_or_changes_inside_a_window(drafting, plain):
         for choice in (answer[0], expected[0]) if "echo" in case else ():
             del choice["logprobs"]["token_logprobs"][0]
         checks.assert_same_choices(answer, expected)
+
+
+def test_drafts_that_run_into_a_dead_end_keep_the_tokens_before_it(drafting, plain):
+    """The grammar ends before min_tokens, within a window of accepted drafts or at its start."""
+    for count in range(9, 13):
+        options = {
+            "structured_outputs": {"regex": f"Q{{{count}}}"},
+            "min_tokens": 30,
+            "max_tokens": 40,
+            "ignore_eos": False,
+        }
+        for client in (drafting, plain):
+            *chunks, last = events(client.stream("QQQQ", **options))
+            assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "Q" * count
+            assert "min_tokens" in last["error"]["message"]
 
 
 def test_drafts_that_reach_the_greatest_length(drafting, plain):

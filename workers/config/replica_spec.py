@@ -73,7 +73,7 @@ class ReplicaSpec:
         """The same for two replicas only if they run the same model, and take the same images."""
         digest = hashlib.sha256(repr((self.last.model, self.limits.largest_image)).encode()).hexdigest()[:16]
         dummy = " dummy" * (self.options.load_format == "dummy")
-        return f"{self.source.commit or self.source.known_folder} {digest}{dummy}"
+        return f"{self.source.commit or str(self.source.known_folder)!a} {digest}{dummy}"
 
     @property
     def pages_per_sequence(self) -> int:

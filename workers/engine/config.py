@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -21,6 +22,7 @@ from podline.workers.engine.core.connector import PodlineConnector
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.core.ranks import RANKS, RankedScheduler
 from podline.workers.engine.core.scheduler import EvenScheduler
+from podline.workers.engine.hooks import require
 
 _DRAFT_ARCHITECTURES = ("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM")
 
@@ -60,7 +62,7 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(spec))
     arguments.distributed_executor_backend = PipelineExecutor
-    arguments.hf_overrides = lambda theirs: _hf_config(spec)
+    arguments.hf_overrides = _replacing_the_targets(hf_config := _hf_config(spec))
     arguments.api_key = [""]  # Ours is checked on every route. vLLM's own check would cover only some.
     if spec.options.async_scheduling and len(spec.stages) > 1:
         arguments.scheduler_cls = EvenScheduler
@@ -72,6 +74,7 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
         config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     except (ValueError, TypeError, KeyError, OSError) as error:
         raise SetupError(f"vLLM refuses these options: {error}") from error
+    require(config.model_config.hf_config is hf_config, "hf_overrides")
     if model.vision:
         processors.configure(config, model.vision, spec)
     return VllmSettings(arguments, config)
@@ -84,6 +87,12 @@ def _hf_config(spec: ReplicaSpec) -> PreTrainedConfig:
     config = load_config(raw, family_of(raw).model_type)
     config.model_max_length = spec.limits.max_model_len  # That was checked against ours, which knows of YaRN.
     return config
+
+
+def _replacing_the_targets(ours: PreTrainedConfig) -> Callable[[PreTrainedConfig], PreTrainedConfig]:
+    """vLLM calls this with a dummy before each config that it reads. It reads a draft model's second."""
+    unused = [ours]
+    return lambda theirs: unused.pop() if unused and not theirs.model_type.startswith("dummy_") else theirs
 
 
 def _tokenizer_mode(spec: ReplicaSpec) -> str:

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -15,10 +16,15 @@ def convert(source: Path, target: Path) -> None:
         tensors = torch.load(source, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         sys.exit("it is damaged, or holds more than tensors")
+    sharers = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        """Tied tensors share their memory, which safetensors refuses."""
+        return (tensor.clone() if sharers[tensor.untyped_storage().data_ptr()] > 1 else tensor).contiguous()
+
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=target.parent, delete_on_close=False) as file:
-        # Tied tensors share their memory, which safetensors refuses.
-        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, file.name)
+        save_file({name: own(tensor) for name, tensor in tensors.items()}, file.name)
         os.replace(file.name, target)
 
 

@@ -1,6 +1,6 @@
 """Reads an adapter from a folder or from Hugging Face."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,12 +21,12 @@ def fetch_adapter(source: ModelSource, spec: ReplicaSpec) -> "Adapter":
     return read_adapter(source.folder(), spec.last.model, lora.rank, _folder_of_weights(source))
 
 
-def require_same_base(source: ModelSource, spec: ReplicaSpec, bases: Iterable[ModelSource]) -> None:
+def require_same_base(source: ModelSource, spec: ReplicaSpec, bases: Sequence[ModelSource]) -> None:
     """An adapter may come with an embedding or an output head. Those must be the ones of one of `bases`."""
     from podline.runner.lora.adapter import WEIGHTS_FILE, base_copies, differing_copy
 
     adapter, model = Checkpoint(_folder_of_weights(source), files=[WEIGHTS_FILE]), spec.last.model
-    if not (copies := base_copies(adapter, model)) or spec.options.load_format == "dummy":
+    if not (copies := base_copies(adapter, model)) or not bases:
         return
     wanted, name = {*copies.values(), *(model.tied_tensors or ())}, None
     for base in bases:

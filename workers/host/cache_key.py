@@ -1,11 +1,14 @@
 """The key that compiled programs are signed with. They are code, and their folder may be shared."""
 
 import contextlib
+import logging
 import os
 import secrets
 import tempfile
 
 from podline.workers.host.environment import cache_home
+
+logger = logging.getLogger(__name__)
 
 _VARIABLE = "PODLINE_CACHE_KEY"
 
@@ -28,4 +31,9 @@ def cache_key() -> str:
             status = os.fstat(file.fileno())
             if status.st_uid == os.getuid() and not status.st_mode & 0o077:
                 return file.read(256) or fresh
+    logger.warning(
+        "%s can't be written, or is not private. Until it is, or %s is set, every start compiles anew.",
+        path,
+        _VARIABLE,
+    )
     return fresh

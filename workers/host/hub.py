@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import SINGLE_FILE, Checkpoint, read_index, weight_files
 from podline.workers.host.torch_files import as_safetensors
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _TORCH_FILE = "pytorch_model.bin"
 _MODELOPT_FILE = "hf_quant_config.json"
 
@@ -69,7 +70,8 @@ class ModelSource:
 
     def missing_files(self, tensors: Iterable[str] | None = None) -> list[str]:
         folder = self.folder()
-        names = weight_files(folder, tensors) if self.commit and not (folder / _TORCH_FILE).exists() else []
+        is_converted = (folder / _TORCH_FILE).exists() and not read_index(folder)
+        names = weight_files(folder, tensors) if self.commit and not is_converted else []
         return [name for name in names if not (folder / name).exists()]
 
     def checkpoint(self, tensors: Collection[str] | None = None) -> Checkpoint:
@@ -77,10 +79,9 @@ class ModelSource:
         folder = self.folder()
         if not read_index(folder):
             return Checkpoint(self.folder_of(SINGLE_FILE, _TORCH_FILE))
-        if self.missing_files(tensors) and not self._fetch(SINGLE_FILE):  # With it, the index is a leftover.
-            for name in self.missing_files(tensors):
-                if not self._fetch(name):
-                    raise SetupError(f"{self.name} has no {name}, which its index names.")
+        absent = next((name for name in self.missing_files(tensors) if not self._fetch(name)), None)
+        if absent and not self._fetch(SINGLE_FILE):  # With that, the index is a leftover.
+            raise SetupError(f"{self.name} has no {absent}, which its index names.")
         return Checkpoint(folder, tensors)
 
     def folder_of(self, name: str, torch_name: str) -> Path:
@@ -109,9 +110,11 @@ def _download_small_files(name: str, revision: str | None, download_dir: str | N
     patterns = _SMALL_FILES + ["*.py"] * with_code
     try:
         with disable_progress_bars():  # They would show on every start, with nothing to download.
-            return Path(
-                snapshot_download(name, revision=revision, allow_patterns=patterns, cache_dir=download_dir)
-            )
+            download = partial(snapshot_download, name, revision=revision, cache_dir=download_dir)
+            folder = Path(download(allow_patterns=patterns))
+            if (folder / "params.json").exists() and not (folder / "tokenizer.json").exists():
+                download(allow_patterns=["tokenizer.model.v*"])  # Mistral's own
+            return folder
     except Exception as error:
         raise SetupError(
             f"{name} is neither a folder nor a model that Hugging Face gives us (a private or gated one "

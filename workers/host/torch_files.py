@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from filelock import FileLock
+
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import cache_home
 
@@ -15,20 +17,23 @@ def as_safetensors(source: Path, name: str) -> Path:
     """A folder with a converted copy by that name. A process of its own makes it, and imports torch."""
     facts = source.resolve(), source.stat().st_size, source.stat().st_mtime_ns
     folder = cache_home() / "converted" / hashlib.sha256(repr(facts).encode()).hexdigest()
-    if not (folder / name).exists():
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "podline.workers.engine.convert",
-            str(source),
-            str(folder / name),
-        ]
-        try:
-            subprocess.run(command, check=True, capture_output=True, text=True, timeout=_SECONDS)
-        except subprocess.CalledProcessError as error:
-            cause = error.stderr.strip().rpartition("\n")[2] or f"it ended with {error.returncode}"
-            raise SetupError(f"{source} could not be converted to safetensors: {cause}") from None
-        except subprocess.TimeoutExpired:
-            raise SetupError(f"{source} could not be converted to safetensors in {_SECONDS} s.") from None
+    try:
+        with FileLock(folder / "lock", timeout=_SECONDS):  # The stages on one host need only one copy.
+            if not (folder / name).exists():
+                command = [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "podline.workers.engine.convert",
+                    source,
+                    folder / name,
+                ]
+                subprocess.run(
+                    list(map(str, command)), check=True, capture_output=True, text=True, timeout=_SECONDS
+                )
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.strip().rpartition("\n")[2] or f"it ended with {error.returncode}"
+        raise SetupError(f"{source} could not be converted to safetensors: {cause}") from None
+    except (subprocess.TimeoutExpired, TimeoutError):
+        raise SetupError(f"{source} could not be converted to safetensors in {_SECONDS} s.") from None
     return folder

@@ -31,9 +31,8 @@ def gemma3(raw: Json) -> ModelConfig:
 
 
 def text_of_gemma3(raw: Json) -> ModelConfig:
-    refuse(
-        raw["text_config"], "final_logit_softcapping"
-    )  # Here transformers leaves it out, and vLLM doesn't.
+    # Here transformers leaves it out, and vLLM doesn't.
+    refuse(raw["text_config"], "final_logit_softcapping")
     return replace(
         gemma3(raw["text_config"]),
         tied_embeddings=bool(raw["tie_word_embeddings"]),

@@ -90,6 +90,12 @@ def test_the_docs_have_the_tables():
             {"enable_prefix_caching": False, "dtype": "float32"},
             "",
         ),
+        (
+            "m --speculative-config.method ngram --speculative-config.num-speculative-tokens 3",
+            {"speculative_config": NGRAM},
+            "",
+        ),
+        ("m --download-dir None --speculative-config None --quantization ''", {}, ""),
         ("m --language-model-only", {"limit_mm_per_prompt": {"image": 0}}, ""),
         (
             "m -O3 --cpu-offload-gb 0 --runner generate",
@@ -117,6 +123,14 @@ def test_one_message_names_every_flag_at_fault_and_what_to_do():
         ),
     ]
     assert len(lines) == 5 and lines[4].startswith("--port: ")
+
+
+def test_a_flag_wins_over_a_file_under_either_name_and_two_names_in_one_line_are_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("shutdown-timeout: 300")
+    assert read(f"m --config {tmp_path}/config.yaml")[0].drain_timeout == 300
+    assert read(f"m --config {tmp_path}/config.yaml --drain-timeout 5")[0].drain_timeout == 5
+    with pytest.raises(SetupError, match="--shutdown-timeout and --drain-timeout set the same thing"):
+        read("m --shutdown-timeout 1 --drain-timeout 5")
 
 
 def test_a_serve_config_takes_the_same_keys():

@@ -119,7 +119,7 @@ def test_any_added_tensor_is_named_or_changes_nothing(name, tmp_path):
 def test_a_stage_refuses_a_tensor_that_only_the_index_shows_it(tmp_path):
     folder = save_tiny_model(tmp_path, shard_size="100KB")
     index, model = json.loads((folder / INDEX_FILE).read_text()), config_of(folder)
-    index["weight_map"]["model.layers.2.self_attn.sinks"] = index["weight_map"][HEAD]
+    index["weight_map"]["model.layers.2.self_attn.sinks"] = "sinks.safetensors"
     (folder / INDEX_FILE).write_text(json.dumps(index))
     with pytest.raises(SetupError, match=r"model\.layers\.2\.self_attn\.sinks"):
         open_target(ModelSource.find(str(folder)), StageConfig(model, range(1), LIMITS))

@@ -10,6 +10,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from podline.runner.errors import SetupError
 from podline.runner.models.families import parse_model_config
 from podline.workers.engine.config import vllm_settings
+from support.eagle import as_speculators
 from support.families import FULL_SIZE
 from support.tpu import LLAMA_8B, pools_of, save_config
 
@@ -56,12 +57,41 @@ def test_vllm_is_given_the_config_of_the_stages_and_the_length_that_yarn_allows(
         pools_of(str(tiny_model), **settings | {"max_model_len": 2049})
 
 
+def test_a_draft_model_keeps_its_own_config(tiny_model, tiny_eagle, tmp_path):
+    eagle = {
+        "method": "eagle3",
+        "model": str(as_speculators(tiny_eagle, tmp_path)),
+        "num_speculative_tokens": 2,
+    }
+    config = vllm_settings(pools_of(str(tiny_model), speculative_config=eagle).generating).config
+    assert config.speculative_config.draft_model_config.hf_config.num_hidden_layers == 1
+
+
+def test_a_part_of_rope_leaves_the_rest(tmp_path):
+    def ropes(raw, overrides):
+        model = pools_of(save_config(tmp_path, raw), hf_overrides=overrides).generating.last.model
+        return {
+            (block.attention.rope.kind, block.attention.rope.theta, block.attention.rope.factor)
+            for block in model.blocks
+        }
+
+    assert ropes(LLAMA_8B | FILES["old, scaled"], {"rope_scaling": {"factor": 16.0}}) == {("linear", 500, 16)}
+    sliding = {"rope_parameters": {"sliding_attention": {"rope_theta": 70.0}}}
+    assert ropes(FULL_SIZE["gemma-4-e2b"], sliding) == {("default", 70, 1), ("proportional", 1e6, 1)}
+    assert ropes(FULL_SIZE["gemma-3-27b"], sliding) == {("default", 70, 1), ("linear", 1e6, 8)}
+    assert ropes(FULL_SIZE["gemma-3-27b"], {"rope_scaling": LINEAR}) == {
+        ("default", 1e4, 1),
+        ("linear", 1e6, 2),
+    }
+
+
 def test_keys_that_nobody_reads_are_named(tmp_path):
     assert pools_of(save_config(tmp_path, LLAMA_8B, torch_dtype="bfloat16", unsloth_fixed=True)).notes == []
     (note,) = pools_of(
-        save_config(tmp_path, LLAMA_8B, qk_layernorm=True), hf_overrides={"rope_thetta": 1}
+        save_config(tmp_path, LLAMA_8B, qk_layernorm=True),
+        hf_overrides={"rope_thetta": 1, "rope_scaling": LINEAR | {"faktor": 3}},
     ).notes
-    assert note.endswith("qk_layernorm, rope_thetta")
+    assert note.endswith("qk_layernorm, rope_thetta, rope_parameters.faktor")
 
 
 def test_modelopts_own_file_is_noticed(tmp_path):

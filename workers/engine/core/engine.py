@@ -29,6 +29,7 @@ from podline.workers.engine.core.connector import (
     ticket_in,
 )
 from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.core.translate import DeadEnd
 from podline.workers.engine.hooks import hook
 from podline.workers.engine.packing import Packer
 from podline.workers.protocol.admin_tasks import AppliedState, SwapWeights
@@ -93,6 +94,7 @@ class Engine(EngineCore):
         self._packers = _Packers()
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._resuming: dict[str, Request] = {}
+        self._dead_ends: list[DeadEnd] = []
         self._clients: set[int] = set()
         self._last_stats: SchedulerStats | None = None
         self._has_served = False
@@ -321,9 +323,18 @@ class Engine(EngineCore):
         self._send(client, message._replace(request_id=request_id))
 
     def _end_dead_ends(self) -> None:
-        for request_id, error in self.model_executor.translator.take_dead_ends():
-            self._abort([request_id])
-            self._fail(request_id, error)
+        """Only after the tokens before them have gone out, one of which may end the request anyway."""
+        news = self.model_executor.translator.dead_ends
+        dead_ends, self._dead_ends = [*self._dead_ends, *(news.get() for _ in range(news.qsize()))], []
+        for dead_end in dead_ends:
+            found = (rank.requests.get(dead_end.request_id) for rank in self.ranks)
+            if (request := next(filter(None, found), None)) is None or request.is_finished():
+                continue
+            if request.num_tokens < dead_end.length:
+                self._dead_ends.append(dead_end)
+            else:
+                self._abort([dead_end.request_id])
+                self._fail(dead_end.request_id, dead_end.error)
 
     def _refuse(self, inner_id: str, reason: str) -> None:
         self._fail(

@@ -1,8 +1,9 @@
 """Turns vLLM's scheduler output into a StepPlan, and the stages' results into vLLM's runner output."""
 
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -38,11 +39,20 @@ class _SlotState:
     request_id: str
     admission: Admission
     params: SamplingParams
+    length: int  # with all tokens that have been sampled
     pages: Counter[int] = field(default_factory=Counter)  # by cache group
     last_sampled_step: int = -1
     scores: list[Logprobs[np.ndarray]] | None = None
     drafts: list[int] = field(default_factory=list)
     at_dead_end: bool = False
+
+
+class DeadEnd(NamedTuple):
+    """A request that no token is left for, once it has this length."""
+
+    request_id: str
+    length: int
+    error: RequestError
 
 
 class PlannedStep(NamedTuple):
@@ -58,7 +68,7 @@ class Translator:
         self._steps_in_flight = steps_in_flight
         self._step = 0
         self._encoder = EncoderPlanner()
-        self._dead_ends: deque[_SlotState] = deque()
+        self.dead_ends: SimpleQueue[DeadEnd] = SimpleQueue()  # They are the engine's to end.
         self.slot_states: dict[str, _SlotState] = {}
         slots = config.limits.slots
         self._free_slots = [list(range(rank * slots, (rank + 1) * slots)) for rank in range(config.dp)]
@@ -136,7 +146,7 @@ class Translator:
                 tokens.append(self._possible(state, window[:count]))
                 verified.append(min(len(state.drafts), room_for_drafts.get(slot, 0)))
                 state.drafts = [token for token in drafts if token >= 0]
-                if state.scores is not None:
+                if state.scores is not None and tokens[-1]:  # vLLM takes them only with a token.
                     prompt_logprobs[state.request_id] = _take_prompt_logprobs(state)
             if samples.logprobs is not None:
                 logprobs.append(samples.logprobs)
@@ -157,19 +167,13 @@ class Translator:
 
     def _possible(self, state: _SlotState, tokens: list[int]) -> list[int]:
         """Once no token is allowed, what the stages go on drawing is dropped."""
-        if not state.at_dead_end and tokens[-1] != NO_TOKEN:
-            return tokens
         if state.at_dead_end:
             return []
-        state.at_dead_end = True
-        self._dead_ends.append(state)
-        return []
-
-    def take_dead_ends(self) -> Iterator[tuple[str, RequestError]]:
-        """The requests that no token is left for. They get no more, and are the engine's to end."""
-        while self._dead_ends:
-            state = self._dead_ends.popleft()
-            yield state.request_id, _dead_end_error(state.params)
+        state.length += len(tokens)
+        if tokens[-1] == NO_TOKEN:
+            state.at_dead_end = True
+            self.dead_ends.put(DeadEnd(state.request_id, state.length - 1, _dead_end_error(state.params)))
+        return tokens[:-1] if state.at_dead_end else tokens
 
     def _sample_logprobs(
         self, step: PlannedStep, parts: list[Logprobs[np.ndarray]], rows: int
@@ -190,7 +194,7 @@ class Translator:
         images = place_images(request.mm_features)
         admission = Admission(self._free_slots[rank].pop(), tokens, prompt_length, sampling, adapter, images)
         self.slot_states[request.req_id] = _SlotState(
-            request.req_id, admission, params, scores=[] if score_prompt else None
+            request.req_id, admission, params, len(tokens), scores=[] if score_prompt else None
         )
         return admission
 

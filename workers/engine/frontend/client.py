@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import random
 from types import SimpleNamespace
 from typing import Any
@@ -78,6 +79,10 @@ class ClusterCore:
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64
         request.sampling_params = copy.copy(params)  # The choices of one request may share `params`.
         request.sampling_params.seed = seed
+        if (grammar := params.structured_outputs) and isinstance(grammar.json, dict):
+            # As text, since a schema may hold larger numbers than a message can.
+            request.sampling_params.structured_outputs = copy.copy(grammar)
+            request.sampling_params.structured_outputs.json = json.dumps(grammar.json)
         adapter = None
         if lora := request.lora_request:
             # vLLM's prefix cache goes by name and path, which can both come back with other weights.
