@@ -18,7 +18,9 @@ install: $(INSTALLED)
 serve: install
 	@exec $(BIN)/podline serve $(MODEL) $(ARGS)
 
+# The suite starts many processes, which would each compile our source where Python may not cache it.
 test: install
+	@$(BIN)/python -m compileall -q cluster kernels runner workers
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-slow: install

@@ -85,18 +85,14 @@ def test_what_ends_or_changes_inside_a_window(drafting, plain):
 
 
 def test_drafts_that_run_into_a_dead_end_keep_the_tokens_before_it(drafting, plain):
-    """The grammar ends before min_tokens, within a window of accepted drafts or at its start."""
+    """It comes within a window of accepted drafts or at its start. An answer that ends first is whole."""
+    letter = plain.tokens("Q", structured_outputs={"regex": "Q"}, max_tokens=1)
     for count in range(9, 13):
-        options = {
-            "structured_outputs": {"regex": f"Q{{{count}}}"},
-            "min_tokens": 30,
-            "max_tokens": 40,
-            "ignore_eos": False,
-        }
+        options = {"structured_outputs": {"regex": f"Q{{{count}}}Z"}, "allowed_token_ids": letter}
         for client in (drafting, plain):
-            *chunks, last = events(client.stream("QQQQ", **options))
-            assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "Q" * count
-            assert "min_tokens" in last["error"]["message"]
+            assert client.tokens("QQQQ", max_tokens=count, **options) == letter * count
+            *_, last = events(client.stream("QQQQ", max_tokens=count + 1, **options))
+            assert "allowed_token_ids" in last["error"]["message"]
 
 
 def test_drafts_that_reach_the_greatest_length(drafting, plain):

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -23,6 +24,11 @@ _TEXT = TINY_FAMILIES | {
 _IMAGE = {"idefics3": "Idefics3", "qwen2.5-vl": "Qwen2_5_VL"}
 _WRAPPED = {"gemma3-wrapped": "gemma3", "gemma4-wrapped": "gemma4"}
 ARCHITECTURES = [*_TEXT, *_IMAGE, *_WRAPPED]
+# For sweeps: a dense model and one with experts and latents in `make test`, and the rest in `make test-slow`.
+SWEPT = [
+    name if name in ("llama", "deepseek-v3") else pytest.param(name, marks=pytest.mark.slow)
+    for name in ARCHITECTURES
+]
 _LIMITS = Limits(slots=1, step_tokens=128, max_model_len=128, max_logprobs=VOCABULARY)
 _PROMPT = [token for token in random_prompt(0, 44) if token > 20]  # none that stands for an image
 

@@ -18,7 +18,7 @@ from podline.runner.loading.dummy import DummyCheckpoint
 from podline.runner.models.audit import audit, tensors_of
 from podline.workers.host.hub import ModelSource
 from podline.workers.stage.checkpoints import open_target
-from support.architectures import ARCHITECTURES, Question, load_reference, save_architecture
+from support.architectures import ARCHITECTURES, SWEPT, Question, load_reference, save_architecture
 from support.damage import Trap, damaged
 from support.models import config_of, save_tiny_model
 from support.stages import LIMITS, Ring
@@ -86,7 +86,7 @@ def test_the_names_of_transformers_own_classes_give_the_same_tensors(name, tmp_p
             np.testing.assert_array_equal(one.read(tensor), other.read(tensor), tensor)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", SWEPT)
 def test_any_added_tensor_is_named_or_changes_nothing(name, tmp_path):
     original = save_architecture(tmp_path / "original", name)
     tensors, model, question = load_file(original / SINGLE_FILE), config_of(original), Question(original)

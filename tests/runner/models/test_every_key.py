@@ -12,7 +12,7 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
 from podline.runner.models.families import FAMILIES
-from support.architectures import ARCHITECTURES, Question, save_architecture
+from support.architectures import ARCHITECTURES, SWEPT, Question, save_architecture
 from support.models import config_of
 
 LEFT_OUT = object()
@@ -135,7 +135,7 @@ def test_every_architecture_is_tried():
     assert len(ARCHITECTURES) == len(FAMILIES)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", SWEPT)
 def test_no_key_that_changes_the_logits_is_ignored(name, tmp_path):
     try_every_key(name, tmp_path, run_those_we_read=name == "llama")
 
