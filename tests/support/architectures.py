@@ -43,6 +43,7 @@ def save_architecture(folder, name):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision = {"vision_config": sizes | {"image_size": 16, "patch_size": 1}} if family == "Gemma3" else {}
     config = getattr(transformers, f"{family}Config")(text_config=text, **vision)
+    torch.manual_seed(0)
     randomize(getattr(transformers, f"{family}ForConditionalGeneration")(config)).save_pretrained(folder)
     return folder
 
