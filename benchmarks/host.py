@@ -21,11 +21,10 @@ from podline.workers.protocol.wires import DRIVER_END, REPLICA_END, STAGE_END
 os.environ.update(VLLM_ENVIRONMENT)
 
 import psutil
-import transformers
-from tokenizers import Tokenizer, models
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
+from benchmarks.tools.idle_model import save_idle_model
 from benchmarks.tools.load import Target, at_once
 from benchmarks.tools.one_process import LocalEngine, spec_of
 from benchmarks.tools.server import Server, podline_serve, run_server
@@ -35,17 +34,6 @@ from podline.workers.protocol.replica_messages import Outputs, PackedOutputs, Su
 BATCHES = {1: 480, 16: 480, 256: 96}  # running requests, and the tokens that each makes
 SLOTS = max(BATCHES)
 PARTS = ("scheduler", "plan", "links", "packing", "ingress")
-
-
-def save_idle_model(folder: Path) -> str:
-    """Every token is a word, so each one makes a chunk for the client."""
-    words = {f"w{index}": index for index in range(256)}
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=len(words), max_position_embeddings=512, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w2").save_pretrained(folder)
-    return str(folder)
 
 
 def prompts(count: int) -> list[list[int]]:
@@ -120,12 +108,10 @@ def tokens_per_second(target: Target, count: int) -> float:
 
 
 def ingress_cost(server: Server, count: int) -> float:
-    """The CPU time of the ingress and of Serve's proxy, for one token of every request."""
+    """The CPU time of the ingress and of HAProxy, for one token of every request."""
     family = psutil.Process(server.process.pid).children(recursive=True)
     front = [
-        each
-        for each in family
-        if any(name in " ".join(each.cmdline()) for name in (":ingress", "ProxyActor"))
+        each for each in family if any(name in " ".join(each.cmdline()) for name in (":ingress", "haproxy"))
     ]
     before = sum(sum(each.cpu_times()[:2]) for each in front)
     tokens_per_second(Target(server.url), count)

@@ -7,7 +7,7 @@ from statistics import median
 
 from transformers import AutoTokenizer
 
-from benchmarks.fit_eagle import chat_prompt
+from benchmarks.tools.fit_eagle import chat_prompt
 from benchmarks.tools.load import Target
 from benchmarks.tools.server import MODEL, podline_serve
 from benchmarks.tools.topics import HELD_OUT_QUESTIONS
@@ -50,7 +50,9 @@ def compare(name: str, drafting: Target, plain: Target, prompts: list[list[int]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--eagle", metavar="FOLDER", help="a draft model, such as benchmarks.fit_eagle makes")
+    parser.add_argument(
+        "--eagle", metavar="FOLDER", help="a draft model, such as benchmarks.tools.fit_eagle makes"
+    )
     parser.add_argument("--drafts", type=int, default=3)
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)

@@ -6,6 +6,7 @@ import time
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.tools.limits import Limits, Machine
 from benchmarks.tools.load import Target, at_once, random_prompt
 
 
@@ -13,6 +14,11 @@ class Workload(NamedTuple):
     clients: int
     prompt_tokens: int
     output_tokens: int
+
+    @property
+    def counted_tokens(self) -> int:
+        """Prefill counts the prompt's tokens, and the others the generated ones."""
+        return self.clients * (self.prompt_tokens if self.output_tokens == 1 else self.output_tokens)
 
 
 class Round(NamedTuple):
@@ -29,7 +35,6 @@ WORKLOADS = {
 
 
 def run_round(target: Target, workload: Workload, prompts: list[list[int]]) -> Round:
-    """Prefill counts the prompt's tokens, and the others the generated ones."""
     start = time.perf_counter()
     answers = at_once(lambda prompt: target.generate(prompt, workload.output_tokens), prompts)
     seconds = time.perf_counter() - start
@@ -38,9 +43,8 @@ def run_round(target: Target, workload: Workload, prompts: list[list[int]]) -> R
             raise SystemExit(
                 f"{target.url} made {answer.count} of {workload.output_tokens} tokens: {answer.error}"
             )
-    counted = workload.prompt_tokens if workload.output_tokens == 1 else workload.output_tokens
     return Round(
-        workload.clients * counted / seconds,
+        workload.counted_tokens / seconds,
         1000 * median(answer.first_token_seconds for answer in answers),
         1000 * median(sum(answer.gaps) / max(answer.count - 1, 1) for answer in answers),
     )
@@ -51,18 +55,20 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("peer", nargs="?")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--limits", action="store_true", help="compare with what this machine's CPU can do")
     arguments = parser.parse_args()
     try:
         targets = [Target(url) for url in (arguments.url, arguments.peer) if url]
     except OSError as error:
         raise SystemExit(f"No server answers. Start one with `make serve`. ({error})") from None
-    dice = random.Random()
+    dice, machine = random.Random(), Machine(targets[0].model) if arguments.limits else None
     print(f"{'':12}{'':26}{'tokens/s':>10}{'first token':>14}{'per token':>12}")
     for name, workload in WORKLOADS.items():
-        rounds = []
+        rounds, limits = [], []
         for _ in range(1 + arguments.rounds):
             prompts = [random_prompt(workload.prompt_tokens, dice) for _ in range(workload.clients)]
             rounds.append([run_round(target, workload, prompts) for target in targets])
+            limits += [machine.measure()] if machine else []
         del rounds[0]  # It warmed the servers up.
         for target, own in zip(targets, zip(*rounds, strict=True), strict=True):
             speed, first, gap = map(median, zip(*own, strict=True))
@@ -71,6 +77,12 @@ def main() -> None:
         if len(targets) == 2:
             ratio = median(ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in rounds)
             print(f"{name:12}{'ratio':26}{ratio:10.2f}")
+        if machine:
+            usual = Limits(*map(median, zip(*limits, strict=True)))
+            most = workload.counted_tokens / machine.least_seconds(usual, *workload)
+            share = median(ours.tokens_per_second for ours, *_ in rounds) / most
+            peaks = f"{usual.flops_per_second / 1e9:.0f} GFLOP/s and {usual.bytes_per_second / 1e9:.1f} GB/s"
+            print(f"{name:12}{'limit':26}{most:10.1f}, from {peaks}; the first has {share:.0%} of it")
 
 
 if __name__ == "__main__":

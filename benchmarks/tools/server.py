@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,16 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from podline.workers.host.address import free_port
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_SECONDS, _STOP_SECONDS = 900, 90
-
-
-def free_port() -> int:
-    """One below those that the system hands out, which Ray might be given before the server has started."""
-    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise OSError("no port is free")
 
 
 @dataclass(frozen=True)

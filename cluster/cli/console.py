@@ -14,6 +14,7 @@ from ray import serve
 from ray.serve.schema import ApplicationStatus
 
 from podline.cluster.application import assemble
+from podline.cluster.cli.loopback import LOOPBACK
 from podline.cluster.cli.progress import Progress, say
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
@@ -29,7 +30,9 @@ _CLOSE_SECONDS, _DELETE_SECONDS = 5, 30
 def run_application(config: ServeConfig, pools: Pools) -> None:
     """Ends only by an exception, and takes the application down with it."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    _start_serve(config)
+    start_serve(config)
+    if not config.controller_options:
+        say("One Python process relays all streams. With --host 0.0.0.0, HAProxy would.")
     registry = Registry(APPLICATION, pools.fingerprint)
     registry.clear()
     progress, started = Progress(registry.read), False
@@ -75,11 +78,16 @@ def _wait_for(condition: Callable[[], bool], seconds: float) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _start_serve(config: ServeConfig) -> None:
+def start_serve(config: ServeConfig) -> None:
     """On a cluster where Serve is running, it would keep its own ports without a word."""
-    http = {"host": config.host, "port": config.port}
+    http = {"host": config.host if config.address else LOOPBACK, "port": config.port}
     try:
-        serve.start(proxy_location="HeadOnly", http_options=http, grpc_options=config.grpc_options)
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options=http,
+            grpc_options=config.grpc_options,
+            controller_options=config.controller_options,
+        )
     except (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
         raise SetupError(f"Ray Serve could not start: {getattr(error, 'cause', error)}") from None
     running = serve.context._get_global_client().get_serve_details()

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import random
 import secrets
 import site
 import tempfile
@@ -12,10 +13,13 @@ from pathlib import Path
 import psutil
 
 from podline.runner.errors import SetupError
+from podline.workers.host.address import free_port
 from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT
 
 _OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
 _EXIT_SECONDS = 5
+_INGRESS_PORTS = 250
+_CORES_PER_PROXY_THREAD = 16
 
 
 def prepare_environment() -> None:
@@ -25,13 +29,15 @@ def prepare_environment() -> None:
 
 @contextlib.contextmanager
 def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
-    """`host` is where the gRPC port for clients goes."""
+    """`host` is where HAProxy listens for clients."""
     import ray
 
     from podline.cluster.cli import loopback
 
     os.environ[loopback.HOST_VARIABLE] = host
-    with tempfile.TemporaryDirectory(prefix="podline-") as home:
+    # Not in TMPDIR, which may be too long for the path of a socket.
+    with tempfile.TemporaryDirectory(prefix="podline-", dir="/tmp") as home:
+        os.environ.update(_private_proxies(Path(home)))
         strangers = set(psutil.Process().children(recursive=True))
         try:
             with _local_provider(Path(home)), _as_setup_error():
@@ -53,6 +59,28 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(list(ours), timeout=_EXIT_SECONDS)
+
+
+def _private_proxies(folder: Path) -> dict[str, str]:
+    """By default, every Ray Serve on a machine would use the same files and ports."""
+    first = random.SystemRandom().randrange(10_000, 20_000, 2 * _INGRESS_PORTS)
+    settings = {
+        "HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
+        "HAPROXY_SOCKET_PATH": folder / "admin",
+        "HAPROXY_EXPORTER_SOCKET_PATH": folder / "stats",
+        "HAPROXY_SERVER_STATE_BASE": folder,
+        "HAPROXY_SERVER_STATE_FILE": folder / "state",
+        "HAPROXY_METRICS_PORT": 0,
+        "HAPROXY_LOG_TARGET": "stderr local0 warning #",  # Ray ends this line with a level for every request.
+        "HAPROXY_NBTHREAD": 1 + len(os.sched_getaffinity(0)) // _CORES_PER_PROXY_THREAD,
+        "FALLBACK_PROXY_HTTP_PORT": free_port(),
+        "FALLBACK_PROXY_GRPC_PORT": free_port(),
+        "DIRECT_INGRESS_MIN_HTTP_PORT": first,
+        "DIRECT_INGRESS_MAX_HTTP_PORT": first + _INGRESS_PORTS,
+        "DIRECT_INGRESS_MIN_GRPC_PORT": first + _INGRESS_PORTS,
+        "DIRECT_INGRESS_MAX_GRPC_PORT": first + 2 * _INGRESS_PORTS,
+    }
+    return {f"RAY_SERVE_{name}": str(value) for name, value in settings.items()}
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from pydantic import (
 from podline.runner.errors import SetupError
 from podline.workers.config.options import EngineOptions, option
 from podline.workers.config.replica_spec import Role
+from podline.workers.host.environment import HAPROXY_ENVIRONMENT
 
 
 def _printable(text: str) -> str:
@@ -144,15 +145,17 @@ class ServeConfig(EngineOptions):
     prefill_threshold: int = option(
         32, "A prompt goes through the prefill pool if it has more uncached tokens than this.", ge=0
     )
-    ingress_replicas: PositiveInt = option(1, "Processes that tokenize, route and stream.")
+    ingress_replicas: Scale = option(
+        Scale(), "Processes that tokenize, route and stream: N, or MIN:MAX to scale with their CPU time."
+    )
     routing: str = option("prefix", "prefix or round-robin.", pattern="^(prefix|round-robin)$")
     max_queued_requests: int = option(
         1024, "Sequences that may wait for a slot, for each ingress. Further requests get a 429.", ge=0
     )
     recovery_timeout: PositiveFloat = option(600, "Seconds that a request waits when no replica is ready.")
     drain_timeout: float = option(20, "Seconds for a departing replica's requests to finish on it.", ge=0)
-    upscale_delay: float = option(10, "Seconds of high load before a pool grows.", ge=0)
-    downscale_delay: float = option(300, "Seconds of low load before a pool shrinks.", ge=0)
+    upscale_delay: float = option(10, "Seconds of high load before a pool or the ingresses grow.", ge=0)
+    downscale_delay: float = option(300, "Seconds of low load before a pool or the ingresses shrink.", ge=0)
 
     @model_validator(mode="after")
     def _check_pools(self) -> Self:
@@ -191,6 +194,13 @@ class ServeConfig(EngineOptions):
         if admin_key in api_keys:
             raise SetupError("The admin key must differ from every API key.")
         return self.model_copy(update={"api_key": api_keys, "admin_key": admin_key})
+
+    @property
+    def controller_options(self) -> dict[str, Any] | None:
+        """For Ray Serve. On a cluster, HAProxy reaches only ingresses that listen on all of IPv4."""
+        if self.address and self.host != "0.0.0.0":
+            return None
+        return {"runtime_env": {"env_vars": HAPROXY_ENVIRONMENT}}
 
     @property
     def grpc_options(self) -> dict[str, Any] | None:

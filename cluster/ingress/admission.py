@@ -62,7 +62,7 @@ class AdmissionController:
         if sequences and self._replicas.desired.stop_at is not None:
             raise Refusal(STOPPING, status=503)
         slots = sum(replica.slots for replica in self._replicas.ready(self._role))
-        room = -(-slots // self._config.ingress_replicas) + self._config.max_queued_requests
+        room = -(-slots // max(len(self._replicas.ingresses), 1)) + self._config.max_queued_requests
         if sequences and self.sequences and self.sequences + sequences > room:
             self.rejected += 1
             raise Refusal("The server's queue is full. Try again shortly.", status=429)

@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.schema import ApplicationStatus
 from starlette.types import ASGIApp
 
+from podline.cluster.config.autoscaling import LOAD, CpuLoad
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.grpc_api import generate, health
@@ -39,6 +40,7 @@ class Ingress:
             cause = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
             self._registry.publish(Record(ingress_id, None, State.FAILED, cause, pid=os.getpid()))
             raise
+        self._load = CpuLoad()
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._server.app
@@ -51,13 +53,17 @@ class Ingress:
             # The command that was stopping the server has been killed before it could do this.
             await asyncio.to_thread(serve.delete, self._application, _blocking=False)
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: self._load.measure()}
+
     async def __del__(self) -> None:
         """The desired state outlasts an update, but a later application of this name mustn't get it."""
+        await self._server.close()
         application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
         if application is None or application.status == ApplicationStatus.DELETING:
             await asyncio.to_thread(self._registry.clear_desired)
 
-    # Serve's gRPC proxy calls the methods that have the service's names.
+    # Serve's gRPC server calls the methods that have the service's names.
 
     async def Generate(self, request: Any, grpc_context: Any) -> Any:
         return [

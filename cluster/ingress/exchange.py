@@ -12,6 +12,8 @@ async def run_exchange(app: ASGIApp, scope: Scope, body: bytes, receive: Receive
     cancellation and heeds only a disconnect. So the one is turned into the other.
     """
     unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+    # From this version on, Starlette starts no tasks of its own to watch for a disconnect.
+    scope["asgi"] = {"version": "3.0", "spec_version": "2.4"}
     gone, responding = asyncio.Event(), False
 
     def leave() -> None:

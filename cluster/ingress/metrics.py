@@ -1,18 +1,19 @@
 """The /metrics page: vLLM's series, and ours, each of which exists from start-up, at 0."""
 
+import io
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import State
+from podline.workers.protocol.wires import MetricsShare
 
 _COUNTERS = {
     "compiles_after_warmup": "Programs that stages compiled while serving.",
@@ -25,11 +26,7 @@ _COUNTERS = {
     "kv_transfer_fallbacks": "Prompts that a decode replica computed because their pages could not be had.",
 }
 # The rest of ours describe the replicas, and are the same on every ingress.
-_COUNTED_BY_EACH_INGRESS = (
-    "podline:requests_migrated",
-    "podline:requests_rejected",
-    "podline:prefills_skipped",
-)
+_COUNTED_BY_EACH_INGRESS = ("requests_migrated", "requests_rejected", "prefills_skipped")
 
 
 class Metrics(Collector):
@@ -40,6 +37,21 @@ class Metrics(Collector):
 
     def page(self) -> bytes:
         return generate_latest(REGISTRY) + generate_latest(self)
+
+    def share(self, ingress: str) -> MetricsShare:
+        """For a page of several ingresses, on which a label tells their own series apart."""
+        families: dict[str, list[str]] = {}
+        for family in (*REGISTRY.collect(), *self.collect()):
+            ours = family.name.removeprefix("podline:")
+            if ours == family.name or ours in _COUNTED_BY_EACH_INGRESS:
+                family.samples = [s._replace(labels=s.labels | {"ingress": ingress}) for s in family.samples]
+            text = generate_latest(SimpleNamespace(collect=[family].copy))
+            for line in io.StringIO(text.decode()):
+                if line.startswith("# HELP "):
+                    lines = families[line] = []
+                else:
+                    lines.append(line)
+        return MetricsShare(families)
 
     def collect(self) -> Iterator[Metric]:
         totals = {
@@ -61,14 +73,12 @@ class Metrics(Collector):
         yield replicas
 
 
-def merge_pages(pages: Mapping[str, bytes]) -> bytes:
-    """Several ingresses' pages as one, with a label that tells their series apart."""
-    families: dict[str, Metric] = {}
-    for ingress, page in sorted(pages.items()):
-        for family in text_string_to_metric_families(page.decode()):
-            if family.name.startswith("podline:") and family.name not in _COUNTED_BY_EACH_INGRESS:
-                families.setdefault(family.name, family)
-                continue
-            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-            merged.samples += [s._replace(labels=s.labels | {"ingress": ingress}) for s in family.samples]
-    return generate_latest(SimpleNamespace(collect=families.values))
+def merge_shares(shares: Sequence[MetricsShare]) -> bytes:
+    """A line without an ingress's label comes from the first share that has its series."""
+    families: dict[str, dict[str, str]] = {}
+    for share in shares:
+        for heading, lines in share.families.items():
+            merged = families.setdefault(heading, {})
+            for line in lines:
+                merged.setdefault(line.rpartition(" ")[0], line)
+    return "".join(heading + "".join(lines.values()) for heading, lines in families.items()).encode()

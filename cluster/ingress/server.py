@@ -1,11 +1,13 @@
 """What an ingress is made of: vLLM's routes and ours, over a dispatcher and its replicas."""
 
 import asyncio
+import contextlib
 import os
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+import ray
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import JSONResponse, Response
 
@@ -16,17 +18,19 @@ from podline.cluster.ingress.admin_api import mount_admin_routes
 from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.guard import Guard
 from podline.cluster.ingress.links import ReplicaLinks
-from podline.cluster.ingress.metrics import Metrics, merge_pages
+from podline.cluster.ingress.metrics import Metrics, merge_shares
 from podline.cluster.ingress.state_sync import POLL_SECONDS, StateSync
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
+from podline.workers.protocol.link import AsyncLink, Endpoint, Listener
+from podline.workers.protocol.wires import PEER_END, MetricsShare
 
 if TYPE_CHECKING:
     from podline.workers.engine.frontend.app import FrontEnd
 
-_SHARE_SECONDS = 2
+_BEAT_SECONDS, _SCRAPE_SECONDS = 2, 5
 
 
 class IngressServer:
@@ -51,6 +55,9 @@ class IngressServer:
         self.app = front_end.app
         self.tasks: list[asyncio.Task[None]] = []
         self._metrics = Metrics(replicas, dispatcher, self.admission)
+        self._peers = Listener(
+            ray.util.get_node_ip_address(), PEER_END, lambda link: link.send(self._metrics.share(ingress_id))
+        )
         offer_adapters = front_end.offer_adapters if config.enable_lora else lambda adapters: None
         self._sync = StateSync(ingress_id, registry, replicas, self.admission, dispatcher, offer_adapters)
         self._admin = Admin(pools, replicas, self._sync)
@@ -66,7 +73,7 @@ class IngressServer:
     async def start(cls, ingress_id: str, config: ServeConfig, pools: Pools, registry: Registry) -> Self:
         # Not at the top, since `podline serve` imports this module and has no use for vLLM.
         from podline.workers.engine.frontend.app import build_front_end
-        from podline.workers.engine.frontend.client import OutputQueue
+        from podline.workers.engine.frontend.outputs import OutputQueue
 
         replicas, outputs = ReplicaSet(pools), OutputQueue(pools.most_replicas)
         dispatcher = Dispatcher(config, pools, replicas, outputs)
@@ -76,6 +83,13 @@ class IngressServer:
         await server._admin.load_modules(config.lora_modules)
         server.tasks += map(asyncio.create_task, (links.watch(), server._sync.watch(), server._report()))
         return server
+
+    async def close(self) -> None:
+        """The others would otherwise wait for this ingress until it has been silent for too long."""
+        for task in self.tasks:
+            task.cancel()
+        self._peers.close()
+        await asyncio.to_thread(self._registry.remove, self._id)
 
     async def _health(self) -> Response:
         return Response(status_code=200 if self.replicas.healthy else 503)
@@ -92,22 +106,33 @@ class IngressServer:
         )
 
     async def _page(self) -> Response:
-        page = self._metrics.page()
-        if self._config.ingress_replicas > 1:
-            pages = {record.id: record.metrics for record in self.replicas.records.values() if record.metrics}
-            page = await asyncio.to_thread(merge_pages, pages or {self._id: page})
+        """A scrape reaches any one ingress, which has to answer for all."""
+        if self._config.ingress_replicas.most == 1:
+            return Response(await asyncio.to_thread(self._metrics.page), media_type=CONTENT_TYPE_LATEST)
+        peers = [record.endpoint for record in self.replicas.ingresses if record.id != self._id]
+        own = asyncio.to_thread(self._metrics.share, self._id)
+        shares = await asyncio.gather(own, *map(_ask_for_share, filter(None, peers)))
+        page = await asyncio.to_thread(merge_shares, shares)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _report(self) -> None:
-        """A scrape or an administrator's call reaches any one ingress, which has to answer for all."""
-        record = Record(self._id, None, State.READY, pid=os.getpid())
+        """So that the others can count this ingress, scrape it, and wait for it to follow a change."""
+        record = Record(self._id, None, State.READY, pid=os.getpid(), endpoint=self._peers.endpoint)
         due = 0.0
         while True:
             latest = replace(record, sync_status=self._sync.status)
             if time.monotonic() > due:
-                page = self._metrics.page() if self._config.ingress_replicas > 1 else b""
-                latest = replace(latest, beat=record.beat + 1, metrics=page)
-                due = time.monotonic() + min(_SHARE_SECONDS, self.replicas.timeout / 3)
+                latest = replace(latest, beat=record.beat + 1)
+                due = time.monotonic() + min(_BEAT_SECONDS, self.replicas.timeout / 3)
             if latest != record:
                 await asyncio.to_thread(self._registry.publish, record := latest)
             await asyncio.sleep(POLL_SECONDS)
+
+
+async def _ask_for_share(peer: Endpoint) -> MetricsShare:
+    try:
+        async with asyncio.timeout(_SCRAPE_SECONDS):
+            with contextlib.closing(await AsyncLink.connect(peer, PEER_END)) as link:
+                return await link.receive()
+    except OSError:  # The others' series are still worth having.
+        return MetricsShare({})

@@ -38,9 +38,7 @@ class StateSync:
 
     @property
     def status(self) -> SyncStatus:
-        in_use = frozenset(
-            filter(None, (request.job.adapter for request in self._dispatcher.requests.values()))
-        )
+        in_use = frozenset(self._dispatcher.adapters_in_use)
         stopped = self._replicas.desired.stop_at is not None and not self._admission.sequences
         return SyncStatus(self._replicas.desired.revision, self._admission.quiet, in_use, stopped)
 

@@ -98,6 +98,8 @@ def _serve_file(config: ServeConfig) -> str:
     }
     if config.grpc_port:
         proxy["grpc_options"] = config.grpc_options
+    if controller := config.model_copy(update={"address": "auto", "host": host}).controller_options:
+        proxy["controller_options"] = controller
     return SERVE.format(
         note=FOLDER_NOTE if Path(config.model).expanduser().is_dir() else "",
         proxy=_to_yaml(proxy),

@@ -10,6 +10,7 @@ from typing import Any
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.planner.emit import write_deployment
+from podline.cluster.planner.front import ANSWER_TOKENS, FrontSizing
 from podline.cluster.planner.sizing import Layout, ReplicaSizing, StageSizing, choose_layout, smallest_layouts
 from podline.runner.budget import format_bytes
 from podline.runner.errors import SetupError
@@ -30,6 +31,8 @@ def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
         print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
     sizings = {role: ReplicaSizing.of(spec) for role, spec in pools.specs.items()}
     remedies = {role: smallest_layouts(pools.specs[role]) for role in sizings if sizings[role].shortfall}
+    role = pools.generating.role
+    front = None if remedies else FrontSizing.of(sizings[role].tokens_per_second * pools.scales[role].most)
 
     def emit() -> list[str]:
         return list(map(str, write_deployment(folder, config, pools))) if folder and not remedies else []
@@ -42,12 +45,18 @@ def show_plan(config: ServeConfig, as_json: bool, folder: Path | None) -> int:
             "fits": not remedies,
             "compiled": compiled,
             "pools": each,
+            "front": front and asdict(front),
             "files": emit(),
         }
         print(json.dumps(report, indent=2))
     else:
         for role, sizing in sizings.items():
             print("\n".join(_describe(_subject(config, role), sizing)), end="\n\n", flush=True)
+        if front:
+            print(
+                f"Ingress cores: {front.ingress_cores}, for {front.tokens_per_second:,.0f} tokens/s from all "
+                f"replicas, in answers of {ANSWER_TOKENS}. Set them with --ingress-replicas.\n"
+            )
         if not has_libtpu():
             print(_UNCOMPILED)
         if not remedies:

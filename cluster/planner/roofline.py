@@ -1,7 +1,7 @@
 """The speed that a stage can't exceed, from its arithmetic and memory traffic and the chip's peaks."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import jax.numpy as jnp
 
@@ -9,6 +9,14 @@ from podline.cluster.tpu.slices import Generation
 from podline.runner.config import StageConfig
 
 CONTEXT_TOKENS = 1024
+
+
+class Peaks(Protocol):
+    @property
+    def flops_per_second(self) -> float: ...
+
+    @property
+    def bytes_per_second(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -28,14 +36,12 @@ class Roofline:
         context = min(CONTEXT_TOKENS, limits.max_model_len)
         tokens, rows = limits.step_tokens, min(limits.slots, kv_tokens // context)
         # On average, a prompt's token attends to half of the prompt.
-        prefill = _step_seconds(config, generation, tokens, tokens / context, context / 2)
-        decode = _step_seconds(config, generation, rows, rows, context)
+        prefill = step_seconds(config, generation, tokens, tokens / context, context / 2)
+        decode = step_seconds(config, generation, rows, rows, context)
         return cls(context, config.dp * tokens / prefill, config.dp * rows, config.dp * rows / decode, decode)
 
 
-def _step_seconds(
-    config: StageConfig, generation: Generation, tokens: int, rows: float, context: float
-) -> float:
+def step_seconds(config: StageConfig, peaks: Peaks, tokens: int, rows: float, context: float) -> float:
     """One device's share of a step, at whichever of its two peaks takes longer."""
     model = config.model
     head = model.head_parameters if config.is_last else 0
@@ -45,8 +51,8 @@ def _step_seconds(
     )
     flops = 2 * (tokens * (model.parameters(config.layers, tokens=1) + attention) + rows * head) / config.tp
     return max(
-        flops / generation.flops_per_second,
-        step_bytes(config, tokens, rows, context) / generation.bytes_per_second,
+        flops / peaks.flops_per_second,
+        step_bytes(config, tokens, rows, context) / peaks.bytes_per_second,
     )
 
 

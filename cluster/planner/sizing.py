@@ -92,6 +92,11 @@ class ReplicaSizing:
     def shortfall(self) -> int:
         return max(stage.per_chip.shortfall for stage in self.stages)
 
+    @property
+    def tokens_per_second(self) -> float:
+        """The most that a replica which fits can decode."""
+        return min(stage.estimate.decode_tokens_per_second for stage in self.stages if stage.estimate)
+
 
 def choose_layout(config: ServeConfig) -> ServeConfig:
     """Unless flags say how to fill a slice, weights are split as far as they go, and ranks do the rest."""

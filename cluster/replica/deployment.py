@@ -4,7 +4,7 @@ import asyncio
 
 from ray import serve
 
-from podline.cluster.replica.autoscaling import LOAD
+from podline.cluster.config.autoscaling import LOAD
 from podline.cluster.replica.supervisor import Supervisor
 from podline.cluster.state.registry import Registry
 from podline.workers.config.replica_spec import ReplicaSpec

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from podline.cluster.replica.autoscaling import load_of
+from podline.cluster.config.autoscaling import load_of
 from podline.cluster.replica.link_server import STATUS_SECONDS, LinkServer
 from podline.cluster.replica.placement import reserve
 from podline.cluster.replica.reconciler import Reconciler

@@ -59,12 +59,15 @@ class Dispatcher:
         self.counters: Counter[str] = Counter()
         self._router = Router(pools.generating.limits.page_size, by_prefix=config.routing == "prefix")
         self.requests: dict[str, RequestState] = {}
+        self.adapters_in_use: Counter[int] = Counter()  # by how many requests
         self._waiting: dict[str, RequestState] = {}
         self._trials: dict[ReplicaHandle, RequestState] = {}
         self._suspects_wait = False
 
     def submit(self, job: Job, now: float) -> None:
         request = self.requests[job.id] = RequestState(job, may_use_prefill_pool=not job.scores_prompt)
+        if job.adapter:
+            self.adapters_in_use[job.adapter] += 1
         self._wait(request, now)
         self._place(request)
 
@@ -208,7 +211,8 @@ class Dispatcher:
             if (request := self.requests.get(output.request_id)) is None:
                 continue
             request.output += output.new_token_ids
-            replica.backlog[output.request_id] = 0
+            if replica.backlog.tokens:
+                replica.backlog[output.request_id] = 0
             if request.suspect_since is not None:
                 request.suspect_since = None
                 self._trials.pop(replica, None)
@@ -263,6 +267,8 @@ class Dispatcher:
             request.replica.prefixes.add(self._keys(request))
         self._leave_replica(request)
         del self.requests[request.job.id]
+        if request.job.adapter:
+            self.adapters_in_use -= Counter([request.job.adapter])
         self._waiting.pop(request.job.id, None)
 
     def _leave_replica(self, request: RequestState) -> None:

@@ -16,6 +16,27 @@ from podline.workers.protocol.replica_messages import Status, ToReplica
 _FORGET_AFTER = 3  # failure timeouts without a beat
 
 
+class Backlog:
+    """Our requests on a replica, each with the prompt tokens that it still has to compute."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, int] = {}
+        self.tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._requests
+
+    def __setitem__(self, request_id: str, tokens: int) -> None:
+        self.tokens += tokens - self._requests.get(request_id, 0)
+        self._requests[request_id] = tokens
+
+    def __delitem__(self, request_id: str) -> None:
+        self.tokens -= self._requests.pop(request_id)
+
+
 @dataclass(eq=False)
 class ReplicaHandle:
     """One epoch of one replica, for as long as our link to it lasts."""
@@ -27,8 +48,7 @@ class ReplicaHandle:
     status: Status = field(default_factory=Status)
     last_status: float = 0.0  # 0 until it has first been heard
     turn: int = 0
-    # Our requests there, each with the prompt tokens that it still has to compute.
-    backlog: dict[str, int] = field(default_factory=dict)
+    backlog: Backlog = field(default_factory=Backlog)
     # What other ingresses have there, which we know only as of the last status.
     others_requests: int = 0
     others_tokens: int = 0
@@ -38,7 +58,7 @@ class ReplicaHandle:
             self.prefixes.clear()
         self.status, self.last_status = status, now
         self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
-        self.others_tokens = max(status.waiting_tokens - sum(self.backlog.values()), 0)
+        self.others_tokens = max(status.waiting_tokens - self.backlog.tokens, 0)
 
     @property
     def requests(self) -> int:
@@ -50,7 +70,7 @@ class ReplicaHandle:
 
     @property
     def waiting_tokens(self) -> int:
-        return sum(self.backlog.values()) + self.others_tokens
+        return self.backlog.tokens + self.others_tokens
 
     @property
     def kv_usage(self) -> float:
@@ -63,6 +83,7 @@ class ReplicaSet:
         self.timeout = pools.generating.options.failure_timeout
         self.desired = DesiredState()
         self.records: dict[str, Record] = {}
+        self.ingresses: list[Record] = []  # that still report
         self.connected: dict[str, ReplicaHandle] = {}
         self.counters: dict[str, float] = defaultdict(float)  # over all replicas and their epochs
         self._last_beats: dict[str, float] = {}
@@ -88,6 +109,7 @@ class ReplicaSet:
             for key, reason in self._lost.items()
             if key in self.records and self.records[key].endpoint
         }
+        self.ingresses = [record for record in records if record.sync_status and self._beats(record, now)]
         unlinked, gone = [], []
         for record in records:
             replica = self.connected.get(record.id)
@@ -95,7 +117,7 @@ class ReplicaSet:
                 replica.record = record
             elif now - self._last_beats[record.id] > _FORGET_AFTER * self.timeout:
                 gone.append(record.id)
-            elif record.state == State.READY and record.endpoint:
+            elif record.role and record.state == State.READY and record.endpoint:
                 unlinked.append(record)
         return unlinked, gone
 

@@ -1,5 +1,6 @@
 """Chooses a replica: the one that would have the least to do before the request is under way."""
 
+import bisect
 import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -41,7 +42,9 @@ class PrefixIndex:
         self._keys.clear()
 
     def pages_cached(self, keys: Sequence[int]) -> int:
-        return sum(1 for _ in itertools.takewhile(self._keys.__contains__, keys))
+        if not keys or keys[0] not in self._keys:
+            return 0
+        return bisect.bisect(keys, False, key=lambda key: key not in self._keys)
 
 
 class Candidate(Protocol):

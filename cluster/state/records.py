@@ -40,5 +40,4 @@ class Record:
     kv_tokens: int = 0
     stages: list[dict[str, Any]] = field(default_factory=list)
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the standing tasks, by id
-    metrics: bytes = b""  # an ingress's page, for its peers
     sync_status: SyncStatus | None = None

@@ -40,10 +40,10 @@ class Registry:
         internal_kv._internal_kv_del(self._revisions, del_by_prefix=True, namespace=_NAMESPACE)
 
     def read(self) -> list[Record]:
-        keys = sorted(internal_kv._internal_kv_list(self._records, namespace=_NAMESPACE))
-        values = (internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys)
+        keys = internal_kv._internal_kv_list(self._records, namespace=_NAMESPACE)
+        values = internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, _NAMESPACE)
         records = []
-        for value in filter(None, values):
+        for _, value in sorted(values.items()):
             with contextlib.suppress(BadMessage):  # One damaged record must not hide the others.
                 records.append(_RECORDS.decode(value))
         return records

@@ -4,6 +4,14 @@ proxy_location: HeadOnly
 http_options:
   host: 0.0.0.0
   port: 8000
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: '1'
+      RAY_SERVE_HAPROXY_MAXCONN: '0'
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: '14400'
+      RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS: '4096'
+      RAY_SERVE_HAPROXY_METRICS_ENABLED: '0'
 applications:
   - name: podline
     import_path: podline.cluster.application:build_app

@@ -7,7 +7,6 @@ import grpc
 import pytest
 from ray import serve
 
-from benchmarks.tools.server import free_port
 from podline.cluster.application import build_app
 from podline.cluster.cli.main import main
 from podline.cluster.config.parsing import parse_config
@@ -15,6 +14,7 @@ from podline.cluster.config.pools import Pools
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.cluster.state.registry import Registry
 from podline.cluster.training import update_weights
+from podline.workers.host.address import free_port
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import Client, eventually, together
 from support.models import random_prompt, save_tiny_model

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.tools.server import free_port
 from podline.cluster import training
 from podline.runner.loading.checkpoint import Checkpoint
+from podline.workers.host.address import free_port
 
 
 def test_arrays_become_a_checkpoint_of_several_files(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from benchmarks import fit_eagle
+from benchmarks.tools import fit_eagle
 from support.models import random_prompt
 
 FITTED_PROMPTS = [random_prompt(seed, 21) for seed in range(8)]

@@ -64,7 +64,7 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     arguments.distributed_executor_backend = PipelineExecutor
     arguments.hf_overrides = _replacing_the_targets(hf_config := _hf_config(spec))
     arguments.api_key = [""]  # Ours is checked on every route. vLLM's own check would cover only some.
-    if spec.options.async_scheduling and len(spec.stages) > 1:
+    if spec.options.async_scheduling:
         arguments.scheduler_cls = EvenScheduler
     if spec.last.dp > 1:
         arguments.scheduler_cls, arguments.additional_config = RankedScheduler, {RANKS: spec.last.dp}

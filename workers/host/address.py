@@ -1,5 +1,7 @@
 """Addresses and listening sockets, for IPv4 and IPv6 alike."""
 
+import contextlib
+import random
 import socket
 
 
@@ -9,3 +11,11 @@ def host_and_port(host: str, port: int | str) -> str:
 
 def listen(host: str, port: int = 0) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def free_port() -> int:
+    """One below those that the system hands out, which another process might be given before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), listen("127.0.0.1", port):
+            return port
+    raise OSError("no port is free")

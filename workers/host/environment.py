@@ -9,7 +9,20 @@ VLLM_ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "TPU_SKIP_MDS_QUERY": "1",
     "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",  # Its threads would spin after each prompt.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    # HAProxy learns of a departing ingress at once, and tries another one if it hasn't yet.
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",
+}
+
+# For Ray Serve's controller, whose proxies and replicas inherit it.
+HAPROXY_ENVIRONMENT = {
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_HAPROXY_MAXCONN": "0",  # As many as the limit on open files allows.
+    # Each change of the ingresses starts a new HAProxy, and this is how long the old one's streams may last.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "14400",
+    "RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS": "4096",  # gRPC calls on one channel
+    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",  # For these, one Python process would hear of every request.
 }
 
 EMBEDDED_RAY_ENVIRONMENT = {
@@ -17,8 +30,6 @@ EMBEDDED_RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for a node that listens on loopback only.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_PROXY_USE_GRPC": "1",  # A streamed chunk then costs a third less than as an actor's result.
     "RAY_worker_niceness": "0",  # At Ray's default, any other program would starve the stages.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages make weights faster to read.
     # With no dashboard, nobody reads Ray's own metrics and task events. /metrics doesn't need them.

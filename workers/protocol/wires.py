@@ -1,4 +1,6 @@
-"""The two kinds of link, and the messages that each carries. Anything else on them ends the link."""
+"""The kinds of link, and the messages that each carries. Anything else on them ends the link."""
+
+from typing import NamedTuple
 
 from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome, SwapWeights
@@ -8,6 +10,13 @@ from podline.workers.protocol.link import Link, Wire
 from podline.workers.protocol.replica_messages import Goodbye, ToIngress, ToReplica
 from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, Progress
 
+
+class MetricsShare(NamedTuple):
+    """What an ingress tells another that calls it: the lines of its metrics, under each family's first."""
+
+    families: dict[str, list[str]]
+
+
 ToStage = StepPlan | Masks | AdminTask | SwapWeights | Discard | PageCommand
 FromStage = HostId | Progress | Heartbeat | StepResult | Outcome | Pulled | Failure
 
@@ -15,6 +24,7 @@ DRIVER_END = Wire[ToStage, FromStage](Codec(ToStage), Codec(FromStage))
 STAGE_END = DRIVER_END.other_end()
 INGRESS_END = Wire[ToReplica, ToIngress | Goodbye](Codec(ToReplica), Codec(ToIngress | Goodbye))
 REPLICA_END = INGRESS_END.other_end()
+PEER_END = Wire[MetricsShare, MetricsShare](Codec(MetricsShare), Codec(MetricsShare))
 
 LinkToStage = Link[ToStage, FromStage]
 LinkToDriver = Link[FromStage, ToStage]

@@ -8,9 +8,9 @@ import socket
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.tools.server import free_port
 from podline.cluster.cli.main import main
 from podline.runner.errors import SetupError
+from podline.workers.host.address import free_port
 
 
 @pytest.fixture

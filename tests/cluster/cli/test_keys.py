@@ -5,7 +5,7 @@ import pytest
 import ray
 from ray import serve
 
-from benchmarks.tools.server import free_port, podline_serve
+from benchmarks.tools.server import podline_serve
 from podline.cluster.application import build_app
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
@@ -13,6 +13,7 @@ from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.runner.errors import SetupError
+from podline.workers.host.address import free_port
 from podline.workers.protocol.replica_messages import Refusal
 from support.clusters.client import Client, eventually
 

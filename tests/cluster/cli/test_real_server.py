@@ -15,9 +15,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.tools.server import free_port, podline_serve
+from benchmarks.tools.server import podline_serve
 from podline.cluster.cli.main import main
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
+from podline.workers.host.address import free_port
 from support.clusters.client import Client, events, eventually
 from support.deploy import dashboard_series
 from support.models import REAL_MODEL, assert_greedy
@@ -114,6 +115,15 @@ def test_everything_listens_and_connects_on_loopback_only(server):
             assert all(map(is_loopback, filter(None, [connection.laddr, connection.raddr]))), (
                 process.cmdline()
             )
+
+
+def test_haproxy_holds_both_ports_and_keeps_its_files_to_itself(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    proxy = max((each for each in family if each.name() == "haproxy"), key=psutil.Process.create_time)
+    ports = {each.laddr.port for each in proxy.net_connections() if each.status == psutil.CONN_LISTEN}
+    assert ports == {int(server.url.rpartition(":")[2]), GRPC_PORT}
+    sockets = {each.laddr for each in proxy.net_connections("unix") if each.laddr}
+    assert sockets and all(path.startswith("/tmp/podline-") for path in sockets)
 
 
 def test_the_dashboards_series_exist(client):

@@ -12,6 +12,7 @@ from podline.cluster.cli.flags import config_from
 from podline.cluster.config.flag_tables import flag_tables
 from podline.cluster.config.parsing import FIELDS, flag_of, parse_config, serve_parser
 from podline.cluster.config.pools import Pools
+from podline.cluster.config.serve import Scale
 from podline.cluster.config.vllm_flags import REFUSED, SYNONYMS, WITHOUT_EFFECT
 from podline.runner.errors import SetupError
 from support.models import REAL_MODEL
@@ -75,7 +76,7 @@ def test_the_docs_have_the_tables():
                 "load_format": "dummy",
                 "quantization": "int8",
                 "enable_expert_parallel": True,
-                "ingress_replicas": 2,
+                "ingress_replicas": Scale(least=2, most=2),
             },
             "",
         ),

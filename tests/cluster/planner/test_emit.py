@@ -26,6 +26,7 @@ from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
+from podline.workers.host.environment import HAPROXY_ENVIRONMENT
 from support.deploy import DEPLOY, dashboard_series
 
 ROOT = DEPLOY.parent
@@ -111,6 +112,7 @@ def slice_counts(path):
 
 def checked_arguments(serve_config):
     assert set(serve_config) <= set(ServeDeploySchema.model_fields)  # Serve ignores other keys.
+    assert serve_config["controller_options"] == {"runtime_env": {"env_vars": HAPROXY_ENVIRONMENT}}
     [app] = ServeDeploySchema.model_validate(serve_config).applications
     assert app.import_path == f"{application.__name__}:{application.build_app.__name__}"
     assert not parse_config(app.args).model_fields_set & {"host", "port", "grpc_port", "address", "api_key"}

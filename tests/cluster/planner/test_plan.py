@@ -2,10 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
 from podline.cluster.cli.main import main
+from podline.cluster.planner.front import FrontSizing
 from podline.cluster.planner.roofline import Roofline
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import scratch_allowance
@@ -87,9 +89,22 @@ def test_the_plan_is_told_to_people_and_written_as_a_deployment(plan, small, tmp
     assert code == 0
     assert "fits 1 x v6e-4" in text
     assert "decode estimate" in text
-    assert "not measurements" in text
+    assert "not measurements" in text and "Ingress cores: " in text
     assert "acceleratorType: v6e-4" in (tmp_path / "out/cluster.yaml").read_text()
     assert "data-parallel-size: 2" in (tmp_path / "out/serve.yaml").read_text()
+
+
+def test_ingress_cores_are_counted_for_the_largest_size_of_the_decode_pool(plan, small):
+    pools = "--prefill", "replicas=3", "--decode", "replicas=1:5"
+    _, report, _ = plan(small, *SMALL_FLAGS, *pools, "--json")
+    rate = 5 * report["pools"][1]["stages"][0]["estimate"]["decode_tokens_per_second"]
+    assert report["front"] == {"tokens_per_second": rate, "ingress_cores": FrontSizing.of(rate).ingress_cores}
+
+
+def test_the_docs_table_of_ingress_cores_is_the_planners():
+    cores = [FrontSizing.of(rate).ingress_cores for rate in (5_000, 20_000, 100_000, 500_000)]
+    row = f"| Ingress cores | {' | '.join(map(str, cores))} |"
+    assert row in (Path(__file__).parents[3] / "docs/deployment.md").read_text()
 
 
 @pytest.mark.libtpu

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from support.clusters.hosts import network, unmet_needs
 from support.models import assert_greedy, random_prompt
@@ -50,6 +51,7 @@ def write_serve_file(folder, model):
         "max-num-seqs": 4,
         "max-num-batched-tokens": 32,
         "num-gpu-blocks-override": 64,
+        "ingress-replicas": 2,
         "failure-timeout": 60,
         "compile-cache": str(folder / "xla"),
     }
@@ -68,7 +70,7 @@ def wait_for(what, seconds, condition):
 
 def ray_processes(host):
     """Without Ray's log and metrics agents, which outlast their node by minutes."""
-    kinds = "raylet", "gcs_server", "ray::Proxy", "ray::Serve", "ray::Stage"
+    kinds = "raylet", "gcs_server", "haproxy", "ray::HAProxy", "ray::Proxy", "ray::Serve", "ray::Stage"
     return {name for name in host.process_names() if name.startswith(kinds)}
 
 
@@ -104,11 +106,20 @@ def test_from_ray_up_to_a_request_to_ray_down(hosts, tiny_model, tmp_path):
     prompt = random_prompt(0, 40)
     request = {"prompt": prompt, "max_tokens": 24, "temperature": 0, "ignore_eos": True}
     body = "--json", json.dumps(request | {"model": str(tiny_model), "return_token_ids": True})
-    status, answer = call(laptop, 8000, "/v1/completions", *with_key, *body)
-    assert status == 200, answer
-    tokens = json.loads(answer)["choices"][0]["token_ids"]
-    assert len(tokens) == 24
-    assert_greedy(tiny_model, prompt, tokens)
+
+    def both_ingresses_have_answered():
+        status, answer = call(laptop, 8000, "/v1/completions", *with_key, *body)
+        assert status == 200, answer
+        tokens = json.loads(answer)["choices"][0]["token_ids"]
+        assert len(tokens) == 24
+        assert_greedy(tiny_model, prompt, tokens)
+        families = text_string_to_metric_families(call(laptop, 8000, "/metrics")[1])
+        samples = (s for family in families for s in family.samples if s.name == "vllm:request_success_total")
+        return len({sample.labels["ingress"] for sample in samples if sample.value}) == 2
+
+    wait_for("both ingresses", 200, both_ingresses_have_answered)
+    assert sum(any(":ingress" in name for name in ray_processes(host)) for host in hosts) == 2
+    assert [host for host in hosts if "haproxy" in ray_processes(host)] == [head]
 
     assert all({"raylet", "ray::StageActor"} <= ray_processes(host) for host in workers)
     # The local provider stops only the head. A worker leaves when it has missed the head for a minute.

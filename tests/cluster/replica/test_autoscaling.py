@@ -1,6 +1,7 @@
 """The load that a pool reports, and what Ray Serve makes of it."""
 
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,15 @@ import pytest
 from ray import serve
 from ray.experimental import internal_kv
 
+from benchmarks.tools.idle_model import save_idle_model
 from benchmarks.tools.server import podline_serve
+from podline.cluster.config import autoscaling
+from podline.cluster.config.autoscaling import LOAD, load_of, scale_to_load, scaling_options
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.replica.autoscaling import LOAD, load_of, scale_to_load, scaling_options
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Status
-from support.clusters.client import Client, eventually
+from support.clusters.client import Client, events, eventually
 from support.models import random_prompt
 
 
@@ -37,6 +40,15 @@ def test_a_pool_is_sized_by_its_slots_its_pages_or_its_prompts(tiny_settings, po
     loads = {index: load_of(status, spec) for index, status in enumerate(statuses)}
     context = SimpleNamespace(aggregated_metrics={LOAD: loads}, target_num_replicas=3)
     assert scale_to_load(context)[0] == wanted
+
+
+def test_ingresses_are_sized_by_their_cpu_time_since_the_last_report(monkeypatch):
+    clocks = SimpleNamespace(process_time=iter([7, 8.8, 9]).__next__, monotonic=iter([0, 2, 4]).__next__)
+    monkeypatch.setattr(autoscaling, "time", clocks)
+    load = autoscaling.CpuLoad()
+    for wanted in (5, 1):
+        context = SimpleNamespace(aggregated_metrics={LOAD: dict.fromkeys(range(3), load.measure())})
+        assert scale_to_load(context)[0] == wanted
 
 
 def test_serve_grows_and_shrinks_a_pool_by_its_reported_load(ray_cluster):
@@ -100,3 +112,32 @@ def test_no_request_fails_while_a_pool_grows_loses_an_engine_and_shrinks(tiny_se
             stop.set()
         assert all(each.result() > 1 for each in clients)
         client.assert_clean()
+
+
+@pytest.mark.slow
+def test_a_stream_outlasts_the_growth_of_the_ingresses(tmp_path):
+    """A new ingress makes Ray Serve start another HAProxy."""
+    flags = "--ingress-replicas=1:2", "--upscale-delay=1", "--downscale-delay=3"
+    with podline_serve(save_idle_model(tmp_path), *flags) as server, ThreadPoolExecutor(9) as pool:
+        client, calm = Client(server.url), threading.Event()
+
+        def ingresses():
+            return set(re.findall(r'ingress="(.*?)"', client.get("/metrics").text))
+
+        def keep_asking():
+            while not calm.is_set():
+                assert client.post("/tokenize", prompt="w3 " * 2000).ok
+
+        def keep_streaming():
+            while not calm.is_set():
+                choices = (event["choices"][0] for event in events(client.stream([3], max_tokens=2000)))
+                assert sum(len(choice["token_ids"]) for choice in choices) == 2000
+
+        clients = [pool.submit(work) for work in [keep_streaming] + 8 * [keep_asking]]
+        try:
+            eventually(lambda: len(ingresses()) == 2, 300)
+        finally:
+            calm.set()
+        for each in clients:
+            each.result()
+        eventually(lambda: len(ingresses()) == 1)

@@ -65,6 +65,14 @@ class TestOneHost:
         assert [each["TPU_CHIPS_PER_PROCESS_BOUNDS"] for each in seen] == ["2,2,1", "1,2,1", "1,2,1"]
         assert {each["TPU_PROCESS_BOUNDS"] for each in seen} == {"1,1,1"}
 
+    def test_ingresses_keep_off_it_and_off_spot_nodes(self, run):
+        run(tpu_nodes.add_node, "plain")
+        run(tpu_nodes.add_node, "spot", labels={"ray.io/market-type": "spot"})
+        several, lone = run(placing.nodes_of_ingresses, 4), run(placing.nodes_of_ingresses, 1)
+        run(tpu_nodes.remove_node, "plain")
+        run(tpu_nodes.remove_node, "spot")
+        assert (several, lone) == ({"head", "plain"}, {"head"})
+
     def test_more_stages_than_it_has_chips_for_are_refused(self, run, spec):
         with pytest.raises(SetupError, match=r"4 chips for each of 3 stages.* has solo \(v6e-8\)"):
             run(placing.nodes_of, spec(pp=3, tp=4, tpu="v6e-8", placement_timeout=1))

@@ -6,8 +6,8 @@ import ray
 from ray import serve
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
-from benchmarks.tools.server import free_port
 from podline.cluster.application import build_app
+from podline.workers.host.address import free_port
 from support.clusters.client import Client, eventually, stage_pid
 from support.clusters.streams import run_streams
 

@@ -14,12 +14,12 @@ import uuid
 import uvicorn
 
 import podline.workers.engine.frontend.app  # noqa: F401  Imported here, before threads race to.
-from benchmarks.tools.server import free_port
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
 from podline.cluster.ingress.server import IngressServer
 from podline.cluster.replica.supervisor import Supervisor
 from podline.cluster.state.registry import Registry
+from podline.workers.host.address import free_port
 from support.clusters.client import PATIENCE, Client, eventually
 
 

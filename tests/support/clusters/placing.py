@@ -7,6 +7,8 @@ import time
 
 import ray
 
+from podline.cluster.config.serve import Scale
+from podline.cluster.ingress.placement import ingress_placement
 from podline.cluster.replica.placement import reserve
 from podline.cluster.tpu.slices import SliceType
 from support.clusters.tpu_nodes import name_of, remove_node
@@ -96,3 +98,13 @@ def lose_a_host_of_the_first_offer(spec):
 
     threading.Thread(target=free_the_whole_slice).start()
     return lost, nodes_of(spec)
+
+
+def nodes_of_ingresses(count):
+    @ray.remote(num_cpus=0, scheduling_strategy="SPREAD", **ingress_placement(Scale(least=1, most=count)))
+    class Ingress:
+        def node(self):
+            return ray.get_runtime_context().get_node_id()
+
+    actors = [Ingress.remote() for _ in range(count)]
+    return set(map(name_of, ray.get([actor.node.remote() for actor in actors], timeout=DEADLINE)))

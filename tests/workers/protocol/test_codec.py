@@ -26,7 +26,7 @@ from podline.workers.protocol import replica_messages as replica
 from podline.workers.protocol import stage_messages as stage
 from podline.workers.protocol.codec import VERSION, BadMessage, Codec
 from podline.workers.protocol.link import Endpoint
-from podline.workers.protocol.wires import DRIVER_END, INGRESS_END
+from podline.workers.protocol.wires import DRIVER_END, INGRESS_END, PEER_END, MetricsShare
 from support.damage import Trap, damaged
 
 IDS = np.arange(6, dtype=np.int32)
@@ -95,6 +95,7 @@ EXAMPLES = {
         replica.LeaseEnded("id"),
         replica.Goodbye(False),
     ),
+    "between ingresses": (PEER_END.sent, MetricsShare({"# HELP a\n": ["a 1.0\n"]})),
     "record": (
         Codec(Record),
         Record(
@@ -142,4 +143,4 @@ def test_the_version_rises_when_a_message_changes():
     kinds = [kind for codec, *_ in EXAMPLES.values() for kind in codec.kinds]
     schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
     digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
-    assert (VERSION, digest) == (1, "1808442d72fc"), "Raise VERSION, and note the new digest here."
+    assert (VERSION, digest) == (2, "9c509f90ec97"), "Raise VERSION, and note the new digest here."

@@ -15,7 +15,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.metrics.stats import PrefixCacheStats, SchedulerStats
 from vllm.v1.request import Request
 
 from podline.workers.config.replica_spec import Role
@@ -72,6 +72,13 @@ def _prompt_only(request: EngineCoreRequest) -> EngineCoreRequest:
     keep_pages = {"kv_transfer_params": {KEEP_PAGES: True}}
     request.sampling_params = SamplingParams(temperature=0, max_tokens=1, extra_args=keep_pages)
     return request
+
+
+def _counts_events(stats: SchedulerStats) -> bool:
+    """Its other figures are levels, which needn't be sent again."""
+    caches = filter(None, (stats.prefix_cache_stats, stats.connector_prefix_cache_stats))
+    lookups = any(cache != PrefixCacheStats() for cache in caches)
+    return bool(lookups or stats.spec_decoding_stats or stats.num_preempted_reqs)
 
 
 class _Packers(threading.local):
@@ -172,7 +179,7 @@ class Engine(EngineCore):
             outputs, executed = self.step_fn()
             self._hand_over_drafts(outputs or {})
             idle_steps = 0 if executed else idle_steps + 1
-            self._publish(outputs or {}, quiet=idle_steps > 0)
+            self._publish(outputs or {})
             self._end_dead_ends()
 
     def close(self) -> None:
@@ -346,10 +353,10 @@ class Engine(EngineCore):
         output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
         self._send(client, Outputs(self._packers.own.pack_outputs(EngineCoreOutputs(outputs=[output]))))
 
-    def _publish(self, by_client: dict[int, EngineCoreOutputs], quiet: bool) -> None:
+    def _publish(self, by_client: dict[int, EngineCoreOutputs]) -> None:
         """The scheduler's figures go to one client, so that they are counted once."""
         stats = next((part.scheduler_stats for part in by_client.values() if part.scheduler_stats), None)
-        if quiet and stats == self._last_stats:
+        if stats and stats == self._last_stats and not _counts_events(stats):
             stats = None
         self._last_stats = stats or self._last_stats
         for client in sorted(self._clients):

@@ -1,18 +1,18 @@
 """Keeps every stage of a pipeline busy, by spreading the running requests evenly over the steps in flight."""
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from podline.workers.engine.core.runs import RunScheduler
 from podline.workers.engine.hooks import hook
 
 
-class EvenScheduler(AsyncScheduler):
+class EvenScheduler(RunScheduler):
     """With n stages, vLLM runs a request in every n-th step, counting from the one that ended its prompt.
 
     Requests that arrive together would so stay in one step, and use only one stage at a time.
     """
 
-    @hook(AsyncScheduler)
+    @hook(RunScheduler)
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         super()._update_after_schedule(scheduler_output)
         if self.decode_stagger > 1:

@@ -19,8 +19,14 @@ from vllm.lora.request import LoRARequest
 
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.config import vllm_settings
-from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLLM, OutputQueue
+from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLLM
+from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
+from podline.workers.engine.frontend.shortcuts import (
+    Shortcuts,
+    render_small_requests_in_place,
+    write_plain_chunks,
+)
 from podline.workers.protocol.admin_tasks import AdapterTask
 from podline.workers.protocol.replica_messages import Source
 
@@ -33,7 +39,7 @@ class FrontEnd:
     def wrap_routes(self, wrap: Callable[[ASGIApp], ASGIApp]) -> None:
         """Inside vLLM's middleware, so that the wrapper's answers too get CORS headers and are counted."""
         router: Any = self.app.router
-        router.middleware_stack = wrap(router.middleware_stack)
+        router.middleware_stack = wrap(Shortcuts(router.middleware_stack))
 
     def offer_adapters(self, adapters: Iterable[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
@@ -53,6 +59,9 @@ async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueu
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
     app.add_api_route("/v1/models/{name:path}", _show_model, methods=["GET"])
     await init_app_state(llm, app.state, arguments, TASKS)
+    write_plain_chunks(app.state.openai_serving_chat)
+    if not arguments.trust_request_chat_template:  # A short template can run for long.
+        render_small_requests_in_place(llm.renderer)
     screen = Screen(
         _body_fields(app),
         arguments.served_model_name[0],

@@ -11,52 +11,22 @@ from unittest import mock
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
-from vllm.outputs import RequestError
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
-from vllm.v1.metrics.stats import SchedulerStats
 
 from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.hooks import hook, require
 from podline.workers.engine.multimodal.images import media_keys
 from podline.workers.engine.packing import Packer
-from podline.workers.protocol.replica_messages import Job, PackedOutputs, Source
+from podline.workers.protocol.replica_messages import Job, Source
 
 TASKS = ("generate",)
 _REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")
-
-
-class OutputQueue:
-    """The sink for what the replicas send. `engines` is how many labels vLLM's metrics have for them."""
-
-    def __init__(self, engines: int) -> None:
-        self.engines = engines
-        self._packer = Packer()
-        self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
-
-    def unpack(self, packed: PackedOutputs) -> EngineCoreOutputs:
-        return self._packer.unpack_outputs(packed)
-
-    async def get(self) -> EngineCoreOutputs:
-        return await self._outputs.get()
-
-    def deliver(self, engine_index: int, outputs: EngineCoreOutputs) -> None:
-        # While one replica replaces another, there can be more of them than of the metrics' labels.
-        outputs.engine_index = engine_index % self.engines
-        self._outputs.put_nowait(outputs)
-
-    def fail(self, request_id: str, message: str, retryable: bool) -> None:
-        error = RequestError("unavailable" if retryable else "internal_error", message, retryable)
-        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
-        self.deliver(0, EngineCoreOutputs(outputs=[output]))
-
-    def retire(self, engine_index: int) -> None:
-        """Its gauges would otherwise stay at their last values."""
-        self.deliver(engine_index, EngineCoreOutputs(scheduler_stats=SchedulerStats()))
 
 
 class ClusterCore:

@@ -1,6 +1,7 @@
-"""What Ray Serve's autoscaler scales a pool by. Serve applies the bounds and the delays."""
+"""What Ray Serve's autoscaler scales a pool or the ingresses by. Serve applies the bounds and the delays."""
 
 import math
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Serve's controller imports this module, and needs none of these.
@@ -9,6 +10,7 @@ if TYPE_CHECKING:  # Serve's controller imports this module, and needs none of t
     from podline.workers.protocol.replica_messages import Status
 
 LOAD = "podline_load"
+INGRESS_TARGET_SHARE = 0.6
 _TARGET_SHARE = 0.75
 _TARGET_PREFILL_STEPS = 4
 
@@ -21,13 +23,23 @@ def load_of(status: "Status", spec: "ReplicaSpec") -> float:
     return max((status.running + status.waiting) / (ranks * limits.slots), status.kv_usage) / _TARGET_SHARE
 
 
+class CpuLoad:
+    """How many ingresses this process's work would keep at their target. Each can use one core."""
+
+    def __init__(self) -> None:
+        self._since = time.process_time(), time.monotonic()
+
+    def measure(self) -> float:
+        (cpu, wall), self._since = self._since, (time.process_time(), time.monotonic())
+        return (self._since[0] - cpu) / (self._since[1] - wall) / INGRESS_TARGET_SHARE
+
+
 def scale_to_load(context: Any) -> tuple[int, dict[str, Any]]:
     loads = (context.aggregated_metrics or {}).get(LOAD)
     return math.ceil(sum(loads.values())) if loads else context.target_num_replicas, {}
 
 
 def scaling_options(scale: "Scale", config: "ServeConfig") -> dict[str, Any]:
-    """For a pool's deployment."""
     if scale.least == scale.most:
         return {"num_replicas": scale.least}
     return {

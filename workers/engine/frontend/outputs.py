@@ -1,0 +1,83 @@
+"""Where the replicas' outputs wait for vLLM's output processor."""
+
+import asyncio
+
+import numpy as np
+from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import LogprobsLists
+
+from podline.workers.engine.packing import Packer
+from podline.workers.protocol.replica_messages import PackedOutputs
+
+
+class OutputQueue:
+    """A request waits here at most once: while it does, its later tokens join those that are here.
+
+    So an ingress that keeps up passes each token on at once, and one that falls behind makes larger chunks,
+    which cost less for each token. `engines` is how many labels vLLM's metrics have for the replicas.
+    """
+
+    def __init__(self, engines: int) -> None:
+        self.engines = engines
+        self._packer = Packer()
+        self._batches: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+        self._waiting: dict[str, EngineCoreOutput] = {}
+
+    def unpack(self, packed: PackedOutputs) -> EngineCoreOutputs:
+        return self._packer.unpack_outputs(packed)
+
+    async def get(self) -> EngineCoreOutputs:
+        if not self._batches.empty():
+            await asyncio.sleep(0)  # The last batch's streams write, and the links are read.
+        batch = await self._batches.get()
+        for output in batch.outputs:
+            self._waiting.pop(output.request_id, None)
+        return batch
+
+    def deliver(self, engine_index: int, batch: EngineCoreOutputs) -> None:
+        # While one replica replaces another, there can be more of them than of the metrics' labels.
+        batch.engine_index = engine_index % self.engines
+        fresh = []
+        for output in batch.outputs:
+            earlier = self._waiting.setdefault(output.request_id, output)
+            # vLLM would drop the tokens that come with an error.
+            if earlier is output or output.finish_reason == FinishReason.ERROR:
+                fresh.append(output)
+            else:
+                _merge(earlier, output)
+        batch.outputs = fresh
+        if fresh or batch.scheduler_stats:
+            self._batches.put_nowait(batch)
+
+    def fail(self, request_id: str, message: str, retryable: bool) -> None:
+        error = RequestError("unavailable" if retryable else "internal_error", message, retryable)
+        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
+        self.deliver(0, EngineCoreOutputs(outputs=[output]))
+
+    def retire(self, engine_index: int) -> None:
+        """Its gauges would otherwise stay at their last values."""
+        self.deliver(engine_index, EngineCoreOutputs(scheduler_stats=SchedulerStats()))
+
+
+def _merge(earlier: EngineCoreOutput, later: EngineCoreOutput) -> None:
+    """What is known of the prompt comes only with the first token."""
+    earlier.new_token_ids += later.new_token_ids
+    earlier.finish_reason, earlier.stop_reason = later.finish_reason, later.stop_reason
+    if later.events:
+        earlier.events = (earlier.events or []) + later.events
+    if later.new_logprobs is not None:
+        earlier.new_logprobs = _join(earlier.new_logprobs, later.new_logprobs)
+
+
+def _join(first: LogprobsLists | None, second: LogprobsLists) -> LogprobsLists:
+    """Each step is as wide as its own widest request, so both have all that this one asked for."""
+    if first is None:
+        return second
+    width = min(first.logprobs.shape[1], second.logprobs.shape[1])
+    return LogprobsLists(
+        np.concatenate([first.logprob_token_ids[:, :width], second.logprob_token_ids[:, :width]]),
+        np.concatenate([first.logprobs[:, :width], second.logprobs[:, :width]]),
+        np.concatenate([first.sampled_token_ranks, second.sampled_token_ranks]),
+    )

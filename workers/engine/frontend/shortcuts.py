@@ -1,0 +1,114 @@
+"""Two ways around what vLLM's handlers spend on every request and every chunk. Neither changes an answer."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.outputs import RequestOutput
+from vllm.renderers import BaseRenderer
+
+from podline.workers.engine.hooks import require
+
+# Such a request is tokenized in less time than it takes to hand it to a thread and back.
+_SMALL_BODY_BYTES = 1024
+
+
+class _Exchange(NamedTuple):
+    is_small: bool
+    send: Send
+
+
+_exchange: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
+
+
+class Shortcuts:
+    """Middleware, which tells the shortcuts of the request that they are serving."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = dict(scope.get("headers", ())).get(b"content-length")
+        token = _exchange.set(_Exchange(size is not None and int(size) <= _SMALL_BODY_BYTES, send))
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            _exchange.reset(token)
+
+
+def render_small_requests_in_place(renderer: BaseRenderer) -> None:
+    """vLLM sends each request to a thread three times: for its template, its tokens and its checks."""
+    to_thread = renderer._executor.submit
+
+    def submit(work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        if not ((exchange := _exchange.get()) and exchange.is_small):
+            return to_thread(work, *arguments, **options)
+        future: Future[Any] = Future()
+        try:
+            future.set_result(work(*arguments, **options))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    renderer._executor.submit = submit
+
+
+def write_plain_chunks(chat: OpenAIServingChat) -> None:
+    """vLLM builds and checks three models for a chunk that differs from the last only in its text."""
+    require(hasattr(chat, "chat_completion_stream_generator"), "chat_completion_stream_generator")
+    stream = chat.chat_completion_stream_generator
+
+    async def stream_plainly(
+        request: ChatCompletionRequest, results: AsyncGenerator[RequestOutput], *more: Any, **options: Any
+    ) -> AsyncGenerator[str]:
+        writer = None
+        if (exchange := _exchange.get()) and _has_plain_chunks(chat, request):
+            writer = _ChunkWriter(exchange.send)
+            results = writer.without_plain(results)
+        async for event in stream(request, results, *more, **options):
+            if writer:
+                writer.learn(event)
+            yield event
+
+    chat.chat_completion_stream_generator = stream_plainly
+
+
+def _has_plain_chunks(chat: OpenAIServingChat, request: ChatCompletionRequest) -> bool:
+    counts = request.stream_options and request.stream_options.continuous_usage_stats
+    extras = request.logprobs, request.return_token_ids, counts, chat.enable_force_include_usage
+    return chat.parser_cls is None and request.n in (None, 1) and not any(extras)
+
+
+class _ChunkWriter:
+    """Takes its pattern from vLLM's chunk for the first token, and leaves the last chunk to vLLM too."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._event = ""
+
+    def learn(self, event: str) -> None:
+        self._event = event
+
+    async def without_plain(self, results: AsyncGenerator[RequestOutput]) -> AsyncGenerator[RequestOutput]:
+        """When vLLM asks for the next result, all that it made of the last one has been sent."""
+        before = after = b""
+        written: list[int] = []
+        async with contextlib.aclosing(results):
+            async for result in results:
+                [output] = result.outputs
+                if before and output.finish_reason is None:
+                    written += output.token_ids
+                    event = before + msgspec.json.encode(output.text) + after
+                    await self._send({"type": "http.response.body", "body": event, "more_body": True})
+                    continue
+                output.token_ids = [*written, *output.token_ids]  # for vLLM's count of them
+                yield result
+                if output.token_ids and output.finish_reason is None:
+                    start, field, end = self._event.encode().rpartition(b'"delta":{"content":')
+                    before, after = start + field, end.removeprefix(msgspec.json.encode(output.text))
