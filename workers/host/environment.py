@@ -7,6 +7,7 @@ from pathlib import Path
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": "0",  # It would hold streams back, and log clients' text.
     "TPU_SKIP_MDS_QUERY": "1",
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",  # Its threads would spin after each prompt.

@@ -4,6 +4,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+# At Python's 700, the objects of every request in flight would be walked again and again.
+_YOUNG_OBJECTS = 20_000
+
 
 @contextlib.contextmanager
 def lasting_objects() -> Iterator[None]:
@@ -13,4 +16,5 @@ def lasting_objects() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()

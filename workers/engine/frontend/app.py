@@ -24,6 +24,7 @@ from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
 from podline.workers.engine.frontend.shortcuts import (
     Shortcuts,
+    copy_stats_quickly,
     render_small_requests_in_place,
     write_plain_chunks,
 )
@@ -39,7 +40,7 @@ class FrontEnd:
     def wrap_routes(self, wrap: Callable[[ASGIApp], ASGIApp]) -> None:
         """Inside vLLM's middleware, so that the wrapper's answers too get CORS headers and are counted."""
         router: Any = self.app.router
-        router.middleware_stack = wrap(Shortcuts(router.middleware_stack))
+        router.middleware_stack = wrap(router.middleware_stack)
 
     def offer_adapters(self, adapters: Iterable[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
@@ -59,6 +60,8 @@ async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueu
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
     app.add_api_route("/v1/models/{name:path}", _show_model, methods=["GET"])
     await init_app_state(llm, app.state, arguments, TASKS)
+    app.middleware_stack = Shortcuts(app.middleware_stack or app.build_middleware_stack())
+    copy_stats_quickly()
     write_plain_chunks(app.state.openai_serving_chat)
     if not arguments.trust_request_chat_template:  # A short template can run for long.
         render_small_requests_in_place(llm.renderer)

@@ -1,6 +1,9 @@
-"""Two ways around what vLLM's handlers spend on every request and every chunk. Neither changes an answer."""
+"""Ways around what vLLM's handlers spend on every request and every chunk. None changes an answer."""
 
+import asyncio
 import contextlib
+import dataclasses
+import operator
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -12,6 +15,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.outputs import RequestOutput
 from vllm.renderers import BaseRenderer
+from vllm.v1.metrics.stats import RequestStateStats
 
 from podline.workers.engine.hooks import require
 
@@ -28,7 +32,7 @@ _exchange: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
 
 
 class Shortcuts:
-    """Middleware, which tells the shortcuts of the request that they are serving."""
+    """Tells the shortcuts of their request. As the outermost middleware, it lets chunks bypass the rest."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -57,6 +61,12 @@ def render_small_requests_in_place(renderer: BaseRenderer) -> None:
         return future
 
     renderer._executor.submit = submit
+
+
+def copy_stats_quickly() -> None:
+    """vLLM copies a request's figures for each chunk, and Python's own way is the slow one of pickling."""
+    values = operator.attrgetter(*(field.name for field in dataclasses.fields(RequestStateStats)))
+    RequestStateStats.__copy__ = lambda stats: RequestStateStats(*values(stats))
 
 
 def write_plain_chunks(chat: OpenAIServingChat) -> None:
@@ -97,18 +107,24 @@ class _ChunkWriter:
 
     async def without_plain(self, results: AsyncGenerator[RequestOutput]) -> AsyncGenerator[RequestOutput]:
         """When vLLM asks for the next result, all that it made of the last one has been sent."""
-        before = after = b""
-        written: list[int] = []
         async with contextlib.aclosing(results):
             async for result in results:
-                [output] = result.outputs
-                if before and output.finish_reason is None:
-                    written += output.token_ids
-                    event = before + msgspec.json.encode(output.text) + after
-                    await self._send({"type": "http.response.body", "body": event, "more_body": True})
-                    continue
-                output.token_ids = [*written, *output.token_ids]  # for vLLM's count of them
                 yield result
+                [output] = result.outputs
                 if output.token_ids and output.finish_reason is None:
-                    start, field, end = self._event.encode().rpartition(b'"delta":{"content":')
-                    before, after = start + field, end.removeprefix(msgspec.json.encode(output.text))
+                    # In a task of its own, so that no token has to wake the dozen coroutines above this one.
+                    yield await asyncio.create_task(self._write_until_last(results, output.text))
+
+    async def _write_until_last(self, results: AsyncGenerator[RequestOutput], latest: str) -> RequestOutput:
+        start, field, end = self._event.encode().rpartition(b'"delta":{"content":')
+        before, after = start + field, end.removeprefix(msgspec.json.encode(latest))
+        written: list[int] = []
+        while True:
+            result = await anext(results)
+            [output] = result.outputs
+            written += output.token_ids
+            if output.finish_reason is not None:
+                output.token_ids = written  # for vLLM's count of them
+                return result
+            event = before + msgspec.json.encode(output.text) + after
+            await self._send({"type": "http.response.body", "body": event, "more_body": True})

@@ -77,7 +77,10 @@ def test_the_events_are_vllms(front, monkeypatch, options, is_plain, at_a_time):
     script, app, run = front
     script.at_a_time, from_vllm, learn = at_a_time, [], shortcuts._ChunkWriter.learn
     monkeypatch.setattr(shortcuts._ChunkWriter, "learn", lambda *each: from_vllm.append(learn(*each)))
-    expected = run(chat(app, options))
+    with monkeypatch.context() as without:
+        without.setattr(shortcuts, "_has_plain_chunks", lambda *_: False)
+        without.setattr(shortcuts, "_SMALL_BODY_BYTES", 0)
+        expected = run(chat(app, options))
     assert len(expected) > 15 and b'"error"' not in b"".join(expected)
-    assert run(chat(shortcuts.Shortcuts(app), options)) == expected
+    assert run(chat(app, options)) == expected
     assert (0 < len(from_vllm) < 8) == is_plain
