@@ -93,11 +93,22 @@ bool is_memory_bound(const TokenBlock& block) {
   return block.tokens == 1 && !kIsScaled<Weight>;
 }
 
+// Weights that are read once would push Python's working set out of the shared cache on every step.
+// On AMD's cores a hint prevents that, and makes one stream a tenth faster.
+PODLINE_INLINE bool reads_past_cache() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // One token times kPanels panels at once, which are `gap` apart and have no scales.
 template <int kPanels, typename Weight>
 PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t gap,
                                    float* sums) {
-  constexpr int kPairs = kPanelWidth / (2 * kLanes), kAhead = 8 * kPanelWidth;
+  constexpr int kPairs = kPanelWidth / (2 * kLanes);
+  const bool once = reads_past_cache();
   const int64_t inputs = problem.inputs, stride = gap * inputs * kPanelWidth;
   const float* x = problem.x + token * inputs;
   const Weight* weights = problem.panels + panel * inputs * kPanelWidth;
@@ -106,7 +117,10 @@ PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token,
     PODLINE_UNROLL
     for (int pair = 0; pair < kPanels * kPairs; ++pair) {
       const Weight* source = weights + pair / kPairs * stride + pair % kPairs * 2 * kLanes;
-      if (pair % kPairs == 0) prefetch<kPanelWidth>(source + kAhead);
+      if (pair % kPairs == 0) {
+        if (once) prefetch<kPanelWidth, Locality::kOnce>(source + 4 * kPanelWidth);
+        else prefetch<kPanelWidth>(source + 8 * kPanelWidth);
+      }
       Floats vectors[2];
       load_pair(source, vectors);
       tiles[pair].accumulate(x + input, 0, vectors);

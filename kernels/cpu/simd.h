@@ -88,11 +88,13 @@ PODLINE_INLINE Floats exp2(Floats x) {
   return x < -100.0f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
 }
 
-template <int kCount, typename Element>
+enum class Locality { kOnce = 0, kKept = 3 };
+
+template <int kCount, Locality kLocality = Locality::kKept, typename Element>
 PODLINE_INLINE void prefetch(const Element* elements) {
   PODLINE_UNROLL
   for (int index = 0; index < kCount; index += kCacheLine / sizeof(Element)) {
-    __builtin_prefetch(elements + index);
+    __builtin_prefetch(elements + index, 0, int(kLocality));
   }
 }
 
