@@ -17,7 +17,7 @@ _RETIREMENT_SECONDS = 5
 
 @dataclass(frozen=True)
 class DesiredState:
-    """Times are by the wall clock of the head, where every ingress runs."""
+    """Times are by the wall clock, on which the ingresses' nodes have to agree within a second or so."""
 
     revision: int = 0
     weights: WeightsTask | None = None
