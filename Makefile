@@ -11,7 +11,7 @@ UV := .tools/bin/uv
 OWN_UV := $(UV)
 endif
 
-.PHONY: install serve test test-slow test-cluster soak bench lint pins proto docs
+.PHONY: install serve test test-slow test-cluster simulate soak bench lint pins proto docs
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ test-slow: install
 
 test-cluster: install
 	$(BIN)/pytest -m cluster $(ARGS)
+
+simulate: install
+	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)

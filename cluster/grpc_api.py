@@ -113,23 +113,42 @@ async def _post(
     app: ASGIApp, body: dict[str, Any], headers: list[tuple[bytes, bytes]]
 ) -> AsyncGenerator[Any]:
     """The JSON that the route answers with, or each event of its stream."""
+    content = json.dumps(body).encode()
     scope = {
         "type": "http",
         "method": "POST",
         "path": "/v1/completions",
         "query_string": b"",
-        "headers": [(b"content-type", b"application/json"), *headers],
+        "headers": [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(content)),
+            *headers,
+        ],
     }
     inbound: asyncio.Queue[Message] = asyncio.Queue()
     outbound: asyncio.Queue[Message] = asyncio.Queue()
-    inbound.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-    call = asyncio.ensure_future(app(scope, inbound.get, outbound.put))
+    inbound.put_nowait({"type": "http.request", "body": content})
+
+    async def send(message: Message) -> None:
+        outbound.put_nowait(message)
+        await outbound.join()  # A client that doesn't read is then treated as it is over HTTP.
+
+    call = asyncio.ensure_future(app(scope, inbound.get, send))
     call.add_done_callback(lambda _: outbound.put_nowait({}))
+    unread, is_whole = bytearray(), False
     try:
         while message := await outbound.get():
-            for event in message.get("body", b"").split(b"\n\n"):
-                if (payload := event.removeprefix(b"data: ")).startswith(b"{"):
-                    yield json.loads(payload)
+            unread += message.get("body", b"")
+            is_whole = "body" in message and not message.get("more_body")
+            if is_whole or unread.endswith(b"\n\n"):
+                for event in unread.split(b"\n\n"):
+                    if (payload := event.removeprefix(b"data: ")).startswith(b"{"):
+                        yield json.loads(payload)
+                unread.clear()
+            outbound.task_done()
         await call
+        if not is_whole:
+            raise Refusal("The answer was cut off, because it was not being read.", status=429)
     finally:
         inbound.put_nowait({"type": "http.disconnect"})  # vLLM then aborts whatever is still running.
+        call.cancel()  # It may be waiting to send.

@@ -173,7 +173,7 @@ class Stage:
         adapter_slots = self.adapters.assign(plan, self._slots) if self.adapters else None
         self._step = _PaddedStep(padding, batch, adapter_slots)
         if self.images and plan.encoder_work:
-            self.images.run(plan.encoder_work)
+            self.images.take(plan.encoder_work)
         images = ImageInputs.of(batch, self._slots, self.config, self.images)
         step = batch, self._page_tables, adapter_slots, images, inflow
         tensors, self.pages = self._run_layers(bucket.tokens, self._trunk.arrays, self.pages, *step)

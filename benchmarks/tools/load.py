@@ -66,6 +66,18 @@ class Target:
         families = text_string_to_metric_families(self.get("/metrics").text)
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
+    def loop_lags(self) -> dict[float, float]:
+        """How often the ingress's event loop has lagged by no more than each bound."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (
+            s for each in families for s in each.samples if s.name == "podline:event_loop_lag_seconds_bucket"
+        )
+        return {float(sample.labels["le"]): sample.value for sample in samples}
+
+    def worst_lag_since(self, earlier: dict[float, float]) -> float:
+        counts = {bound: count - earlier[bound] for bound, count in self.loop_lags().items()}
+        return min(bound for bound, count in counts.items() if count == max(counts.values()))
+
     def replicas(self) -> list[dict[str, Any]]:
         return self.get("/cluster").json()["replicas"]
 

@@ -81,7 +81,7 @@ class LocalEngine:
         threading.Thread(target=self.engine.run, daemon=True).start()
 
     def submit(self, job: Job) -> None:
-        self.engine.receive(0, Submit(job.id, job.request))
+        self.engine.receive(0, Submit(job.id, job.pack()))
 
     def abort(self, request_ids: list[str]) -> None:
         self.engine.receive(0, Abort(request_ids))
@@ -97,6 +97,7 @@ async def serve(spec: ReplicaSpec, port: int) -> None:
         spec, lambda sent: loop.call_soon_threadsafe(outputs.deliver, 0, outputs.unpack(sent))
     )
     front_end = await build_front_end(spec, source, outputs)
+    front_end.app.state.loops = asyncio.create_task(front_end.run())
     with socket.create_server(("127.0.0.1", port), backlog=1024) as listener:
         print("\nServing in one process", flush=True)
         await uvicorn.Server(uvicorn.Config(front_end.app, log_level="warning")).serve([listener])

@@ -13,7 +13,16 @@ from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.workers.config.replica_spec import Role
 from podline.workers.engine.packing import Packer
-from podline.workers.protocol.replica_messages import Abort, Outputs, Status, Submit, ToIngress, ToReplica
+from podline.workers.host.background import Background
+from podline.workers.protocol.replica_messages import (
+    Abort,
+    Loss,
+    Outputs,
+    Status,
+    Submit,
+    ToEngine,
+    ToIngress,
+)
 
 _SLOTS = 10_000
 _TIMEOUT = 600
@@ -36,7 +45,7 @@ class StandIn:
         with self._lock:
             del self._tokens_left[client]
 
-    def receive(self, client: int, message: ToReplica) -> None:
+    def receive(self, client: int, message: ToEngine) -> None:
         with self._lock:
             requests = self._tokens_left[client]
             match message:
@@ -71,7 +80,7 @@ class StandIn:
 
 class StandIns(contextlib.AbstractContextManager["StandIns"]):
     def __init__(self, count: int, registry: Registry) -> None:
-        self._servers = [LinkServer("127.0.0.1", _TIMEOUT, StandIn) for _ in range(count)]
+        self._servers = [LinkServer("127.0.0.1", _TIMEOUT, StandIn, Background()) for _ in range(count)]
         self.engines = [server.engine for server in self._servers]
         self._registry = registry
         self._closed = threading.Event()
@@ -89,4 +98,4 @@ class StandIns(contextlib.AbstractContextManager["StandIns"]):
         self._closed.set()
         self._beating.join()
         for server in self._servers:
-            server.close(crashed=False)
+            server.close(Loss.DRAIN)

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.tpu.discovery import discover
@@ -25,6 +25,11 @@ from podline.workers.config.replica_spec import (
 from podline.workers.host.hub import ModelSource
 
 _SHARES = 16
+
+
+class Fingerprint(NamedTuple):
+    model: str  # Adapters and updated weights last for as long as this does.
+    limits: str  # An ingress uses only replicas that can run every request that it admits.
 
 
 @dataclass(frozen=True)
@@ -79,11 +84,12 @@ class Pools:
                 raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
 
     @property
-    def fingerprint(self) -> str:
-        """An ingress uses only replicas that can run every request that it admits."""
+    def fingerprint(self) -> Fingerprint:
         spec, limits = self.generating, self.generating.limits
         facts = spec.model_id, limits.max_model_len, limits.max_logprobs, spec.last.logprobs_mode
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        return Fingerprint(
+            *(hashlib.sha256(repr(each).encode()).hexdigest()[:12] for each in (spec.source_id, facts))
+        )
 
 
 def _resolve(options: EngineOptions, source: ModelSource, role: Role) -> ReplicaSpec:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from podline.cluster.config.pools import Pools
@@ -23,6 +24,8 @@ _ADAPTER_SECONDS = 300
 _EXPORT_SECONDS = 120  # for writing a profile's last traces
 _LEASE_TIMEOUTS = 3  # failure timeouts for which a proposal outlives its ingress
 _POLL_SECONDS = 0.05
+# Reading files can take minutes, and must not take the threads on which the registry is read.
+_VETTERS = ThreadPoolExecutor(4, "vetting")
 
 
 class Admin:
@@ -184,7 +187,7 @@ def _subject(task: AdminTask) -> str:
 
 async def _vetted[T](seconds: float, vet: Callable[[], T]) -> T:
     try:
-        return await asyncio.wait_for(asyncio.to_thread(vet), seconds)
+        return await asyncio.wait_for(asyncio.wrap_future(_VETTERS.submit(vet)), seconds)
     except SetupError as error:
         raise Refusal(str(error)) from None
     except TimeoutError:

@@ -12,8 +12,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from podline.cluster.config.serve import AdapterName, LoraModule, PathText
 from podline.cluster.ingress.admin import Admin
-from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.guard import error_response, offered_key
+from podline.cluster.ingress.keys import Keys
 from podline.workers.protocol.admin_tasks import Phase, ProfileTask
 from podline.workers.protocol.replica_messages import Refusal
 
@@ -54,22 +54,22 @@ class Profile(_Body):
     seconds: float = Field(30, gt=0, le=3600)
 
 
-def mount_admin_routes(app: FastAPI, admin: Admin, admission: AdmissionController) -> None:
+def mount_admin_routes(app: FastAPI, admin: Admin, keys: Keys) -> None:
     for path, (body, act) in _ROUTES.items():
         schema = {"requestBody": {"content": {"application/json": {"schema": _flat_schema(body)}}}}
-        endpoint = _endpoint(admin, admission, body, act)
+        endpoint = _endpoint(admin, keys, body, act)
         app.add_api_route(path, endpoint, methods=["POST"], name=act.__name__[1:], openapi_extra=schema)
 
 
 def _endpoint(
     admin: Admin,
-    admission: AdmissionController,
+    keys: Keys,
     body: type[_Body],
     act: Callable[[Admin, Any], Awaitable[Response]],
 ) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
-            admission.check_admin_key(offered_key(dict(request.scope["headers"])))
+            keys.check_admin_key(offered_key(dict(request.scope["headers"])))
             return await act(admin, _parse(body, await request.body()))
         except Refusal as refusal:
             return error_response(refusal)

@@ -46,9 +46,8 @@ class Ingress:
         return self._server.app
 
     async def check_health(self) -> None:
-        for task in self._server.tasks:
-            if task.done():
-                task.result()
+        if fault := self._server.fault:
+            raise RuntimeError(fault)
         if (stop_at := self._server.replicas.desired.stop_at) and time.time() > stop_at + _ORPHANED_SECONDS:
             # The command that was stopping the server has been killed before it could do this.
             await asyncio.to_thread(serve.delete, self._application, _blocking=False)
@@ -78,7 +77,7 @@ class Ingress:
                 yield response
 
     async def Check(self, request: Any, grpc_context: Any) -> Any:
-        return health(request, grpc_context, self._server.replicas.healthy)
+        return health(request, grpc_context, self._server.healthy)
 
     async def Watch(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
         """It ends now and then, since Serve waits for it before an ingress leaves. Clients call again."""

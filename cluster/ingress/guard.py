@@ -2,17 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.responses import JSONResponse
 from starlette.routing import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.exchange import run_exchange
-from podline.workers.protocol.replica_messages import Refusal, Screened
+from podline.cluster.ingress.keys import Keys
+from podline.cluster.routing.admission import Admission
+from podline.workers.protocol.replica_messages import Refusal
+
+if TYPE_CHECKING:
+    from podline.workers.engine.frontend.screening import Screen
 
 MAX_BODY_BYTES = 32 << 20
 OPEN_ROUTES = ("/health", "/metrics", "/docs", "/docs/oauth2-redirect", "/redoc", "/openapi.json")
@@ -36,12 +39,11 @@ def offered_key(headers: dict[bytes, bytes]) -> bytes:
 
 
 class Guard:
-    """`screen(method, path, body)` raises a Refusal for a request that vLLM is not to see."""
+    """The checks come in the order of their cost."""
 
-    def __init__(
-        self, app: ASGIApp, admission: AdmissionController, screen: Callable[[str, str, bytes], Screened]
-    ) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, admission: Admission, screen: "Screen") -> None:
         self._app = app
+        self._keys = keys
         self._admission = admission
         self._screen = screen
 
@@ -52,10 +54,20 @@ class Guard:
         path = get_route_path(scope)  # as the router will see it
         try:
             if path not in OPEN_ROUTES:
-                self._admission.check_key(offered_key(headers))
-            body, sequences = self._screen(scope["method"], path, await _read_body(receive, headers))
-            async with self._admission.enter(sequences):
+                self._keys.check_key(offered_key(headers))
+            body = await _read_body(receive, headers)
+            if self._screen.generates(scope["method"], path):
+                self._admission.check()
+            body, sequences = self._screen(scope["method"], path, body)
+            admitted = asyncio.Event()
+            ticket = self._admission.enter(sequences, admitted.set) if sequences else None
+            try:
+                if ticket:
+                    await admitted.wait()
                 return await run_exchange(self._app, scope, body, receive, _StreamStart(scope, receive, send))
+            finally:
+                if ticket:
+                    self._admission.leave(ticket)
         except Refusal as refusal:
             return await error_response(refusal)(scope, receive, send)
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from dataclasses import replace
+from traceback import format_exception
 from typing import TYPE_CHECKING, Self
 
 import ray
@@ -15,11 +16,12 @@ from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress.admin import Admin
 from podline.cluster.ingress.admin_api import mount_admin_routes
-from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.guard import Guard
+from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.links import ReplicaLinks
 from podline.cluster.ingress.metrics import Metrics, merge_shares
 from podline.cluster.ingress.state_sync import POLL_SECONDS, StateSync
+from podline.cluster.routing.admission import Admission
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State
@@ -51,7 +53,7 @@ class IngressServer:
         self._registry = registry
         self.replicas = replicas
         self.dispatcher = dispatcher
-        self.admission = AdmissionController(config, pools.generating.role, replicas)
+        self.admission, keys = Admission(replicas, config.max_queued_requests), Keys(config)
         self.app = front_end.app
         self.tasks: list[asyncio.Task[None]] = []
         self._metrics = Metrics(replicas, dispatcher, self.admission)
@@ -62,12 +64,12 @@ class IngressServer:
         self._sync = StateSync(ingress_id, registry, replicas, self.admission, dispatcher, offer_adapters)
         self._admin = Admin(pools, replicas, self._sync)
 
-        front_end.wrap_routes(lambda routes: Guard(routes, self.admission, front_end.screen))
+        front_end.wrap_routes(lambda routes: Guard(routes, keys, self.admission, front_end.screen))
         self.app.add_api_route("/health", self._health, methods=["GET"])
         self.app.add_api_route("/cluster", self._cluster, methods=["GET"])
         self.app.add_api_route("/metrics", self._page, methods=["GET"])
-        if self.admission.has_admin_key:
-            mount_admin_routes(self.app, self._admin, self.admission)
+        if keys.has_admin_key:
+            mount_admin_routes(self.app, self._admin, keys)
 
     @classmethod
     async def start(cls, ingress_id: str, config: ServeConfig, pools: Pools, registry: Registry) -> Self:
@@ -81,8 +83,21 @@ class IngressServer:
         front_end = await build_front_end(pools.generating, links, outputs)
         server = cls(ingress_id, config, pools, registry, replicas, dispatcher, front_end)
         await server._admin.load_modules(config.lora_modules)
-        server.tasks += map(asyncio.create_task, (links.watch(), server._sync.watch(), server._report()))
+        loops = links.run, server._sync.watch, server._report, server._metrics.measure_lag, front_end.run
+        server.tasks += (asyncio.create_task(loop(), name=loop.__qualname__) for loop in loops)
         return server
+
+    @property
+    def fault(self) -> str | None:
+        """An ingress can't do without any of its loops."""
+        for task in self.tasks:
+            if task.done() and not task.cancelled():
+                return f"{task.get_name()} has ended with {''.join(format_exception(task.exception()))}"
+        return None
+
+    @property
+    def healthy(self) -> bool:
+        return self.replicas.healthy and not self.fault
 
     async def close(self) -> None:
         """The others would otherwise wait for this ingress until it has been silent for too long."""
@@ -92,14 +107,14 @@ class IngressServer:
         await asyncio.to_thread(self._registry.remove, self._id)
 
     async def _health(self) -> Response:
-        return Response(status_code=200 if self.replicas.healthy else 503)
+        return Response(status_code=200 if self.healthy else 503)
 
     async def _cluster(self) -> Response:
         replicas = self.replicas
         return JSONResponse(
             {
                 "model": self._config.model,
-                "healthy": replicas.healthy,
+                "healthy": self.healthy,
                 "weights_version": replicas.desired.weights_version,
                 "replicas": replicas.describe(time.monotonic()),
             }

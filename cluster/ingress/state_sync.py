@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from podline.cluster.ingress.admission import STOPPING, AdmissionController
+from podline.cluster.routing.admission import STOPPING, Admission
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.desired import DesiredState
@@ -25,7 +25,7 @@ class StateSync:
         ingress_id: str,
         registry: Registry,
         replicas: ReplicaSet,
-        admission: AdmissionController,
+        admission: Admission,
         dispatcher: Dispatcher,
         offer_adapters: Callable[[Iterable[AdapterTask]], None],
     ) -> None:

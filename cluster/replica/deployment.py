@@ -5,13 +5,14 @@ import asyncio
 from ray import serve
 
 from podline.cluster.config.autoscaling import LOAD
+from podline.cluster.config.pools import Fingerprint
 from podline.cluster.replica.supervisor import Supervisor
 from podline.cluster.state.registry import Registry
 from podline.workers.config.replica_spec import ReplicaSpec
 
 
 class Replica:
-    async def __init__(self, spec: ReplicaSpec, fingerprint: str, drain_seconds: float) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ReplicaSpec, fingerprint: Fingerprint, drain_seconds: float) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._drain_seconds = drain_seconds
         registry = Registry(context.app_name, fingerprint)
@@ -20,8 +21,8 @@ class Replica:
 
     async def check_health(self) -> None:
         """A failed pipeline is the supervisor's to rebuild, which is quicker than a new process."""
-        if not self._supervisor.alive:
-            raise RuntimeError("the replica's engine has hung or ended")
+        if fault := self._supervisor.fault:
+            raise RuntimeError(f"The replica has to be replaced: {fault}")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD: self._supervisor.measure_load()}

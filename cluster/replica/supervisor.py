@@ -23,8 +23,9 @@ from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.driver.pipeline import Pipeline, PipelineFailed
+from podline.workers.host.background import Background
 from podline.workers.host.heap import lasting_objects
-from podline.workers.protocol.replica_messages import Status
+from podline.workers.protocol.replica_messages import Loss, Status
 from podline.workers.protocol.stage_messages import HostId
 
 if TYPE_CHECKING:
@@ -54,16 +55,19 @@ class Supervisor:
         self._leaving = threading.Event()
         self._gone = threading.Event()
         self.first_start: Future[None] = Future()
-        self._thread = threading.Thread(target=self._supervise, name="engine", daemon=True)
-        self._thread.start()
-        threading.Thread(target=self._beat, name="beat", daemon=True).start()
+        self._background = Background()
+        self._thread = self._background.start("engine", self._supervise)
+        self._background.start("beat", self._beat)
 
     @property
-    def alive(self) -> bool:
-        """An engine that waits for a step is woken within the step timeout. Longer than that, it has hung."""
-        if (link_server := self._link_server) is not None:
-            return time.monotonic() - link_server.engine.last_turn < 2 * self._spec.options.step_timeout
-        return self._thread.is_alive() or self._leaving.is_set()
+    def fault(self) -> str | None:
+        """What only a new process can mend. An engine that waits for a step is woken within its timeout."""
+        link_server, seconds = self._link_server, 2 * self._spec.options.step_timeout
+        if link_server and time.monotonic() > link_server.engine.last_turn + seconds:
+            return "its engine has hung"
+        if not (self._thread.is_alive() or self._leaving.is_set()):
+            return self._background.failure or "its engine has ended"
+        return self._background.failure
 
     @property
     def status(self) -> Status:
@@ -72,7 +76,8 @@ class Supervisor:
     def measure_load(self) -> float:
         """For the autoscaler, which mustn't take requests that the ingresses hold back for a lull."""
         if not ((reconciler := self._reconciler) and reconciler.desired.hold):
-            self._load = load_of(self.status, self._spec)
+            link_server = self._link_server
+            self._load = load_of(link_server.load if link_server else Status(), self._spec)
         return self._load
 
     def drain(self, seconds: float) -> None:
@@ -157,7 +162,8 @@ class Supervisor:
 
         spec, config = self._spec, self._spec.last
         make_engine = functools.partial(Engine, settings, pipeline)
-        link_server = LinkServer(ray.util.get_node_ip_address(), spec.options.failure_timeout, make_engine)
+        ip = ray.util.get_node_ip_address()
+        link_server = LinkServer(ip, spec.options.failure_timeout, make_engine, self._background)
         self._link_server = link_server
         try:
             self._publish(
@@ -171,12 +177,12 @@ class Supervisor:
             if not self.first_start.done():
                 self.first_start.set_result(None)
             self._start_reconciler(pipeline, link_server.engine)
-            threading.Thread(target=self._heed_drain_notices, args=(pipeline,), daemon=True).start()
+            self._background.start("drain notices", self._heed_drain_notices, pipeline)
             if not self._leaving.is_set():
                 link_server.engine.run()
         finally:
             self._link_server = self._reconciler = None
-            link_server.close(crashed=not pipeline.failure.done() or pipeline.failure.result().crashed)
+            link_server.close(pipeline.failure.result().loss if pipeline.failure.done() else Loss.CRASH)
             link_server.engine.close()
 
     def _start_reconciler(self, pipeline: Pipeline, engine: "Engine") -> None:
@@ -184,7 +190,7 @@ class Supervisor:
         reconciler = Reconciler(
             self._record.id, pipeline, engine.apply, lambda got: self._publish(outcomes=got)
         )
-        threading.Thread(target=reconciler.run, args=(self._registry.desired,), daemon=True).start()
+        self._background.start("reconciler", reconciler.run, self._registry.desired)
         self._reconciler = reconciler
 
     def _note_progress(self, host: HostId, text: str) -> None:
@@ -193,7 +199,7 @@ class Supervisor:
             self._publish(detail=", ".join(text for _, text in sorted(self._progress.items())))
 
     def _beat(self) -> None:
-        while not self._gone.wait(BEAT_SECONDS) and self.alive:
+        while not self._gone.wait(BEAT_SECONDS) and not self.fault:
             self._publish()
 
     def _publish(self, **changes: Any) -> None:

@@ -3,15 +3,15 @@
 It remembers every request's tokens, so that another replica can go on from where one stopped.
 """
 
+import itertools
 from collections import Counter
-from dataclasses import dataclass, field
 
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.routing.placer import Placer
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
-from podline.cluster.routing.router import Router, prefix_keys
-from podline.workers.config.replica_spec import Role
-from podline.workers.protocol.kv_transfer import KVTicket
+from podline.cluster.routing.request import Family, RequestState
+from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
 from podline.workers.protocol.replica_messages import (
     Abandon,
     Abort,
@@ -19,166 +19,121 @@ from podline.workers.protocol.replica_messages import (
     EngineOutputs,
     Job,
     LeaseEnded,
+    Loss,
     Outputs,
-    Prefill,
     Prefilled,
     Received,
     RequestNews,
+    SeatGranted,
     Sink,
     Status,
-    Submit,
     ToIngress,
-    ToReplica,
     Uncached,
     Wanted,
 )
 
-
-@dataclass(eq=False)
-class RequestState:
-    job: Job
-    output: list[int] = field(default_factory=list)
-    replica: ReplicaHandle | None = None  # where it generates
-    prefiller: ReplicaHandle | None = None  # where its prompt runs, or its pages wait
-    keys: list[int] = field(default_factory=list)
-    weights_version: int = 0  # that its output comes from
-    may_use_prefill_pool: bool = True
-    known_uncached: bool = False  # whatever we guess that a decode replica has
-    deadline: float = 0.0  # while it waits for a replica
-    # A request that was in a crash is a suspect until it next yields a token. Suspects go to a replica
-    # one at a time, so that a second crash has only one request to blame.
-    suspect_since: float | None = None
+POISONOUS = "This request was on three replicas that crashed, and on the last it was the only suspect."
 
 
 class Dispatcher:
+    """Its methods are the events. `tick` has to be called a few times a second."""
+
     def __init__(self, config: ServeConfig, pools: Pools, replicas: ReplicaSet, sink: Sink) -> None:
-        self._config = config
-        self._role = pools.generating.role
         self._replicas = replicas
         self._sink = sink
+        self._arrivals, self._serials = 0, itertools.count()
         self.counters: Counter[str] = Counter()
-        self._router = Router(pools.generating.limits.page_size, by_prefix=config.routing == "prefix")
         self.requests: dict[str, RequestState] = {}
+        self.families: dict[str, Family] = {}
         self.adapters_in_use: Counter[int] = Counter()  # by how many requests
-        self._waiting: dict[str, RequestState] = {}
-        self._trials: dict[ReplicaHandle, RequestState] = {}
-        self._suspects_wait = False
+        self.trials = Trials()
+        self.placer = Placer(config, pools, replicas, self.trials, self.counters)
 
     def submit(self, job: Job, now: float) -> None:
-        request = self.requests[job.id] = RequestState(job, may_use_prefill_pool=not job.scores_prompt)
+        if (family := self.families.get(job.family)) is None:
+            family = self.families[job.family] = Family()
+        # Each sequence of a large request lets one more later request pass, so none waits for all of them.
+        self._arrivals += job.place == 0
+        rank = job.priority, self._arrivals + job.place, next(self._serials)
+        request = RequestState(job, family, rank, may_use_prefill_pool=not job.scores_prompt)
+        self.requests[job.id] = family.members[job.id] = request
         if job.adapter:
             self.adapters_in_use[job.adapter] += 1
-        self._wait(request, now)
-        self._place(request)
+        self.placer.enqueue(request, now)
+        self.placer.fill(now)
 
-    def abort(self, request_ids: list[str]) -> None:
+    def abort(self, request_ids: list[str], now: float) -> None:
         for request in filter(None, map(self.requests.get, request_ids)):
-            if request.replica:
-                request.replica.send(Abort([request.job.id]))
-            self._end(request)
+            self._end(request, still_runs=True)
+        self.placer.fill(now)
 
     def fail_all(self, message: str) -> None:
-        for request_id in list(self.requests):
-            self.abort([request_id])
-            self._sink.fail(request_id, message, retryable=True)
+        for request in list(self.requests.values()):
+            self._fail(request, message, retryable=True)
 
-    def _wait(self, request: RequestState, now: float) -> None:
-        request.keys = self._keys(request)
-        self._waiting[request.job.id] = request
-        request.deadline = now + self._config.recovery_timeout
-
-    def place_waiting(self, now: float) -> None:
-        """Suspects go first and hold the others back, or each would wait out a queue of later requests."""
-        self._suspects_wait = False
-        for request in sorted(self._waiting.values(), key=lambda request: request.suspect_since is None):
-            if self._place(request):
-                continue
-            if obstacle := self._lasting_obstacle(request):
-                self._fail(request, obstacle, retryable=True)
-            elif now > request.deadline:
-                seconds = self._config.recovery_timeout
-                self._fail(
-                    request, f"No replica could take the request within {seconds:g} s.", retryable=True
-                )
-            elif request.suspect_since is not None and self._able(request, self._role):
-                self._suspects_wait = True
-
-    def _able(self, request: RequestState, role: Role) -> list[ReplicaHandle]:
-        """Those with its adapter, and with the weights that it began with, or else the current ones."""
-
-        def suits(status: Status) -> bool:
-            if request.job.adapter and request.job.adapter not in status.adapters:
-                return False
-            if request.output:
-                return status.weights_version == request.weights_version
-            return status.weights_version >= self._replicas.desired.weights_version
-
-        return [replica for replica in self._replicas.ready(role) if suits(replica.status)]
-
-    def _lasting_obstacle(self, request: RequestState) -> str | None:
-        desired, adapter = self._replicas.desired, request.job.adapter
-        outdated = request.output and request.weights_version < desired.weights_version
-        if not (outdated or adapter) or self._able(request, self._role):
-            return None
-        if outdated:
-            return "The request's replica was lost, and the weights that it began with have been replaced."
-        if adapter not in desired.standing:
-            return "The request's adapter has been unloaded."
-        outcomes = [replica.record.outcomes.get(adapter) for replica in self._replicas.ready(self._role)]
-        if outcomes and all(outcome and outcome.error for outcome in outcomes):
-            return "No replica could load the request's adapter. /cluster says why."
-        return None
-
-    def _place(self, request: RequestState, ticket: KVTicket | None = None) -> bool:
-        job, router = request.job, self._router
-        replicas = self._able(request, self._role)
-        if (since := request.suspect_since) is not None:
-            # One that hasn't spoken since may have gone in the same event, and its end would be blamed.
-            replicas = [
-                replica for replica in replicas if replica not in self._trials and replica.last_status > since
-            ]
-        if not replicas or (self._suspects_wait and since is None and ticket is None):
-            return False
-        del self._waiting[job.id]
-        length = len(job.prompt) + len(request.output)
-        replica = router.choose(replicas, length, request.keys)
-        most_uncached, threshold = None, self._config.prefill_threshold
-        if request.may_use_prefill_pool and self._role == Role.DECODE and length > threshold:
-            if (
-                not request.known_uncached
-                and router.uncached_tokens(replica, length, request.keys) <= threshold
-            ):
-                most_uncached = threshold  # That was a guess, which the replica checks.
-            elif prefillers := self._able(request, Role.PREFILL):
-                request.may_use_prefill_pool = False
-                request.prefiller = router.choose(prefillers, length, request.keys)
-                self._assign(request, request.prefiller, Prefill(job.id, job.request), length)
-                return True
-            else:
-                self.counters["prefills_skipped"] += 1
-        request.replica, request.may_use_prefill_pool = replica, False
-        if since is not None:
-            self._trials[replica] = request
-        request.weights_version = replica.status.weights_version
-        output = tuple(request.output)
-        submit = Submit(job.id, job.request, output, ticket, request.weights_version, most_uncached)
-        self._assign(request, replica, submit, 0 if ticket else length)
-        return True
-
-    def _assign(self, request: RequestState, replica: ReplicaHandle, message: ToReplica, tokens: int) -> None:
-        replica.backlog[request.job.id] = max(self._router.uncached_tokens(replica, tokens, request.keys), 0)
-        if self._config.enable_prefix_caching:
-            replica.prefixes.add(request.keys)
-        replica.send(message)
+    def tick(self, now: float) -> None:
+        for replica in self._replicas.find_silent(now):
+            self.lose(replica, Loss.SILENCE, f"was silent for {self._replicas.timeout:g} s", now)
+        self.trials.review()
+        self.placer.fill(now)
+        for request, obstacle in self.placer.find_hopeless(now):
+            self._fail(request, obstacle, retryable=True)
+        self.placer.report_demand(now)
 
     def receive(self, replica: ReplicaHandle, message: ToIngress, now: float) -> None:
+        if replica.is_lost:
+            return  # Its requests have moved, and may have made these tokens again.
+        replica.last_heard = now
         if isinstance(message, Outputs):
-            self._deliver(replica, self._sink.unpack(message.packed), now)
+            self._deliver(replica, self._sink.unpack(message.packed))
         elif isinstance(message, Status):
             self._replicas.hear(replica, message, now)
-            self.place_waiting(now)
+        elif isinstance(message, SeatGranted):
+            self.placer.seat(replica, now)
         else:
             self._hear_news(replica, message, now)
+        self.placer.fill(now)
+
+    def lose(self, replica: ReplicaHandle, loss: Loss, reason: str, now: float) -> None:
+        """Ends its link, and moves its requests."""
+        if replica.is_lost:
+            return
+        self._replicas.disconnect(replica, loss, reason)
+        culprit = self.trials.lose(replica, loss.is_suspicious)
+        for request in list(culprit.members.values()) if culprit else ():
+            self.counters["requests_poisonous"] += 1
+            self._fail(request, POISONOUS, retryable=False)
+        requests = [self.requests[request_id] for request_id in replica.backlog]
+        if loss.is_suspicious:
+            self._count_crash(replica, requests, is_explained=bool(culprit or replica.status.seat_claims))
+        for request in requests:
+            if request.prefiller is replica:
+                self._give_up_on_prefill(request, now)
+            else:
+                self.counters["requests_migrated"] += 1
+                self._send_back(request, now)
+        self._sink.retire(replica.engine_index)
+        self.placer.fill(now)
+
+    def _count_crash(self, replica: ReplicaHandle, requests: list[RequestState], is_explained: bool) -> None:
+        running = (request for request in requests if request.replica in (replica, None))  # Not mere leases.
+        for family in dict.fromkeys(request.family for request in running):
+            family.crashes += 1
+            # Before its first crash a request may have run for long, and one trial would last as long.
+            if family.crashes == CRASHES_BEFORE_TRIAL or (family.crashes > 1 and not is_explained):
+                made = (each.tokens_made_here for each in family.members.values() if each.replica is replica)
+                family.tokens_to_crash = max(family.tokens_to_crash, *made, 0)
+
+    def _deliver(self, replica: ReplicaHandle, outputs: EngineOutputs) -> None:
+        for output in outputs.outputs:
+            if (request := self.requests.get(output.request_id)) is None:
+                continue
+            request.output += output.new_token_ids
+            if replica.backlog.tokens:
+                replica.backlog.note_computed(output.request_id)
+            if output.finished:
+                self._end(request, still_runs=False)
+        self._sink.deliver(replica.engine_index, outputs)
 
     def _hear_news(self, replica: ReplicaHandle, message: RequestNews, now: float) -> None:
         request = self.requests.get(message.request_id)
@@ -186,100 +141,52 @@ class Dispatcher:
             return
         match message:
             case Prefilled(request_id, ticket):
-                replica.backlog[request_id] = 0
-                self._wait(request, now)
-                if ticket is None or not self._place(request, ticket):
+                replica.backlog.note_computed(request_id)
+                if ticket is None or not self.placer.hand_over(request, ticket):
                     self._give_up_on_prefill(request, now)
             case Wanted() if request.prefiller:
                 request.prefiller.send(message)
             case Received(_, whole):
-                self._release_lease(request, received=whole)
+                self.placer.leave_prefiller(request, received=whole)
             case Uncached():
-                self._leave_replica(request)
-                request.may_use_prefill_pool = request.known_uncached = True
-                self._wait(request, now)
-                self._place(request)
+                self._leave(request)
+                self.placer.enqueue_for_prefill(request, now)
             case Declined() if replica is request.replica:
-                self._leave_replica(request)
-                self._wait(request, now)
+                self._send_back(request, now)
             case LeaseEnded() | Declined():
                 self._give_up_on_prefill(request, now)
 
-    def _deliver(self, replica: ReplicaHandle, outputs: EngineOutputs, now: float) -> None:
-        had_trial = replica in self._trials
-        for output in outputs.outputs:
-            if (request := self.requests.get(output.request_id)) is None:
-                continue
-            request.output += output.new_token_ids
-            if replica.backlog.tokens:
-                replica.backlog[output.request_id] = 0
-            if request.suspect_since is not None:
-                request.suspect_since = None
-                self._trials.pop(replica, None)
-            if output.finished:
-                self._end(request)
-        self._sink.deliver(replica.engine_index, outputs)
-        if had_trial and replica not in self._trials:
-            self.place_waiting(now)
-
     def _give_up_on_prefill(self, request: RequestState, now: float) -> None:
         """The decode replica computes the prompt itself."""
-        self._release_lease(request, received=False)
+        self.placer.leave_prefiller(request, received=False)
         if request.replica:
             request.replica.send(Abandon(request.job.id))
         else:
             self.counters["prefills_skipped"] += 1
-            self._wait(request, now)
+            self.placer.enqueue(request, now)
 
-    def _release_lease(self, request: RequestState, received: bool) -> None:
-        if prefiller := request.prefiller:
-            prefiller.send(Received(request.job.id, whole=True) if received else Abort([request.job.id]))
-            del prefiller.backlog[request.job.id]
-            request.prefiller = None
-
-    def lose(self, replica: ReplicaHandle, reason: str, crashed: bool, now: float) -> None:
-        """Moves its requests. A replica that was closed or fell silent has not crashed, and blames none."""
-        self._replicas.disconnect(replica, reason)
-        on_trial = self._trials.pop(replica, None)
-        # In order of arrival, which is the dictionary's.
-        for request in [request for request in self.requests.values() if request.job.id in replica.backlog]:
-            if request is on_trial and crashed:
-                self._fail(request, "This request has brought down replicas twice.", retryable=False)
-                continue
-            if request.prefiller is replica:
-                self._give_up_on_prefill(request, now)
-            else:
-                self._leave_replica(request)
-                self.counters["requests_migrated"] += 1
-                self._wait(request, now)
-            if crashed and request.replica is None:
-                request.suspect_since = now
-        self._sink.retire(replica.engine_index)
-        self.place_waiting(now)
+    def _send_back(self, request: RequestState, now: float) -> None:
+        self._leave(request)
+        self.placer.enqueue(request, now)
 
     def _fail(self, request: RequestState, message: str, retryable: bool) -> None:
-        self._end(request)
+        self._end(request, still_runs=True)
         self._sink.fail(request.job.id, message, retryable)
 
-    def _end(self, request: RequestState) -> None:
-        if request.replica and self._config.enable_prefix_caching and len(request.output) > 1:
-            # The conversation's next turn begins with this.
-            request.replica.prefixes.add(self._keys(request))
-        self._leave_replica(request)
-        del self.requests[request.job.id]
-        if request.job.adapter:
-            self.adapters_in_use -= Counter([request.job.adapter])
-        self._waiting.pop(request.job.id, None)
+    def _end(self, request: RequestState, still_runs: bool) -> None:
+        job = request.job
+        if still_runs and request.replica:
+            request.replica.send(Abort([job.id]))
+        self.placer.note_answer(request)
+        self._leave(request)
+        del self.requests[job.id], request.family.members[job.id]
+        if not request.family.members:
+            del self.families[job.family]
+        if job.adapter:
+            self.adapters_in_use -= Counter([job.adapter])
 
-    def _leave_replica(self, request: RequestState) -> None:
-        self._release_lease(request, received=False)
-        if replica := request.replica:
-            del replica.backlog[request.job.id]
-            if self._trials.get(replica) is request:
-                del self._trials[replica]
-            request.replica = None
-
-    def _keys(self, request: RequestState) -> list[int]:
-        return prefix_keys(
-            [*request.job.prompt, *request.output], request.job.prefix_salt, self._router.page_size
-        )
+    def _leave(self, request: RequestState) -> None:
+        replica, family = request.replica, request.family
+        self.placer.take_back(request)
+        if replica and self.trials.family_on(replica) is family and family.replica is not replica:
+            self.trials.free(replica)

@@ -1,40 +1,51 @@
 """An ingress's view of the replicas: what their records say, and what they have said over their links."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from podline.cluster.config.pools import Pools
-from podline.cluster.routing.router import PrefixIndex
+from podline.cluster.routing.router import CROWDED, PrefixIndex
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.workers.config.replica_spec import Role
-from podline.workers.protocol.replica_messages import Status, ToReplica
+from podline.workers.protocol.replica_messages import Demand, Loss, Status, ToReplica
 
 _FORGET_AFTER = 3  # failure timeouts without a beat
+_LONGEST_LOOK = 0.25  # failure timeouts between two looks, beyond which this process was stalled
 
 
 class Backlog:
     """Our requests on a replica, each with the prompt tokens that it still has to compute."""
 
     def __init__(self) -> None:
-        self._requests: dict[str, int] = {}
+        self._requests: dict[str, tuple[int, bool]] = {}
         self.tokens = 0
+        self.resuming_tokens = 0  # of those that have come from another replica
 
     def __len__(self) -> int:
         return len(self._requests)
 
-    def __contains__(self, request_id: str) -> bool:
-        return request_id in self._requests
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._requests)
 
-    def __setitem__(self, request_id: str, tokens: int) -> None:
-        self.tokens += tokens - self._requests.get(request_id, 0)
-        self._requests[request_id] = tokens
+    def add(self, request_id: str, tokens: int, resumes: bool) -> None:
+        self._requests[request_id] = tokens, resumes
+        self.tokens += tokens
+        self.resuming_tokens += tokens * resumes
 
-    def __delitem__(self, request_id: str) -> None:
-        self.tokens -= self._requests.pop(request_id)
+    def note_computed(self, request_id: str) -> None:
+        tokens, resumes = self._requests[request_id]
+        if tokens:
+            self._requests[request_id] = 0, resumes
+            self.tokens -= tokens
+            self.resuming_tokens -= tokens * resumes
+
+    def remove(self, request_id: str) -> None:
+        self.note_computed(request_id)
+        del self._requests[request_id]
 
 
 @dataclass(eq=False)
@@ -43,22 +54,37 @@ class ReplicaHandle:
 
     record: Record
     send: Callable[[ToReplica], None]  # never waits
+    close: Callable[[], None]
     engine_index: int
     prefixes: PrefixIndex
+    last_heard: float
     status: Status = field(default_factory=Status)
     last_status: float = 0.0  # 0 until it has first been heard
+    is_lost: bool = False
     turn: int = 0
     backlog: Backlog = field(default_factory=Backlog)
+    reserved: int = 0  # places for our requests whose prompts are in the prefill pool
+    allowance: int = 0  # how many requests we may have there
+    demand: Demand | None = None  # as we last told it
     # What other ingresses have there, which we know only as of the last status.
     others_requests: int = 0
     others_tokens: int = 0
 
-    def hear(self, status: Status, now: float) -> None:
+    def hear(self, status: Status, ingresses: int, now: float) -> None:
         if status.weights_version != self.status.weights_version:
             self.prefixes.clear()
         self.status, self.last_status = status, now
         self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
         self.others_tokens = max(status.waiting_tokens - self.backlog.tokens, 0)
+        running = status.running if status.waiting and status.kv_usage > CROWDED else self.slots
+        capacity = running + max(self.slots // 4, 2)  # A few wait there, so that no step lacks them.
+        # Every ingress has its share, and adds a share of what the others leave unused.
+        spare = (capacity - self.requests) // ingresses
+        self.allowance = max(-(-capacity // ingresses), min(len(self.backlog) + spare, capacity))
+
+    @property
+    def is_ready(self) -> bool:
+        return self.record.state == State.READY and bool(self.last_status) and not self.is_lost
 
     @property
     def requests(self) -> int:
@@ -85,8 +111,13 @@ class ReplicaSet:
         self.records: dict[str, Record] = {}
         self.ingresses: list[Record] = []  # that still report
         self.connected: dict[str, ReplicaHandle] = {}
+        self.with_room: dict[Role, dict[ReplicaHandle, None]] = {role: {} for role in Role}
+        self.losses: Counter[Loss] = Counter()
         self.counters: dict[str, float] = defaultdict(float)  # over all replicas and their epochs
+        self._ready: dict[Role, list[ReplicaHandle]] = {}  # made anew after any change
         self._last_beats: dict[str, float] = {}
+        self._last_look: float | None = None
+        self._last_told: dict[Role, float] = defaultdict(float)
         self._lost: dict[str, str] = {}
         self._opened = False  # Every initial replica has been ready, here or for an earlier ingress.
 
@@ -98,6 +129,7 @@ class ReplicaSet:
 
     def update_records(self, records: list[Record], now: float) -> tuple[list[Record], list[str]]:
         """The ready replicas that we have no link to, and the ids of those that are long gone."""
+        self._forgive_own_stall(now)
         known = self.records
         self.records = {record.id: record for record in records}
         self._last_beats = {
@@ -114,31 +146,75 @@ class ReplicaSet:
         for record in records:
             replica = self.connected.get(record.id)
             if replica and replica.record.endpoint == record.endpoint:
-                replica.record = record
+                earlier, replica.record = replica.record, record
+                if record.state != earlier.state:
+                    self._ready.clear()
+                    self.review(replica)
             elif now - self._last_beats[record.id] > _FORGET_AFTER * self.timeout:
                 gone.append(record.id)
             elif record.role and record.state == State.READY and record.endpoint:
                 unlinked.append(record)
         return unlinked, gone
 
-    def connect(self, record: Record, send: Callable[[ToReplica], None]) -> ReplicaHandle:
+    def connect(
+        self, record: Record, send: Callable[[ToReplica], None], close: Callable[[], None], now: float
+    ) -> ReplicaHandle:
         taken = {replica.engine_index for replica in self.connected.values()}
         index = next(index for index in itertools.count() if index not in taken)
         pages = record.kv_tokens // self._pools.generating.limits.page_size
-        replica = self.connected[record.id] = ReplicaHandle(record, send, index, PrefixIndex(pages))
+        replica = ReplicaHandle(record, send, close, index, PrefixIndex(pages), last_heard=now)
+        self.connected[record.id] = replica
         return replica
 
     def note_unreachable(self, record: Record, reason: str) -> None:
         self._lost.setdefault(record.id, reason)
 
-    def disconnect(self, replica: ReplicaHandle, reason: str) -> None:
+    def disconnect(self, replica: ReplicaHandle, loss: Loss, reason: str) -> None:
         del self.connected[replica.record.id]
         self._lost[replica.record.id] = reason
+        self.losses[loss] += 1
+        replica.is_lost = True
+        replica.close()
+        self._ready.clear()
+        self.review(replica)
+
+    def find_silent(self, now: float) -> list[ReplicaHandle]:
+        self._forgive_own_stall(now)
+        return [replica for replica in self.connected.values() if now - replica.last_heard > self.timeout]
+
+    def _forgive_own_stall(self, now: float) -> None:
+        """Silence is judged only against the time in which this process was listening."""
+        last, self._last_look = self._last_look, now
+        if last is not None and (stall := now - last - _LONGEST_LOOK * self.timeout) > 0:
+            for replica in self.connected.values():
+                replica.last_heard = min(replica.last_heard + stall, now)
+            self._last_beats = {key: min(beat + stall, now) for key, beat in self._last_beats.items()}
+
+    def review(self, replica: ReplicaHandle) -> None:
+        """To be called after anything that changes whether it has room."""
+        assert replica.record.role is not None
+        with_room = self.with_room[replica.record.role]
+        if len(replica.backlog) + replica.reserved < replica.allowance and replica.is_ready:
+            with_room[replica] = None
+        else:
+            with_room.pop(replica, None)
+
+    def tell(self, role: Role, demand: Demand, now: float) -> None:
+        """It is repeated now and then, since a replica drops an ingress that has gone silent."""
+        if is_due := now > self._last_told[role] + self.timeout:
+            self._last_told[role] = now
+        for replica in self.connected.values():
+            if replica.record.role == role and (is_due or demand != replica.demand):
+                replica.demand = demand
+                replica.send(demand)
 
     def hear(self, replica: ReplicaHandle, status: Status, now: float) -> None:
         for name, total in status.counters.items():  # Its own start again with each epoch.
             self.counters[name] += total - replica.status.counters.get(name, 0)
-        replica.hear(status, now)
+        if not replica.last_status:
+            self._ready.clear()
+        replica.hear(status, len(self.ingresses) or 1, now)
+        self.review(replica)
         self._lost.pop(replica.record.id, None)
         self._opened = (
             self._opened
@@ -147,11 +223,19 @@ class ReplicaSet:
         )
 
     def ready(self, role: Role) -> list[ReplicaHandle]:
-        return [
-            replica
-            for replica in self.connected.values()
-            if replica.record.role == role and replica.record.state == State.READY and replica.last_status
-        ]
+        if (ready := self._ready.get(role)) is None:
+            ready = self._ready[role] = [
+                replica
+                for replica in self.connected.values()
+                if replica.record.role == role and replica.is_ready
+            ]
+        return ready
+
+    @property
+    def own_slots(self) -> int:
+        """This ingress's share of those that requests end on."""
+        slots = sum(replica.record.slots for replica in self.ready(self._pools.generating.role))
+        return -(-slots // (len(self.ingresses) or 1))
 
     @property
     def healthy(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Protocol
 _RUNNING_COST = 24
 _QUEUED_COST = 512  # for each request beyond the replica's slots
 _FULL_CACHE_COST = 2048
-_CROWDED = 0.85
+CROWDED = 0.85  # of a KV pool
 
 
 def prefix_keys(tokens: Sequence[int], salt: Hashable, page_size: int) -> list[int]:
@@ -64,7 +64,7 @@ class Candidate(Protocol):
 class Router:
     def __init__(self, page_size: int, by_prefix: bool = True) -> None:
         self.page_size = page_size
-        self._by_prefix = by_prefix
+        self.by_prefix = by_prefix
         self._turns = itertools.count(1)
 
     def uncached_tokens(self, replica: Candidate, tokens: int, keys: Sequence[int]) -> int:
@@ -74,7 +74,7 @@ class Router:
         """Of equal replicas, the one that has gone longest without a request."""
 
         def cost(replica: C) -> float:
-            crowding = max(replica.kv_usage - _CROWDED, 0) / (1 - _CROWDED)
+            crowding = max(replica.kv_usage - CROWDED, 0) / (1 - CROWDED)
             return (
                 self.uncached_tokens(replica, tokens, keys)
                 + replica.waiting_tokens
@@ -83,6 +83,6 @@ class Router:
                 + _FULL_CACHE_COST * crowding
             )
 
-        chosen = min(replicas, key=lambda replica: (cost(replica) if self._by_prefix else 0, replica.turn))
+        chosen = min(replicas, key=lambda replica: (cost(replica) if self.by_prefix else 0, replica.turn))
         chosen.turn = next(self._turns)
         return chosen

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ray.experimental import internal_kv
 
+from podline.cluster.config.pools import Fingerprint
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record
 from podline.runner.errors import SetupError
@@ -20,10 +21,11 @@ _HEADER = b"podline %d\n" % VERSION
 class Registry:
     """During an update, two releases may share it. Each sees only the records of its own version."""
 
-    def __init__(self, application: str, fingerprint: str) -> None:
-        self._prefix = f"{application}/{fingerprint}/".encode()
-        self._records, self._revisions = self._prefix + b"records-%d/" % VERSION, self._prefix + b"orders/"
-        self._last_desired = DesiredState()
+    def __init__(self, application: str, fingerprint: Fingerprint) -> None:
+        self._prefix = f"{application}/{fingerprint.limits}/".encode()
+        self._records = self._prefix + b"records-%d/" % VERSION
+        self._revisions = f"{application}/{fingerprint.model}/orders/".encode()
+        self._last_desired, self._knows_other_releases = DesiredState(), False
 
     def publish(self, record: Record) -> None:
         internal_kv._internal_kv_put(
@@ -35,6 +37,7 @@ class Registry:
 
     def clear(self) -> None:
         internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
+        self.clear_desired()
 
     def clear_desired(self) -> None:
         internal_kv._internal_kv_del(self._revisions, del_by_prefix=True, namespace=_NAMESPACE)
@@ -49,10 +52,11 @@ class Registry:
         return records
 
     def desired(self) -> DesiredState:
-        keys, desired = (
-            internal_kv._internal_kv_list(self._revisions, namespace=_NAMESPACE),
-            self._last_desired,
-        )
+        desired = self._last_desired
+        keys = internal_kv._internal_kv_list(self._revisions, namespace=_NAMESPACE)
+        if not (keys or self._knows_other_releases):  # The first kept it beside its records.
+            keys = internal_kv._internal_kv_list(self._prefix + b"orders/", namespace=_NAMESPACE)
+            self._knows_other_releases = not keys
         if not keys:
             return DesiredState()
         if (latest := max(keys)) != self._key(desired.revision):

@@ -44,7 +44,7 @@ class ImageInputs(NamedTuple):
                 store.find(rows[own], start, rank, images)
             if shifts is not None:
                 _shift(shifts[own], start, images)
-        return cls(store.cache if store else None, rows, shifts)
+        return cls(store.encode() if store else None, rows, shifts)
 
     def merge(self, embedded: jax.Array, batch: Batch, extents: Extents) -> jax.Array:
         if self.cache is None:

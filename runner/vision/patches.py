@@ -8,8 +8,6 @@ import numpy as np
 from podline.runner.vision.config import Idefics3Vision, Qwen25Vision, VisionConfig
 from podline.runner.vision.plan import Encoding, Grid
 
-# Tiles don't see each other, so an image of any size goes through one program this many at a time.
-_TILES_AT_ONCE = 4
 _SMALLEST_BUCKET_BLOCKS = 2
 
 
@@ -29,8 +27,8 @@ def cut(image: Encoding, config: VisionConfig) -> Iterator[Patches]:
         yield _by_window(image.pixels, image.grid, config)
     else:
         assert isinstance(config, Idefics3Vision)
-        for first in range(0, len(image.pixels), _TILES_AT_ONCE):
-            yield _by_tile(image.pixels[first : first + _TILES_AT_ONCE], first, config)
+        for first in range(len(image.pixels)):  # Tiles don't see each other.
+            yield _by_tile(image.pixels[first : first + 1], first, config)
 
 
 def block_size(config: VisionConfig) -> int:
@@ -43,7 +41,7 @@ def bucket_sizes(config: VisionConfig, most_tokens: int) -> list[int]:
     """In patches. They can be far apart, since a block of padding costs only its memory."""
     block, most = block_size(config), most_tokens * config.patches_per_token
     if isinstance(config, Idefics3Vision):
-        return [-(-min(most, _TILES_AT_ONCE * config.tile_side**2) // block) * block]
+        return [-(-min(most, config.tile_side**2) // block) * block]
     sizes, size = [], _SMALLEST_BUCKET_BLOCKS * block
     while size < most:
         sizes.append(size)

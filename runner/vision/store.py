@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -47,6 +47,8 @@ class ImageStore:
         self._dtype, self._activations = jnp.dtype(config.dtype), activation_dtype(config, programs.mesh)
         self._ranks = config.dp
         self._rows: dict[tuple[int, str], np.ndarray] = {}
+        self._unencoded: dict[tuple[int, str], list[Patches]] = {}  # with rows of the cache as their tokens
+        self._due: list[list[Patches]] = [[] for _ in range(self._ranks)]
         self._taken = np.zeros((self._ranks, self._capacity), bool)
         self._run_encode = programs.define(self._encode_images, BY_RANK, donate=(1,))
         self.buckets = bucket_sizes(self._config, config.limits.largest_image)
@@ -58,39 +60,48 @@ class ImageStore:
         for size in self.buckets[-1:] if abstract else self.buckets:
             self._launch([None] * self._ranks, size)
 
-    def run(self, work: EncoderWork) -> None:
-        """Launches the encoder. The ranks' images are encoded side by side."""
+    def take(self, work: EncoderWork) -> None:
+        """An image gets its rows at once. Each of its pieces is encoded when a step first reads from it."""
         for rank, key in work.freed:
             self._free(rank, key)
-        if not work.encodings:
-            return
-        queues = [self._pieces([e for e in work.encodings if e.rank == rank]) for rank in range(self._ranks)]
-        for pieces in zip_longest(*queues):
-            most = max(len(piece.pixels) for piece in pieces if piece)
-            self._launch(pieces, self.buckets[bisect_left(self.buckets, most)])
+        for image in work.encodings:
+            self._make_room(image)
 
     def find(self, rows: np.ndarray, start: int, rank: int, images: Sequence[PlacedImage]) -> None:
         """Fills in the `rows` of the image tokens among a prompt's tokens from `start` on."""
         for image in images:
             first, end = np.searchsorted(image.places, (start, start + len(rows)))
             if end > first:
-                rows[image.places[first:end] - start] = self._rows[rank, image.key][first:end]
+                read = rows[image.places[first:end] - start] = self._rows[rank, image.key][first:end]
+                pieces, self._unencoded[rank, image.key] = self._unencoded[rank, image.key], []
+                for piece in pieces:
+                    is_read = np.isin(piece.tokens, read).any()
+                    (self._due[rank] if is_read else self._unencoded[rank, image.key]).append(piece)
+
+    def encode(self) -> jax.Array:
+        """The cache, with all that has been found in it. The ranks' pieces are encoded side by side."""
+        due, self._due = self._due, [[] for _ in self._due]
+        for pieces in zip_longest(*due):
+            most = max(len(piece.pixels) for piece in pieces if piece)
+            self._launch(pieces, self.buckets[bisect_left(self.buckets, most)])
+        return self.cache
 
     def _free(self, rank: int, key: str) -> None:
         if (rows := self._rows.pop((rank, key), None)) is not None:
             self._taken[rank, rows] = False
+            del self._unencoded[rank, key]
 
-    def _pieces(self, images: list[Encoding]) -> Iterator[Patches]:
-        """With rows of the cache as their tokens."""
-        for image in images:
-            self._free(image.rank, image.key)
-            pieces = list(cut(image, self._config))
-            count = sum(len(piece.tokens) for piece in pieces)
-            rows = np.flatnonzero(~self._taken[image.rank])[:count]
-            if len(rows) < count:
-                raise RuntimeError(f"an image needs {count} rows of the cache, and {len(rows)} are free")
-            self._rows[image.rank, image.key], self._taken[image.rank, rows] = rows, True
-            yield from (piece._replace(tokens=rows[piece.tokens]) for piece in pieces)
+    def _make_room(self, image: Encoding) -> None:
+        self._free(image.rank, image.key)
+        pieces = list(cut(image, self._config))
+        count = sum(len(piece.tokens) for piece in pieces)
+        rows = np.flatnonzero(~self._taken[image.rank])[:count]
+        if len(rows) < count:
+            raise RuntimeError(f"an image needs {count} rows of the cache, and {len(rows)} are free")
+        self._rows[image.rank, image.key], self._taken[image.rank, rows] = rows, True
+        self._unencoded[image.rank, image.key] = [
+            piece._replace(tokens=rows[piece.tokens]) for piece in pieces
+        ]
 
     def _launch(self, pieces: Sequence[Patches | None], size: int) -> None:
         config, ranks = self._config, self._ranks

@@ -7,6 +7,9 @@ import grpc
 import pytest
 from ray import serve
 
+from benchmarks.resilience import crash
+from benchmarks.tools.idle_model import save_idle_model
+from benchmarks.tools.server import podline_serve
 from podline.cluster.application import build_app
 from podline.cluster.cli.main import main
 from podline.cluster.config.parsing import parse_config
@@ -74,3 +77,11 @@ def test_changes_reach_both_ingresses_and_end_with_the_application(
     assert registry.desired().weights_version == 1
     serve.delete("administered")
     assert not registry.desired().standing
+
+
+@pytest.mark.slow
+def test_300_streams_outlast_a_replica_and_serves_controller(tmp_path):
+    with podline_serve(save_idle_model(tmp_path), *crash.FLAGS) as server:
+        streams = crash.Streams(server)
+        assert streams.lose_a_replica()
+        assert streams.lose_the_controller()

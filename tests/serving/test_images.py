@@ -5,6 +5,7 @@ import http.server
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from PIL import Image
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
 from podline.runner.errors import SetupError
+from podline.workers.engine.multimodal import pacing
 from podline.workers.engine.multimodal.images import check_media_parts
 from podline.workers.protocol.replica_messages import Refusal
 from support.clusters.client import DEFAULTS, events, eventually, stage_pid, together
+from support.clusters.local import frozen
 from support.images import (
     FAMILIES,
     REAL_IMAGE_MODEL,
@@ -333,3 +336,17 @@ def test_smolvlm_answers_as_in_transformers(start_cluster, smolvlm_answers, layo
         if "prefill" in layout:
             eventually(lambda: cluster.metric("podline:kv_transfers_total") == 3, 10)
         cluster.assert_clean()
+
+
+def test_text_goes_on_between_the_tiles_of_an_image(start_cluster, tmp_path, monkeypatch):
+    """With so long a pause, the second tile comes only when the text has ended."""
+    model = save_tiny_image_model(tmp_path)
+    monkeypatch.setattr(pacing, "STEPS_BETWEEN_TILES", 1 << 30)
+    with start_cluster(model=str(model)) as cluster, ThreadPoolExecutor(1) as pool:
+        text = events(cluster.stream([4], max_tokens=200))
+        next(text)
+        with frozen(stage_pid(cluster.replicas()[0], 0)):
+            image = pool.submit(answer, cluster, Shown(model, picture(0)), max_tokens=1)
+            eventually(lambda: len(cluster.ingress.dispatcher.requests) == 2)
+        image.result()
+        assert cluster.metric("vllm:generation_tokens_total") == 201

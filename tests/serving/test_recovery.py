@@ -121,22 +121,23 @@ def test_a_notice_for_a_stages_node_moves_its_replicas_streams(cluster, undistur
     assert any("Ray is draining its node" in record.last_failure for record in cluster.registry.read())
 
 
-def test_a_request_that_is_in_two_crashes_is_failed(cluster, tiny_model):
-    """Both replicas are held still, so that each crash comes before the request has made a token."""
-    pids = {replica["id"]: stage_pid(replica, 0) for replica in cluster.replicas()}
+def test_a_request_that_is_in_three_crashes_is_failed(cluster, tiny_model):
+    """Its replica is killed whenever it has one, long before it can end."""
+    crashes = cluster.metric("podline:replica_restarts_total", cause="crash")
 
-    def crash_twice():
-        for _ in range(2):
-            pid = pids.pop(holder_of(cluster)["id"])
-            os.kill(pid, signal.SIGKILL)
-            eventually(lambda: len(cluster.ingress.replicas.connected) == len(pids))
-        assert cluster.get("/health").status_code == 503
+    def crash_thrice():
+        for _ in range(3):
+            holder = holder_of(cluster)
+            os.kill(stage_pid(holder, 0), signal.SIGKILL)
+            eventually(lambda name=holder["id"]: name not in cluster.ingress.replicas.connected)
 
-    with frozen(pids[min(pids)]), frozen(pids[max(pids)]):
-        poison, _ = together([lambda: cluster.post("/v1/completions", prompt=[4]), crash_twice])
-    assert poison.status_code == 500 and "twice" in poison.text
+    ask = functools.partial(cluster.post, "/v1/completions", prompt=[4], max_tokens=500, ignore_eos=True)
+    poison, _ = together([ask, crash_thrice])
+    assert poison.status_code == 500 and "three replicas" in poison.text
+    assert cluster.metric("podline:requests_poisonous_total") == 1
+    assert cluster.metric("podline:replica_restarts_total", cause="crash") == crashes + 3
 
-    # With no replica at all, a request waits for the first that is rebuilt.
+    # A request waits for the first replica that is rebuilt.
     assert_greedy(tiny_model, [5], cluster.tokens([5]))
 
 

@@ -4,11 +4,15 @@ import json
 import re
 from pathlib import Path
 
+import yaml
+
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def dashboard_series():
-    """The samples that the dashboard queries, named as on /metrics: with `_total`, `_bucket` and so on."""
+    """The samples that the dashboard and the alerts query, named as on /metrics: with `_total` and so on."""
     panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    [group] = yaml.safe_load((DEPLOY / "grafana/alerts.yaml").read_text())["groups"]
+    queries += " ".join(["", *(rule["expr"] for rule in group["rules"])])
     return set(re.findall(r"\w+:\w+", queries))

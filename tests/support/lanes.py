@@ -11,7 +11,13 @@ import sys
 
 import pytest
 
-BACKGROUND = ("tests/kernels/", "tests/runner/", "tests/benchmarks/", "tests/cluster/selftest/")
+BACKGROUND = (
+    "tests/kernels/",
+    "tests/runner/",
+    "tests/benchmarks/",
+    "tests/cluster/selftest/",
+    "tests/simulation/",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

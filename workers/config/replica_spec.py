@@ -69,11 +69,15 @@ class ReplicaSpec:
         ]
 
     @property
+    def source_id(self) -> str:
+        return ascii(self.source.commit or str(self.source.known_folder))
+
+    @property
     def model_id(self) -> str:
         """The same for two replicas only if they run the same model, and take the same images."""
         digest = hashlib.sha256(repr((self.last.model, self.limits.largest_image)).encode()).hexdigest()[:16]
         dummy = " dummy" * (self.options.load_format == "dummy")
-        return f"{self.source.commit or str(self.source.known_folder)!a} {digest}{dummy}"
+        return f"{self.source_id} {digest}{dummy}"
 
     @property
     def pages_per_sequence(self) -> int:

@@ -18,6 +18,7 @@ from podline.workers.host.address import host_and_port
 from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome
 from podline.workers.protocol.kv_transfer import DropPages, Pulled, PullPages, Transfer
 from podline.workers.protocol.link import LinkLost, LinkSilent, Listener
+from podline.workers.protocol.replica_messages import Loss
 from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress
 from podline.workers.protocol.wires import DRIVER_END, LinkToStage, ToStage
 from podline.workers.stage.actor import StageActor
@@ -29,9 +30,9 @@ _RemoteStage = ray.remote(num_cpus=0, max_restarts=0)(StageActor)
 class PipelineFailed(RuntimeError):
     """A pipeline fails whole, and is never used again."""
 
-    def __init__(self, reason: str, crashed: bool = False) -> None:
+    def __init__(self, reason: str, loss: Loss = Loss.DRAIN) -> None:
         super().__init__(reason)
-        self.crashed = crashed  # as against going silent or being closed, which no request can cause
+        self.loss = loss
 
 
 @dataclass(frozen=True)
@@ -135,17 +136,16 @@ class Pipeline:
         self.broadcast(DropPages(transfer.id))
 
     def broadcast(self, message: ToStage, hosts: list[HostId] | None = None) -> None:
+        """A host that is slow to read isn't lost. Its heartbeats and the step's deadline decide that."""
         for host in hosts or self.hosts:
             try:
-                self._links[host].send(message)
+                self._links[host].send(message, patient=True)
             except LinkLost as error:
                 self._lose(host, error)
 
     def close(self, reason: str = "the pipeline was closed") -> None:
         self._fail(PipelineFailed(reason))
         self._listener.close()
-        for link in list(self._links.values()):
-            link.close()
         for actor in self._actors.values():
             ray.kill(actor)
 
@@ -192,7 +192,7 @@ class Pipeline:
                     case Progress(text):
                         self._on_progress(host, text)
                     case Failure(reason):
-                        self._fail(PipelineFailed(f"{self._name(host)} failed: {reason}", crashed=True))
+                        self._fail(PipelineFailed(f"{self._name(host)} failed: {reason}", Loss.CRASH))
         except LinkLost as error:
             self._lose(host, error)
 
@@ -215,10 +215,11 @@ class Pipeline:
             if self._in_flight and time.monotonic() > self._in_flight[0].deadline:
                 behind = self._name(min(self.hosts, key=lambda host: self.heartbeats[host].steps_finished))
                 seconds = self.spec.options.step_timeout
-                self._fail(PipelineFailed(f"{behind} did not finish a step in {seconds:g} s", crashed=True))
+                self._fail(PipelineFailed(f"{behind} did not finish a step in {seconds:g} s", Loss.HANG))
 
     def _lose(self, host: HostId, error: LinkLost) -> None:
-        self._fail(PipelineFailed(f"{self._name(host)} {error}", crashed=not isinstance(error, LinkSilent)))
+        loss = Loss.SILENCE if isinstance(error, LinkSilent) else Loss.CRASH
+        self._fail(PipelineFailed(f"{self._name(host)} {error}", loss))
 
     def _fail(self, error: PipelineFailed) -> None:
         """The first failure is the cause. Those that follow from it are dropped."""
@@ -227,6 +228,8 @@ class Pipeline:
                 self.failure.set_result(error)
                 while self._in_flight:
                     self._in_flight.popleft().future.set_exception(error)
+        for link in list(self._links.values()):
+            link.close()  # That wakes a thread that is sending.
 
     def _name(self, host: HostId) -> str:
         report = self.reports.get(host)

@@ -1,6 +1,8 @@
 """vLLM's configuration for a replica."""
 
+import functools
 import json
+import logging
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -10,6 +12,7 @@ from transformers import PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
+from vllm.exceptions import VLLMClientError
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -52,6 +55,7 @@ class VllmSettings(NamedTuple):
 
 
 def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
+    _set_up_logging()
     model = spec.last.model
     for architecture in (model.architecture, *_DRAFT_ARCHITECTURES):
         ModelRegistry.register_model(architecture, _StagedModel)
@@ -64,6 +68,7 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     arguments.distributed_executor_backend = PipelineExecutor
     arguments.hf_overrides = _replacing_the_targets(hf_config := _hf_config(spec))
     arguments.api_key = [""]  # Ours is checked on every route. vLLM's own check would cover only some.
+    arguments.renderer_num_workers = 2  # With them come enough tokenizers for our own threads too.
     if spec.options.async_scheduling:
         arguments.scheduler_cls = EvenScheduler
     if spec.last.dp > 1:
@@ -78,6 +83,21 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     if model.vision:
         processors.configure(config, model.vision, spec)
     return VllmSettings(arguments, config)
+
+
+@functools.cache
+def _set_up_logging() -> None:
+    """In the place of vLLM's own set-up, which VLLM_ENVIRONMENT switches off."""
+    logger, handler = logging.getLogger("vllm"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(name)s: %(message)s"))
+    handler.addFilter(_is_not_the_clients_fault)
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.WARNING)
+
+
+def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
+    """The client is told of its own mistakes, and their messages may quote its text."""
+    return not (record.exc_info and isinstance(record.exc_info[1], VLLMClientError))
 
 
 def _hf_config(spec: ReplicaSpec) -> PreTrainedConfig:

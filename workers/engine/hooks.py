@@ -1,5 +1,6 @@
 """Many of our checks are methods that vLLM calls. If it renamed one, the check would silently go."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,12 @@ def hook[Method: Callable[..., Any]](base: type) -> Callable[[Method], Method]:
         return method
 
     return mark
+
+
+def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Puts a function in the place of a method of one of vLLM's objects. It is given that method first."""
+    require(hasattr(owner, name), f"{type(owner).__name__}.{name}")
+    return lambda wrapper: setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
 def require(is_in_place: bool, what: str) -> None:

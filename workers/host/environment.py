@@ -7,6 +7,9 @@ from pathlib import Path
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    # vLLM's set-up closes every log handler, after which a replica fails when Serve's controller comes back.
+    "VLLM_CONFIGURE_LOGGING": "0",
+    "VLLM_LOGGING_CONFIG_PATH": "",
     "VLLM_DEBUG_LOG_API_SERVER_RESPONSE": "0",  # It would hold streams back, and log clients' text.
     "TPU_SKIP_MDS_QUERY": "1",
     "OMP_NUM_THREADS": "1",

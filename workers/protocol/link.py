@@ -19,7 +19,7 @@ from podline.workers.protocol.codec import BadMessage, Codec
 from podline.workers.protocol.handshake import GREETING_BYTES, PROOF_BYTES, Handshake
 
 _HEADER = struct.Struct("!Q")
-_HANDSHAKE_SECONDS = 10
+_HANDSHAKE_SECONDS, _RETRY_SECONDS = 10, 0.1
 _MOST_UNPROVEN = 256  # callers at once, each of which holds a thread
 MAX_MESSAGE_BYTES = 4 << 30  # The largest are requests with images.
 
@@ -98,19 +98,24 @@ class Link[Sent, Received]:
     def set_timeout(self, seconds: float) -> None:
         self._socket.settimeout(seconds)
 
-    def send(self, message: Sent) -> None:
-        self._write(self._wire.frame(message))
+    def send(self, message: Sent, patient: bool = False) -> None:
+        """A patient caller waits for the other end to read, until the link is closed."""
+        self._write(self._wire.frame(message), patient)
 
     def receive(self, patient: bool = False) -> Received:
         """A patient caller takes silence between messages for idleness."""
         return self._wire.read(self._read(_size_in(self._read(_HEADER.size, patient))))
 
-    def _write(self, data: bytes) -> None:
-        try:
-            with self._sending:
-                self._socket.sendall(data)
-        except OSError as error:
-            raise self._lost(error) from None
+    def _write(self, data: bytes, patient: bool = False) -> None:
+        """Not `sendall`, whose timeout is for the whole message, however steadily that moves."""
+        left = memoryview(data)
+        with self._sending:
+            while left:
+                try:
+                    left = left[self._socket.send(left) :]
+                except OSError as error:
+                    if not (patient and isinstance(error, TimeoutError)):
+                        raise self._lost(error) from None
 
     def _read(self, size: int, patient: bool = False) -> bytearray:
         while len(self._received) < size:
@@ -147,18 +152,22 @@ class Listener[Sent, Received]:
         self._socket = listen(host)
         self._wire = wire
         self._serve = serve
+        self._closed = threading.Event()
         self._unproven = threading.Semaphore(_MOST_UNPROVEN)
         self.endpoint = Endpoint(host, self._socket.getsockname()[1], secrets.token_hex(16))
         threading.Thread(target=self._accept, name="listener", daemon=True).start()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while not self._closed.is_set():
+            try:
                 connection, _ = self._socket.accept()
-                if self._unproven.acquire(timeout=_HANDSHAKE_SECONDS):
-                    threading.Thread(target=self._greet, args=(connection,), name="link", daemon=True).start()
-                else:
-                    connection.close()
+            except OSError:  # For one, the process may have run out of files for a while.
+                self._closed.wait(_RETRY_SECONDS)
+                continue
+            if self._unproven.acquire(timeout=_HANDSHAKE_SECONDS):
+                threading.Thread(target=self._greet, args=(connection,), name="link", daemon=True).start()
+            else:
+                connection.close()
 
     def _greet(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
@@ -170,6 +179,7 @@ class Listener[Sent, Received]:
                 self._serve(link)
 
     def close(self) -> None:
+        self._closed.set()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()

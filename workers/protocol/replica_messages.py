@@ -1,7 +1,8 @@
 """What an ingress and a replica say to each other. vLLM's own objects travel inside, unopened."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import NamedTuple, NewType, Protocol
 
 from podline.workers.protocol.kv_transfer import KVTicket, Transfer
@@ -70,6 +71,7 @@ class Status:
     kv_usage: float = 0.0
     slots_used: int = 0
     leases: int = 0
+    seat_claims: int = 0  # of ingresses that have its trial seat, or wait for it
     has_served: bool = False
     weights_version: int = 0
     adapters: frozenset[int] = frozenset()
@@ -80,10 +82,43 @@ class Status:
         return bool(self.running or self.waiting or self.leases)
 
 
+class Demand(NamedTuple):
+    """The replica's share of what waits in an ingress for its pool. It also shows that the ingress lives."""
+
+    requests: int = 0
+    tokens: int = 0
+
+
+class Loss(StrEnum):
+    """How a replica's pipeline came to its end."""
+
+    CRASH = "crash"  # A process died or raised.
+    HANG = "hang"  # A step did not end.
+    SILENCE = "silence"
+    DRAIN = "drain"
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether a request can have caused it."""
+        return self in (Loss.CRASH, Loss.HANG)
+
+
 class Goodbye(NamedTuple):
     """The replica's last word on a link. Its unfinished requests are the ingress's to move."""
 
-    crashed: bool
+    loss: Loss
+
+
+class ClaimSeat(NamedTuple):
+    """Asks for the replica's trial seat, which is the ingress's from SeatGranted until FreeSeat."""
+
+
+class SeatGranted(NamedTuple):
+    pass
+
+
+class FreeSeat(NamedTuple):
+    pass
 
 
 # A prompt's way through the prefill pool. The ingress relays what the two replicas tell each other.
@@ -127,9 +162,10 @@ class Abandon(NamedTuple):
     request_id: str
 
 
-ToReplica = Submit | Prefill | Abort | Wanted | Received | Abandon
+ToEngine = Submit | Prefill | Abort | Wanted | Received | Abandon
+ToReplica = ToEngine | Demand | ClaimSeat | FreeSeat
 RequestNews = Declined | Uncached | Prefilled | Wanted | Received | LeaseEnded
-ToIngress = Outputs | Status | RequestNews
+ToIngress = Outputs | Status | SeatGranted | RequestNews
 
 
 # Between the part of an ingress that is vLLM's and the part that is ours.
@@ -137,11 +173,14 @@ ToIngress = Outputs | Status | RequestNews
 
 class Job(NamedTuple):
     id: str
-    request: EngineRequest
+    pack: Callable[[], EngineRequest]  # only when it is sent, since many may share large options
     prompt: Sequence[int]
     prefix_salt: Hashable  # all but the tokens that decides whether two prompts can share pages
     scores_prompt: bool
     adapter: int | None
+    family: str  # the same for choices of one prompt that are to stay together
+    priority: int = 0
+    place: int = 0  # among the sequences of its client's request
 
 
 class Screened(NamedTuple):

@@ -8,20 +8,12 @@ from ray import serve
 from benchmarks.tools.server import podline_serve
 from podline.cluster.application import build_app
 from podline.cluster.config.parsing import parse_config
-from podline.cluster.config.pools import Pools
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
-from podline.cluster.ingress.admission import AdmissionController
-from podline.cluster.routing.replica_set import ReplicaSet
+from podline.cluster.ingress.keys import Keys
 from podline.runner.errors import SetupError
 from podline.workers.host.address import free_port
 from podline.workers.protocol.replica_messages import Refusal
 from support.clusters.client import Client, eventually
-
-
-def admission_for(config):
-    """As an ingress makes it, from the config that it is given and its own environment."""
-    pools = Pools.of(config)
-    return AdmissionController(config, pools.generating.role, ReplicaSet(pools))
 
 
 @pytest.mark.slow
@@ -61,15 +53,15 @@ def test_a_key_from_the_environment_of_build_app_reaches_the_ingress(tiny_settin
     monkeypatch.setenv("VLLM_API_KEY", "from-the-builder")
     config = build_app(tiny_settings)._bound_deployment.init_args[0]
     monkeypatch.delenv("VLLM_API_KEY")
-    admission_for(config).check_key(b"from-the-builder")
+    Keys(config).check_key(b"from-the-builder")
     with pytest.raises(Refusal, match="API key"):
-        admission_for(config).check_key(b"")
+        Keys(config).check_key(b"")
 
 
 def test_a_config_that_requires_a_key_takes_the_ingresss_own_or_does_not_start(tiny_settings, monkeypatch):
     config = parse_config(tiny_settings | {"require-api-key": True})
     with pytest.raises(SetupError, match="There is no API key"):
-        admission_for(config)
+        Keys(config)
     monkeypatch.setenv("VLLM_API_KEY", "where-ray-started")
     with pytest.raises(Refusal, match="API key"):
-        admission_for(config).check_key(b"")
+        Keys(config).check_key(b"")

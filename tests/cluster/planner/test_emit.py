@@ -19,9 +19,9 @@ from ray.serve.schema import ServeDeploySchema
 from podline.cluster import application
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.ingress.admission import AdmissionController
 from podline.cluster.ingress.metrics import Metrics
 from podline.cluster.planner.emit import write_deployment
+from podline.cluster.routing.admission import Admission
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.tpu.slices import SliceType
@@ -134,7 +134,13 @@ def assert_extras_exist(text):
 def test_no_file_goes_unchecked():
     found = {str(path.relative_to(DEPLOY)) for path in DEPLOY.rglob("*") if path.is_file()}
     pairs = {f"{example}/{name}.yaml" for example in EXAMPLES for name in ("cluster", "serve")}
-    assert found == {*pairs, "Dockerfile", "grafana/dashboard.json", "kuberay/rayservice.yaml"}
+    assert found == {
+        *pairs,
+        "Dockerfile",
+        "grafana/alerts.yaml",
+        "grafana/dashboard.json",
+        "kuberay/rayservice.yaml",
+    }
 
 
 @pytest.mark.parametrize(("example", "slices"), EXAMPLES.items())
@@ -249,7 +255,7 @@ def test_the_dockerfile_installs_the_checkout():
 def test_the_dashboard_asks_only_for_series_that_exist(pools_of):
     pools, config = pools_of({}), parse_config({"model": "any"})
     replicas = ReplicaSet(pools)
-    admission = AdmissionController(config, pools.generating.role, replicas)
+    admission = Admission(replicas, config.max_queued_requests)
     metrics = Metrics(replicas, Dispatcher(config, pools, replicas, sink=None), admission)
     ours = {sample.name for family in metrics.collect() for sample in family.samples}
     source = distribution("vllm").locate_file("vllm/v1/metrics/loggers.py").read_text()  # Slow to import.

@@ -12,7 +12,7 @@ from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.link import Endpoint
-from podline.workers.protocol.replica_messages import Job, Outputs, Status, Submit
+from podline.workers.protocol.replica_messages import Demand, Job, Loss, Outputs, Status, Submit
 
 
 class Ingress:
@@ -32,20 +32,24 @@ class Ingress:
         ]
         unlinked, gone = self.replicas.update_records(records, now)
         for record in unlinked:
-            self.dispatcher.receive(self.replicas.connect(record, self.sent[record.id].append), Status(), now)
+            replica = self.replicas.connect(record, self.sent[record.id].append, lambda: None, now)
+            self.dispatcher.receive(replica, Status(), now)
         return gone
 
-    def submit(self, request_id, now):
-        self.dispatcher.submit(Job(request_id, b"", [1, 2, 3], None, False, None), now)
+    def submit(self, request_id, now, prompt=(1, 2, 3), priority=0):
+        self.dispatcher.submit(Job(request_id, bytes, prompt, None, False, None, request_id, priority), now)
 
-    def generate(self, name, request_id, tokens, now):
-        output = SimpleNamespace(request_id=request_id, new_token_ids=tokens, finished=False)
+    def hear(self, name, now):
+        self.dispatcher.receive(self.replicas.connected[name], Status(), now)
+
+    def generate(self, name, request_id, tokens, now, finished=False):
+        output = SimpleNamespace(request_id=request_id, new_token_ids=tokens, finished=finished)
         self.dispatcher.receive(
             self.replicas.connected[name], Outputs(SimpleNamespace(outputs=[output])), now
         )
 
-    def lose(self, name, now, crashed=False):
-        self.dispatcher.lose(self.replicas.connected[name], "was lost", crashed, now)
+    def lose(self, name, now, loss=Loss.DRAIN):
+        self.dispatcher.lose(self.replicas.connected[name], loss, "was lost", now)
 
     def fail(self, request_id, message, retryable):
         self.failures[request_id] = message
@@ -72,27 +76,51 @@ def test_a_draining_replica_keeps_its_requests_until_it_leaves_and_gets_no_more(
     ingress.submit("newer", now=3)
     assert ingress.sent == {"a": [Submit("old", b"")], "b": [Submit("new", b""), Submit("newer", b"")]}
     ingress.lose("a", now=4)
+    ingress.hear("b", now=5)
     assert ingress.sent["b"][2:] == [Submit("old", b"", earlier_output=(7, 8))]
     assert ingress.dispatcher.counters == {"requests_migrated": 1}
 
 
 def test_a_suspect_goes_only_to_a_replica_that_has_spoken_since_the_crash(ingress):
     ingress.submit("suspect", now=1)
-    ingress.lose("a", now=2, crashed=True)
+    ingress.lose("a", now=2, loss=Loss.CRASH)
     assert ingress.sent["b"] == []
-    ingress.dispatcher.receive(ingress.replicas.connected["b"], Status(), now=3)
+    ingress.hear("b", now=3)
     assert ingress.sent["b"] == [Submit("suspect", b"")]
-    ingress.lose("b", now=4, crashed=True)
-    assert "twice" in ingress.failures["suspect"]
+
+
+def fill(ingress):
+    """Each replica has four slots, and takes two requests more."""
+    for number in range(12):
+        ingress.submit(f"early-{number}", now=1)
+
+
+def test_waiting_requests_go_by_priority_and_count_for_the_autoscaler(ingress):
+    fill(ingress)
+    for name, priority in [("first", 0), ("second", 0), ("urgent", -1)]:
+        ingress.submit(name, now=1, priority=priority)
+    ingress.dispatcher.tick(now=1)
+    assert ingress.sent["a"].pop() == Demand(requests=2, tokens=4)
+    for submit in ingress.sent["a"][:3]:
+        ingress.generate("a", submit.request_id, [7], now=2, finished=True)
+    assert [submit.request_id for submit in ingress.sent["a"][6:]] == ["urgent", "first", "second"]
+
+
+def test_a_replica_with_room_takes_the_waiting_prompt_that_it_has_cached(ingress):
+    ingress.submit("turn 1", now=1, prompt=range(1000))
+    fill(ingress)
+    ingress.submit("turn 2", now=1, prompt=range(1100))
+    ingress.generate("a", "turn 1", [7], now=2, finished=True)
+    assert ingress.sent["a"][-1].request_id == "turn 2"
 
 
 def test_a_request_waits_for_a_replica_for_the_recovery_timeout(ingress):
     for name in "ab":
         ingress.lose(name, now=2)
     ingress.submit("patient", now=10)
-    ingress.dispatcher.place_waiting(now=70)
+    ingress.dispatcher.tick(now=70)
     assert not ingress.failures and not ingress.replicas.healthy
-    ingress.dispatcher.place_waiting(now=70.1)
+    ingress.dispatcher.tick(now=70.1)
     assert "within 60 s" in ingress.failures["patient"] and not ingress.dispatcher.requests
 
 
@@ -102,5 +130,5 @@ def test_a_replica_whose_record_stands_still_is_shown_as_failed_and_then_forgott
         (State.FAILED, "was lost"),
         (State.READY, ""),
     ]
-    assert ingress.publish(31, a=State.FAILED, b=State.READY) == []
+    assert not any(ingress.publish(now, a=State.FAILED, b=State.READY) for now in range(2, 32))
     assert ingress.publish(32, a=State.FAILED, b=State.READY) == ["a"]

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from ray.experimental import internal_kv
 
+from podline.cluster.config.parsing import parse_config
+from podline.cluster.config.pools import Fingerprint, Pools
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record
 from podline.cluster.state.registry import Registry
@@ -20,6 +22,7 @@ from support.clusters.client import together
 from support.damage import Trap
 
 SOURCE = ModelSource("/nowhere", None, Path("/nowhere"))
+FINGERPRINT = Fingerprint("model", "limits")
 
 
 def adapter(name):
@@ -30,12 +33,12 @@ def test_amendments_from_several_ingresses_all_count(ray_cluster):
     application = uuid.uuid4().hex
 
     def add_some(prefix):
-        registry = Registry(application, "model")
+        registry = Registry(application, FINGERPRINT)
         for number in range(10):
             registry.amend(functools.partial(DesiredState.with_adapter, adapter=adapter(f"{prefix}{number}")))
 
     together([functools.partial(add_some, prefix) for prefix in "abcd"])
-    desired = Registry(application, "model").desired()
+    desired = Registry(application, FINGERPRINT).desired()
     assert len(desired.adapters) == desired.revision == 40
 
 
@@ -57,11 +60,11 @@ def test_the_hold_of_an_ingress_that_is_gone_lapses():
 
 def test_what_another_release_has_stored_is_never_misread(ray_cluster, tmp_path):
     application, trap = uuid.uuid4().hex, Trap(tmp_path)
-    registry, record = Registry(application, "model"), Record("ours", None)
+    registry, record = Registry(application, FINGERPRINT), Record("ours", None)
 
     def store(key):
         internal_kv._internal_kv_put(
-            f"{application}/model/{key}".encode(), trap.pickled, namespace=b"podline"
+            f"{application}/limits/{key}".encode(), trap.pickled, namespace=b"podline"
         )
 
     registry.publish(record)
@@ -72,3 +75,14 @@ def test_what_another_release_has_stored_is_never_misread(ray_cluster, tmp_path)
     with pytest.raises(SetupError, match="Another release of Podline has loaded adapters or weights"):
         registry.desired()
     assert not trap.has_run
+
+
+def test_adapters_and_weights_outlast_an_update_of_the_limits(ray_cluster, tiny_settings):
+    application, weights = uuid.uuid4().hex, WeightsTask(SOURCE, 1)
+    before, after = (
+        Registry(application, Pools.of(parse_config(tiny_settings | {"max_model_len": length})).fingerprint)
+        for length in (64, 128)
+    )
+    before.publish(Record("too short for the new ingress", None))
+    desired = before.amend(lambda desired: replace(desired.with_adapter(adapter("a")), weights=weights))
+    assert (after.desired(), after.read()) == (desired, [])

@@ -82,6 +82,9 @@ EXAMPLES = {
         replica.Wanted("id", TRANSFER),
         replica.Received("id", True),
         replica.Abandon("id"),
+        replica.Demand(1, 2),
+        replica.ClaimSeat(),
+        replica.FreeSeat(),
     ),
     "from a replica": (
         INGRESS_END.received,
@@ -93,7 +96,8 @@ EXAMPLES = {
         replica.Wanted("id", TRANSFER),
         replica.Received("id", False),
         replica.LeaseEnded("id"),
-        replica.Goodbye(False),
+        replica.Goodbye(replica.Loss.HANG),
+        replica.SeatGranted(),
     ),
     "between ingresses": (PEER_END.sent, MetricsShare({"# HELP a\n": ["a 1.0\n"]})),
     "record": (

@@ -142,3 +142,18 @@ def test_silence_is_told_apart_from_an_end(listener):
     callers.get(timeout=10).close()
     with pytest.raises(LinkLost, match="closed"):
         link.receive(patient=True)
+
+
+def test_a_large_message_to_a_slow_reader_arrives():
+    """The reader takes longer than the timeout to begin, and then to read it all."""
+    ours, theirs = (
+        socket.create_connection((server := socket.create_server(("127.0.0.1", 0))).getsockname()),
+        server.accept()[0],
+    )
+    with ours, theirs, server:
+        link, masks = Link(ours, ECHO), Masks(np.zeros(1, np.int32), np.ones((64, 4, 1 << 15), np.int32))
+        link.set_timeout(0.05)
+        (sender := threading.Thread(target=link.send, args=(masks, True))).start()
+        sender.join(0.3)
+        assert sender.is_alive()
+        np.testing.assert_array_equal(Link(theirs, ECHO).receive()[1], masks[1])

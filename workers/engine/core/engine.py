@@ -31,6 +31,7 @@ from podline.workers.engine.core.connector import (
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.core.translate import DeadEnd
 from podline.workers.engine.hooks import hook
+from podline.workers.engine.multimodal.pacing import pace_images
 from podline.workers.engine.packing import Packer
 from podline.workers.protocol.admin_tasks import AppliedState, SwapWeights
 from podline.workers.protocol.replica_messages import (
@@ -44,8 +45,8 @@ from podline.workers.protocol.replica_messages import (
     RequestNews,
     Status,
     Submit,
+    ToEngine,
     ToIngress,
-    ToReplica,
     Uncached,
     Wanted,
 )
@@ -72,6 +73,12 @@ def _prompt_only(request: EngineCoreRequest) -> EngineCoreRequest:
     keep_pages = {"kv_transfer_params": {KEEP_PAGES: True}}
     request.sampling_params = SamplingParams(temperature=0, max_tokens=1, extra_args=keep_pages)
     return request
+
+
+def _cancel_grammar(request: Request) -> None:
+    """A compile that has begun can't be stopped."""
+    if (wanted := request.structured_output_request) and isinstance(wanted._grammar, Future):
+        wanted._grammar.cancel()
 
 
 def _counts_events(stats: SchedulerStats) -> bool:
@@ -116,6 +123,10 @@ class Engine(EngineCore):
         # vLLM's own pool has one thread on a small machine, where a slow grammar would hold up the rest.
         self.structured_output_manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
+        vision = pipeline.spec.last.model.vision
+        if vision and pipeline.reports[pipeline.hosts[0]].devices[0].startswith("cpu"):
+            for rank in self.ranks:
+                pace_images(rank, vision)
         pipeline.failure.add_done_callback(self._wake)
 
     def connect(self, client: int) -> None:
@@ -127,7 +138,7 @@ class Engine(EngineCore):
     def apply(self, applied: AppliedState) -> None:
         self._later(self._note_applied, applied)
 
-    def receive(self, client: int, message: ToReplica) -> None:
+    def receive(self, client: int, message: ToEngine) -> None:
         """Called on the client's own thread, which so does the hashing of its prompts."""
         inner = functools.partial(_inner_id, client)
         match message:
@@ -258,6 +269,9 @@ class Engine(EngineCore):
         tables = [rank.requests for rank in self.ranks] + [self._resuming]
         return [request for table in tables for request in list(table.values())]
 
+    def _find(self, request_id: str) -> Request | None:
+        return next(filter(None, (rank.requests.get(request_id) for rank in self.ranks)), None)
+
     def _prepare(self, client: int, message: Submit | Prefill) -> None:
         request_id = _inner_id(client, message.request_id)
         try:
@@ -316,7 +330,8 @@ class Engine(EngineCore):
 
     def _abort(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
-            self._resuming.pop(request_id, None)
+            if request := self._resuming.pop(request_id, None) or self._find(request_id):
+                _cancel_grammar(request)
             if self.handoff:
                 self.handoff.release(request_id, received=False)
         self.abort_requests(request_ids)
@@ -334,8 +349,7 @@ class Engine(EngineCore):
         news = self.model_executor.translator.dead_ends
         dead_ends, self._dead_ends = [*self._dead_ends, *(news.get() for _ in range(news.qsize()))], []
         for dead_end in dead_ends:
-            found = (rank.requests.get(dead_end.request_id) for rank in self.ranks)
-            if (request := next(filter(None, found), None)) is None or request.is_finished():
+            if (request := self._find(dead_end.request_id)) is None or request.is_finished():
                 continue
             if request.num_tokens < dead_end.length:
                 self._dead_ends.append(dead_end)

@@ -1,6 +1,6 @@
 """vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
 
-import logging
+import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -14,18 +14,20 @@ from starlette.types import ASGIApp
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.serve import create_error_response
-from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.config import vllm_settings
+from podline.workers.engine.frontend.answers import write_large_answers_on_threads
 from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLLM
+from podline.workers.engine.frontend.exchange import Exchanges
 from podline.workers.engine.frontend.outputs import OutputQueue
+from podline.workers.engine.frontend.oversize import count_long_texts_first
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
 from podline.workers.engine.frontend.shortcuts import (
-    Shortcuts,
     copy_stats_quickly,
-    render_small_requests_in_place,
+    render_by_size,
+    share_logit_bias,
     write_plain_chunks,
 )
 from podline.workers.protocol.admin_tasks import AdapterTask
@@ -36,6 +38,17 @@ from podline.workers.protocol.replica_messages import Source
 class FrontEnd:
     app: FastAPI
     screen: Screen
+    exchanges: Exchanges
+    llm: ClusterLLM
+    outputs: OutputQueue
+
+    async def run(self) -> None:
+        """Ends only if one of its loops does."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.exchanges.watch())
+            tasks.create_task(self.outputs.digest_scores(self.llm.output_processor))
+            await asyncio.wait([self.llm.output_handler])
+            raise RuntimeError("vLLM's output handler has ended")
 
     def wrap_routes(self, wrap: Callable[[ASGIApp], ASGIApp]) -> None:
         """Inside vLLM's middleware, so that the wrapper's answers too get CORS headers and are counted."""
@@ -53,25 +66,27 @@ class FrontEnd:
 
 async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueue) -> FrontEnd:
     arguments, config = vllm_settings(spec)
-    for handler in logging.getLogger("vllm").handlers:
-        handler.addFilter(_is_not_the_clients_fault)
     llm = ClusterLLM(config, ClusterCore(source, outputs, spec.options.seed))
     app = build_app(arguments, TASKS, config.model_config)
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
     app.add_api_route("/v1/models/{name:path}", _show_model, methods=["GET"])
     await init_app_state(llm, app.state, arguments, TASKS)
-    app.middleware_stack = Shortcuts(app.middleware_stack or app.build_middleware_stack())
+    write_large_answers_on_threads(app)
+    write_plain_chunks(app.state.openai_serving_chat)  # Around those, since it waits for more than results.
+    app.middleware_stack = exchanges = Exchanges(app.build_middleware_stack())
     copy_stats_quickly()
-    write_plain_chunks(app.state.openai_serving_chat)
-    if not arguments.trust_request_chat_template:  # A short template can run for long.
-        render_small_requests_in_place(llm.renderer)
+    share_logit_bias()
+    count_long_texts_first(llm.renderer)
+    # A client's own template can be short, and run for long.
+    render_by_size(llm.renderer, small_in_place=not arguments.trust_request_chat_template)
     screen = Screen(
         _body_fields(app),
         arguments.served_model_name[0],
+        spec.limits.max_model_len,
         has_priorities=spec.options.scheduling_policy == "priority",
         takes_images=config.model_config.is_multimodal_model,
     )
-    return FrontEnd(app, screen)
+    return FrontEnd(app, screen, exchanges, llm, outputs)
 
 
 async def _show_model(name: str, request: Request) -> Response:
@@ -83,11 +98,6 @@ async def _show_model(name: str, request: Request) -> Response:
         f"The model {name[:256]!r} does not exist.", "NotFoundError", HTTPStatus.NOT_FOUND
     )
     return JSONResponse(error.model_dump(), HTTPStatus.NOT_FOUND)
-
-
-def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
-    """The client is told of its own mistakes, and their messages may quote its text."""
-    return not (record.exc_info and isinstance(record.exc_info[1], VLLMClientError))
 
 
 def _body_fields(app: FastAPI) -> dict[str, set[str]]:

@@ -2,12 +2,15 @@
 
 import asyncio
 import copy
+import functools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from msgspec.structs import replace
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
@@ -18,15 +21,18 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 
 from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.frontend.exchange import current_exchange
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.hooks import hook, require
 from podline.workers.engine.multimodal.images import media_keys
 from podline.workers.engine.packing import Packer
-from podline.workers.protocol.replica_messages import Job, Source
+from podline.workers.protocol.replica_messages import EngineRequest, Job, Source
 
 TASKS = ("generate",)
 _REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")
+_FAMILY_SIZE = 16  # choices that stay on one replica
+_GRAMMAR_CHECKERS = ThreadPoolExecutor(8, "grammar")
 
 
 class ClusterCore:
@@ -49,25 +55,45 @@ class ClusterCore:
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64
         request.sampling_params = copy.copy(params)  # The choices of one request may share `params`.
         request.sampling_params.seed = seed
-        if (grammar := params.structured_outputs) and isinstance(grammar.json, dict):
-            # As text, since a schema may hold larger numbers than a message can.
-            request.sampling_params.structured_outputs = copy.copy(grammar)
-            request.sampling_params.structured_outputs.json = json.dumps(grammar.json)
         adapter = None
         if lora := request.lora_request:
             # vLLM's prefix cache goes by name and path, which can both come back with other weights.
             adapter = lora.lora_int_id
             request.lora_request = LoRARequest(lora.lora_name, adapter, lora_path=str(adapter))
         salt, scores = (request.cache_salt, adapter, media_keys(request)), params.prompt_logprobs is not None
-        job = Job(
-            request.request_id,
-            self._packer.pack_request(request),
-            request.prompt_token_ids,
-            salt,
-            scores,
-            adapter,
+        place = 0
+        if exchange := current_exchange.get():
+            place, exchange.sequences = exchange.sequences, exchange.sequences + 1
+            if (grammar := params.structured_outputs) == exchange.shared.setdefault("grammar", grammar):
+                request.sampling_params.structured_outputs = exchange.shared["grammar"]
+        pack = functools.partial(self._pack, request)
+        if place:
+            await asyncio.sleep(0)
+        else:  # Options that can't be sent are refused here. The later sequences have the same ones.
+            pack = functools.partial(EngineRequest, pack())
+        family = _family_of(request)
+        self._source.submit(
+            Job(
+                request.request_id,
+                pack,
+                request.prompt_token_ids,
+                salt,
+                scores,
+                adapter,
+                family,
+                request.priority,
+                place,
+            )
         )
-        self._source.submit(job)
+
+    def _pack(self, request: EngineCoreRequest) -> EngineRequest:
+        params = request.sampling_params
+        if (grammar := params.structured_outputs) and isinstance(grammar.json, dict):
+            # As text, since a schema may hold larger numbers than a message can.
+            request = replace(request, sampling_params=copy.copy(params))
+            request.sampling_params.structured_outputs = copy.copy(grammar)
+            request.sampling_params.structured_outputs.json = json.dumps(grammar.json)
+        return self._packer.pack_request(request)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         self._source.abort(request_ids)
@@ -79,6 +105,13 @@ class ClusterCore:
         self.resources.stop_requested = True
 
 
+def _family_of(request: EngineCoreRequest) -> str:
+    """vLLM names a prompt's choices by putting their numbers before the prompt's own id."""
+    number, _, prompt_id = request.request_id.partition("_")
+    is_choice = number.isdecimal() and prompt_id.startswith(request.external_req_id)
+    return f"{int(number) // _FAMILY_SIZE}_{prompt_id}" if is_choice else request.request_id
+
+
 class ClusterLLM(AsyncLLM):
     def __init__(self, config: VllmConfig, core: ClusterCore) -> None:
         # AsyncLLM takes no core as an argument.
@@ -88,12 +121,24 @@ class ClusterLLM(AsyncLLM):
 
     @hook(AsyncLLM)
     async def add_request(self, request_id: str, prompt: Any, params: SamplingParams, **options: Any) -> Any:
-        """vLLM parses a grammar in order to check it. On the event loop, that would stall every stream."""
+        """vLLM would take in all of a request's prompts in one turn of the event loop."""
         if options.get("data_parallel_rank") is not None:
             raise VLLMValidationError("The header X-data-parallel-rank is not supported.")
+        if (exchange := current_exchange.get()) is None:
+            return await self._add(request_id, prompt, params, options)
+        async with exchange.turn:
+            exchange.collectors.append(collector := await self._add(request_id, prompt, params, options))
+        return collector
+
+    async def _add(
+        self, request_id: str, prompt: Any, params: SamplingParams, options: dict[str, Any]
+    ) -> Any:
+        """vLLM parses a grammar in order to check it. On the event loop, that would stall every stream."""
         if params.structured_outputs is not None:
             options["prompt_text"], _, _ = extract_prompt_components(self.model_config, prompt)
             wanted = {key: value for key, value in options.items() if key not in _REPEATED_ARGUMENTS}
             process = self.input_processor.process_inputs
-            prompt = await asyncio.to_thread(process, request_id, prompt, params, TASKS, **wanted)
+            prompt = await asyncio.wrap_future(
+                _GRAMMAR_CHECKERS.submit(process, request_id, prompt, params, TASKS, **wanted)
+            )
         return await super().add_request(request_id, prompt, params, **options)

@@ -3,13 +3,17 @@
 import asyncio
 
 import numpy as np
+from msgspec.structs import replace
 from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.stats import SchedulerStats
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from podline.workers.engine.packing import Packer
 from podline.workers.protocol.replica_messages import PackedOutputs
+
+_SCORES_AT_ONCE = 128  # prompt logprobs, each of which has its token decoded
 
 
 class OutputQueue:
@@ -24,6 +28,7 @@ class OutputQueue:
         self._packer = Packer()
         self._batches: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
         self._waiting: dict[str, EngineCoreOutput] = {}
+        self._scored: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()  # each with one output
 
     def unpack(self, packed: PackedOutputs) -> EngineCoreOutputs:
         return self._packer.unpack_outputs(packed)
@@ -43,13 +48,33 @@ class OutputQueue:
         for output in batch.outputs:
             earlier = self._waiting.setdefault(output.request_id, output)
             # vLLM would drop the tokens that come with an error.
-            if earlier is output or output.finish_reason == FinishReason.ERROR:
+            if earlier is not output and output.finish_reason != FinishReason.ERROR:
+                _merge(earlier, output)
+            elif output.new_prompt_logprobs_tensors is None:
                 fresh.append(output)
             else:
-                _merge(earlier, output)
+                self._scored.put_nowait(replace(batch, outputs=[output], scheduler_stats=None))
         batch.outputs = fresh
         if fresh or batch.scheduler_stats:
             self._batches.put_nowait(batch)
+
+    async def digest_scores(self, processor: OutputProcessor) -> None:
+        """vLLM would take in all of a prompt's logprobs at once. Here requests take turns, a few each."""
+        while True:
+            batch = await self._scored.get()
+            [output] = batch.outputs
+            tables, state = (
+                output.new_prompt_logprobs_tensors[:3],
+                processor.request_states.get(output.request_id),
+            )
+            rows = max(_SCORES_AT_ONCE // tables[0].shape[1], 1)
+            if state and len(tables[0]) > rows:
+                state.logprobs_processor._update_prompt_logprobs(LogprobsTensors(*(t[:rows] for t in tables)))
+                output.new_prompt_logprobs_tensors = LogprobsTensors(*(table[rows:] for table in tables))
+                self._scored.put_nowait(batch)
+            else:
+                self._batches.put_nowait(batch)
+            await asyncio.sleep(0)
 
     def fail(self, request_id: str, message: str, retryable: bool) -> None:
         error = RequestError("unavailable" if retryable else "internal_error", message, retryable)

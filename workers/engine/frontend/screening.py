@@ -8,6 +8,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from podline.runner.batching.plan import MAX_BAD_WORD_TOKENS
+from podline.workers.engine.frontend.oversize import check_size
 from podline.workers.engine.frontend.sdk_fields import SDK_FIELDS
 from podline.workers.engine.hooks import require
 from podline.workers.engine.multimodal.images import check_media_parts
@@ -130,7 +131,12 @@ class Screen:
     """Looks at a request's body before vLLM does, which would ignore what it doesn't know."""
 
     def __init__(
-        self, fields: Mapping[str, set[str]], model: str, has_priorities: bool, takes_images: bool
+        self,
+        fields: Mapping[str, set[str]],
+        model: str,
+        most_tokens: int,
+        has_priorities: bool,
+        takes_images: bool,
     ) -> None:
         require(fields.keys() >= GENERATING_ROUTES, "routes and their bodies")
         decided = ON_THE_DEVICE | IN_VLLM | REFUSED_PARAMS
@@ -139,14 +145,19 @@ class Screen:
         )
         self._fields = fields
         self._model = model
+        self._most_tokens = most_tokens
         self._has_priorities = has_priorities
         self._takes_images = takes_images
+
+    def generates(self, method: str, path: str) -> bool:
+        return method == "POST" and path in GENERATING_ROUTES
 
     def __call__(self, method: str, path: str, raw: bytes) -> Screened:
         if path in REFUSED_ROUTES or path.startswith("/v1/responses/"):
             raise Refusal(f"The route {path} is not supported.", status=404)
         if method != "POST" or path not in self._fields:
             return Screened(raw, 0)
+        check_size(raw, self._most_tokens)
         try:
             body = json.loads(raw, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:

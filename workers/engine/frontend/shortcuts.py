@@ -3,55 +3,39 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import msgspec
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Send
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.outputs import RequestOutput
 from vllm.renderers import BaseRenderer
 from vllm.v1.metrics.stats import RequestStateStats
 
-from podline.workers.engine.hooks import require
+from podline.workers.engine.frontend.exchange import current_exchange
+from podline.workers.engine.frontend.oversize import LARGE_BODY_BYTES
+from podline.workers.engine.hooks import wrap
 
 # Such a request is tokenized in less time than it takes to hand it to a thread and back.
 _SMALL_BODY_BYTES = 1024
 
 
-class _Exchange(NamedTuple):
-    is_small: bool
-    send: Send
+def render_by_size(renderer: BaseRenderer, small_in_place: bool) -> None:
+    """vLLM sends each request to its threads three times, and there it would wait behind the largest."""
+    for_large = ThreadPoolExecutor(1, "large-prompts")
 
-
-_exchange: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
-
-
-class Shortcuts:
-    """Tells the shortcuts of their request. As the outermost middleware, it lets chunks bypass the rest."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = dict(scope.get("headers", ())).get(b"content-length")
-        token = _exchange.set(_Exchange(size is not None and int(size) <= _SMALL_BODY_BYTES, send))
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            _exchange.reset(token)
-
-
-def render_small_requests_in_place(renderer: BaseRenderer) -> None:
-    """vLLM sends each request to a thread three times: for its template, its tokens and its checks."""
-    to_thread = renderer._executor.submit
-
-    def submit(work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
-        if not ((exchange := _exchange.get()) and exchange.is_small):
+    @wrap(renderer._executor, "submit")
+    def submit(to_thread: Any, work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        size = exchange.body_bytes if (exchange := current_exchange.get()) else None
+        if size and size > LARGE_BODY_BYTES:
+            return for_large.submit(work, *arguments, **options)
+        if not (size and size <= _SMALL_BODY_BYTES and small_in_place):
             return to_thread(work, *arguments, **options)
         future: Future[Any] = Future()
         try:
@@ -60,7 +44,24 @@ def render_small_requests_in_place(renderer: BaseRenderer) -> None:
             future.set_exception(error)
         return future
 
-    renderer._executor.submit = submit
+
+def share_logit_bias() -> None:
+    """vLLM would convert a request's `logit_bias` again for each of its prompts, all in one go."""
+    convert = getattr(
+        CompletionRequest.to_sampling_params, "__wrapped__", CompletionRequest.to_sampling_params
+    )
+
+    @functools.wraps(convert)
+    def to_sampling_params(request: CompletionRequest, *arguments: Any) -> Any:
+        if not (request.logit_bias and (exchange := current_exchange.get())):
+            return convert(request, *arguments)
+        if "logit_bias" in exchange.shared:
+            request = request.model_copy(update={"logit_bias": None})
+        params = convert(request, *arguments)
+        params.logit_bias = exchange.shared.setdefault("logit_bias", params.logit_bias)
+        return params
+
+    CompletionRequest.to_sampling_params = to_sampling_params
 
 
 def copy_stats_quickly() -> None:
@@ -71,22 +72,23 @@ def copy_stats_quickly() -> None:
 
 def write_plain_chunks(chat: OpenAIServingChat) -> None:
     """vLLM builds and checks three models for a chunk that differs from the last only in its text."""
-    require(hasattr(chat, "chat_completion_stream_generator"), "chat_completion_stream_generator")
-    stream = chat.chat_completion_stream_generator
 
+    @wrap(chat, "chat_completion_stream_generator")
     async def stream_plainly(
-        request: ChatCompletionRequest, results: AsyncGenerator[RequestOutput], *more: Any, **options: Any
+        stream: Callable[..., AsyncGenerator[str]],
+        request: ChatCompletionRequest,
+        results: AsyncGenerator[RequestOutput],
+        *more: Any,
+        **options: Any,
     ) -> AsyncGenerator[str]:
         writer = None
-        if (exchange := _exchange.get()) and _has_plain_chunks(chat, request):
+        if (exchange := current_exchange.get()) and _has_plain_chunks(chat, request):
             writer = _ChunkWriter(exchange.send)
             results = writer.without_plain(results)
         async for event in stream(request, results, *more, **options):
             if writer:
                 writer.learn(event)
             yield event
-
-    chat.chat_completion_stream_generator = stream_plainly
 
 
 def _has_plain_chunks(chat: OpenAIServingChat, request: ChatCompletionRequest) -> bool:

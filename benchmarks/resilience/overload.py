@@ -26,6 +26,7 @@ def offer_too_much(target: Target, seconds: float) -> bool:
         answer = target.generate(prompts[number % SLOTS], TOKENS)
         return answer, time.perf_counter() - answer.sent, answer.tokens == expected[number % SLOTS]
 
+    lags = target.loop_lags()
     asked, checks, start = [], [], time.perf_counter()
     with ThreadPoolExecutor(512) as pool:
         for number in range(int(10 * capacity * seconds)):
@@ -46,6 +47,7 @@ def offer_too_much(target: Target, seconds: float) -> bool:
     print(
         f"/health answered 200 to {healthy} of {len(health)} checks, the slowest in {1000 * slowest:.0f} ms"
     )
+    print(f"the ingress's loop never lagged by more than {1000 * target.worst_lag_since(lags):g} ms")
     return right + len(refusals) == len(results) and healthy == len(health)
 
 

@@ -1,0 +1,1 @@
+"""What too much load, a huge request or a crash does to everyone else."""

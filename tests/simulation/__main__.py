@@ -1,0 +1,56 @@
+"""Runs many seeds, or measures what a crash does to other requests."""
+
+import argparse
+import multiprocessing
+import sys
+import traceback
+from collections import Counter
+
+from simulation.scenarios import Scenario, first_token_waits
+
+
+def run_seed(seed):
+    scenario = Scenario(seed)
+    size = len(scenario.cluster.replicas)
+    try:
+        return size, scenario.run(), None
+    except Exception:
+        return (
+            size,
+            Counter(),
+            f"{traceback.format_exc()}Replay it with: make simulate ARGS='--first {seed} --seeds 1'",
+        )
+
+
+def run_seeds(seeds):
+    events, largest = Counter(), 0
+    with multiprocessing.Pool() as pool:
+        for size, counts, failure in pool.imap(run_seed, seeds, chunksize=10):
+            if failure:
+                sys.exit(failure)
+            events, largest = events + counts, max(largest, size)
+    print(f"{len(seeds)} seeds passed, with up to {largest} replicas.")
+    print(", ".join(f"{name} {count}" for name, count in sorted(events.items())))
+
+
+def compare_waits(seeds):
+    with multiprocessing.Pool() as pool:
+        runs = [
+            pool.starmap(first_token_waits, [(seed, 50, crashes) for seed in seeds]) for crashes in (0, 1)
+        ]
+    waits = [sorted(wait for run in each for wait in run) for each in runs]
+    calm, crashed = (each[int(0.99 * len(each))] for each in waits)
+    print(
+        f"p99 wait for a first token: {calm:.3f} s, and {crashed:.3f} s after a crash ({crashed / calm - 1:+.1%})"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--crash", action="store_true", help="time first tokens with one replica of 50 lost")
+    arguments = parser.parse_args()
+    (compare_waits if arguments.crash else run_seeds)(
+        range(arguments.first, arguments.first + arguments.seeds)
+    )

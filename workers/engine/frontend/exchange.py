@@ -1,0 +1,94 @@
+"""The HTTP request that the running code serves, and a bound on what is held for clients that don't read."""
+
+import asyncio
+import time
+from contextvars import ContextVar
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.outputs import RequestOutput
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+MAX_UNREAD_BYTES = 256 << 20
+READ_SECONDS = 120
+_PIECE_BYTES = 64 << 10  # The HTTP server would buffer a body of any size, and tell nobody.
+_BYTES_PER_ENTRY = 150
+_SWEEP_SECONDS = 0.25
+
+current_exchange: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
+
+
+def count_entries(result: RequestOutput) -> int:
+    """Its tokens and logprobs, by which the memory that it takes and the time to write it both go."""
+    tables = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
+    logprobs = sum(len(table) * len(table[-1] or ()) for table in tables if table)
+    return logprobs + sum(len(output.token_ids) for output in result.outputs)
+
+
+class Exchange:
+    def __init__(self, body_bytes: int | None, send: Send, deadline: asyncio.Timeout) -> None:
+        self.body_bytes = body_bytes  # None if its headers don't say
+        self._send = send
+        self._deadline = deadline
+        self.blocked_since: float | None = None
+        self._unsent = 0
+        self.collectors: list[RequestOutputCollector] = []  # where results wait until they are written
+        self.sequences = 0
+        self.turn = asyncio.Lock()  # Its prompts are taken in one at a time.
+        self.shared: dict[str, Any] = {}  # large options, which its prompts would each have a copy of
+
+    async def send(self, message: Message) -> None:
+        body = message.get("body", b"")
+        self._unsent, self.blocked_since = len(body), time.monotonic()
+        if len(body) > _PIECE_BYTES:
+            *starts, last = range(0, len(body), _PIECE_BYTES)
+            for start in starts:
+                await self._send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True})
+                await asyncio.sleep(0)
+                self.blocked_since = time.monotonic()
+            message = {**message, "body": body[last:]}
+        await self._send(message)
+        self.blocked_since = None
+
+    @property
+    def unread_bytes(self) -> int:
+        results = (each.output for each in self.collectors if isinstance(each.output, RequestOutput))
+        return self._unsent + _BYTES_PER_ENTRY * sum(map(count_entries, results))
+
+    def cut_off(self) -> None:
+        if not self._deadline.expired():
+            self._deadline.reschedule(0)
+
+
+class Exchanges:
+    """The outermost middleware, so that chunks which go to an exchange's `send` bypass the rest."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self.open: set[Exchange] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = dict(scope.get("headers", ())).get(b"content-length")
+        deadline = asyncio.timeout(None)
+        self.open.add(exchange := Exchange(None if size is None else int(size), send, deadline))
+        token = current_exchange.set(exchange)
+        try:
+            async with deadline:
+                await self._app(scope, receive, exchange.send)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            current_exchange.reset(token)
+            self.open.remove(exchange)
+
+    async def watch(self) -> None:
+        """Those that have not read for longest lose their connections. One alone may have any amount."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            blocked = {each: each.blocked_since for each in self.open if each.blocked_since}
+            held, overdue = 0, time.monotonic() - READ_SECONDS
+            for number, exchange in enumerate(sorted(blocked, key=blocked.__getitem__, reverse=True)):
+                held += exchange.unread_bytes
+                if blocked[exchange] < overdue or (number and held > MAX_UNREAD_BYTES):
+                    exchange.cut_off()
