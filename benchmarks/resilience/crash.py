@@ -50,10 +50,8 @@ class Streams:
         with ThreadPoolExecutor(STREAMS) as pool:
             for stage in stages:  # Or the first streams would have ended before the last had begun.
                 stage.suspend()
-            streams, start = (
-                [pool.submit(self._is_right, number) for number in range(STREAMS)],
-                time.perf_counter(),
-            )
+            streams = [pool.submit(self._is_right, number) for number in range(STREAMS)]
+            start = time.perf_counter()
             self.target.replicas()
             print(f"/cluster answered in {time.perf_counter() - start:.2f} s while {STREAMS} streams opened")
             wait_for(lambda: time.perf_counter() > start + 4)
@@ -63,10 +61,8 @@ class Streams:
             stages.pop().send_signal(signal.SIGKILL)
             late = self.target.generate([5], 16)
             print(f"a request sent just after the kill was answered in {late.arrivals[-1] - late.sent:.2f} s")
-        right, moved = (
-            sum(each.result() for each in streams),
-            self.target.metric("podline:requests_migrated_total"),
-        )
+        right = sum(each.result() for each in streams)
+        moved = self.target.metric("podline:requests_migrated_total")
         print(f"{right} of {STREAMS} streams were right, and {moved:.0f} had moved")
         return right == STREAMS and moved > 0 and not late.error
 
@@ -83,9 +79,8 @@ class Streams:
             controller.kill()
         answers = [is_right for client in clients for is_right in client.result()]
         replaced = len(before - self.processes("ServeReplica"))
-        print(
-            f"without the controller, {sum(answers)} of {len(answers)} were right; {replaced} processes replaced"
-        )
+        print(f"with the controller killed, {sum(answers)} of {len(answers)} answers were right")
+        print(f"{replaced} ingresses or replicas were replaced")
         return all(answers) and not replaced and bool(self.processes("ServeController"))
 
 

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import random
-import socket
 import tempfile
 import threading
 import time
@@ -12,7 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import psutil
 import requests
@@ -94,44 +92,44 @@ class Bystanders:
 
 
 def never_read(url: str, clients: int, seconds: float) -> None:
-    body = json.dumps(
-        {"prompt": [5], "max_tokens": 20_000, "ignore_eos": True, "logprobs": 20, "stream": True}
-    )
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    body = {"prompt": [5], "max_tokens": 20_000, "ignore_eos": True, "logprobs": 20, "stream": True}
     with contextlib.ExitStack() as connections:
         for _ in range(clients):
-            connection = socket.create_connection(("127.0.0.1", urlsplit(url).port))
-            connections.enter_context(connection).sendall(f"{head}\r\n\r\n{body}".encode())
+            reply = requests.post(f"{url}/v1/completions", json=body, stream=True, timeout=_MOST_SECONDS)
+            connections.enter_context(reply)
         time.sleep(seconds)
+
+
+def try_loads(server: Server) -> None:
+    bystanders = Bystanders(server)
+    print(f"{'':36}{'its answer':>26}{'gap, s':>8}{'small':>8}{'lag <':>8}{'MiB':>8}")
+    with bystanders.beside("nothing") as notes:
+        time.sleep(3)
+        notes.append("")
+    for name, (status, make) in loads(random.Random(0)).items():
+        url = f"{server.url}/v1/{'chat/' * ('messages' in (body := make()))}completions"
+        content, headers = json.dumps(body), {"Content-Type": "application/json"}
+        del body
+        with bystanders.beside(name) as notes:
+            start = time.perf_counter()
+            reply = requests.post(url, content, headers=headers, timeout=_MOST_SECONDS)
+            seconds = time.perf_counter() - start
+            notes.append(f"{reply.status_code}, {len(reply.content) / 2**20:.1f} MiB, {seconds:.2f} s")
+        if reply.status_code != status:
+            raise SystemExit(f"Expected {status}: {reply.text[:300]}")
+    with bystanders.beside("16 clients that never read") as notes:
+        never_read(server.url, 16, 20)
+        notes.append("for 20 s")
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     flags = f"--max-model-len={CONTEXT}", "--max-num-batched-tokens=128"
-    with tempfile.TemporaryDirectory() as folder:
-        with podline_serve(save_idle_model(Path(folder), MODEL, CONTEXT), *flags) as server:
-            bystanders = Bystanders(server)
-            print(f"{'':36}{'its answer':>26}{'gap, s':>8}{'small':>8}{'lag <':>8}{'MiB':>8}")
-            with bystanders.beside("nothing") as notes:
-                time.sleep(3)
-                notes.append("")
-            for name, (status, make) in loads(random.Random(0)).items():
-                route = "chat/completions" if "messages" in (body := make()) else "completions"
-                content, headers = json.dumps(body), {"Content-Type": "application/json"}
-                del body
-                with bystanders.beside(name) as notes:
-                    start = time.perf_counter()
-                    reply = requests.post(
-                        f"{server.url}/v1/{route}", content, headers=headers, timeout=_MOST_SECONDS
-                    )
-                    notes.append(
-                        f"{reply.status_code}, {len(reply.content) / 2**20:.1f} MiB, {time.perf_counter() - start:.2f} s"
-                    )
-                if reply.status_code != status:
-                    raise SystemExit(f"Expected {status}: {reply.text[:300]}")
-            with bystanders.beside("16 clients that never read") as notes:
-                never_read(server.url, 16, 20)
-                notes.append("for 20 s")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        podline_serve(save_idle_model(Path(folder), MODEL, CONTEXT), *flags) as server,
+    ):
+        try_loads(server)
 
 
 if __name__ == "__main__":

@@ -45,27 +45,22 @@ def without_ids(answer):
     ],
 )
 def test_an_answer_that_is_built_in_pieces_on_a_thread_is_vllms(cluster, monkeypatch, route, body):
-    def ask():
+    def ask(parse_float):
         response = cluster.post(f"/v1/{route}", **DEFAULTS | body, cache_salt=str(time.time()))
-        assert response.ok and "X-Request-Id" in response.headers, response.text
-        return without_ids(
-            json.loads(response.text, parse_float=lambda text: pytest.approx(float(text), abs=1e-4))
-        )
+        assert response.ok, response.text
+        return without_ids(response.json(parse_float=parse_float)), sorted(response.headers)
 
     monkeypatch.setattr(answers, "_LARGE_ENTRIES", 1 << 30)
     monkeypatch.setattr(outputs, "_SCORES_AT_ONCE", 1 << 30)
-    whole, threads, pieces = (
-        json.loads(json.dumps(ask(), default=lambda each: each.expected)),
-        [],
-        answers._json_pieces,
-    )
+    whole = ask(lambda text: pytest.approx(float(text), abs=1e-4))
+    threads, pieces = [], answers._json_pieces
     monkeypatch.setattr(answers, "_LARGE_ENTRIES", 0)
     monkeypatch.setattr(answers, "_SLICE", 5)
     monkeypatch.setattr(outputs, "_SCORES_AT_ONCE", 16)
     monkeypatch.setattr(
         answers, "_json_pieces", lambda v: threads.append(threading.current_thread().name) or pieces(v)
     )
-    assert ask() == whole
+    assert ask(float) == whole
     assert threads and all(name.startswith("answers") for name in threads)
 
 

@@ -1,1 +1,1 @@
-"""A seeded simulation of a cluster. `cluster/routing` is the real code; clock, links and replicas stand in."""
+"""A seeded simulation of a cluster. `cluster/routing` is real; clock, links and replicas stand in."""

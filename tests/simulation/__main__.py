@@ -15,11 +15,8 @@ def run_seed(seed):
     try:
         return size, scenario.run(), None
     except Exception:
-        return (
-            size,
-            Counter(),
-            f"{traceback.format_exc()}Replay it with: make simulate ARGS='--first {seed} --seeds 1'",
-        )
+        replay = f"Replay it with: make simulate ARGS='--first {seed} --seeds 1'"
+        return size, Counter(), traceback.format_exc() + replay
 
 
 def run_seeds(seeds):
@@ -40,9 +37,8 @@ def compare_waits(seeds):
         ]
     waits = [sorted(wait for run in each for wait in run) for each in runs]
     calm, crashed = (each[int(0.99 * len(each))] for each in waits)
-    print(
-        f"p99 wait for a first token: {calm:.3f} s, and {crashed:.3f} s after a crash ({crashed / calm - 1:+.1%})"
-    )
+    print(f"p99 wait for a first token: {calm:.3f} s, or {crashed:.3f} s after a crash")
+    print(f"which is {crashed / calm - 1:+.1%}")
 
 
 if __name__ == "__main__":

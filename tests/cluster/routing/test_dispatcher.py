@@ -28,7 +28,8 @@ class Ingress:
     def publish(self, now, **states):
         endpoint = Endpoint("127.0.0.1", 1, "secret")
         records = [
-            Record(name, Role.BOTH, state, endpoint=endpoint, slots=4) for name, state in states.items()
+            Record(name, Role.BOTH, state, endpoint=endpoint, slots=4, kv_tokens=4096)
+            for name, state in states.items()
         ]
         unlinked, gone = self.replicas.update_records(records, now)
         for record in unlinked:

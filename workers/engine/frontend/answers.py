@@ -109,10 +109,17 @@ def _stream(request: Any, results: AsyncGenerator[Any], make: Callable[[Any], An
     async def fed() -> AsyncGenerator[str]:
         async with contextlib.aclosing(results):
             events = make((feeder := _Feeder(results)).results())
-            while (event := await feeder.drive(anext(events, None))) is not None:
+            while (event := await feeder.drive(_next_event(events))) is not None:
                 yield event
 
     return fed() if _has_logprobs(request) else make(results)
+
+
+async def _next_event(events: AsyncGenerator[str]) -> str | None:
+    """`anext` with a default would unpack a tuple that is sent through it."""
+    async for event in events:
+        return event
+    return None
 
 
 class _Feeder:
