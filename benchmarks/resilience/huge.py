@@ -82,8 +82,9 @@ class Bystanders:
 
         with ThreadPoolExecutor(3) as pool:
             worst = [pool.submit(repeat, each) for each in (gap, small, growth)]
+            notes: list[str] = []
             try:
-                yield (notes := [])
+                yield notes
             finally:
                 done.set()
         gaps, wait, grown = (each.result() for each in worst)
@@ -92,7 +93,7 @@ class Bystanders:
 
 
 def never_read(url: str, clients: int, seconds: float) -> None:
-    body = {"prompt": [5], "max_tokens": 20_000, "ignore_eos": True, "logprobs": 20, "stream": True}
+    body: dict[str, Any] = dict(prompt=[5], max_tokens=20_000, ignore_eos=True, logprobs=20, stream=True)
     with contextlib.ExitStack() as connections:
         for _ in range(clients):
             reply = requests.post(f"{url}/v1/completions", json=body, stream=True, timeout=_MOST_SECONDS)

@@ -1,8 +1,6 @@
 """Huge requests and clients that don't read. `benchmarks.resilience` times what they do to others."""
 
 import asyncio
-import json
-import socket
 import threading
 import time
 
@@ -179,9 +177,9 @@ def test_clients_that_do_not_read_are_cut_off(limit, value, cut_off, monkeypatch
 
 def test_a_stream_that_is_not_read_is_ended_and_its_room_freed(cluster, monkeypatch):
     monkeypatch.setattr(exchange, "READ_SECONDS", 0.5)
-    options = {"n": 16, "temperature": 1, "logprobs": 20, "max_tokens": 500, "stream": True}
-    with cluster.abandon([4], **options) as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    # About 10 MB, since the kernel's buffers take 4.
+    options = {"n": 4, "temperature": 1, "echo": True, "logprobs": 20, "return_tokens_as_token_ids": True}
+    with cluster.abandon([random_prompt(0, 400)] * 8, **options, stream=True) as connection:
         eventually(lambda: cluster.ingress.admission.sequences)
         eventually(lambda: not cluster.ingress.admission.sequences)
         assert b"[DONE]" not in b"".join(iter(lambda: connection.recv(1 << 20), b""))

@@ -42,7 +42,7 @@ def _lists_in(field: memoryview | None) -> list[memoryview]:
     """It is one list, or a batch of them."""
     if field is None or field[:1] != b"[":
         return []
-    return list(map(memoryview, _ITEMS.decode(field))) if _LISTS.match(field) else [field]
+    return [memoryview(each) for each in _ITEMS.decode(field)] if _LISTS.match(field) else [field]
 
 
 def _too_long(size: str, most_tokens: int) -> str:
