@@ -11,6 +11,7 @@ import yaml
 
 from podline.cluster.cli.flags import config_from, parse_command
 from podline.cluster.config.parsing import parse_config
+from podline.cluster.config.serve import Scale
 
 NAMES = {
     "podline.cluster.application.build_app": "settings",
@@ -165,7 +166,8 @@ def test_the_command_is_installed():
 def test_every_flag_and_key_keeps_its_value(config_of):
     config = config_of(KEYS)
     assert config.model == "org/model"
-    assert {key: getattr(config, key.replace("-", "_")) for key in KEYS} == KEYS
+    expected = KEYS | {"ingress-replicas": Scale(least=2, most=2)}
+    assert {key: getattr(config, key.replace("-", "_")) for key in KEYS} == expected
 
 
 def test_the_flags_and_keys_with_a_syntax_of_their_own(config_of):

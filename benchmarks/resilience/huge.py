@@ -93,7 +93,8 @@ class Bystanders:
 
 
 def never_read(url: str, clients: int, seconds: float) -> None:
-    body: dict[str, Any] = dict(prompt=[5], max_tokens=20_000, ignore_eos=True, logprobs=20, stream=True)
+    body: dict[str, Any] = {"prompt": [5], "max_tokens": 20_000, "logprobs": 20}
+    body |= {"ignore_eos": True, "stream": True}
     with contextlib.ExitStack() as connections:
         for _ in range(clients):
             reply = requests.post(f"{url}/v1/completions", json=body, stream=True, timeout=_MOST_SECONDS)

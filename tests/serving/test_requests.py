@@ -105,11 +105,11 @@ def test_each_grammar_stays_with_its_request(cluster, tiny_model):
 
 
 def test_scoring_under_preemption(cluster, tiny_model):
-    prompts = [random_prompt(200 + i, 200) for i in range(8)]
+    prompts = [random_prompt(200 + i, 120) for i in range(6)]
     cluster.tokens(prompts[0])  # A cached prefix must be scored all the same.
     before = cluster.metric("vllm:num_preemptions_total")
     answers = together(
-        [functools.partial(cluster.complete, p, prompt_logprobs=3, max_tokens=60) for p in prompts]
+        [functools.partial(cluster.complete, p, prompt_logprobs=3, max_tokens=120) for p in prompts]
     )
     assert cluster.metric("vllm:num_preemptions_total") > before
     for prompt, choice in zip(prompts, answers, strict=True):

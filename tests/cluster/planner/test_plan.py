@@ -95,7 +95,7 @@ def test_the_plan_is_told_to_people_and_written_as_a_deployment(plan, small, tmp
 
 
 def test_ingress_cores_are_counted_for_the_largest_size_of_the_decode_pool(plan, small):
-    pools = "--prefill", "replicas=3", "--decode", "replicas=1:5"
+    pools = "--prefill", "tp=2,dp=2,replicas=3", "--decode", "tp=2,dp=2,replicas=1:5"
     _, report, _ = plan(small, *SMALL_FLAGS, *pools, "--json")
     rate = 5 * report["pools"][1]["stages"][0]["estimate"]["decode_tokens_per_second"]
     assert report["front"] == {"tokens_per_second": rate, "ingress_cores": FrontSizing.of(rate).ingress_cores}

@@ -12,6 +12,7 @@ import pydantic_core
 from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse
 from vllm.outputs import RequestOutput
 
@@ -30,7 +31,8 @@ class _Written(Exception):
 
 
 def write_large_answers_on_threads(app: FastAPI) -> None:
-    app.add_exception_handler(_Written, _respond)
+    router: Any = app.router
+    router.middleware_stack = functools.partial(_route, router.middleware_stack)
     completions, chat = app.state.openai_serving_completion, app.state.openai_serving_chat
 
     @wrap(completions, "request_output_to_completion_response")
@@ -65,9 +67,12 @@ def write_large_answers_on_threads(app: FastAPI) -> None:
         return _stream(request, results, lambda results: make(request, inputs, results, *more, **rest))
 
 
-def _respond(_: object, written: Exception) -> Response:
-    written.__traceback__ = None  # Its frames hold all that the answer was made from.
-    return Response(written.args[0], media_type="application/json")
+async def _route(routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        return await routes(scope, receive, send)
+    except _Written as written:
+        response = Response(written.args[0], media_type="application/json")
+    await response(scope, receive, send)  # Out here, where the traceback no longer holds the results.
 
 
 def _has_logprobs(request: Any) -> bool:

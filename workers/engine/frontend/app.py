@@ -73,7 +73,8 @@ async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueu
     await init_app_state(llm, app.state, arguments, TASKS)
     write_large_answers_on_threads(app)
     write_plain_chunks(app.state.openai_serving_chat)  # Around those, since it waits for more than results.
-    app.middleware_stack = exchanges = Exchanges(app.build_middleware_stack())
+    # A stack that is built a second time counts no requests, since their series are taken.
+    app.middleware_stack = exchanges = Exchanges(app.middleware_stack or app.build_middleware_stack())
     copy_stats_quickly()
     share_logit_bias()
     count_long_texts_first(llm.renderer)
