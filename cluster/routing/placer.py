@@ -21,6 +21,7 @@ from podline.workers.protocol.replica_messages import Abort, Demand, Prefill, Re
 
 # Slices are preempted in groups. A trial waits for that to be over, or it would be blamed for it.
 _SETTLING_SECONDS = 1
+_BULK_STEPS = 4  # for each stage and rank, which is enough to keep them all busy
 
 
 def _is_due_for_trial(lane: Lane, now: float) -> bool:
@@ -40,6 +41,11 @@ class Placer:
         self._router = Router(limits.page_size, by_prefix=config.routing == "prefix")
         # Moved requests enter a replica a few at a time, so that their prompts don't hold up new ones.
         self._most_resuming_tokens = max(limits.step_tokens // 4, 1)
+        # So do the prompts of a large request, since a replica computes prompts in the order that they came.
+        self._most_bulk_tokens = {
+            role: _BULK_STEPS * spec.limits.step_tokens * len(spec.stages) * spec.last.dp
+            for role, spec in pools.specs.items()
+        }
         self.waiting = WaitingRequests()
         self.note_wait: Callable[[float], None] = lambda seconds: None
 
@@ -153,10 +159,10 @@ class Placer:
     def _place_from(self, lane: Lane, now: float) -> bool:
         needs, request, prefillers = lane.needs, lane.requests[0], []
         if needs.prefill:
-            prefillers = self._suiting(needs, self._replicas.with_room[Role.PREFILL])
+            prefillers = self._with_room(needs, Role.PREFILL)
             if not prefillers and self._suiting(needs, self._replicas.ready(Role.PREFILL)):
                 return False
-        replicas = self._suiting(needs, self._replicas.with_room[self._role])
+        replicas = self._with_room(needs, self._role)
         if needs.resumes:
             # One that hasn't spoken since may have gone in the same event, and its end would be blamed.
             replicas = [
@@ -263,7 +269,14 @@ class Placer:
             request.weights_version if request.output else None,
             resumes=request.has_been_placed,
             trial=request.family.crashes >= CRASHES_BEFORE_TRIAL,
+            bulk=request.job.place > 0 and not request.has_been_placed,
         )
+
+    def _with_room(self, needs: Needs, role: Role) -> list[ReplicaHandle]:
+        replicas = self._suiting(needs, self._replicas.with_room[role])
+        if needs.bulk:
+            return [each for each in replicas if each.backlog.tokens < self._most_bulk_tokens[role]]
+        return replicas
 
     def _able(self, needs: Needs) -> list[ReplicaHandle]:
         return self._suiting(needs, self._replicas.ready(self._role))

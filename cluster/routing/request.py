@@ -15,6 +15,7 @@ class Needs(NamedTuple):
     prefill: bool = False  # Its prompt goes to the prefill pool first.
     resumes: bool = False  # It has been on a replica before.
     trial: bool = False
+    bulk: bool = False  # It is one of the later sequences of a request.
 
 
 @dataclass(eq=False)

@@ -98,11 +98,13 @@ def test_an_ingress_with_a_long_queue_leaves_another_its_share():
     assert late.outcome == "answered"
 
 
-def test_a_small_request_does_not_wait_for_all_of_a_large_one():
-    cluster = started(1)
-    large = cluster.send(cluster.ingresses[0], [cluster.prompt(0, 0, 20, choices=4) for _ in range(1024)], 2)
+@pytest.mark.parametrize(("slots", "prompts", "tokens", "choices"), [(8, 1024, 20, 4), (256, 200, 4000, 1)])
+def test_a_small_request_does_not_wait_for_all_of_a_large_one(slots, prompts, tokens, choices):
+    cluster = started(1, slots=slots)
+    batch = [cluster.prompt(0, 0, tokens, choices=choices) for _ in range(prompts)]
+    large = cluster.send(cluster.ingresses[0], batch, 2)
     [small] = send(cluster, 1, 1)
-    run(cluster, 1)
+    run(cluster, 3)
     assert (small.outcome, large.outcome) == ("answered", None)
 
 

@@ -69,7 +69,8 @@ def write_large_answers_on_threads(app: FastAPI) -> None:
 
 async def _route(routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     try:
-        return await routes(scope, receive, send)
+        await routes(scope, receive, send)
+        return
     except _Written as written:
         response = Response(written.args[0], media_type="application/json")
     await response(scope, receive, send)  # Out here, where the traceback no longer holds the results.
