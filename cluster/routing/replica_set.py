@@ -185,7 +185,7 @@ class ReplicaSet:
     def _forgive_own_stall(self, now: float) -> None:
         """Silence is judged only against the time in which this process was listening."""
         last, self._last_look = self._last_look, now
-        if last is not None and (stall := now - last - _LONGEST_LOOK * self.timeout) > 0:
+        if last is not None and (stall := now - last) > _LONGEST_LOOK * self.timeout:
             for replica in self.connected.values():
                 replica.last_heard = min(replica.last_heard + stall, now)
             self._last_beats = {key: min(beat + stall, now) for key, beat in self._last_beats.items()}

@@ -108,6 +108,15 @@ def test_a_small_request_does_not_wait_for_all_of_a_large_one(slots, prompts, to
     assert (small.outcome, large.outcome) == ("answered", None)
 
 
+def test_an_ingress_that_stalls_accuses_no_replica_that_had_been_slow_before():
+    cluster = started(1)
+    cluster.replicas["both-0"].stall(4)
+    run(cluster, 2.4)
+    cluster.ingresses[0].stall(10)
+    run(cluster, 12)
+    assert not cluster.ingresses[0].replicas.losses
+
+
 def test_an_ingress_that_stalls_accuses_no_replica():
     cluster = started(5)
     requests = send(cluster, 40, 400)

@@ -108,11 +108,12 @@ def test_from_ray_up_to_a_request_to_ray_down(hosts, tiny_model, tmp_path):
     body = "--json", json.dumps(request | {"model": str(tiny_model), "return_token_ids": True})
 
     def both_ingresses_have_answered():
-        status, answer = call(laptop, 8000, "/v1/completions", *with_key, *body)
-        assert status == 200, answer
-        tokens = json.loads(answer)["choices"][0]["token_ids"]
-        assert len(tokens) == 24
-        assert_greedy(tiny_model, prompt, tokens)
+        for _ in range(2):  # HAProxy takes them in turn, and the scrape has a turn too.
+            status, answer = call(laptop, 8000, "/v1/completions", *with_key, *body)
+            assert status == 200, answer
+            tokens = json.loads(answer)["choices"][0]["token_ids"]
+            assert len(tokens) == 24
+            assert_greedy(tiny_model, prompt, tokens)
         families = text_string_to_metric_families(call(laptop, 8000, "/metrics")[1])
         samples = (s for family in families for s in family.samples if s.name == "vllm:request_success_total")
         return len({sample.labels["ingress"] for sample in samples if sample.value}) == 2
