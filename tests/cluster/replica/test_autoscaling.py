@@ -117,7 +117,8 @@ def test_no_request_fails_while_a_pool_grows_loses_an_engine_and_shrinks(tiny_se
 @pytest.mark.slow
 def test_a_stream_outlasts_the_growth_of_the_ingresses(tmp_path):
     """A new ingress makes Ray Serve start another HAProxy."""
-    flags = "--ingress-replicas=1:2", "--upscale-delay=1", "--downscale-delay=3"
+    # While the second starts on the same cores, the first gets less CPU time, and so seems less loaded.
+    flags = "--ingress-replicas=1:2", "--upscale-delay=1", "--downscale-delay=45"
     with podline_serve(save_idle_model(tmp_path), *flags) as server, ThreadPoolExecutor(9) as pool:
         client, calm = Client(server.url), threading.Event()
 
