@@ -7,7 +7,7 @@ from typing import Self
 from podline.cluster.config.autoscaling import INGRESS_TARGET_SHARE
 
 # CPU time, as `python -m benchmarks.front` measures it. docs/performance.md has the machine.
-TOKEN_SECONDS, REQUEST_SECONDS = 70e-6, 4e-3
+TOKEN_SECONDS, REQUEST_SECONDS = 75e-6, 6e-3
 ANSWER_TOKENS = 500
 
 
