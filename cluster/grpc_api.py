@@ -135,6 +135,14 @@ async def _post(
 
     call = asyncio.ensure_future(app(scope, inbound.get, send))
     call.add_done_callback(lambda _: outbound.put_nowait({}))
+
+    def hang_up(_: object = None) -> None:
+        inbound.put_nowait({"type": "http.disconnect"})  # vLLM then aborts whatever is still running.
+        call.cancel()  # It may be waiting to send.
+
+    # If a client cancels while a message is being written, gRPC ends its task without closing this generator.
+    if reader := asyncio.current_task():
+        reader.add_done_callback(hang_up)
     unread, is_whole = bytearray(), False
     try:
         while message := await outbound.get():
@@ -150,5 +158,4 @@ async def _post(
         if not is_whole:
             raise Refusal("The answer was cut off, because it was not being read.", status=429)
     finally:
-        inbound.put_nowait({"type": "http.disconnect"})  # vLLM then aborts whatever is still running.
-        call.cancel()  # It may be waiting to send.
+        hang_up()

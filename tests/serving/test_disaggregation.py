@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import signal
+import time
 
 import pytest
 
@@ -168,6 +169,7 @@ def test_a_prefill_actor_is_lost_during_a_transfer(cluster, tiny_model, number):
     def strike():
         eventually(lambda: any(lease.offered for lease in list(leases.values())))
         os.kill(sender, number)
+        time.sleep(0.2)  # A signal takes a moment to reach every thread.
         os.kill(receiver, signal.SIGCONT)
 
     os.kill(receiver, signal.SIGSTOP)

@@ -3,9 +3,12 @@
 import asyncio
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from podline.cluster.generate_pb2 import GenerateRequest
+from podline.cluster.grpc_api import generate
 from podline.cluster.ingress import admin
 from podline.workers.engine.frontend import answers, exchange, outputs, oversize, screening
 from support.clusters.client import DEFAULTS, events, eventually, stage_pid
@@ -183,6 +186,17 @@ def test_a_stream_that_is_not_read_is_ended_and_its_room_freed(cluster, monkeypa
         eventually(lambda: cluster.ingress.admission.sequences)
         eventually(lambda: not cluster.ingress.admission.sequences)
         assert b"[DONE]" not in b"".join(iter(lambda: connection.recv(1 << 20), b""))
+
+
+def test_a_grpc_stream_that_is_dropped_unclosed_is_ended(cluster):
+    request = GenerateRequest(text="Hello", sampling={"max_tokens": 400, "ignore_eos": True})
+    stream = generate(cluster.ingress.app, request, SimpleNamespace(invocation_metadata=list), stream=True)
+
+    async def read_one():
+        return await anext(stream)
+
+    assert asyncio.run_coroutine_threadsafe(read_one(), cluster.ingress.tasks[0].get_loop()).result(60)
+    eventually(lambda: not cluster.ingress.admission.sequences, 30)
 
 
 def test_slow_admin_work_takes_no_thread_from_serving(cluster):
