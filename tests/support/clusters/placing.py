@@ -106,5 +106,13 @@ def nodes_of_ingresses(count):
         def node(self):
             return ray.get_runtime_context().get_node_id()
 
-    actors = [Ingress.remote() for _ in range(count)]
-    return set(map(name_of, ray.get([actor.node.remote() for actor in actors], timeout=DEADLINE)))
+    seen = set()
+
+    def has_spread():
+        """Ray spreads as far as it knows of nodes, and it learns of a new one a moment late."""
+        actors = [Ingress.remote() for _ in range(count)]
+        seen.update(map(name_of, ray.get([actor.node.remote() for actor in actors], timeout=DEADLINE)))
+        return len(seen) >= min(count, 2)
+
+    _wait_until(has_spread)
+    return seen
