@@ -9,10 +9,10 @@ from ray import serve
 
 from podline.cluster.config.autoscaling import scaling_options
 from podline.cluster.config.parsing import parse_config
+from podline.cluster.config.placement import ingress_placement, lasting_placement
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.ingress.deployment import Ingress
-from podline.cluster.ingress.placement import ingress_placement
 from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
 from podline.workers.host.cache_key import cache_key
@@ -43,7 +43,7 @@ def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
         serve.deployment(
             Replica,
             name=f"{role}-replica",
-            ray_actor_options=_ACTOR,
+            ray_actor_options=_ACTOR | lasting_placement(),
             graceful_shutdown_timeout_s=config.drain_timeout + _CLOSE_SECONDS,
             **_deployment_options(pools.scales[role], config),
         ).bind(spec, pools.fingerprint, config.drain_timeout)

@@ -6,17 +6,16 @@ Every place is a bundle of a placement group, which Ray also frees if the replic
 import contextlib
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
-from ray.util.tpu import SlicePlacementGroup
 
 from podline.cluster.config.pools import footprint_of
-from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, discover
+from podline.cluster.replica.slices import describe_slices, is_granted, request, take_slices
+from podline.cluster.tpu.discovery import SLICE_TYPE, discover
 from podline.cluster.tpu.slices import Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
@@ -25,7 +24,6 @@ from podline.workers.protocol.stage_messages import HostId
 
 # Enough to keep a stage off a node that offers no CPUs, and too little to keep anything else off a node.
 _NOMINAL_CPU = 0.001
-_POLL_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -52,7 +50,7 @@ class _Placer:
         self._deadline = time.monotonic() + seconds
 
     def on_cpus(self, hosts: int) -> list[Placement]:
-        group = _request(self._held, [{"CPU": _NOMINAL_CPU}] * hosts, strategy="SPREAD")
+        group = request(self._held, [{"CPU": _NOMINAL_CPU}] * hosts, strategy="SPREAD")
         if not self._granted(group):
             raise SetupError(f"No node of the Ray cluster had a free CPU within {self.seconds:g} s.")
         return [_placement(group, index, {}) for index in range(hosts)]
@@ -62,81 +60,30 @@ class _Placer:
         slice_type = footprint.slice_type
         chips = {"TPU": footprint.chips * int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", 1))}
         selectors = [{SLICE_TYPE.label: slice_type.ray_name}] * stages if by_label else None
-        group = _request(self._held, [chips] * stages, strategy="PACK", bundle_label_selector=selectors)
+        group = request(self._held, [chips] * stages, strategy="PACK", bundle_label_selector=selectors)
         if not self._granted(group):
             raise self._shortage(f"{footprint.chips} chips for each of {stages} stages", slice_type)
         environment = {} if footprint.is_whole_slice else alone_on(footprint.chips)
         return [_placement(group, index, environment) for index in range(stages)]
 
     def on_slices(self, slice_type: SliceType, stages: int) -> list[Placement]:
-        placements = []
-        for stage in range(stages):
-            if (taken := self._take_slice(slice_type)) is None:
-                raise self._shortage(
-                    f"a whole slice for each of {stages} stages, and got {stage}", slice_type
-                )
-            for worker in range(slice_type.hosts):
-                placements.append(
-                    _placement(taken.slice_placement_group, worker, taken.get_jax_env_vars(worker))
-                )
-        return placements
-
-    def _take_slice(self, slice_type: SliceType) -> SlicePlacementGroup | None:
-        """Ray offers any slice whose worker 0 is free, even one that lacks other hosts.
-
-        So each offer stays claimed while the next is asked for, and the first to be whole wins: a slice
-        may lack a host because it has lost one, or because it is still starting.
-        """
-        offers: dict[SlicePlacementGroup, contextlib.ExitStack] = {}
-        with contextlib.ExitStack() as unused:
-            head = None
-            while time.monotonic() < self._deadline:
-                if head is None:
-                    claim = unused.enter_context(contextlib.ExitStack())
-                    head = _request(claim, [{slice_type.head_resource: 1}])
-                if _ready(head, _POLL_SECONDS):
-                    offers[_request_slice(claim, slice_type, head)], head = claim, None
-                for offer, its_claim in offers.items():
-                    if _ready(offer.slice_placement_group, _POLL_SECONDS):
-                        self._held.enter_context(its_claim.pop_all())
-                        return offer
-        return None
+        if (taken := take_slices(self._held, slice_type, stages, self._deadline)) is None:
+            raise self._shortage(f"a whole slice for each of {stages} stages", slice_type)
+        return [
+            _placement(each.slice_placement_group, worker, each.get_jax_env_vars(worker))
+            for each in taken
+            for worker in range(slice_type.hosts)
+        ]
 
     def _granted(self, group: PlacementGroup) -> bool:
-        return _ready(group, self._deadline - time.monotonic())
+        return is_granted(group, self._deadline - time.monotonic())
 
     def _shortage(self, needs: str, slice_type: SliceType) -> SetupError:
         return SetupError(
             f"Too few free {slice_type} slices after {self.seconds:g} s: a replica needs {needs}. "
-            f"The cluster has {_describe_slices()}. Add slices, use fewer stages or replicas, or raise "
+            f"The cluster has {describe_slices()}. Add slices, use fewer stages or replicas, or raise "
             "--placement-timeout if slices are still starting."
         )
-
-
-def _ready(group: PlacementGroup, seconds: float) -> bool:
-    return bool(ray.wait([group.ready()], timeout=max(seconds, 0))[0])
-
-
-def _request(held: contextlib.ExitStack, bundles: list[Any], **options: Any) -> PlacementGroup:
-    group = ray.util.placement_group(bundles, **options)
-    held.callback(ray.util.remove_placement_group, group)
-    return group
-
-
-def _request_slice(
-    held: contextlib.ExitStack, slice_type: SliceType, head: PlacementGroup
-) -> SlicePlacementGroup:
-    """Bundle i lies on worker i of the slice that `head` is on."""
-    node_id = ray.util.placement_group_table(head)["bundles_to_node_id"][0]
-    name = next(node["Labels"][SLICE_NAME.label] for node in ray.nodes() if node["NodeID"] == node_id)
-    group = SlicePlacementGroup(
-        slice_type.topology,
-        slice_type.generation.ray_name,
-        resources_per_bundle={"CPU": 0},
-        bundle_label_selector=[{SLICE_NAME.label: name}] * slice_type.hosts,
-    )
-    held.callback(group.shutdown)
-    return group
 
 
 def _placement(group: PlacementGroup, bundle: int, environment: dict[str, str]) -> Placement:
@@ -172,19 +119,3 @@ def _slice_type_of(node: dict[str, Any], seconds: float) -> SliceType:
     except ray.exceptions.RayError as error:
         reason = str(getattr(error, "cause", error))
     raise SetupError(f"The node {node['NodeManagerAddress']} offers TPUs of no known type: {reason}")
-
-
-def _describe_slices() -> str:
-    workers = defaultdict(set)
-    for labels in (node["Labels"] for node in _tpu_nodes()):
-        kind, name = labels.get(SLICE_TYPE.label, "unknown type"), labels.get(SLICE_NAME.label, "a slice")
-        workers[name, kind].add(labels.get(WORKER_ID.label))
-
-    def describe(name: str, kind: str) -> str:
-        with contextlib.suppress(SetupError):
-            slice_type = SliceType.parse(kind)
-            missing = [str(id) for id in range(slice_type.hosts) if str(id) not in workers[name, kind]]
-            kind = f"{slice_type}, without worker {', '.join(missing)}" if missing else str(slice_type)
-        return f"{name} ({kind})"
-
-    return ", ".join(describe(*key) for key in sorted(workers)) or "no TPUs"

@@ -65,12 +65,13 @@ class TestOneHost:
         assert [each["TPU_CHIPS_PER_PROCESS_BOUNDS"] for each in seen] == ["2,2,1", "1,2,1", "1,2,1"]
         assert {each["TPU_PROCESS_BOUNDS"] for each in seen} == {"1,1,1"}
 
-    def test_ingresses_keep_off_it_and_off_spot_nodes(self, run):
+    def test_ingresses_and_engines_keep_off_it_and_off_spot_and_light_nodes(self, run):
         run(tpu_nodes.add_node, "plain")
         run(tpu_nodes.add_node, "spot", labels={"ray.io/market-type": "spot"})
+        run(tpu_nodes.add_node, "light", labels={"podline/runs": "stages"})
         several, lone = run(placing.nodes_of_ingresses, 4), run(placing.nodes_of_ingresses, 1)
-        run(tpu_nodes.remove_node, "plain")
-        run(tpu_nodes.remove_node, "spot")
+        for name in ("plain", "spot", "light"):
+            run(tpu_nodes.remove_node, name)
         assert (several, lone) == ({"head", "plain"}, {"head"})
 
     def test_more_stages_than_it_has_chips_for_are_refused(self, run, spec):
@@ -102,7 +103,7 @@ class TestTwoSlices:
         assert {len(each["TPU_WORKER_HOSTNAMES"].split(",")) for each in placements} == {4}
 
     def test_a_third_slice_is_refused(self, run, spec):
-        message = r"whole slice for each of 3 stages, and got 2\. The cluster has a \(v6e-16\), b \(v6e-16\)"
+        message = r"whole slice for each of 3 stages\. The cluster has a \(v6e-16\), b \(v6e-16\)"
         with pytest.raises(SetupError, match=message):
             run(placing.nodes_of, spec(pp=3, tpu="v6e-16", placement_timeout=PATIENCE))
 
@@ -111,8 +112,15 @@ class TestTwoSlices:
         with pytest.raises(failure):
             run(placing.fail_within, spec(pp=2, tpu="v6e-16"), failure)
 
-    def test_a_slice_that_has_lost_a_host_is_passed_over(self, run, spec):
-        lost, nodes = run(placing.lose_a_host_of_the_first_offer, spec(tpu="v6e-16"))
-        assert nodes == workers_of({"a": "b", "b": "a"}[lost])
-        with pytest.raises(SetupError, match=rf"got 1\..*{lost} \(v6e-16, without worker 2\)"):
+    def test_the_autoscaler_sees_only_the_slices_that_are_needed(self, run, spec):
+        """It buys one for each bundle that waits, less those that have room. Only c's absence shows."""
+        demands, nodes = run(placing.demand_while_a_slice_starts, spec(pp=3, tpu="v6e-16"), "c")
+        assert demands == [[{"TPU-v6e-16-head": 1}] * 3, []]
+        assert sorted(nodes) == [worker for name in "abc" for worker in workers_of(name)]
+
+    def test_slices_that_have_lost_a_host_or_are_losing_one_are_passed_over(self, run, spec):
+        run(tpu_nodes.remove_node, "a/2")
+        run(placing.drain, "c/3")
+        assert [run(placing.nodes_of, spec(tpu="v6e-16")) for _ in range(3)] == [workers_of("b")] * 3
+        with pytest.raises(SetupError, match=r"a \(v6e-16, without worker 2\)"):
             run(placing.nodes_of, spec(pp=2, tpu="v6e-16", placement_timeout=PATIENCE))

@@ -2,16 +2,17 @@
 
 import contextlib
 import os
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from podline.cluster.config.placement import ingress_placement
 from podline.cluster.config.serve import Scale
-from podline.cluster.ingress.placement import ingress_placement
 from podline.cluster.replica.placement import reserve
-from podline.cluster.tpu.slices import SliceType
-from support.clusters.tpu_nodes import name_of, remove_node
+from support.clusters.tpu_nodes import add_slice, name_of
 
 DEADLINE = 60
 
@@ -85,19 +86,31 @@ def groups_held_until_killed(spec):
     return held
 
 
-def lose_a_host_of_the_first_offer(spec):
-    """Ray may offer either slice first, so the whole one is kept busy until the other has been offered."""
-    busy = ray.util.placement_group([{SliceType.parse(spec.options.tpu).head_resource: 1}])
-    ray.get(busy.ready(), timeout=DEADLINE)
-    lost = {"a/0": "b", "b/0": "a"}[_node_of(busy)]
-    remove_node(f"{lost}/2")
+def demand_while_a_slice_starts(spec, name):
+    """The bundles that wait as the hosts of a further slice join one by one, and the nodes then given."""
+    demands = []
 
-    def free_the_whole_slice():
-        _wait_until(lambda: any(len(group["bundles"]) > 1 for group in _groups()))
-        ray.util.remove_placement_group(busy)
+    def note_demand():
+        time.sleep(1.5)  # for a few polls
+        waiting = (group["bundles"].values() for group in _groups() if group["state"] != "CREATED")
+        demands.append([bundle for bundles in waiting for bundle in bundles])
 
-    threading.Thread(target=free_the_whole_slice).start()
-    return lost, nodes_of(spec)
+    with ThreadPoolExecutor(1) as thread:
+        nodes = thread.submit(nodes_of, spec)
+        for workers in [0], [1, 2, 3]:
+            note_demand()
+            add_slice(name, spec.options.tpu, workers)
+        return demands, nodes.result(DEADLINE)
+
+
+def drain(name):
+    gcs = ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address)
+    (node_id,) = (node["NodeID"] for node in ray.nodes() if node["Alive"] and name_of(node["NodeID"]) == name)
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    ray.remote(num_cpus=1, scheduling_strategy=there)(lambda: time.sleep(DEADLINE)).remote()  # or it leaves
+    _wait_until(lambda: not ray._private.state.available_resources_per_node()[node_id].get("CPU"))
+    assert gcs.drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "preempted", 0)[0]
+    _wait_until(lambda: node_id in ray._private.state.state.get_draining_nodes())
 
 
 def nodes_of_ingresses(count):
