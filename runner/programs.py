@@ -9,7 +9,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, NamedSharding
 
-from podline.runner.sharding import BY_RANK, AnyMesh, platform_of, put
+from podline.runner.sharding import BY_RANK, AnyMesh, platform_of, put, zeros
+
+Key = tuple[str, int]  # a program's name and size
 
 
 class Flat[Module: nnx.Module]:
@@ -36,22 +38,28 @@ class Programs:
     def __init__(self, mesh: AnyMesh, abstract: bool = False) -> None:
         self.mesh = mesh
         self.abstract = abstract
-        self.compiled: dict[tuple[str, int], jax.stages.Compiled] = {}
-        self.lowered: dict[tuple[str, int], jax.stages.Lowered] = {}
+        self.compiled: dict[Key, jax.stages.Compiled] = {}
+        self.lowered: dict[Key, jax.stages.Lowered] = {}
         self._frozen = False
-        self._observers: list[Callable[[tuple[str, int]], None]] = []
+        self._submit: Callable[[Key, jax.stages.Lowered], None] | None = None
+        self._has_run_dry = False
 
     def freeze(self) -> None:
-        self._frozen = True
+        self._frozen, self._has_run_dry = True, False
+        self.lowered.clear()
 
     @contextlib.contextmanager
-    def observed(self, observer: Callable[[tuple[str, int]], None]) -> Iterator[None]:
-        """`observer` gets the key of each program that is compiled within the block, before it first runs."""
-        self._observers.append(observer)
+    def dry_run(self, submit: Callable[[Key, jax.stages.Lowered], None]) -> Iterator[None]:
+        """Within the block nothing runs, and `submit` gets each program that the table lacks.
+
+        Callers are left with descriptions in the place of their state, which at start-up is all zeros.
+        So until the table is frozen, a description stands for zeros, and the same calls restore the state.
+        """
+        self._submit, self._has_run_dry = submit, True
         try:
             yield
         finally:
-            self._observers.remove(observer)
+            self._submit = None
 
     def define(
         self,
@@ -68,18 +76,22 @@ class Programs:
         spans_hosts = not self.abstract and self.mesh.is_multi_process
 
         def call(size: int, *arguments: Any) -> Any:
-            if (program := self.compiled.get((name, size))) is None:
+            if (program := self.compiled.get(key := (name, size))) is None:
                 if self._frozen:
                     raise LookupError(f"{name}[{size}] was not compiled at warm-up")
+                if key in self.lowered:
+                    return self.lowered[key].out_info
                 lowered = self._lower(function, arguments, outputs, donate)
-                if isinstance(self.mesh, AbstractMesh):
-                    self.lowered[name, size] = lowered
+                if self._submit or isinstance(self.mesh, AbstractMesh):
+                    self.lowered[key] = lowered
+                    if self._submit:
+                        self._submit(key, lowered)
                     return lowered.out_info
-                program = self.compiled[name, size] = lowered.compile()
-                for observer in self._observers:
-                    observer((name, size))
-            if self.abstract:
+                program = self.compiled[key] = lowered.compile()
+            if self.abstract or self._submit:
                 return program.out_info
+            if self._has_run_dry:
+                arguments = jax.tree.map(_zeros_if_described, arguments)
             if spans_hosts:
                 arguments = jax.tree.map(self._put_if_on_host, arguments)
             return program(*arguments)
@@ -112,3 +124,7 @@ class Programs:
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             traced = jax.jit(mapped, donate_argnums=donate, out_shardings=shardings).trace(*described)
             return traced.lower(lowering_platforms=(platform_of(self.mesh),))
+
+
+def _zeros_if_described(leaf: Any) -> Any:
+    return zeros(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -143,7 +143,15 @@ class Stage:
         return sum(size.size * size.dtype.itemsize for size in sizes)
 
     def allocate(self, pages: int) -> None:
-        self.pages = self._zeros(self.layout.describe(self.mesh, pages))
+        """On the devices themselves, since a pool may be larger than the host's memory."""
+
+        def empty_pool() -> KVCache:
+            entries = list(self.layout.entries)
+            return jax.tree.map(lambda page: jnp.zeros((pages, *page.shape), page.dtype), entries)
+
+        self.pages = self.layout.describe(self.mesh, pages)
+        if not self.programs.abstract:
+            self.pages = self.programs.define(empty_pool, BY_RANK_AND_SHARD)(pages)
 
     def describe_inflow(self, bucket: Bucket) -> Inflow:
         if self.config.is_first:

@@ -10,6 +10,8 @@ os.environ["XLA_FLAGS"] = (  # Tests spend their time compiling.
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
+os.environ.setdefault("SHUFFLE_SEED", "1")
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support/site")
 os.environ.pop("VLLM_API_KEY", None)
 os.environ["PODLINE_CACHE_KEY"] = "for-tests"
 

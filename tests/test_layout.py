@@ -80,7 +80,13 @@ def test_no_folder_holds_more_than_14_modules():
 
 def test_the_tests_folders_mirror_the_source():
     folders = {module.parent.relative_to(ROOT / "tests") for module in modules_under("tests")}
-    own = {Path("serving"), Path("simulation"), Path("support"), Path("support/clusters")}
+    own = {
+        Path("serving"),
+        Path("simulation"),
+        Path("support"),
+        Path("support/clusters"),
+        Path("support/site"),
+    }
     assert {folder for folder in folders if not (ROOT / folder).is_dir()} == own
 
 

@@ -25,6 +25,7 @@ from podline.workers.engine.frontend.app import build_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.host.hub import ModelSource
 from podline.workers.protocol.replica_messages import Abort, Job, Outputs, PackedOutputs, Submit, ToIngress
+from podline.workers.protocol.stage_messages import HostId
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.transport import Ring
 
@@ -42,7 +43,7 @@ class LocalPipeline:
         self.stage.allocate(self.pages)
         for bucket in self.stage.buckets.all():
             self.stage.rehearse(bucket)
-        self._ring = Ring(self.stage, "127.0.0.1")
+        self._ring = Ring(spec.last, mesh, HostId(0, 0), "127.0.0.1")
         self._launched: queue.SimpleQueue[tuple[PendingResult, Future[list[StepResult]]]] = (
             queue.SimpleQueue()
         )

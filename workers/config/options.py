@@ -150,11 +150,14 @@ class EngineOptions(VllmOptions):
     compile_cache: str | None = option(
         None, "Where compiled programs are kept. Default: ~/.cache/podline/xla on each host."
     )
+    compile_cache_size: PositiveFloat = option(20, "GiB to which the compile cache is pruned.")
     placement_timeout: PositiveFloat = option(600, "Seconds to wait for a stage's hosts.")
     startup_timeout: PositiveFloat = option(3600, "Seconds for a replica to download, load and compile.")
     step_timeout: PositiveFloat = option(300, "Seconds after which a step counts as hung.")
     failure_timeout: float = option(10, "Seconds of silence after which a process counts as lost.", ge=1)
-    kv_transfer_timeout: PositiveFloat = option(30, "Seconds for a prompt's pages to move between replicas.")
+    kv_transfer_timeout: PositiveFloat = option(
+        30, "Seconds for a prompt's pages to move between replicas, and for a link to prove itself."
+    )
 
     def find(self, name: str, revision: str | None = None) -> "ModelSource":
         """A model, a draft model or an adapter."""

@@ -29,6 +29,8 @@ from podline.workers.protocol.stage_messages import Holder
 
 logger = logging.getLogger("ray.serve")
 
+_MOST_PROVEN = 10_000  # Replicas come and go, so at this many the books start afresh.
+
 
 @dataclass
 class _Lease:
@@ -43,6 +45,7 @@ class _Load:
     rank: int
     page_ids: PageTables
     transfer: Transfer
+    link: int  # stands for the devices at both ends
     deadline: float
     asked_at: float | None = None
 
@@ -62,12 +65,13 @@ class Handoff:
         self._later = later
         self._seconds = spec.options.kv_transfer_timeout
         self._window = spec.transfer_window
-        kernels = pipeline.reports[pipeline.hosts[0]].backend
+        report = pipeline.reports[pipeline.hosts[0]]
         self._geometry = Geometry(
             spec.model_id,
             spec.weights_version,
             config.kv_dtype or config.dtype,
-            kernels,
+            report.backend,
+            report.page_layouts,
             config.limits.page_size,
             config.layer_runs,
         )
@@ -76,6 +80,7 @@ class Handoff:
         self.loads: dict[str, _Load] = {}
         self.counters: dict[str, float] = defaultdict(float)
         self._tickets: dict[str, KVTicket] = {}
+        self._proven: set[int] = set()
         self._released: set[str] = set()
         self._loaded: set[str] = set()
         self._failed: set[str] = set()
@@ -151,7 +156,9 @@ class Handoff:
             self._tell(Received(request_id, whole=True))
             return
         transfer = arrange_transfer(ticket, self._holders(rank), ticket.tokens - tokens, self._windows)
-        self.loads[request_id] = _Load(rank, page_ids, transfer, time.monotonic() + self._seconds)
+        link = hash((ticket.holders, rank))
+        transfer = transfer._replace(with_proof=link not in self._proven)
+        self.loads[request_id] = _Load(rank, page_ids, transfer, link, time.monotonic() + self._seconds)
         self._pull_what_fits()
 
     def _note_pulled(self, request_id: str, pulling: Future[Pulled]) -> None:
@@ -161,6 +168,9 @@ class Handoff:
         if pulled.error:
             self.abandon(request_id, pulled.error)
             return
+        if len(self._proven) >= _MOST_PROVEN:
+            self._proven.clear()
+        self._proven.add(load.link)
         # Stages run what they are sent in order, so any later step finds the pages in place.
         self._pipeline.broadcast(PlacePages(load.transfer, load.rank, load.page_ids))
         self.counters["kv_transfers"] += 1

@@ -19,7 +19,14 @@ from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome
 from podline.workers.protocol.kv_transfer import DropPages, Pulled, PullPages, Transfer
 from podline.workers.protocol.link import LinkLost, LinkSilent, Listener
 from podline.workers.protocol.replica_messages import Loss
-from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress
+from podline.workers.protocol.stage_messages import (
+    Failure,
+    Heartbeat,
+    HostId,
+    HostReport,
+    Progress,
+    neighbours_of,
+)
 from podline.workers.protocol.wires import DRIVER_END, LinkToStage, ToStage
 from podline.workers.stage.actor import StageActor
 
@@ -87,15 +94,19 @@ class Pipeline:
                 spec, host, environment, self._listener.endpoint, coordinator, neighbours
             )
 
-        def warm_up(host: HostId, actor: Any) -> Any:
-            upstream = HostId((host.stage - 1) % len(spec.stages), host.worker)
-            return actor.warm_up.remote(self.pages, self.reports[upstream].transfer_source)
+        def connect(host: HostId, actor: Any) -> Any:
+            return actor.connect.remote(
+                *neighbours_of(host, [each.ring_end for each in self.reports.values()])
+            )
 
         started = time.monotonic()
         self.reports = self._on_every_host("load", options.startup_timeout, load)
         self.pages = min(report.pages for report in self.reports.values())
+        self._on_every_host("connect", options.kv_transfer_timeout + options.step_timeout, connect)
         left = options.startup_timeout - (time.monotonic() - started)
-        self.compile_seconds = self._on_every_host("compile", left, warm_up)
+        self.compile_seconds = self._on_every_host(
+            "compile", left, lambda _, actor: actor.warm_up.remote(self.pages)
+        )
         for link in self._links.values():
             link.set_timeout(options.failure_timeout)
 

@@ -20,6 +20,7 @@ class Geometry(NamedTuple):
     weights_version: int
     dtype: str
     kernels: str  # Each form of attention orders a page in its own way.
+    device_layouts: str  # So may each generation of TPU.
     page_size: int
     layer_runs: tuple[LayerRun, ...]
 
@@ -63,6 +64,14 @@ class Transfer(NamedTuple):
     id: int
     stretches: tuple[Stretch, ...]
     pages: int  # over all cache groups
+    with_proof: bool = False  # as the first between two replicas is
+
+    def proofs(self) -> Iterator[Chunk]:
+        """One page of a known pattern, along the way of every piece."""
+        part = self.id + (1 << _PART_BITS - 1)
+        for window, _, pieces in self.stretches if self.with_proof else ():
+            yield Chunk(window, range(1), list(enumerate(pieces, part)))
+            part += len(pieces)
 
     def chunks(self) -> Iterator[Chunk]:
         """In the sizes that are compiled. Every piece travels once for each."""

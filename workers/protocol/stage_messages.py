@@ -1,5 +1,6 @@
 """What a pipeline's driver and its stages' hosts say to each other, besides plans, masks and results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,11 +28,20 @@ class Failure(NamedTuple):
     reason: str
 
 
-class TransferSource(NamedTuple):
-    """Where the next stage pulls from, and a description of what it will get."""
+class RingEnd(NamedTuple):
+    """What the hosts of the neighbouring stages need to know of a host."""
 
+    host: HostId
     address: str
-    signature: str
+    positions: tuple[int, ...]  # of its devices, in its stage's mesh
+    signature: tuple[str, ...]  # of what it sends
+
+
+def neighbours_of(host: HostId, ends: Sequence[RingEnd]) -> tuple[list[RingEnd], list[RingEnd]]:
+    """Of all hosts' ends: those of the stage before this host's, and those of the stage after it."""
+    stages = 1 + max(end.host.stage for end in ends)
+    before, after = ([end for end in ends if end.host.stage == (host.stage + by) % stages] for by in (-1, 1))
+    return before, after
 
 
 class Holder(NamedTuple):
@@ -55,5 +65,6 @@ class HostReport:
     backend: str
     kernels: str  # the backend, for people
     pages: int  # the size of the pool that this host would choose
-    transfer_source: TransferSource
+    ring_end: RingEnd
     holders: tuple[Holder, ...] = ()
+    page_layouts: str = ""  # a digest of how its devices order the pieces of a page

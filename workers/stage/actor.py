@@ -10,7 +10,7 @@ from podline.workers.host.chips import prepare_for_jax
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
 from podline.workers.protocol.link import Endpoint, Link
-from podline.workers.protocol.stage_messages import HostId, HostReport, TransferSource
+from podline.workers.protocol.stage_messages import HostId, HostReport, RingEnd
 from podline.workers.protocol.wires import STAGE_END
 
 if TYPE_CHECKING:
@@ -47,6 +47,10 @@ class StageActor:
         self._worker = StageWorker(spec, host, ray.util.get_node_ip_address(), link, coordinator, neighbours)
         return self._worker.report(ray.get_runtime_context().get_node_id())
 
-    def warm_up(self, pages: int, upstream: TransferSource) -> float:
+    def connect(self, upstream: list[RingEnd], downstream: list[RingEnd]) -> None:
         assert self._worker is not None
-        return self._worker.warm_up(pages, upstream)
+        self._worker.connect(upstream, downstream)
+
+    def warm_up(self, pages: int) -> float:
+        assert self._worker is not None
+        return self._worker.warm_up(pages)

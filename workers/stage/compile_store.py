@@ -11,17 +11,21 @@ import importlib.metadata
 import logging
 import os
 import pickle
+import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.stages import Compiled
 
 import podline.kernels.backend
 import podline.runner
 from podline.runner.budget import measure_scratch
+from podline.runner.programs import Key
 from podline.runner.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -29,6 +33,8 @@ logger = logging.getLogger(__name__)
 _PACKAGES = ("jax", "jaxlib", "libtpu", "flax", "numpy")
 _SIGNATURE_BYTES, _LARGEST_FILE = 32, 8 << 30
 _VARIABLES = ("JAX_", "XLA_", "LIBTPU_INIT_ARGS")
+_OURS = re.compile(r"(scratch|programs)-[0-9a-f]{64}(-(?P<name>\w+)-(?P<size>\d+))?(?P<leftover>\.\w+)?")
+_LEFTOVER_SECONDS = 24 * 3600  # after which a lock or a half-written file is no longer anyone's
 
 
 class CompileStore:
@@ -42,41 +48,30 @@ class CompileStore:
         self._key = key.encode()
 
     def scratch(self, abstract: Stage, pages: int) -> int:
-        path = self._path("scratch", abstract, pages)
-        if (measured := self._read(path, int)) is None:
+        path = self.path("scratch", abstract, pages)
+        if (measured := self.read(path, int)) is None:
             measured = measure_scratch(abstract, pages)
-            self._write(path, measured)
+            self.write(path, lambda: measured)
         return measured
 
-    @contextlib.contextmanager
-    def programs(self, stage: Stage, pages: int) -> Iterator[None]:
-        """Gives the stage those that are stored, and stores the table if it grows within the block."""
-        path, table = self._path("programs", stage, pages), stage.programs.compiled
-        devices = list(stage.mesh.devices.flat)
+    def prune(self, limit: int) -> None:
+        """To this many bytes, from the least recently used on. Files of other names aren't ours to delete."""
+        if not (self._folder and self._folder.is_dir()):
+            return
+        with _survived(f"prune {self._folder}"):
+            found = []
+            for path in self._folder.iterdir():
+                if match := _OURS.fullmatch(path.name):
+                    with contextlib.suppress(FileNotFoundError):  # Other hosts prune too.
+                        found.append((path.stat(), path, match["leftover"]))
+            for status, path, is_leftover in sorted(found, key=lambda each: -each[0].st_mtime):
+                limit -= 0 if is_leftover else status.st_size
+                if status.st_mtime < time.time() - _LEFTOVER_SECONDS if is_leftover else limit < 0:
+                    path.unlink(missing_ok=True)
 
-        stored: dict[tuple[str, int], Any] = {}
-
-        def load(found: dict[tuple[str, int], Any]) -> None:
-            for key, (code, inputs, outputs) in found.items():
-                table[key] = deserialize_and_load(code, inputs, outputs, execution_devices=devices)
-            stored.update(found)
-
-        def keep(key: tuple[str, int]) -> None:
-            """At once, since a CPU program with a sort can't be serialized after it has run."""
-            with _survived(f"serialize {key}"):
-                stored[key] = serialize(table[key])
-
-        self._read(path, load)
-        known = len(stored)
-        with stage.programs.observed(keep) if path else contextlib.nullcontext():
-            yield
-        if len(stored) > known:
-            self._write(path, stored)
-
-    def _path(self, kind: str, stage: Stage, pages: int) -> Path | None:
-        devices = [
-            (device, device.device_kind, device.client.platform_version) for device in stage.mesh.devices.flat
-        ]
+    def path(self, kind: str, stage: Stage, pages: int) -> Path | None:
+        # Not which host has which device, so that the hosts of all slices agree.
+        devices = [(d.id, d.device_kind, d.client.platform_version) for d in stage.mesh.devices.flat]
         # The config doesn't give all of these: a draft checkpoint has a say in them.
         shapes = [(array.shape, array.dtype) for array in stage.resident]
         facts = stage.config, stage.backend, pages, shapes, devices, _this_install()
@@ -87,7 +82,7 @@ class CompileStore:
         signature.update(content)
         return signature.digest()
 
-    def _read[Value](self, path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
+    def read[Value](self, path: Path | None, convert: Callable[[Any], Value]) -> Value | None:
         """The signature covers the file's name, so that one stage's programs can't pass for another's."""
         with _survived(f"load {path}"):
             if path and path.is_file():
@@ -97,19 +92,49 @@ class CompileStore:
                 signature, content = stored[:_SIGNATURE_BYTES], stored[_SIGNATURE_BYTES:]
                 if not hmac.compare_digest(signature, self._sign(path.name, content)):
                     raise ValueError("it is damaged, or was not written with this server's key")
+                with contextlib.suppress(OSError):  # The folder may be read-only.
+                    os.utime(path)
                 return convert(pickle.loads(content))
         return None
 
-    def _write(self, path: Path | None, value: Any) -> None:
+    def write(self, path: Path | None, make: Callable[[], Any]) -> None:
         if path is None:
             return
         with _survived(f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as file:
-                content = pickle.dumps(value)
+            with tempfile.NamedTemporaryFile(
+                prefix=f"{path.name}.", dir=path.parent, delete_on_close=False
+            ) as file:
+                content = pickle.dumps(make())
                 file.writelines([self._sign(path.name, content), content])
                 file.close()
                 os.replace(file.name, path)
+
+
+class StoredPrograms:
+    """One stage's, each in a file of its own."""
+
+    def __init__(self, store: CompileStore, stage: Stage, pages: int) -> None:
+        self._store = store
+        self._stem = store.path("programs", stage, pages)
+        self._devices = list(stage.mesh.devices.flat)
+
+    def present(self) -> list[Key]:
+        names = (path.name for path in self._stem.parent.glob(f"{self._stem.name}-*")) if self._stem else ()
+        matches = filter(None, map(_OURS.fullmatch, names))
+        return [(match["name"], int(match["size"])) for match in matches if not match["leftover"]]
+
+    def path(self, key: Key) -> Path | None:
+        return self._stem and self._stem.with_name(f"{self._stem.name}-{key[0]}-{key[1]}")
+
+    def load(self, key: Key) -> Compiled | None:
+        return self._store.read(
+            self.path(key), lambda parts: deserialize_and_load(*parts, execution_devices=self._devices)
+        )
+
+    def keep(self, key: Key, program: Compiled) -> None:
+        """Before it first runs, since a CPU program with a sort can't be serialized afterwards."""
+        self._store.write(self.path(key), lambda: serialize(program))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from podline.kernels.attention.pallas import HEAD_DIMS
 from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec, tpu_page_size
+from podline.workers.host.cpus import cpu_quota
 from podline.workers.host.environment import cache_home
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -31,6 +32,8 @@ def start_jax(spec: ReplicaSpec, host: int, coordinator: str) -> list[jax.Device
     """The devices of the stage's whole mesh. On the CPU they are virtual."""
     options = spec.options
     jax.config.update("jax_num_cpu_devices", spec.devices_per_host)
+    if (quota := cpu_quota()) and native.available():
+        native.set_threads(quota)
     if spec.hosts_per_stage > 1:
         jax.distributed.initialize(
             coordinator,

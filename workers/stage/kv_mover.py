@@ -1,16 +1,18 @@
 """Carries KV pages from a prefill stage's devices straight to a decode stage's, beside the steps."""
 
 import datetime
+import hashlib
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.transfer import make_error_array
-from jax.sharding import make_single_device_sharding
 
 from podline.runner.config import PAGE_CHUNKS
+from podline.runner.kv.cache import describe_layer_page
 from podline.runner.kv.page_port import PagePort, Parts
 from podline.runner.sharding import zeros
 from podline.runner.stage import Stage
@@ -20,6 +22,7 @@ from podline.workers.protocol.kv_transfer import (
     OfferPages,
     PageCommand,
     PageTables,
+    Piece,
     PlacePages,
     Pulled,
     PullPages,
@@ -27,12 +30,24 @@ from podline.workers.protocol.kv_transfer import (
     WithdrawPages,
 )
 from podline.workers.protocol.stage_messages import Holder, HostId
+from podline.workers.stage.proof import corner_on, holds_pattern, layout_of, pattern, shard_on
 from podline.workers.stage.transport import start_server
 
 TRANSPORTS = 4
 _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1
 _WITHDRAWN = datetime.timedelta(seconds=10)
+
+
+class _Proof(NamedTuple):
+    sender: Holder
+    shard: jax.Array
+    seed: list[int]
+
+
+class _Arriving(NamedTuple):
+    pages: list[jax.Array]
+    proofs: list[_Proof]
 
 
 class KVMover:
@@ -54,7 +69,7 @@ class KVMover:
         }
         self._blanks: dict[tuple[int | None, int], Parts] = {}
         self._pulled: dict[int, dict[int, Any]] = {}
-        self._arriving: dict[int, list[Any]] = {}
+        self._arriving: dict[int, _Arriving] = {}
         self._has_arrivals = threading.Event()
 
     @property
@@ -74,6 +89,16 @@ class KVMover:
             for shard, device in enumerate(devices)
             if device.id in self._devices
         )
+
+    @property
+    def page_layouts(self) -> str:
+        """Over the whole model, so that every host of a replica gives the same."""
+        config, device, digest = self._stage.config, self._stage.mesh.local_devices[0], hashlib.sha256()
+        for run, size in product(config.layer_runs, PAGE_CHUNKS):
+            for leaf in jax.tree.leaves(describe_layer_page(config, run.shape, self._stage.backend)):
+                piece = jax.ShapeDtypeStruct((len(run.layers), size, run.heads, *leaf.shape[1:]), leaf.dtype)
+                digest.update(layout_of(piece, device).encode())
+        return digest.hexdigest()[:16]
 
     def rehearse(self, sends: bool) -> None:
         for (window, size), specs in self._specs.items():
@@ -98,11 +123,19 @@ class KVMover:
                 self._pulled.pop(transfer_id, None)
                 self._connections.clear()  # Its sender may be dead, and another may get the same address.
 
-    def _own_chunks(self, transfer: Transfer) -> Iterator[Chunk]:
-        return (chunk for chunk in transfer.chunks() if chunk.window in self._ports)
+    def _own(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        return (chunk for chunk in chunks if chunk.window in self._ports)
 
     def _offer(self, transfer: Transfer, page_ids: PageTables) -> None:
-        for chunk in self._own_chunks(transfer):
+        for chunk in self._own(transfer.proofs()):
+            for part_id, (sender, _, key, _) in chunk.pieces:
+                if sender.host == self._host:
+                    leaves = zip(
+                        self._spec_leaves(chunk, key, sender), self._seeds(chunk, key, sender), strict=True
+                    )
+                    patterns = [jax.device_put(pattern(spec, seed), spec.sharding) for spec, seed in leaves]
+                    self._server.await_pull(part_id, patterns)
+        for chunk in self._own(transfer.chunks()):
             parts = self._ports[chunk.window].gather(self._stage.pages, chunk.ids(page_ids))
             for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
@@ -110,30 +143,44 @@ class KVMover:
 
     def _withdraw(self, transfer: Transfer) -> None:
         """An offer is freed by another under its id. The error also ends a pull that waits for it."""
-        for chunk in self._own_chunks(transfer):
+        for chunk in self._own([*transfer.proofs(), *transfer.chunks()]):
             for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
-                    errors = jax.tree.map(
-                        lambda spec: make_error_array(spec, "the lease has ended"),
-                        self._spec(chunk, key, sender),
-                    )
+                    specs = self._spec_leaves(chunk, key, sender)
+                    errors = [make_error_array(spec, "the lease has ended") for spec in specs]
                     self._server.await_pull(part_id, errors, timeout=datetime.datetime.now() + _WITHDRAWN)
 
     def _pull(self, transfer: Transfer) -> None:
-        pulled = self._pulled[transfer.id] = {}
-        for chunk in self._own_chunks(transfer):
-            for part_id, (sender, receiver, _, key) in chunk.pieces:
-                if receiver.host == self._host:
-                    if sender.address not in self._connections:
-                        self._connections[sender.address] = self._server.connect(sender.address)
-                    spec = self._spec(chunk, key, receiver)
-                    pulled[part_id] = self._connections[sender.address].pull(part_id, spec)
-        self._arriving[transfer.id] = jax.tree.leaves(pulled)
+        proofs = [
+            _Proof(sender, shard, seed)
+            for chunk, _, (sender, receiver, _, key), part in self._pull_pieces(transfer.proofs())
+            for shard, seed in zip(jax.tree.leaves(part), self._seeds(chunk, key, receiver), strict=True)
+        ]
+        pulled = {part_id: part for _, part_id, _, part in self._pull_pieces(transfer.chunks())}
+        self._pulled[transfer.id] = pulled
+        self._arriving[transfer.id] = _Arriving(jax.tree.leaves(pulled), proofs)
         self._has_arrivals.set()
+
+    def _pull_pieces(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, int, Piece, Any]]:
+        for chunk in self._own(chunks):
+            for part_id, piece in chunk.pieces:
+                if piece.receiver.host == self._host:
+                    if (address := piece.sender.address) not in self._connections:
+                        self._connections[address] = self._server.connect(address)
+                    spec = self._spec(chunk, piece.receiver_key, piece.receiver)
+                    yield chunk, part_id, piece, self._connections[address].pull(part_id, spec)
+
+    def _seeds(self, chunk: Chunk, key: tuple[int, int], holder: Holder) -> list[list[int]]:
+        """They name the layer and the head that the device really holds, whatever the plan takes it to."""
+        config, (layer, head) = self._stage.config, key
+        run = next(run for run in config.layer_runs if run.layers[0] == layer)
+        wholes = jax.tree.leaves(self._specs[chunk.window, len(chunk.pages)][key])
+        shard = corner_on(wholes[0], self._devices[holder.device])[2] // run.heads
+        return [[layer, run.shape.heads_of(shard, config.tp)[head], leaf] for leaf in range(len(wholes))]
 
     def _place(self, transfer: Transfer, rank: int, page_ids: PageTables) -> None:
         pulled = self._pulled.pop(transfer.id)
-        for chunk in self._own_chunks(transfer):
+        for chunk in self._own(transfer.chunks()):
             kind = chunk.window, len(chunk.pages)
             arrived: dict[tuple[int, int], dict[int, Any]] = {key: {} for key in self._specs[kind]}
             for part_id, (_, receiver, _, key) in chunk.pieces:
@@ -156,13 +203,11 @@ class KVMover:
         )
 
     def _spec(self, chunk: Chunk, key: tuple[int, int], holder: Holder) -> Any:
-        sharding = make_single_device_sharding(self._devices[holder.device])
-        return jax.tree.map(
-            lambda spec: jax.ShapeDtypeStruct(
-                spec.sharding.shard_shape(spec.shape), spec.dtype, sharding=sharding
-            ),
-            self._specs[chunk.window, len(chunk.pages)][key],
-        )
+        wholes = self._specs[chunk.window, len(chunk.pages)][key]
+        return jax.tree.map(lambda whole: shard_on(whole, self._devices[holder.device]), wholes)
+
+    def _spec_leaves(self, chunk: Chunk, key: tuple[int, int], holder: Holder) -> list[jax.ShapeDtypeStruct]:
+        return jax.tree.leaves(self._spec(chunk, key, holder))
 
     def watch(self) -> None:
         """It polls, because a wait for a frozen sender could never be ended."""
@@ -175,17 +220,27 @@ class KVMover:
             time.sleep(_POLL_SECONDS)
 
     def _check(self, transfer_id: int) -> None:
-        arrays = self._arriving.get(transfer_id, [])
+        pages, proofs = self._arriving.get(transfer_id, _Arriving([], []))
+        arrays = [proof.shard for proof in proofs] + pages
         if (
             all(array.is_ready() for array in reversed(arrays))
             and self._arriving.pop(transfer_id, None) is not None
         ):
             try:
                 jax.block_until_ready(arrays)
+                fault = self._fault_in(proofs)
             except jax.errors.JaxRuntimeError as error:
-                self._report(Pulled(transfer_id, 0, str(error)))
-            else:
-                self._report(Pulled(transfer_id, sum(array.nbytes for array in arrays)))
+                fault = str(error)
+            self._report(Pulled(transfer_id, 0 if fault else sum(array.nbytes for array in pages), fault))
+
+    def _fault_in(self, proofs: list[_Proof]) -> str | None:
+        for sender, shard, seed in proofs:
+            if not holds_pattern(shard, seed):
+                return (
+                    f"the link from prefill {sender.host} ({sender.address}) to decode {self._host} "
+                    f"gave other bytes than those of layer {seed[0]}, head {seed[1]}"
+                )
+        return None
 
 
 def _on_device(part: Any, device: int) -> Any:

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.config.replica_spec import ReplicaSpec, Role
 from podline.workers.host.cache_key import cache_key
+from podline.workers.host.cpus import usable_cpus
 from podline.workers.protocol.admin_tasks import (
     AdapterTask,
     Discard,
@@ -38,12 +39,13 @@ from podline.workers.protocol.stage_messages import (
     HostId,
     HostReport,
     Progress,
-    TransferSource,
+    RingEnd,
 )
 from podline.workers.protocol.wires import LinkToDriver, ToStage
 from podline.workers.stage.admin_tasks import AdminTasks
 from podline.workers.stage.checkpoints import open_draft, open_initial
-from podline.workers.stage.compile_store import CompileStore
+from podline.workers.stage.compile_store import CompileStore, StoredPrograms
+from podline.workers.stage.compiler import Compiler
 from podline.workers.stage.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
 from podline.workers.stage.kv_mover import KVMover
 from podline.workers.stage.pool import PoolSize
@@ -85,12 +87,12 @@ class StageWorker:
         pool = self._size_pool(mesh, backend, neighbours)
         self._stage = self._load(mesh, backend)
         self._pages = pool.beside(self._stage).pages
-        self._ring = Ring(self._stage, ip)
+        self._ring = Ring(config, mesh, host, ip)
         self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, driver.send)
         self._mover = KVMover(self._stage, host, ip, driver.send) if config.layer_runs else None
 
     def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> PoolSize:
-        self._driver.send(Progress("measuring memory"))
+        self._report_progress("measuring memory")
         free = free_bytes(mesh.local_devices, neighbours)
         sizes = self._spec, Stage(self._config, mesh, backend, None), free
         with self._compiling():
@@ -103,7 +105,7 @@ class StageWorker:
         if not spec.has_dummy_weights and (missing := spec.weights.missing_files(tensors_to_open(config))):
             self._driver.send(Progress(f"downloading {', '.join(missing)}"))
         checkpoints = open_initial(spec, config), open_draft(spec, config)
-        self._driver.send(Progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}"))
+        self._report_progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}")
         return Stage(config, mesh, backend, *checkpoints)
 
     def report(self, node_id: str) -> HostReport:
@@ -115,18 +117,29 @@ class StageWorker:
             backend=self._stage.backend,
             kernels=self._kernels,
             pages=self._pages,
-            transfer_source=self._ring.transfer_source,
+            ring_end=self._ring.end,
             holders=self._mover.holders if self._mover else (),
+            page_layouts=self._mover.page_layouts if self._mover else "",
         )
 
-    def warm_up(self, pages: int, upstream: TransferSource) -> float:
+    def connect(self, upstream: Sequence[RingEnd], downstream: Sequence[RingEnd]) -> None:
+        self._ring.connect(upstream, downstream)
+        self._ring.prove(self._spec.options.kv_transfer_timeout)
+
+    def warm_up(self, pages: int) -> float:
         """The seconds that this host has spent on getting its programs, from a cache or not."""
-        self._ring.connect(upstream)
-        self._stage.allocate(pages)
-        with self._compiling(), self._store.programs(self._stage, pages):
-            if not self._spec.options.enforce_eager:
-                self._rehearse()
-                self._stage.programs.freeze()
+        options, programs = self._spec.options, self._stage.programs
+        compiler = Compiler(programs, StoredPrograms(self._store, self._stage, pages), usable_cpus())
+        with self._compiling():
+            compiler.load_stored()
+            if not options.enforce_eager:
+                compiler.compile_all(partial(self._rehearse, pages), self._report_progress)
+        if options.enforce_eager:
+            self._stage.allocate(pages)
+        else:
+            self._rehearse(pages)
+            programs.freeze()
+        self._store.prune(int(options.compile_cache_size * 2**30))
         jax.monitoring.register_event_duration_secs_listener(self._compiles)
         gc.collect()
         gc.freeze()  # A full collection would otherwise stall a step for as long as it takes to walk JAX.
@@ -136,10 +149,12 @@ class StageWorker:
             self._spawn(self._mover.watch)
         return self._compile_seconds
 
-    def _rehearse(self) -> None:
-        buckets = self._stage.buckets.all()
-        for number, bucket in enumerate(buckets, 1):
-            self._driver.send(Progress(f"compiling {number} of {len(buckets)}"))
+    def _report_progress(self, text: str) -> None:
+        self._driver.send(Progress(text))
+
+    def _rehearse(self, pages: int) -> None:
+        self._stage.allocate(pages)
+        for bucket in self._stage.buckets.all():
             self._stage.rehearse(bucket)
         if self._mover:
             self._mover.rehearse(sends=self._spec.role == Role.PREFILL)
