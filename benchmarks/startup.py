@@ -10,7 +10,7 @@ import time
 from benchmarks.tools.load import Target
 from benchmarks.tools.server import MODEL, podline_serve
 from podline.workers.host.environment import VLLM_ENVIRONMENT
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 
 _VLLM = "import vllm.entrypoints.launchers.app, vllm.v1.engine.async_llm"
 

@@ -13,7 +13,7 @@ from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.workers.config.options import EngineOptions
 from podline.workers.config.replica_spec import resolve_spec
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 from podline.workers.stage.devices import choose_backend
 
 CONTEXT = 160

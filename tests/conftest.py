@@ -42,6 +42,16 @@ def compile_cache(tmp_path_factory):
     return str(tmp_path_factory.mktemp("xla"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def object_store():
+    """From the start, so that Ray's processes inherit its address."""
+    from support.object_store import running_store
+
+    with running_store() as store:
+        os.environ.update(store.environment)
+        yield store
+
+
 @pytest.fixture(scope="session")
 def ray_cluster():
     from podline.cluster.cli.embedded import embedded_ray

@@ -3,10 +3,14 @@
 import ast
 import subprocess
 import sys
+import tomllib
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ("cluster", "workers", "runner", "kernels")
@@ -25,6 +29,7 @@ FORBIDDEN = {
     "workers": "podline.cluster",
     "workers/config": f"{ours('workers', 'driver engine stage')} {ENGINE}",
     "workers/host": f"{ours('workers', 'driver engine stage')} {ENGINE}",
+    "workers/sources": f"{ours('workers', 'driver engine stage')} {ENGINE}",
     "workers/protocol": f"{ours('workers', 'driver engine stage')} {ENGINE}",
     "workers/stage": f"{ours('workers', 'driver engine')} {ENGINE}",
     "workers/driver": f"podline.workers.engine {ENGINE}",
@@ -59,12 +64,35 @@ def test_imports_go_one_way(folder):
             assert not banned, (path, name)
 
 
-def test_a_stage_loads_neither_vllm_nor_torch():
+def with_dependencies(requirements):
+    found, waiting = set(), list(map(Requirement, requirements))
+    while waiting:
+        if (each := waiting.pop()) not in found:
+            found.add(each)
+            for needed in map(Requirement, metadata.requires(each.name) or []):
+                if not needed.marker or any(needed.marker.evaluate({"extra": e}) for e in ("", *each.extras)):
+                    waiting.append(needed)
+    return {canonicalize_name(each.name) for each in found}
+
+
+def test_a_stage_needs_only_the_light_install():
     """The rules above see only what our own files import."""
+    light = with_dependencies(
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["stage"]
+    )
+    assert not [name for name in light if name.startswith(("vllm", "torch", "nvidia", "transformers"))]
+    owners = metadata.packages_distributions()
+    absent = [
+        top for top, names in owners.items() if not {*light, "podline"} & set(map(canonicalize_name, names))
+    ]
     modules = [f"podline.workers.stage.{path.stem}" for path in (ROOT / "workers/stage").glob("[a-z]*.py")]
-    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split()
-    assert "jax" in loaded and not set(loaded) & set(ENGINE.split())
+    modules += [
+        "podline.runner.lora.adapter",
+        "podline.cluster.selftest.host",
+        "podline.cluster.selftest.probe",
+    ]
+    script = f"import sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); import {', '.join(modules)}"
+    subprocess.run([sys.executable, "-c", script, *absent], check=True, timeout=120)
 
 
 def modules_under(*folders):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from podline.cluster.planner.roofline import step_bytes, step_seconds
 from podline.workers.config.options import EngineOptions
 from podline.workers.config.replica_spec import resolve_spec
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 
 _SECONDS = 120
 

@@ -23,9 +23,9 @@ from podline.workers.engine.config import vllm_settings
 from podline.workers.engine.core.engine import Engine
 from podline.workers.engine.frontend.app import build_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
-from podline.workers.host.hub import ModelSource
 from podline.workers.protocol.replica_messages import Abort, Job, Outputs, PackedOutputs, Submit, ToIngress
 from podline.workers.protocol.stage_messages import HostId
+from podline.workers.sources.source import ModelSource
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.transport import Ring
 

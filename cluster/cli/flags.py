@@ -58,7 +58,7 @@ def _build_parser(with_server_flags: bool) -> _Parser:
 
 
 def _describe_server_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="A Hugging Face name or a folder.")
+    parser.add_argument("model", nargs="?", help=FIELDS["model"].description)
     parser.add_argument("--config", metavar="FILE", help="A YAML file with these flags as keys. Flags win.")
     for name, field in FIELDS.items():
         shown = not field.is_required() and field.default not in (None, [], False)

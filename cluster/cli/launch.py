@@ -17,8 +17,8 @@ from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
 from podline.workers.host.heap import lasting_objects
-from podline.workers.host.hub import ModelSource
 from podline.workers.host.libtpu import require_libtpu_for_chips
+from podline.workers.sources.source import ModelSource
 
 
 class _Stop(BaseException):
@@ -81,12 +81,14 @@ def _use_local_chips(pools: Pools) -> None:
     if host:
         say(f"This is {host}")
         os.environ.update(host.environment)
+        if (used := pools.chips_on(host.slice_type)) < host.slice_type.chips_per_host:
+            say(f"Only {used} of its {host.slice_type.chips_per_host} chips are in use. -tp takes more.")
 
 
 def _get_weights(config: ServeConfig, pools: Pools) -> Callable[[], None]:
     """Weights that are here are checked at once. Others download while Ray starts; the result waits."""
     source = pools.generating.source
-    if pools.generating.has_dummy_weights or (config.address is not None and source.commit is not None):
+    if pools.generating.has_dummy_weights or (config.address is not None and source.is_on_hub):
         return lambda: None  # There are none, or each of the cluster's hosts downloads its own.
     if not (missing := source.missing_files()):
         _check_weights(pools)

@@ -22,7 +22,7 @@ from podline.workers.config.replica_spec import (
     read_model,
     resolve_spec,
 )
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 
 _SHARES = 16
 
@@ -75,13 +75,14 @@ class Pools:
             if SliceType.parse(wanted) != slice_type:
                 found = f"is part of a {slice_type}" if slice_type else "has no TPU chips"
                 raise SetupError(f"--tpu asks for a {wanted}, and this machine {found}. {advice}")
-        if slice_type:
-            chips = sum(
-                footprint_of(spec, slice_type).chips * len(spec.stages) * self.scales[role].least
-                for role, spec in self.specs.items()
-            )
-            if chips > (here := slice_type.chips_per_host):
-                raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
+        if slice_type and (chips := self.chips_on(slice_type)) > (here := slice_type.chips_per_host):
+            raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
+
+    def chips_on(self, slice_type: SliceType) -> int:
+        return sum(
+            footprint_of(spec, slice_type).chips * len(spec.stages) * self.scales[role].least
+            for role, spec in self.specs.items()
+        )
 
     @property
     def fingerprint(self) -> Fingerprint:

@@ -137,7 +137,7 @@ class ServeConfig(EngineOptions):
         repr=False,
     )
     lora_modules: list[LoraModule] = option(
-        [], "Adapters to serve, each NAME=PATH or JSON. A path is a folder or a Hugging Face name."
+        [], "Adapters to serve, each NAME=PATH or JSON. A path is written as MODEL is."
     )
     replicas: Scale = option(Scale(), "N, or MIN:MAX to scale with the load.")
     prefill: PoolOptions | None = option(None, "A pool that runs prompts, such as replicas=1,pp=2,tp=4.")

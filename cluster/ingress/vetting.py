@@ -3,9 +3,9 @@
 from podline.cluster.config.serve import LoraModule
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec, read_model
-from podline.workers.host.adapter_files import fetch_adapter, require_same_base
-from podline.workers.host.hub import ModelSource
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
+from podline.workers.sources.adapter_files import fetch_adapter, require_same_base
+from podline.workers.sources.source import ModelSource
 
 
 def vet_adapter(module: LoraModule, spec: ReplicaSpec, updated: WeightsTask | None = None) -> AdapterTask:
@@ -34,7 +34,7 @@ def vet_checkpoint(path: str, revision: str | None, spec: ReplicaSpec) -> ModelS
             theirs, ours = (vars(read_model(spec.options, each)) for each in (source, spec.source))
             if differences := [name for name in ours if theirs[name] != ours[name]]:
                 raise SetupError(f"Its config.json differs from the model's in {', '.join(differences)}.")
-        checkpoint = None if source.commit else source.checkpoint()
+        checkpoint = None if source.is_on_hub else source.checkpoint()
     except OSError as error:
         raise SetupError(f"Could not read {path}: {error.strerror}.") from None
     try:

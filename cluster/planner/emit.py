@@ -22,6 +22,8 @@ _RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
+_HEAD_CORES = (16, 32, 48, 64, 80, 96, 128)  # of n2-standard. Each engine and ingress uses up to one.
+_OTHER_CORES = 6  # for Ray, HAProxy and NFS
 _NOT_ARGUMENTS = {"host", "port", "grpc_port", "address"}
 _LONGEST_NAME = 35  # Ray makes a VM's name of it, and Google Cloud allows that 63 characters.
 
@@ -29,7 +31,7 @@ _LONGEST_NAME = 35  # Ray makes a VM's name of it, and Google Cloud allows that 
 def write_deployment(folder: Path, config: ServeConfig, pools: Pools, *, spot: bool = False) -> list[Path]:
     """Writes both files or neither. The cluster is named after the folder."""
     texts = {
-        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), pools, spot),
+        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), config, pools, spot),
         folder / "serve.yaml": _serve_file(config),
     }
     try:
@@ -49,7 +51,7 @@ def _cluster_name(folder: Path) -> str:
     return "-".join(["podline", *words])[:_LONGEST_NAME].rstrip("-")
 
 
-def _cluster_file(name: str, pools: Pools, spot: bool) -> str:
+def _cluster_file(name: str, config: ServeConfig, pools: Pools, spot: bool) -> str:
     least, most = _count_slices(pools)
     node_types = (
         SLICES.format(
@@ -63,7 +65,11 @@ def _cluster_file(name: str, pools: Pools, spot: bool) -> str:
         )
         for slice_type in most
     )
-    return CLUSTER.format(name=name, workers=most.total(), slices="".join(node_types), cache=CACHE)
+    busy = pools.most_replicas + config.ingress_replicas.most + _OTHER_CORES
+    cores = next((size for size in _HEAD_CORES if size >= busy), _HEAD_CORES[-1])
+    return CLUSTER.format(
+        name=name, cores=cores, workers=most.total(), slices="".join(node_types), cache=CACHE
+    )
 
 
 def _count_slices(pools: Pools) -> tuple[Counter[SliceType], Counter[SliceType]]:

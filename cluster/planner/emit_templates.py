@@ -7,7 +7,8 @@ CLUSTER = """\
 cluster_name: {name}
 
 provider:
-  type: gcp
+  type: external
+  module: podline.cluster.gcp.NodeProvider  # Ray's own for Google Cloud, which also deletes lost slices.
   project_id: YOUR-PROJECT-ID
   availability_zone: us-east5-b
   region: any  # Since each node names its network, Ray uses this only in the SSH key's name.
@@ -17,15 +18,16 @@ auth:
 auth_mode: token
 
 max_workers: {workers}
+upscaling_speed: 100  # All that is needed, at once.
 idle_timeout_minutes: 10
 head_node_type: head
 
 # One worker is a whole slice. Its resources are those of each of its hosts.
 available_node_types:
-  head:
+  head:  # It runs the engines and the ingresses, which must outlive any slice.
     resources: {{CPU: 0}}
     node_config:
-      machineType: n2-standard-16
+      machineType: n2-standard-{cores}
       disks:
         - boot: true
           autoDelete: true
@@ -50,6 +52,10 @@ file_mounts:
   # (umask 077; declare -p HF_TOKEN VLLM_API_KEY > ~/.podline.env)
   ~/.podline.env: ~/.podline.env
 rsync_exclude: [__pycache__, "*.so"]
+rsync_filter: []
+cluster_synced_files: []
+file_mounts_sync_continuously: false
+docker: {{}}
 
 initialization_commands:
   # A new VM's own updates hold apt's locks for a while.
@@ -61,9 +67,12 @@ initialization_commands:
 setup_commands:
   - python3 -m pip install --upgrade --target ~/podline/.tools uv==0.13.15
   - cd ~/podline && .tools/bin/uv venv --allow-existing --python 3.12 .venv
+  # A host with chips gets only what a stage imports.
   - >-
-    cd ~/podline && rm -rf build && .tools/bin/uv pip install --python .venv --compile-bytecode
-    --constraints requirements.txt --reinstall-package podline '.[tpu,gcp]'
+    cd ~/podline && rm -rf build && install=".tools/bin/uv pip install --python .venv --compile-bytecode
+    --constraints requirements.txt --reinstall-package podline" &&
+    if ls /dev/vfio/[0-9]* || ls /dev/accel*; then $install --group stage --group tpu && $install --no-deps .;
+    else $install '.[tpu,gcp]'; fi
   - grep -q podline/.venv ~/.bashrc || echo 'PATH=~/podline/.venv/bin:$PATH' >> ~/.bashrc
 
 # The compile cache lives on the head, where it outlasts any slice and all hosts of a stage can read it.
@@ -71,10 +80,7 @@ head_setup_commands:
   - echo "{cache} 10.0.0.0/8(rw,all_squash,anonuid=$UID,no_subtree_check)" | sudo tee /etc/exports
   - sudo exportfs -ra
 
-worker_setup_commands:
-  - mountpoint -q {cache} || sudo mount -t nfs "$RAY_HEAD_IP:{cache}" {cache}
-  # A TPU host has far more memory than disk.
-  - mountpoint -q /mnt/weights || sudo mount -t tmpfs weights /mnt/weights
+worker_setup_commands: []
 
 # Ray's first autoscaler is used because the second counts each host of a slice as a worker.
 head_start_ray_commands:
@@ -85,12 +91,17 @@ head_start_ray_commands:
     ray start --head --port=6379 --num-cpus=0 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
+# Mounts and settings are made here, since a host that has rebooted runs only these commands again.
 worker_start_ray_commands:
   - ray stop
+  - mountpoint -q {cache} || sudo mount -t nfs "$RAY_HEAD_IP:{cache}" {cache}
+  # A TPU host has far more memory than disk.
+  - mountpoint -q /mnt/weights || sudo mount -t tmpfs weights /mnt/weights
+  - echo always | sudo tee /sys/kernel/mm/transparent_hugepage/enabled
   - >-
     ulimit -n 65536; set -a; source ~/.podline.env;
     HF_HUB_CACHE=/mnt/weights RAY_USAGE_STATS_ENABLED=0
-    ray start --address="$RAY_HEAD_IP:6379"
+    ray start --address="$RAY_HEAD_IP:6379" $(hash vllm || echo --labels=podline/runs=stages)
 """
 
 SLICES = """\
@@ -116,4 +127,4 @@ applications:
 {arguments}
 """
 
-FOLDER_NOTE = "# The model is a folder. Put it on every host, or give its Hugging Face name instead.\n"
+FOLDER_NOTE = "# The model is a folder. Put it on every host, or give a gs:// address instead.\n"

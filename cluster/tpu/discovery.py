@@ -2,15 +2,15 @@
 
 import http.client
 import os
-import urllib.request
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from podline.workers.host.chips import PCI_DEVICES, count_tpu_chips
+from podline.workers.host.metadata import metadata_url, read_url
 
 
 class Fact(NamedTuple):
@@ -46,17 +46,14 @@ class TpuHost:
 
 @dataclass(frozen=True)
 class Metadata:
-    url: str = "http://metadata.google.internal/computeMetadata/v1/instance/attributes"
+    url: str = field(default_factory=lambda: metadata_url("instance/attributes"))
     timeout: float = 5
 
     def read(self, fact: Fact) -> str:
         url = f"{self.url}/{fact.attribute}"
-        request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(request, timeout=self.timeout) as response:
-                if answer := response.read().decode().strip():
-                    return answer
+            if answer := read_url(url, self.timeout):
+                return answer
             reason = "the answer is empty"
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = str(error)

@@ -46,7 +46,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: &image YOUR-REPOSITORY/podline:latest  # Built from deploy/Dockerfile.
+              image: YOUR-REPOSITORY/podline:latest  # Built from deploy/Dockerfile.
               envFrom: &secrets
                 - secretRef: {name: podline}  # HF_TOKEN and VLLM_API_KEY
               ports:
@@ -69,7 +69,7 @@ spec:
               cloud.google.com/gke-tpu-topology: 4x4
             containers:
               - name: ray
-                image: *image
+                image: YOUR-REPOSITORY/podline-stage:latest  # With --target stage.
                 envFrom: *secrets
                 resources:
                   limits: {cpu: "100", memory: 400Gi, google.com/tpu: "4"}

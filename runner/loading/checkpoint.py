@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from podline.runner.errors import SetupError
+from podline.runner.loading.files import Block, Files
 from podline.runner.loading.naming import spellings
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -21,6 +21,7 @@ INTEGERS = ("I64", "I32")
 FLOATS = ("F32", "F16", "BF16")
 FP8S = ("F8_E4M3",)
 _BLOCK_ROWS = 4096
+_ALL = slice(None)
 _DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "I32": np.int32,
@@ -60,38 +61,36 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice]]:
 
 
 class _Entry(NamedTuple):
-    path: Path
+    file: str
     offset: int
     shape: tuple[int, ...]
     dtype: str
 
 
 class Checkpoint:
-    """Opens only the files that hold `tensors`, if they are given, or else only `files`."""
+    """Opens only the files that hold `tensors`, if they are given, or else only `files`.
+
+    With a `reader`, the folder has only their index.
+    """
 
     def __init__(
-        self, folder: Path, tensors: Iterable[str] | None = None, files: Iterable[str] | None = None
+        self,
+        folder: Path,
+        tensors: Iterable[str] | None = None,
+        files: Iterable[str] | None = None,
+        reader: Files | None = None,
     ) -> None:
         self.folder = folder
+        self.reader = reader or Files(folder)
         self._entries: dict[str, _Entry] = {}
         self._twins: dict[str, str] = {}
-        for name in weight_files(folder, tensors) if files is None else files:
-            self._read_header(folder / name)
-
-    def _read_header(self, path: Path) -> None:
-        if not path.exists():
-            raise SetupError(f"{path} is missing. Weights must be in safetensors files.")
-        try:
-            # The library checks the file. It can't give FP8 to NumPy, so we read the data ourselves.
-            with safe_open(path, "numpy"), path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                start = file.tell()
-        except (SafetensorError, OSError, ValueError) as error:
-            raise SetupError(f"{path} is damaged: {error}") from None
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            offset = start + entry["data_offsets"][0]
-            self._entries[name] = _Entry(path, offset, tuple(entry["shape"]), entry["dtype"])
+        self.homes = read_index(folder) if files is None else {}  # of all tensors, opened or not
+        names = weight_files(folder, tensors) if files is None else list(files)
+        for file, (header, start) in zip(names, self.reader.map(self.reader.header, names), strict=True):
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                offset = start + entry["data_offsets"][0]
+                self._entries[name] = _Entry(file, offset, tuple(entry["shape"]), entry["dtype"])
 
     @property
     def names(self) -> set[str]:
@@ -131,7 +130,7 @@ class Checkpoint:
 
     def _entry(self, name: str) -> _Entry:
         if (entry := self._find(name)) is None:
-            raise SetupError(f"The checkpoint in {self.folder} lacks the tensor {name}.")
+            raise SetupError(f"The checkpoint in {self.reader.place} lacks the tensor {name}.")
         return entry
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -149,16 +148,14 @@ class Checkpoint:
             )
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
-        """A mapped file would count against the process's memory, and end it if it were cut short."""
-        path, offset, shape, kind = self._entry(name)
-        dtype, (rows, *rest) = np.dtype(_DTYPES[kind]), shape or (1,)
-        first, end, _ = (index[0] if index else slice(None)).indices(rows)
-        wanted = np.empty((end - first, *rest), dtype)
+        file, offset, shape, kind = self._entry(name)
+        dtype, (rows, columns, *rest) = np.dtype(_DTYPES[kind]), (*shape, 1, 1)[: max(len(shape), 2)]
+        (first, end, _), (left, right, _) = map(slice.indices, (*index, _ALL, _ALL), (rows, columns))
+        width = math.prod(rest) * dtype.itemsize
+        block = Block(offset + first * columns * width, end - first, columns * width)
         try:
-            with path.open("rb") as file:
-                file.seek(offset + first * math.prod(rest) * dtype.itemsize)
-                if file.readinto(wanted.reshape(-1).view(np.uint8).data) < wanted.nbytes:
-                    raise OSError("it ends too soon")
+            content = self.reader.read(file, block, range(left * width, right * width))
         except OSError as error:
-            raise SetupError(f"Could not read {name} from {path}: {error}") from None
-        return wanted[:, *index[1:]]
+            raise SetupError(f"Could not read {name} from {self.reader.place}/{file}: {error}") from None
+        values = content.view(dtype).reshape(end - first, right - left, *rest)
+        return values[:, :, *index[2:]] if len(shape) > 1 else values[:, 0]

@@ -1,9 +1,9 @@
 """Turns the tensors that a layer asks for into arrays on the mesh, one shard at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -40,10 +40,18 @@ class Recipe:
         places, rows = spec.sharding.addressable_devices_indices_map(spec.shape), _local_shape(spec)[0]
         return sorted((((index[0].start or 0) // rows, d) for d, index in places.items()), key=lambda x: x[0])
 
-    def put(self, shard_of: Callable[[int], HostArrays]) -> tuple[jax.Array, ...]:
+    def read_all(self, checkpoint: Checkpoint) -> Iterator[tuple[int, HostArrays]]:
+        """Each of this host's shards, once."""
+        shards = list(dict(self.local_shards()))
+        return zip(shards, checkpoint.reader.map(partial(self.read, checkpoint), shards), strict=True)
+
+    def put(self, shards: Iterable[tuple[int, HostArrays]]) -> tuple[jax.Array, ...]:
+        places = self.local_shards()
         placed = [
-            jax.block_until_ready(jax.device_put(shard_of(shard), device))
-            for shard, device in self.local_shards()
+            jax.block_until_ready(jax.device_put(arrays, device))
+            for shard, arrays in shards
+            for held, device in places
+            if held == shard
         ]
         return tuple(
             jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, list(shards))
@@ -141,7 +149,8 @@ class Weights:
 
         def read(checkpoint: Checkpoint, shard: int) -> HostArrays:
             own = recipes[shard * held :][:held] if self.expert_parallel else recipes
-            return tuple(map(np.stack, zip(*(recipe.read(checkpoint, shard) for recipe in own), strict=True)))
+            each = checkpoint.reader.map(lambda recipe: recipe.read(checkpoint, shard), own)
+            return tuple(map(np.stack, zip(*each, strict=True)))
 
         shapes = {name: shape for recipe in recipes for name, shape in recipe.stored_shapes.items()}
         specs = tuple(describe(self.mesh, (held, *_local_shape(s)), s.dtype, split) for s in recipes[0].specs)
@@ -157,17 +166,17 @@ class Weights:
                 raise SetupError(f"{one} and {other} differ, and the running model holds them as one.")
         update = []
         for recipe, _ in self._loaded:
-            shards = {shard: recipe.read(checkpoint, shard) for shard in dict(recipe.local_shards())}
+            shards = dict(recipe.read_all(checkpoint))
             if not all(np.isfinite(array).all() for arrays in shards.values() for array in arrays):
                 names = " or ".join(list(recipe.stored_shapes)[:3])
-                raise SetupError(f"In {checkpoint.folder}, {names} holds numbers that aren't finite.")
+                raise SetupError(f"In {checkpoint.reader.place}, {names} holds numbers that aren't finite.")
             update.append(shards)
         return update
 
     def apply_update(self, update: Update) -> Iterator[tuple[jax.Array, jax.Array]]:
         """Each old array with its successor, a few at a time, since a device has no room for two models."""
         for index, (recipe, old) in enumerate(self._loaded):
-            self._loaded[index] = recipe, recipe.put(update[index].__getitem__)
+            self._loaded[index] = recipe, recipe.put(update[index].items())
             yield from zip(old, self._loaded[index][1], strict=True)
 
     def _spec(self, tensors: Tensors, local_shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -229,7 +238,7 @@ class Weights:
             recipe.check(checkpoint)
         if checkpoint is None or self.is_abstract:
             return recipe.specs
-        arrays = recipe.put(lru_cache(maxsize=1)(lambda shard: recipe.read(checkpoint, shard)))
+        arrays = recipe.put(recipe.read_all(checkpoint))
         self._loaded.append((recipe, arrays))
         return arrays
 

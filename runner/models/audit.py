@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 from podline.kernels.backend import Backend
 from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
-from podline.runner.loading.checkpoint import Checkpoint, first_stored, read_index
+from podline.runner.loading.checkpoint import Checkpoint, first_stored
 from podline.runner.loading.weights import Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.decoder import load_embedding, load_model
@@ -82,7 +82,7 @@ def _request_all(weights: Weights, model: ModelConfig) -> Iterable[str]:
 def _refuse_others(checkpoint: Checkpoint, wanted: Iterable[str], *spare: str) -> None:
     """A tensor that the model has no use for means that it would compute something else."""
     is_spare = re.compile("|".join([r".*rotary_(pos_)?emb\w*\.\w*(inv_freq|_cached)", *spare])).fullmatch
-    homes = read_index(checkpoint.folder)
+    homes = checkpoint.homes
     known = checkpoint.names | homes.keys()
     used = {first_stored(name, known) for name in wanted}
     # Some stage opens these files, and sees what they really hold.
@@ -90,6 +90,6 @@ def _refuse_others(checkpoint: Checkpoint, wanted: Iterable[str], *spare: str) -
     stored = checkpoint.names | {name for name, file in homes.items() if file not in opened}
     if unused := {name for name in stored if name not in used and not is_spare(name)}:
         raise SetupError(
-            f"The checkpoint in {checkpoint.folder} has {len(unused)} tensors that its config.json "
+            f"The checkpoint in {checkpoint.reader.place} has {len(unused)} tensors that its config.json "
             f"doesn't account for, such as {min(unused)}."
         )

@@ -20,9 +20,9 @@ from safetensors.numpy import load_file, save_file
 
 from podline.cluster.training import UpdateFailed, update_weights
 from podline.workers.config.replica_spec import Role
-from podline.workers.host.hub import ModelSource
 from podline.workers.protocol.admin_tasks import WeightsTask
 from podline.workers.protocol.replica_messages import Declined
+from podline.workers.sources.source import ModelSource
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import PATIENCE, Client, events, eventually, stage_pid, together
 from support.models import random_prompt, save_tiny_model

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 import statistics
 
@@ -11,6 +12,7 @@ import pytest
 
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
+from podline.runner.models.audit import tensors_of
 from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Placement
 from support.clusters import checks
 from support.clusters.client import eventually, together
@@ -18,15 +20,17 @@ from support.models import assert_greedy, random_prompt, reference_logits
 
 
 @pytest.fixture(scope="module")
-def mesh(start_cluster):
-    """Two stages, each of two hosts with one rank each."""
+def mesh(start_cluster, object_store, tiny_model, tmp_path_factory):
+    """Two stages, each of two hosts and two ranks, which load from an object store."""
+    object_store.upload(tiny_model, "bucket/tiny")
     layout = {
         "pipeline_parallel_size": 2,
         "hosts_per_stage": 2,
         "tensor_parallel_size": 2,
         "data_parallel_size": 2,
     }
-    with start_cluster(**layout) as cluster:
+    source = {"model": "gs://bucket/tiny", "download_dir": str(tmp_path_factory.mktemp("downloads"))}
+    with start_cluster(**source, **layout) as cluster:
         yield cluster
 
 
@@ -86,6 +90,25 @@ def test_a_group_is_replaced_whole(mesh, tiny_model):
     assert_greedy(tiny_model, prompt, mesh.tokens(prompt))
     assert mesh.replicas(state="ready", epoch=1)
     assert not any(process.is_running() for process in processes)
+
+
+def test_each_host_reads_little_more_than_its_share(
+    ray_cluster, tiny_settings, object_store, tiny_model, tmp_path
+):
+    object_store.upload(tiny_model, "bucket/tiny")
+    layout = {"pipeline_parallel_size": 2, "hosts_per_stage": 2, "tensor_parallel_size": 2}
+    source = {"model": "gs://bucket/tiny", "download_dir": str(tmp_path), "enforce_eager": True}
+    spec = Pools.of(parse_config(tiny_settings | layout | source)).generating
+    pipeline, object_store.cuts = Pipeline(spec, lambda host, text: None), 4
+    try:
+        pipeline.start()
+    finally:
+        pipeline.close()
+    assert object_store.cuts <= 0
+    for host, report in pipeline.reports.items():
+        share = 4 * sum(map(math.prod, tensors_of(spec.stages[host.stage]).values())) / 2
+        print(host, ratio := object_store.sent[report.pid] / share)
+        assert 0.9 < ratio <= 1.2
 
 
 @pytest.mark.slow

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from podline.runner.config import LogprobsMode
 
 if TYPE_CHECKING:
-    from podline.workers.host.hub import ModelSource
+    from podline.workers.sources.source import ModelSource
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
 
@@ -85,7 +85,9 @@ class VllmOptions(BaseModel):
 class EngineOptions(VllmOptions):
     """With the options that Podline acts on. Those that vLLM also has are spelled as in vLLM."""
 
-    model: str = Field(description="A Hugging Face name or a folder.", min_length=1)
+    model: str = Field(
+        description="A Hugging Face name, a folder, or a gs://, s3:// or az:// address.", min_length=1
+    )
     revision: str | None = option(None, "The model's branch, tag or commit.")
     download_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.")
     load_format: Literal["auto", "safetensors", "dummy"] = option(
@@ -159,8 +161,15 @@ class EngineOptions(VllmOptions):
         30, "Seconds for a prompt's pages to move between replicas, and for a link to prove itself."
     )
 
+    @field_validator("compile_cache", "download_dir", "tokenizer")
+    @classmethod
+    def _check_is_no_url(cls, value: str | None) -> str | None:
+        if value and "://" in value:
+            raise ValueError("can't be in an object store")
+        return value
+
     def find(self, name: str, revision: str | None = None) -> "ModelSource":
         """A model, a draft model or an adapter."""
-        from podline.workers.host.hub import ModelSource  # Slow to import, and --help needs none of it.
+        from podline.workers.sources.source import ModelSource  # Slow to import, and --help needs none of it.
 
         return ModelSource.find(name, revision, self.download_dir, self.trust_remote_code)

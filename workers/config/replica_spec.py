@@ -21,8 +21,8 @@ from podline.runner.models.hf_config import with_overrides
 from podline.workers.config.image_options import image_cache_tokens
 from podline.workers.config.options import LORA_RANKS, EngineOptions
 from podline.workers.config.speculation import Speculation
-from podline.workers.host.hub import ModelSource
 from podline.workers.protocol.stage_messages import HostId
+from podline.workers.sources.source import ModelSource
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 

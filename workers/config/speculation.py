@@ -9,7 +9,7 @@ from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig, parse_eagle_config
 from podline.workers.config.options import EngineOptions
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 5, 3
 

@@ -14,7 +14,6 @@ from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.driver.gather import Gather
-from podline.workers.host.address import host_and_port
 from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome
 from podline.workers.protocol.kv_transfer import DropPages, Pulled, PullPages, Transfer
 from podline.workers.protocol.link import LinkLost, LinkSilent, Listener
@@ -85,14 +84,12 @@ class Pipeline:
         places = self._on_every_host(
             "start", options.placement_timeout, lambda _, actor: actor.locate.remote()
         )
-        sharing = Counter(ip for ip, _ in places.values())
+        sharing = Counter(place.ip for place in places.values())
 
         def load(host: HostId, actor: Any) -> Any:
-            coordinator = host_and_port(*places[HostId(host.stage, 0)])
-            environment, neighbours = placements[host].environment, sharing[places[host][0]]
-            return actor.load.remote(
-                spec, host, environment, self._listener.endpoint, coordinator, neighbours
-            )
+            stage = [place for other, place in places.items() if other.stage == host.stage]
+            environment, neighbours = placements[host].environment, sharing[places[host].ip]
+            return actor.load.remote(spec, host, environment, self._listener.endpoint, stage, neighbours)
 
         def connect(host: HostId, actor: Any) -> Any:
             return actor.connect.remote(

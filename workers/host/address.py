@@ -13,6 +13,11 @@ def listen(host: str, port: int = 0) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
+def spare_port(host: str) -> int:
+    with listen(host) as probe:
+        return int(probe.getsockname()[1])
+
+
 def free_port() -> int:
     """One below those that the system hands out, which another process might be given before it is used."""
     for port in random.SystemRandom().sample(range(20_000, 30_000), 100):

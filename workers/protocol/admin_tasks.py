@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 
 
 class _Task(msgspec.Struct, frozen=True, tag=True, kw_only=True):

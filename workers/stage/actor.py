@@ -1,31 +1,39 @@
 """The Ray actor around a stage's host. Ray starts, places and ends it; steps go over a link."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import ray
 
 from podline.workers.config.replica_spec import ReplicaSpec
-from podline.workers.host.address import listen
+from podline.workers.host.address import host_and_port, spare_port
 from podline.workers.host.chips import prepare_for_jax
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
+from podline.workers.host.preemption import heed_preemption_notices
 from podline.workers.protocol.link import Endpoint, Link
 from podline.workers.protocol.stage_messages import HostId, HostReport, RingEnd
 from podline.workers.protocol.wires import STAGE_END
+from podline.workers.sources.exchange import Exchange, Fetcher
 
 if TYPE_CHECKING:
     from podline.workers.stage.worker import StageWorker
 
 
+class Whereabouts(NamedTuple):
+    ip: str
+    port: int  # a free one, in case this host is to coordinate its stage
+    fetcher: Endpoint
+
+
 class StageActor:
     def __init__(self) -> None:
+        self._fetcher = Fetcher()
         self._worker: StageWorker | None = None  # It can be made only once all hosts have been located.
 
-    def locate(self) -> tuple[str, int]:
-        """This host's address, and a free port in case it is to coordinate its stage."""
+    def locate(self) -> Whereabouts:
         ip = ray.util.get_node_ip_address()
-        with listen(ip) as probe:
-            return ip, probe.getsockname()[1]
+        heed_preemption_notices()
+        return Whereabouts(ip, spare_port(ip), self._fetcher.serve(ip))
 
     def load(
         self,
@@ -33,7 +41,7 @@ class StageActor:
         host: HostId,
         environment: dict[str, str],
         driver: Endpoint,
-        coordinator: str,
+        stage: list[Whereabouts],
         neighbours: int,
     ) -> HostReport:
         require_libtpu_for_chips()
@@ -44,7 +52,9 @@ class StageActor:
         link = Link.connect(driver, STAGE_END)
         link.set_timeout(spec.options.step_timeout)
         link.send(host)
-        self._worker = StageWorker(spec, host, ray.util.get_node_ip_address(), link, coordinator, neighbours)
+        exchange = Exchange(self._fetcher, [each.fetcher for each in stage], host.worker)
+        coordinator = host_and_port(stage[0].ip, stage[0].port)
+        self._worker = StageWorker(spec, host, stage[host.worker].ip, link, coordinator, neighbours, exchange)
         return self._worker.report(ray.get_runtime_context().get_node_id())
 
     def connect(self, upstream: list[RingEnd], downstream: list[RingEnd]) -> None:

@@ -8,7 +8,6 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.weights import Update
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec
-from podline.workers.host.adapter_files import fetch_adapter
 from podline.workers.protocol.admin_tasks import (
     AdapterTask,
     AdminTask,
@@ -20,6 +19,8 @@ from podline.workers.protocol.admin_tasks import (
     WeightsTask,
 )
 from podline.workers.protocol.link import LinkLost
+from podline.workers.sources.adapter_files import fetch_adapter
+from podline.workers.sources.exchange import Exchange
 from podline.workers.stage.checkpoints import open_target
 from podline.workers.stage.profiler import Profiler
 
@@ -30,11 +31,17 @@ class AdminTasks:
     """`handle` runs on the launch thread, so a swap or a discard has its place among the steps."""
 
     def __init__(
-        self, spec: ReplicaSpec, stage: Stage, profiler: Profiler, report: Callable[[Outcome], None]
+        self,
+        spec: ReplicaSpec,
+        stage: Stage,
+        profiler: Profiler,
+        exchange: Exchange,
+        report: Callable[[Outcome], None],
     ) -> None:
         self._spec = spec
         self._stage = stage
         self._profiler = profiler
+        self._exchange = exchange
         self._report = report
         self._threads = ThreadPoolExecutor(_THREADS, "admin")
         self._started: dict[int, tuple[AdminTask, Future[None]]] = {}
@@ -72,7 +79,7 @@ class AdminTasks:
                 assert self._stage.adapters is not None
                 self._stage.adapters.add(task.id, adapter)
             case WeightsTask():
-                checkpoint = open_target(task.source, self._stage.config)
+                checkpoint = open_target(task.source, self._stage.config, self._exchange)
                 self._updates[task.id] = self._stage.read_update(checkpoint)
             case ProfileTask():
                 return self._profiler.capture(task)

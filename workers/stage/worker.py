@@ -8,6 +8,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,7 @@ from jax.sharding import Mesh
 from podline.kernels.backend import Backend
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import Masks, StepPlan
+from podline.runner.budget import format_bytes
 from podline.runner.models.audit import tensors_to_open
 from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
@@ -42,6 +45,7 @@ from podline.workers.protocol.stage_messages import (
     RingEnd,
 )
 from podline.workers.protocol.wires import LinkToDriver, ToStage
+from podline.workers.sources.exchange import Exchange
 from podline.workers.stage.admin_tasks import AdminTasks
 from podline.workers.stage.checkpoints import open_draft, open_initial
 from podline.workers.stage.compile_store import CompileStore, StoredPrograms
@@ -53,6 +57,7 @@ from podline.workers.stage.profiler import Profiler
 from podline.workers.stage.transport import Ring
 
 HEARTBEAT_SECONDS = 0.25
+_PROGRESS_SECONDS = 2
 
 _Launched = tuple[int, JaxIntermediateTensors, PendingResult | None]
 
@@ -68,6 +73,7 @@ class StageWorker:
         driver: LinkToDriver,
         coordinator: str,
         neighbours: int,
+        exchange: Exchange,
     ) -> None:
         self._spec = spec
         self._config = config = spec.stages[host.stage]
@@ -85,10 +91,10 @@ class StageWorker:
         backend, self._kernels = choose_backend(spec, devices[0].platform)
         self._store = CompileStore(compile_cache(spec), spec.cache_key or cache_key())
         pool = self._size_pool(mesh, backend, neighbours)
-        self._stage = self._load(mesh, backend)
+        self._stage = self._load(mesh, backend, exchange)
         self._pages = pool.beside(self._stage).pages
         self._ring = Ring(config, mesh, host, ip)
-        self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, driver.send)
+        self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, exchange, driver.send)
         self._mover = KVMover(self._stage, host, ip, driver.send) if config.layer_runs else None
 
     def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> PoolSize:
@@ -100,13 +106,18 @@ class StageWorker:
         pool.budget.require(pool.least)
         return pool
 
-    def _load(self, mesh: Mesh, backend: Backend) -> Stage:
+    def _load(self, mesh: Mesh, backend: Backend, exchange: Exchange) -> Stage:
         spec, config = self._spec, self._config
         if not spec.has_dummy_weights and (missing := spec.weights.missing_files(tensors_to_open(config))):
-            self._driver.send(Progress(f"downloading {', '.join(missing)}"))
-        checkpoints = open_initial(spec, config), open_draft(spec, config)
-        self._report_progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}")
-        return Stage(config, mesh, backend, *checkpoints)
+            self._report_progress(f"downloading {', '.join(missing)}")
+        checkpoints = open_initial(spec, config, exchange), open_draft(spec, config, exchange)
+        self._report_progress(doing := f"loading layers {config.layers.start} to {config.layers.stop - 1}")
+        with ThreadPoolExecutor(1, "load") as thread:
+            loading = thread.submit(Stage, config, mesh, backend, *checkpoints)
+            while not futures.wait([loading], _PROGRESS_SECONDS).done:
+                if fetched := exchange.fetcher.fetched_bytes:
+                    self._report_progress(f"{doing}, {format_bytes(fetched)} fetched")
+        return loading.result()
 
     def report(self, node_id: str) -> HostReport:
         return HostReport(

@@ -13,6 +13,7 @@ import ray
 import yaml
 from googleapiclient.discovery_cache import get_static_doc
 from ray.autoscaler._private.gcp.node_provider import GCPNodeProvider
+from ray.autoscaler._private.providers import _get_default_config
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
@@ -90,6 +91,7 @@ def assert_google_takes(value, api, schema):
 def checked_cluster(path):
     """Ray's validator takes any slice type and any node_config, so those are ours to check."""
     validate_config(cluster := prepare_config(load(path)))
+    assert set(cluster) >= set(_get_default_config({"type": "gcp"}))  # An external provider gets no defaults.
     assert re.fullmatch("[a-z][a-z0-9-]{0,33}[a-z0-9]", cluster["cluster_name"])
     head = cluster["available_node_types"]["head"]["node_config"]
     assert_google_takes(head, "compute v1", {"$ref": "Instance"})
@@ -129,6 +131,8 @@ def assert_installable(paths):
 def assert_extras_exist(text):
     [extras] = re.findall(r"'\.\[(.*?)\]'", text)
     assert {"tpu"} <= set(extras.split(",")) <= set(PROJECT["project"]["optional-dependencies"])
+    assert re.findall(r"--group (\w+)", text) == list(PROJECT["dependency-groups"])
+    assert PROJECT["dependency-groups"]["tpu"] == PROJECT["project"]["optional-dependencies"]["tpu"]
 
 
 def test_no_file_goes_unchecked():
@@ -173,6 +177,11 @@ def test_set_up_installs_the_checkout():
 )
 def test_emit_asks_for_the_slices_that_the_pools_need(emit, settings, slices):
     assert slice_counts(emit(settings)[0]) == slices
+
+
+def test_the_head_has_a_core_for_each_engine_and_ingress(emit):
+    cluster = checked_cluster(emit({"tpu": "v6e-8", "replicas": "1:50", "ingress-replicas": "2:20"})[0])
+    assert cluster["available_node_types"]["head"]["node_config"]["machineType"] == "n2-standard-80"
 
 
 def test_emit_keeps_settings_as_they_are_and_leaves_out_keys(emit):

@@ -1,15 +1,22 @@
 """The steps of docs/deployment.md, run for real with Ray's `local` provider. This is `make test-cluster`."""
 
 import json
+import os
+import shlex
+import shutil
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from podline.workers.host.libtpu import has_libtpu
+from support import google_cloud
 from support.clusters.hosts import network, unmet_needs
 from support.models import assert_greedy, random_prompt
 
@@ -25,8 +32,27 @@ API_KEY = "a key, with $pace"
 def hosts(tmp_path):
     if needs := unmet_needs():
         pytest.fail(f"This test makes hosts of Linux namespaces, and needs {', '.join(needs)}.", False)
-    with network(tmp_path, "laptop", "head", "worker1", "worker2") as hosts:
+    with network(tmp_path, "laptop", "head", "full", "light1", "light2") as hosts:
         yield hosts
+
+
+@pytest.fixture
+def light_install(tmp_path):
+    """By the example's own commands, run here because the hosts can't reach a package index."""
+    cluster = yaml.safe_load((EXAMPLE / "cluster.yaml").read_text())
+    (checkout := tmp_path / "light/podline/.tools/bin").mkdir(parents=True)
+    (checkout / "uv").symlink_to(shutil.which("uv", path=f"{ROOT}/.tools/bin:{os.environ['PATH']}"))
+    checkout = checkout.parents[1]
+    sources = [path for path in cluster["file_mounts"].values() if not path.startswith("~")]
+    subprocess.run(["cp", "-r", *sources, checkout], cwd=ROOT, check=True, timeout=60)
+    script = " && ".join(cluster["setup_commands"][1:3]).replace("~/podline", str(checkout))
+    script = script.replace("ls /dev/accel*", "true").replace("--python 3.12", f"--python {sys.executable}")
+    script = script if has_libtpu() else script.replace(" --group tpu", "")
+    subprocess.run(["bash", "-c", script], check=True, timeout=1200)
+    size = int(subprocess.check_output(["du", "-sb", checkout / ".venv"], timeout=60).split()[0])
+    print(f"The light install takes {size / 1e9:.2f} GB, {'with' if has_libtpu() else 'without'} libtpu")
+    assert size < 2e9
+    return checkout / ".venv"
 
 
 def write_cluster_file(folder, head, workers):
@@ -37,7 +63,9 @@ def write_cluster_file(folder, head, workers):
     cluster["provider"] = {"type": "local", "head_ip": head.ip, "worker_ips": [host.ip for host in workers]}
     cluster["auth"]["ssh_private_key"] = str(folder / "key")
     cluster["initialization_commands"] = []
-    cluster["setup_commands"][:-1] = [f"ln -s {sys.prefix} ~/podline/.venv"]
+    cluster["setup_commands"][:-1] = ["ln -s ~/venv ~/podline/.venv"]
+    commands = cluster["worker_start_ray_commands"]
+    cluster["worker_start_ray_commands"] = [command for command in commands if "sudo" not in command]
     (path := folder / "cluster.yaml").write_text(yaml.safe_dump(cluster))
     return path
 
@@ -76,14 +104,26 @@ def ray_processes(host):
 
 def call(host, port, path, *options):
     """The status, which is 0 if nothing answers, and the body."""
-    curl = ["curl", "--silent", "--max-time", 50, "--write-out", "%{http_code}", *options]
+    curl = ["curl", "--silent", "--max-time", 200, "--write-out", "%{http_code}", *options]
     asking = host.start(*curl, f"http://127.0.0.1:{port}{path}", stdout=subprocess.PIPE, text=True)
-    answer = asking.communicate(timeout=60)[0]
+    answer = asking.communicate(timeout=210)[0]
     return int(answer[-3:]), answer[:-3]
 
 
-def test_from_ray_up_to_a_request_to_ray_down(hosts, tiny_model, tmp_path):
+def prepare(host, venv, **environment):
+    (host.home / "venv").symlink_to(venv)
+    with (host.home / ".bashrc").open("a") as profile:
+        profile.writelines(f"export {name}={shlex.quote(value)}\n" for name, value in environment.items())
+
+
+def test_from_ray_up_through_a_preemption_to_ray_down(light_install, hosts, tiny_model, tmp_path):
     laptop, head, *workers = hosts
+    full, *light = workers
+    prepare(head, sys.prefix)
+    prepare(full, sys.prefix, RAY_OVERRIDE_RESOURCES='{"CPU": 0}')
+    for host in light:
+        prepare(host, light_install, GCE_METADATA_HOST="127.0.0.1:8099")
+        host.start(sys.executable, "-P", google_cloud.__file__, 8099, host.home / "preempted")
     cluster_file = write_cluster_file(tmp_path, head, workers)
     save_secrets = "(umask 077; declare -p HF_TOKEN VLLM_API_KEY > ~/.podline.env)"
     laptop.run("HF_TOKEN=unused", f"VLLM_API_KEY={API_KEY}", "bash", "-c", save_secrets)
@@ -99,21 +139,31 @@ def test_from_ray_up_to_a_request_to_ray_down(hosts, tiny_model, tmp_path):
 
     with_key = "--header", f"Authorization: Bearer {API_KEY}"
     assert call(laptop, 8000, "/cluster")[0] == 401
-    [replica] = json.loads(call(laptop, 8000, "/cluster", *with_key)[1])["replicas"]
-    nodes = [host["node"] for stage in replica["stages"] for host in stage["hosts"]]
-    assert sorted(nodes) == [host.ip for host in workers]
+
+    def stage_nodes():
+        replicas = json.loads(call(laptop, 8000, "/cluster", *with_key)[1])["replicas"]
+        return sorted(
+            host["node"] for each in replicas for stage in each["stages"] for host in stage["hosts"]
+        )
+
+    assert stage_nodes() == [host.ip for host in light]
+    assert not [name for host in light for name in ray_processes(host) if name.startswith("ray::Serve")]
 
     prompt = random_prompt(0, 40)
     request = {"prompt": prompt, "max_tokens": 24, "temperature": 0, "ignore_eos": True}
     body = "--json", json.dumps(request | {"model": str(tiny_model), "return_token_ids": True})
 
+    def ask():
+        status, answer = call(laptop, 8000, "/v1/completions", *with_key, *body)
+        assert status == 200, answer
+        return json.loads(answer)["choices"][0]["token_ids"]
+
+    tokens = ask()
+    assert len(tokens) == 24
+    assert_greedy(tiny_model, prompt, tokens)
+
     def both_ingresses_have_answered():
-        for _ in range(2):  # HAProxy takes them in turn, and the scrape has a turn too.
-            status, answer = call(laptop, 8000, "/v1/completions", *with_key, *body)
-            assert status == 200, answer
-            tokens = json.loads(answer)["choices"][0]["token_ids"]
-            assert len(tokens) == 24
-            assert_greedy(tiny_model, prompt, tokens)
+        assert [ask(), ask()] == [tokens] * 2  # HAProxy takes them in turn, and the scrape has a turn too.
         families = text_string_to_metric_families(call(laptop, 8000, "/metrics")[1])
         samples = (s for family in families for s in family.samples if s.name == "vllm:request_success_total")
         return len({sample.labels["ingress"] for sample in samples if sample.value}) == 2
@@ -122,7 +172,37 @@ def test_from_ray_up_to_a_request_to_ray_down(hosts, tiny_model, tmp_path):
     assert sum(any(":ingress" in name for name in ray_processes(host)) for host in hosts) == 2
     assert [host for host in hosts if "haproxy" in ray_processes(host)] == [head]
 
-    assert all({"raylet", "ray::StageActor"} <= ray_processes(host) for host in workers)
+    doomed, spared = light
+    over = threading.Event()
+
+    def keep_asking():
+        answers = []
+        while not over.is_set():
+            answers.append(ask())
+        return answers
+
+    with ThreadPoolExecutor(3) as clients:
+        asking = [clients.submit(keep_asking) for _ in range(3)]
+        try:
+            time.sleep(3)
+            (doomed.home / "preempted").touch()
+            time.sleep(30)  # All the notice that Google gives.
+            assert "ray::StageActor" not in ray_processes(doomed)
+            doomed.close()
+            wait_for("the new pipeline", 300, lambda: stage_nodes() == [spared.ip] * 2)
+            time.sleep(3)
+        finally:
+            over.set()
+        answers = [answer for client in asking for answer in client.result()]
+    print(f"{len(answers)} requests ran through the preemption")
+    assert answers == [tokens] * len(answers)
+    families = text_string_to_metric_families(call(laptop, 8000, "/metrics")[1])
+    restarts = (
+        s for family in families for s in family.samples if s.name == "podline:replica_restarts_total"
+    )
+    assert {sample.labels["cause"] for sample in restarts if sample.value} <= {"drain"}
+
+    hosts.remove(doomed)
     # The local provider stops only the head. A worker leaves when it has missed the head for a minute.
     laptop.run(RAY, "down", "--yes", cluster_file, cwd=ROOT, seconds=200)
     wait_for("Ray to end", 200, lambda: not any(map(ray_processes, hosts)))

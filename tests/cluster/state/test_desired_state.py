@@ -15,9 +15,9 @@ from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.host.hub import ModelSource
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 from podline.workers.protocol.codec import VERSION
+from podline.workers.sources.source import ModelSource
 from support.clusters.client import together
 from support.damage import Trap
 

@@ -16,7 +16,7 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
 from podline.runner.loading.dummy import DummyCheckpoint
 from podline.runner.models.audit import audit, tensors_of
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 from podline.workers.stage.checkpoints import open_target
 from support.architectures import ARCHITECTURES, SWEPT, Question, load_reference, save_architecture
 from support.damage import Trap, damaged

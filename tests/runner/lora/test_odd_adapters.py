@@ -16,7 +16,7 @@ from podline.runner.config import LoraConfig
 from podline.runner.errors import SetupError
 from podline.runner.lora.adapter import WEIGHTS_FILE
 from podline.runner.lora.config import CONFIG_FILE
-from podline.workers.host.adapter_files import fetch_adapter
+from podline.workers.sources.adapter_files import fetch_adapter
 from support.adapters import load, save_adapter
 from support.models import random_prompt
 from support.stages import Ring

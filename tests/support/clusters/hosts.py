@@ -98,7 +98,8 @@ class Host:
 
     def close(self):
         """When a PID namespace's first process ends, the kernel ends all the others."""
-        self._process.communicate(timeout=_BOOT_SECONDS)
+        if self._process.returncode is None:
+            self._process.communicate(timeout=_BOOT_SECONDS)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,6 @@ from podline.runner.config import LayerRun
 from podline.runner.models.config import KVShape
 from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.workers.config.replica_spec import Role
-from podline.workers.host.hub import ModelSource
 from podline.workers.protocol import admin_tasks as admin
 from podline.workers.protocol import kv_transfer as kv
 from podline.workers.protocol import replica_messages as replica
@@ -27,6 +26,7 @@ from podline.workers.protocol import stage_messages as stage
 from podline.workers.protocol.codec import VERSION, BadMessage, Codec
 from podline.workers.protocol.link import Endpoint
 from podline.workers.protocol.wires import DRIVER_END, INGRESS_END, PEER_END, MetricsShare
+from podline.workers.sources.source import ModelSource
 from support.damage import Trap, damaged
 
 IDS = np.arange(6, dtype=np.int32)

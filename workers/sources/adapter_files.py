@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.workers.config.replica_spec import ReplicaSpec
-from podline.workers.host.hub import ModelSource
+from podline.workers.sources.source import ModelSource
 
 if TYPE_CHECKING:
     from podline.runner.lora.adapter import Adapter

@@ -1,0 +1,21 @@
+"""Google Cloud's metadata service, which tells a VM about itself."""
+
+import os
+import urllib.request
+
+HOST_VARIABLE = "GCE_METADATA_HOST"  # as Google's own libraries have it
+
+
+def metadata_url(path: str) -> str:
+    return f"http://{os.environ.get(HOST_VARIABLE) or 'metadata.google.internal'}/computeMetadata/v1/{path}"
+
+
+def read_url(url: str, timeout: float = 5) -> str:
+    request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request, timeout=timeout) as response:
+        return str(response.read().decode(errors="replace").strip())
+
+
+def read_metadata(path: str) -> str:
+    return read_url(metadata_url(path))
