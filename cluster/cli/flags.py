@@ -1,17 +1,17 @@
 """The command line. vLLM's parser reads the server's flags, and this one the rest, since it is quick."""
 
 import argparse
+import contextlib
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
 from podline.cluster.cli.config_file import read_config_file
-from podline.cluster.config.parsing import FIELDS, Settings, build_config, flag_of, read_flags, syntax_of
+from podline.cluster.config.parsing import FIELDS, Settings, build_config, read_flags, spellings_of, syntax_of
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.runner.errors import SetupError
 
-_SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 _EPILOG = "vLLM's other flags are taken too, or refused with what to do instead. docs/vllm.md lists them."
 
 
@@ -24,12 +24,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_command(words: Sequence[str]) -> argparse.Namespace:
-    """For `serve` and `plan`, `flags` has the words that are the server's."""
+    """`flags` has the words that are the server's."""
     words = ["--help" if word.startswith("--help=") else word for word in words]
     parser = _build_parser(with_server_flags=not {"-h", "--help"}.isdisjoint(words))
     arguments, flags = parser.parse_known_args(words)
     arguments.flags = flags
-    if arguments.flags and arguments.command not in ("serve", "plan"):
+    if arguments.flags and arguments.command == "status":
         parser.error(f"unexpected argument {arguments.flags[0].partition('=')[0]!r}")
     return arguments
 
@@ -38,6 +38,13 @@ def config_from(flags: Sequence[str], say: Callable[[str], None]) -> ServeConfig
     given = read_flags(flags)
     file = given.values.pop("config", None)
     return build_config((read_config_file(Path(file)) if file else Settings()) | given, say)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text)) < 1e6:
+            return seconds
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
 
 
 def _build_parser(with_server_flags: bool) -> _Parser:
@@ -50,7 +57,18 @@ def _build_parser(with_server_flags: bool) -> _Parser:
     plan.add_argument("--emit", type=Path, metavar="DIR", help="Write a `ray up` file and a Serve config.")
     for each in (serve, plan) if with_server_flags else ():
         _describe_server_flags(each)
-    commands.add_parser("selftest", help="Check and time the kernels and a transfer on this host's devices.")
+    selftest = commands.add_parser(
+        "selftest",
+        help="Check and time this host's devices, or with --address a cluster's hosts and links.",
+        epilog="With --address it takes the layout as `podline serve` does: --tpu, -pp, -tp, -dp, "
+        "--hosts-per-stage, --prefill and --decode.",
+    )
+    selftest.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="Write the report as JSON. Default: print it."
+    )
+    selftest.add_argument(
+        "--timeout", type=_seconds, default=600, metavar="SECONDS", help="For each check. Default: 600."
+    )
     status = commands.add_parser("status", help="Show a running server's replicas and stages.")
     status.add_argument("url", nargs="?", default="http://127.0.0.1:8000")
     status.add_argument("--api-key", "--api_key", help="Default: $VLLM_API_KEY.")
@@ -63,5 +81,4 @@ def _describe_server_flags(parser: argparse.ArgumentParser) -> None:
     for name, field in FIELDS.items():
         shown = not field.is_required() and field.default not in (None, [], False)
         default = f" Default: {field.default}." if shown and not isinstance(field.default, Scale) else ""
-        spellings = flag_of(name), *filter(None, [_SHORT_FLAGS.get(name)])
-        parser.add_argument(*spellings, help=f"{field.description}{default}", **syntax_of(name))
+        parser.add_argument(*spellings_of(name), help=f"{field.description}{default}", **syntax_of(name))

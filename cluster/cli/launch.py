@@ -47,7 +47,7 @@ def serve_until_stopped(config: ServeConfig) -> int:
         with lasting_objects():
             from podline.cluster.cli.console import run_application  # Ray reads its environment on import.
 
-        with embedded_ray(config.host) if config.address is None else _joined_ray(config.address):
+        with embedded_ray(config.host) if config.address is None else joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
             await_weights()
             run_application(config, pools)
@@ -122,7 +122,7 @@ def _check_weights(pools: Pools) -> None:
 
 
 @contextlib.contextmanager
-def _joined_ray(address: str) -> Iterator[None]:
+def joined_ray(address: str) -> Iterator[None]:
     import ray
 
     try:

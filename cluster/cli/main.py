@@ -21,7 +21,7 @@ def main(words: list[str] | None = None) -> int:
         if arguments.command == "selftest":
             from podline.cluster.selftest.command import selftest
 
-            return selftest()
+            return selftest(arguments.flags, arguments.json, arguments.timeout)
         config = config_from(arguments.flags, warn).with_keys_from(os.environ)
         if arguments.command == "plan":
             os.environ["JAX_PLATFORMS"] = "cpu"  # Chips that this host may have stay free for a server.

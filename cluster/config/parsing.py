@@ -32,11 +32,16 @@ _NEVER_UNSET = (
     "decode",
     "tpu",
 )  # An empty variable must not pass for these.
+_SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
 
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def spellings_of(name: str) -> list[str]:
+    return [flag_of(name), *filter(None, [_SHORT_FLAGS.get(name)])]
 
 
 def takes_json(name: str) -> bool:
@@ -100,8 +105,23 @@ def read_flags(words: Sequence[str]) -> Settings:
     return _parse(words).in_our_terms()
 
 
+def _read_if_plainly_ours(words: Sequence[str]) -> tuple[dict[str, Any], list[str]] | None:
+    """Most command lines need nothing of vLLM's parser, whose import would add a quarter to a start."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("model_tag", nargs="?")
+    known = [*parser.add_argument("--config").option_strings]
+    for name in FIELDS:
+        known += parser.add_argument(*spellings_of(name), dest=name, **syntax_of(name)).option_strings
+    if all(word.partition("=")[0] in known for word in words if word.startswith("-")):
+        with contextlib.suppress(argparse.ArgumentError):
+            values, unknown = parser.parse_known_args(words)
+            if not unknown and all(vars(values).get(name, "0").isdecimal() for name in _SIZES):
+                return vars(values), []
+    return None
+
+
 def _parse(words: Sequence[str]) -> Settings:
-    values, unknown = serve_parser().read(words)
+    values, unknown = _read_if_plainly_ours(words) or serve_parser().read(words)
     flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
     known = [flag_of(name) for name in (*FIELDS, *SYNONYMS, *WITHOUT_EFFECT)]
     faults = [f"There is no flag {flag}.{suggest(flag, known)}" for flag in flags]

@@ -7,8 +7,10 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,7 @@ from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
-from podline.workers.driver.pipeline import Pipeline, PipelineFailed
+from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Placement
 from podline.workers.host.background import Background
 from podline.workers.host.heap import lasting_objects
 from podline.workers.protocol.replica_messages import Loss, Status
@@ -41,7 +43,15 @@ _NOTICE_MARGIN = 3  # seconds before a node's deadline by which its requests hav
 
 
 class Supervisor:
-    def __init__(self, replica_id: str, spec: ReplicaSpec, registry: Registry, drain_seconds: float) -> None:
+    def __init__(
+        self,
+        replica_id: str,
+        spec: ReplicaSpec,
+        registry: Registry,
+        drain_seconds: float,
+        reserve: Callable[[ReplicaSpec], AbstractContextManager[dict[HostId, Placement]]] = reserve,
+    ) -> None:
+        self._reserve = reserve
         self._drain_seconds = drain_seconds
         self._spec = spec
         self._registry = registry
@@ -145,7 +155,7 @@ class Supervisor:
         spec = self._spec
         self._progress.clear()
         self._publish(state=State.STARTING, detail="placing stages")
-        with reserve(spec) as placements, ThreadPoolExecutor(1, "vllm-import") as background:
+        with self._reserve(spec) as placements, ThreadPoolExecutor(1, "vllm-import") as background:
             settings = background.submit(_vllm_settings, spec)  # As slow as loading a small model.
             if weights := self._registry.desired().weights:
                 spec = replace(spec, weights=weights.source, weights_version=weights.version)

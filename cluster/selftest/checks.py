@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from podline.cluster.selftest.report import Finding
 from podline.kernels import native
 from podline.kernels.attention import attend, pallas
 from podline.kernels.attention.rows import Rows
@@ -20,7 +21,6 @@ from podline.kernels.matmul import matmul
 from podline.kernels.matmul.layout import pack, take_rows
 from podline.workers.stage.transport import start_server
 
-_CHECK_SECONDS = 300
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # as a share of the largest number in the result
 _PAGE_SIZE, _PAGES_PER_SLOT, _STEP_TOKENS = 16, 6, 96
 # New tokens of three requests in two steps: prompts, and then decoding beside the rest of a prompt.
@@ -43,33 +43,42 @@ def backend_of(device: jax.Device) -> Backend:
 
 
 def checks_for(devices: Sequence[jax.Device]) -> Iterator[Check]:
-    backend = backend_of(devices[0])
-    if backend != Backend.PLAIN:
-        for head_dim, dtype in product(pallas.HEAD_DIMS, _TOLERANCE):
-            run = partial(check_attention, partial(attend, backend=backend), head_dim, dtype)
-            yield Check(f"{backend} attention, heads of {head_dim}, {dtype}", run)
+    """Of a host by itself."""
+    yield from kernel_checks(backend := backend_of(devices[0]), devices[:1])
     if backend != Backend.PALLAS:
         run = partial(check_attention, partial(pallas.attend, interpret=True), 128, "bfloat16")
         yield Check("pallas attention, interpreted", run)
-    for dtype in _TOLERANCE:
-        yield Check(f"{backend} matmul and embedding, {dtype}", partial(check_matmul, backend, dtype))
     yield Check("transfer", partial(check_transfer, devices))
 
 
-def run_checks(checks: Iterable[Check]) -> int:
-    """Prints a line for each check, and counts those that fail."""
-    failures = 0
+def kernel_checks(backend: Backend, devices: Sequence[jax.Device]) -> Iterator[Check]:
+    def on_each(check: Callable[..., str], *arguments: Any) -> str:
+        for device in devices:
+            try:
+                with jax.default_device(device):
+                    detail = check(*arguments)
+            except Mismatch as error:
+                raise Mismatch(f"{error}, on device {device.id}") from None
+        return detail
+
+    for head_dim, dtype in product(pallas.HEAD_DIMS, _TOLERANCE) if backend != Backend.PLAIN else ():
+        run = partial(on_each, check_attention, partial(attend, backend=backend), head_dim, dtype)
+        yield Check(f"{backend} attention, heads of {head_dim}, {dtype}", run)
+    for dtype in _TOLERANCE:
+        yield Check(
+            f"{backend} matmul and embedding, {dtype}", partial(on_each, check_matmul, backend, dtype)
+        )
+
+
+def run_checks(checks: Iterable[Check], seconds: float) -> Iterator[Finding]:
     for check in checks:
         try:
-            verdict, detail = "ok", _within_deadline(check.run)
+            yield Finding(check.name, True, _within_deadline(check.run, seconds))
         except Exception as error:
-            verdict, detail = "FAILED", str(error) or f"no result in {_CHECK_SECONDS} s"
-            failures += 1
-        print(f"  {verdict:<7}{check.name}: {detail}", flush=True)
-    return failures
+            yield Finding(check.name, False, str(error) or f"no result in {seconds:g} s")
 
 
-def _within_deadline(run: Callable[[], str]) -> str:
+def _within_deadline(run: Callable[[], str], seconds: float) -> str:
     """A transfer or a kernel that hangs can't be interrupted, so it gets a thread that can be abandoned."""
     outcome: Future[str] = Future()
 
@@ -80,7 +89,7 @@ def _within_deadline(run: Callable[[], str]) -> str:
             outcome.set_exception(error)
 
     threading.Thread(target=attempt, daemon=True).start()
-    return outcome.result(_CHECK_SECONDS)
+    return outcome.result(seconds)
 
 
 def check_attention(kernel: Callable[..., Any], head_dim: int, dtype: str) -> str:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from podline.cluster.selftest.checks import activations
-from podline.cluster.tpu.slices import Generation
+from podline.cluster.selftest.report import Finding
+from podline.cluster.tpu.slices import GENERATIONS, Generation
 from podline.kernels.attention import attend
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
@@ -37,8 +38,8 @@ class Peaks(NamedTuple):
         """A CPU states no peaks. What XLA reaches stands in, so a kernel may do better."""
         stream, square = jnp.ones((8192, 8192)), jnp.ones((1024, 1024))
         read, multiply = jax.jit(partial(jnp.sum, axis=1)), jax.jit(jnp.matmul)
-        bandwidth = stream.nbytes / _seconds(partial(read, stream))
-        flops = 2 * len(square) ** 3 / _seconds(partial(multiply, square, square))
+        bandwidth = stream.nbytes / best_seconds(partial(read, stream))
+        flops = 2 * len(square) ** 3 / best_seconds(partial(multiply, square, square))
         return cls(bandwidth, flops, "as XLA reaches here")
 
     def __str__(self) -> str:
@@ -52,13 +53,20 @@ class Timing(NamedTuple):
     bytes: int
     flops: int
 
-    def describe(self, peaks: Peaks) -> str:
+    def against(self, peaks: Peaks) -> Finding:
         reading, computing = self.bytes / peaks.bytes_per_second, self.flops / peaks.flops_per_second
         share, limit = max(reading, computing) / self.seconds, "memory" if reading > computing else "compute"
-        return f"{self.name:<42}{self.seconds * 1e3:8.2f} ms {share:5.0%} of the {limit} bound"
+        detail = f"{self.seconds * 1e3:.2f} ms, {share:.0%} of the {limit} bound"
+        return Finding(self.name, None, detail, {"seconds": self.seconds, "roofline_share": share})
 
 
-def timings(backend: Backend) -> Iterator[Timing]:
+def time_kernels(backend: Backend, device: jax.Device) -> Iterator[Finding]:
+    generation = next((each for each in GENERATIONS if each.device_kind == device.device_kind), None)
+    yield Finding("roofline", None, str(peaks := Peaks.of(generation) if generation else Peaks.measure()))
+    yield from (timing.against(peaks) for timing in _timings(backend))
+
+
+def _timings(backend: Backend) -> Iterator[Timing]:
     """On a TPU the work is larger, or launching it would take longer than doing it."""
     on_tpu = backend == Backend.PALLAS
     outputs, prompt, context, page_size = (57344, 2048, 8192, 128) if on_tpu else (8192, 128, 1024, 16)
@@ -73,7 +81,7 @@ def _time_matmul(backend: Backend, tokens: int, outputs: int) -> Timing:
     weight = jnp.ones(packed_shape(outputs, inputs, backend), jnp.bfloat16)
     x = activations((tokens, inputs), "bfloat16", np.random.default_rng(0))
     multiply = jax.jit(partial(matmul, outputs=outputs, backend=backend))
-    seconds = _seconds(partial(multiply, x, weight, jnp.array([tokens], jnp.int32)))
+    seconds = best_seconds(partial(multiply, x, weight, jnp.array([tokens], jnp.int32)))
     return Timing(
         f"matmul, {tokens} x {inputs} x {outputs}", seconds, weight.nbytes, 2 * tokens * weight.size
     )
@@ -95,10 +103,12 @@ def _time_attention(backend: Backend, requests: int, new: int, context: int, pag
         return result
 
     flops = 4 * requests * new * (context - new // 2) * _HEADS * _HEAD_DIM
-    return Timing(f"attention, {requests} x {new} tokens over {context}", _seconds(step), pages.nbytes, flops)
+    return Timing(
+        f"attention, {requests} x {new} tokens over {context}", best_seconds(step), pages.nbytes, flops
+    )
 
 
-def _seconds(call: Callable[[], Any]) -> float:
+def best_seconds(call: Callable[[], Any]) -> float:
     """The best round's time for a call. Calls in a round are launched back to back, as steps are."""
     jax.block_until_ready(call())
     rounds = []

@@ -15,7 +15,7 @@ BACKGROUND = (
     "tests/kernels/",
     "tests/runner/",
     "tests/benchmarks/",
-    "tests/cluster/selftest/",
+    "tests/cluster/selftest/test_selftest.py",
     "tests/simulation/",
 )
 

@@ -233,6 +233,11 @@ class KVMover:
                 fault = str(error)
             self._report(Pulled(transfer_id, 0 if fault else sum(array.nbytes for array in pages), fault))
 
+    def overdue(self, transfer_id: int) -> list[HostId]:
+        """The senders whose proofs have not arrived."""
+        proofs = self._arriving.get(transfer_id, _Arriving([], [])).proofs
+        return sorted({sender.host for sender, shard, _ in proofs if not shard.is_ready()})
+
     def _fault_in(self, proofs: list[_Proof]) -> str | None:
         for sender, shard, seed in proofs:
             if not holds_pattern(shard, seed):

@@ -1,11 +1,13 @@
 """`podline selftest`, on the CPU's devices."""
 
+import time
 from functools import partial
 
 import pytest
 
 from podline.cluster.cli.main import main
 from podline.cluster.selftest.checks import Check, check_attention, run_checks
+from podline.cluster.selftest.host import advice
 from podline.kernels.attention import plain
 
 
@@ -26,6 +28,18 @@ def gives_nan(queries, keys, values, pages, rows, scale):
 
 
 @pytest.mark.parametrize("kernel", [forgets_to_store, gives_nan])
-def test_a_faulty_kernel_fails(kernel, capsys):
-    assert run_checks([Check("attention", partial(check_attention, kernel, 64, "bfloat16"))]) == 1
-    assert "FAILED attention: off by" in capsys.readouterr().out
+def test_a_faulty_kernel_fails(kernel):
+    (finding,) = run_checks([Check("attention", partial(check_attention, kernel, 64, "bfloat16"))], 300)
+    assert finding.passed is False and "off by" in finding.detail
+
+
+def test_a_check_that_hangs_fails_at_its_deadline():
+    (finding,) = run_checks([Check("waiting", partial(time.sleep, 5))], 0.01)
+    assert (finding.passed, finding.detail) == (False, "no result in 0.01 s")
+
+
+def test_a_host_without_huge_pages_is_told(tmp_path):
+    (setting := tmp_path / "enabled").write_text("always [madvise] never\n")
+    assert [note.check for note in advice("127.0.0.1", setting)] == ["huge pages"]
+    setting.write_text("[always] madvise never\n")
+    assert advice("127.0.0.1", setting) == []

@@ -1,6 +1,9 @@
 """Slice types, the layouts that --tpu resolves to, and discovery."""
 
+import errno
 import http.server
+import math
+import os
 import socket
 import sys
 import threading
@@ -8,15 +11,17 @@ import threading
 import jax
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from ray._private import utils as ray_utils
 from ray._private.accelerators import tpu as ray_tpu
 
 from podline.cluster.tpu.compiler import absent_devices, abstract_mesh
 from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, Metadata, TpuHost, discover
-from podline.cluster.tpu.slices import GENERATIONS, Footprint, SliceType
+from podline.cluster.tpu.slices import GENERATIONS, Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.workers.config.replica_spec import Role
-from podline.workers.host.chips import count_tpu_chips
+from podline.workers.host.chips import await_chips, count_tpu_chips, prepare_for_jax
+from podline.workers.host.cpus import cpu_quota
 from podline.workers.host.libtpu import explain_absence, require_libtpu_for_chips
 from support.tpu import LLAMA_70B, compile_for, pools_of, save_config
 
@@ -185,6 +190,43 @@ def test_only_tpu_chips_are_counted_and_each_once(tmp_path):
         "0000:00:03.0": ("0x10de", "0x006f"),
     }
     assert count_tpu_chips(pci_bus(tmp_path, devices)) == 1
+
+
+def test_stages_that_share_a_host_get_ports_of_their_own(chips, monkeypatch):
+    ports = []
+    for visible in ("0,1", "2", "3"):
+        monkeypatch.setattr(os, "environ", {"TPU_VISIBLE_CHIPS": visible})
+        prepare_for_jax(alone_on(len(visible.split(","))), chips)
+        ports += [os.environ["TPU_PROCESS_PORT"], *os.environ["TPU_RUNTIME_METRICS_PORTS"].split(",")]
+    assert len(set(ports)) == 7
+
+
+def test_a_stage_waits_for_its_own_chips_and_names_one_that_stays_busy(chips, tmp_path, monkeypatch):
+    for group, chip in enumerate(sorted(chips.iterdir()), 10):
+        (chip / "iommu_group").symlink_to(f"../../iommu_groups/{group}")
+    refusals = {"10": math.inf, "12": 1}
+
+    def open_group(path, flags):
+        refusals[path.name] = refusals.get(path.name, 0) - 1
+        raise OSError(errno.EBUSY if refusals[path.name] >= 0 else errno.ENOENT, "as the kernel says")
+
+    monkeypatch.setattr(os, "open", open_group)
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", "2,3")
+    await_chips(chips, tmp_path, seconds=30)
+    assert refusals == {"10": math.inf, "12": -1, "13": -1}
+    monkeypatch.delenv("TPU_VISIBLE_CHIPS")
+    with pytest.raises(SetupError, match=f"still holds the chip {tmp_path}/10"):
+        await_chips(chips, tmp_path, seconds=0)
+
+
+@pytest.mark.parametrize(
+    ("limit", "threads"), [("max", None), ("50000", 1), ("450000", 4), ("9900000", None)]
+)
+def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, limit, threads):
+    (file := tmp_path / "cpu.max").write_text(f"{limit} 100000\n")
+    monkeypatch.setattr(ray_utils._get_docker_cpus, "__defaults__", ("", "", "", file))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
+    assert cpu_quota() == threads
 
 
 def test_only_a_host_with_chips_needs_libtpu(chips, tmp_path, monkeypatch, capsys):

@@ -61,6 +61,11 @@ def remove_node(name):
     _cluster.remove_node(_nodes.pop(name), allow_graceful=True)
 
 
+def access():
+    """The address, and an environment in which Ray finds this cluster's token."""
+    return _cluster.address, dict(os.environ)
+
+
 def name_of(node_id):
     return next(name for name, node in _nodes.items() if node.node_id == node_id)
 
