@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -126,7 +127,7 @@ def main() -> None:
         model, flags = save_idle_model(Path(folder)), ["--max-num-seqs", str(SLOTS)]
         with (
             podline_serve(model, *flags) as cluster,
-            run_server(["benchmarks.tools.one_process", model], flags) as alone,
+            run_server([sys.executable, "-m", "benchmarks.tools.one_process", model, *flags]) as alone,
         ):
             targets = [Target(cluster.url), Target(alone.url)]
             rounds = [[tokens_per_second(each, 16) for each in targets] for _ in range(1 + arguments.rounds)][

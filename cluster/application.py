@@ -16,14 +16,13 @@ from podline.cluster.ingress.deployment import Ingress
 from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
 from podline.workers.host.cache_key import cache_key
-from podline.workers.host.environment import VLLM_ENVIRONMENT
+from podline.workers.host.environment import FORKED_VARIABLE, VLLM_ENVIRONMENT
 
 logger = logging.getLogger("ray.serve")
 
 _CLOSE_SECONDS = 20
 # The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.
 _UNBOUNDED = 1_000_000
-_ACTOR = {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}}
 
 
 def build_app(settings: Mapping[str, Any]) -> serve.Application:
@@ -37,26 +36,29 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
     return assemble(config, pools)
 
 
-def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
+def assemble(config: ServeConfig, pools: Pools, py_executable: str | None = None) -> serve.Application:
+    """`py_executable` is the command that starts an ingress's or an engine's process."""
     pools = pools.with_cache_key(cache_key())  # All hosts then read each other's compiled programs.
     deployments = [
         serve.deployment(
             Replica,
             name=f"{role}-replica",
-            ray_actor_options=_ACTOR | lasting_placement(),
+            ray_actor_options=_actor(py_executable) | lasting_placement(),
             graceful_shutdown_timeout_s=config.drain_timeout + _CLOSE_SECONDS,
             **_deployment_options(pools.scales[role], config),
         ).bind(spec, pools.fingerprint, config.drain_timeout)
         for role, spec in pools.specs.items()
     ]
-    return bind_ingress(config, pools, *deployments)
+    return bind_ingress(config, pools, *deployments, py_executable=py_executable)
 
 
-def bind_ingress(config: ServeConfig, pools: Pools, *deployments: serve.Application) -> serve.Application:
+def bind_ingress(
+    config: ServeConfig, pools: Pools, *deployments: serve.Application, py_executable: str | None = None
+) -> serve.Application:
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options=_ACTOR | ingress_placement(config.ingress_replicas),
+        ray_actor_options=_actor(py_executable) | ingress_placement(config.ingress_replicas),
         max_ongoing_requests=_UNBOUNDED,
         # During an update, the old ingress's requests may have to wait for the new replicas.
         graceful_shutdown_timeout_s=config.drain_timeout + config.recovery_timeout,
@@ -64,6 +66,13 @@ def bind_ingress(config: ServeConfig, pools: Pools, *deployments: serve.Applicat
     )
     modules = [module.anchored() for module in config.lora_modules]
     return ingress.bind(config.model_copy(update={"lora_modules": modules}), pools, *deployments)
+
+
+def _actor(py_executable: str | None) -> dict[str, Any]:
+    if py_executable is None:
+        return {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}}
+    environment = VLLM_ENVIRONMENT | {FORKED_VARIABLE: "1"}
+    return {"num_cpus": 0, "runtime_env": {"env_vars": environment, "py_executable": py_executable}}
 
 
 def _deployment_options(scale: Scale, config: ServeConfig) -> dict[str, Any]:

@@ -31,13 +31,13 @@ def pin(pid: int, core: int) -> None:
 
 
 def podline_serve(model: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
-    return run_server(["podline.cluster.cli", "serve", model], flags)
+    return run_server([sys.executable, "-m", "podline.cluster.cli", "serve", model, *flags])
 
 
 @contextlib.contextmanager
-def run_server(module_and_arguments: Sequence[str], flags: Sequence[str]) -> Iterator[Server]:
+def run_server(command: Sequence[str]) -> Iterator[Server]:
     port = free_port()
-    command = [sys.executable, "-m", *module_and_arguments, "--port", str(port), *flags]
+    command = [*command, "--port", str(port)]
     with tempfile.NamedTemporaryFile(prefix="podline-console-") as console:
         process = subprocess.Popen(command, stdout=console, stderr=subprocess.STDOUT)
         server = Server(f"http://127.0.0.1:{port}", process, Path(console.name))

@@ -1,5 +1,6 @@
 """Runs the application on a Ray that is already up, and tells the console how it is doing."""
 
+import itertools
 import json
 import logging
 import shlex
@@ -24,10 +25,12 @@ from podline.workers.host.address import host_and_port
 
 APPLICATION = "podline"
 _POLL_SECONDS = 0.25
+_POLLS_PER_STATUS = 12  # Serve's status takes a tenth of a second of CPU, which the start needs.
 _CLOSE_SECONDS, _DELETE_SECONDS = 5, 30
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def run_application(config: ServeConfig, pools: Pools) -> None:
+def run_application(config: ServeConfig, pools: Pools, py_executable: str | None = None) -> None:
     """Ends only by an exception, and takes the application down with it."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     start_serve(config)
@@ -36,7 +39,7 @@ def run_application(config: ServeConfig, pools: Pools) -> None:
     registry = Registry(APPLICATION, pools.fingerprint)
     registry.clear()
     progress, started = Progress(registry.read), False
-    target = serve.RunTarget(assemble(config, pools), name=APPLICATION)
+    target = serve.RunTarget(assemble(config, pools, py_executable), name=APPLICATION)
     try:
         serve.run_many(
             [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
@@ -104,17 +107,20 @@ def start_serve(config: ServeConfig) -> None:
 
 def _wait_until_serving(config: ServeConfig, progress: Progress) -> None:
     deadline = time.monotonic() + config.placement_timeout + config.startup_timeout
-    while True:
-        application = serve.status().applications[APPLICATION]
+    for poll in itertools.count():
+        time.sleep(_POLL_SECONDS / 2)
         progress.update(starting=True)
         # A joined cluster's proxy may be out of this machine's reach.
-        if application.status == ApplicationStatus.RUNNING and (config.address or _is_healthy(_url(config))):
+        is_healthy = config.address is None and _is_healthy(_url(config))
+        if poll % _POLLS_PER_STATUS and not is_healthy:
+            continue
+        application = serve.status().applications[APPLICATION]
+        if application.status == ApplicationStatus.RUNNING and (config.address or is_healthy):
             return
         if application.status == ApplicationStatus.DEPLOY_FAILED or time.monotonic() > deadline:
             messages = [application.message, *(each.message for each in application.deployments.values())]
             causes = (message.strip().splitlines()[-1] for message in messages if message.strip())
             raise SetupError(f"The server did not start: {' '.join(causes) or 'its time ran out'}")
-        time.sleep(_POLL_SECONDS)
 
 
 def _url(config: ServeConfig) -> str:
@@ -125,7 +131,7 @@ def _url(config: ServeConfig) -> str:
 
 def _is_healthy(url: str) -> bool:
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=2).close()
+        _DIRECT.open(f"{url}/health", timeout=2).close()
     except OSError:
         return False
     return True

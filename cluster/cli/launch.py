@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from podline.cluster.cli.embedded import embedded_ray, prepare_environment
+from podline.cluster.cli.fork_server import fork_server
 from podline.cluster.cli.progress import say
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
@@ -16,6 +17,7 @@ from podline.cluster.ingress.vetting import vet_adapter
 from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
+from podline.workers.host.environment import VLLM_ENVIRONMENT
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
 from podline.workers.sources.source import ModelSource
@@ -31,26 +33,27 @@ def serve_until_stopped(config: ServeConfig) -> int:
         for port in filter(None, (config.port, config.grpc_port)):
             _require_free_port(config.host, port)
     _stop_on_signals()
-    with contextlib.suppress(_Stop):
-        pools = Pools.of(config)
-        for note in pools.notes:
-            say(note)
-        if config.max_model_len == "auto":
-            say(f"--max-model-len is {pools.generating.limits.max_model_len}")
-        if config.address is None:
-            _use_local_chips(pools)
-        await_weights = _get_weights(config, pools)
-        if config.address is None:
-            for module in config.lora_modules:
-                vet_adapter(module, pools.generating)
-        say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
+    forks = fork_server(VLLM_ENVIRONMENT) if config.address is None else contextlib.nullcontext()
+    with contextlib.suppress(_Stop), forks as py_executable:
         with lasting_objects():
+            pools = Pools.of(config)
+            for note in pools.notes:
+                say(note)
+            if config.max_model_len == "auto":
+                say(f"--max-model-len is {pools.generating.limits.max_model_len}")
+            if config.address is None:
+                _use_local_chips(pools)
+            await_weights = _get_weights(config, pools)
+            if config.address is None:
+                for module in config.lora_modules:
+                    vet_adapter(module, pools.generating)
+            say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
             from podline.cluster.cli.console import run_application  # Ray reads its environment on import.
 
         with embedded_ray(config.host) if config.address is None else joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
             await_weights()
-            run_application(config, pools)
+            run_application(config, pools, py_executable)
     return 0
 
 

@@ -5,6 +5,8 @@ Every place is a bundle of a placement group, which Ray also frees if the replic
 
 import contextlib
 import os
+import shlex
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +22,7 @@ from podline.cluster.tpu.slices import Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.driver.pipeline import Placement
+from podline.workers.host.environment import FORKED_VARIABLE
 from podline.workers.protocol.stage_messages import HostId
 
 # Enough to keep a stage off a node that offers no CPUs, and too little to keep anything else off a node.
@@ -88,9 +91,11 @@ class _Placer:
 
 def _placement(group: PlacementGroup, bundle: int, environment: dict[str, str]) -> Placement:
     """An actor that holds chips is shown only those, by Ray's TPU_VISIBLE_CHIPS."""
-    options = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
+    options: dict[str, Any] = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
     if chips := group.bundle_specs[bundle].get("TPU"):
         options["resources"] = {"TPU": chips}
+    if FORKED_VARIABLE in os.environ:  # A stage would inherit the way in which its replica was started.
+        options["runtime_env"] = {"py_executable": shlex.quote(sys.executable)}
     return Placement(options, environment)
 
 

@@ -48,7 +48,8 @@ def take_slices(
 ) -> list[SlicePlacementGroup] | None:
     """All or none, so that replicas which share too few slices don't each sit on a part of them."""
     with contextlib.ExitStack() as attempt:
-        claim, shunned = None, set[str]()
+        claim: PlacementGroup | None = None
+        shunned: set[str] = set()
         while time.monotonic() < deadline:
             ours = _claimed_by(claim) if claim and is_granted(claim, _POLL_SECONDS) else []
             ready, unfit = _assess(slice_type, count, ours)

@@ -30,7 +30,7 @@ class Report:
     def add_from_all(self, findings: Mapping[str, Iterable[Finding]]) -> None:
         """A pod has many hosts, so of those that agree the console shows only the slowest."""
         alike: dict[tuple[str, bool | None, str], list[tuple[str, Finding]]] = defaultdict(list)
-        for place, finding in ((place, each) for place in findings for each in findings[place]):
+        for place, finding in ((where, each) for where in findings for each in findings[where]):
             self._findings.append((place, finding))
             alike[finding.check, finding.passed, place if finding.passed is False else ""].append(
                 (place, finding)

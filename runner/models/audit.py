@@ -27,6 +27,7 @@ def _recorder(
     )
 
 
+@cache
 def tensors_of(config: StageConfig) -> dict[str, tuple[int, ...]]:
     """The names and shapes of the target's tensors that a stage may load."""
     weights = _recorder(model=config.model)

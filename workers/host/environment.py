@@ -19,6 +19,8 @@ VLLM_ENVIRONMENT = {
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",
 }
 
+FORKED_VARIABLE = "PODLINE_FORKED"  # is set in a process that began as a fork of one with vLLM
+
 # For Ray Serve's controller, whose proxies and replicas inherit it.
 HAPROXY_ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
@@ -34,6 +36,7 @@ EMBEDDED_RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for a node that listens on loopback only.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_worker_register_timeout_seconds": "600",  # A fork waits for vLLM's import.
     "RAY_worker_niceness": "0",  # At Ray's default, any other program would starve the stages.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages make weights faster to read.
     # With no dashboard, nobody reads Ray's own metrics and task events. /metrics doesn't need them.

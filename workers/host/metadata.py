@@ -2,8 +2,15 @@
 
 import os
 import urllib.request
+from functools import cache
 
 HOST_VARIABLE = "GCE_METADATA_HOST"  # as Google's own libraries have it
+
+
+@cache
+def _direct() -> urllib.request.OpenerDirector:
+    """Made once, since that loads every TLS certificate."""
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def metadata_url(path: str) -> str:
@@ -12,8 +19,7 @@ def metadata_url(path: str) -> str:
 
 def read_url(url: str, timeout: float = 5) -> str:
     request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(request, timeout=timeout) as response:
+    with _direct().open(request, timeout=timeout) as response:
         return str(response.read().decode(errors="replace").strip())
 
 

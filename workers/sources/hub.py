@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -31,17 +32,15 @@ def download_snapshot(name: str, revision: str | None, download_dir: str | None,
 
 def download_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
     """Passes over those that the repository lacks."""
-    download, sizes = (
-        partial(hf_hub_download, name, revision=snapshot.name, cache_dir=snapshot.parents[2]),
-        {},
-    )
+    place: dict[str, Any] = {"revision": snapshot.name, "cache_dir": snapshot.parents[2]}
+    sizes = {}
     try:
         for file in files:
             with contextlib.suppress(RemoteEntryNotFoundError):
-                sizes[file] = download(file, dry_run=True).file_size
+                sizes[file] = hf_hub_download(name, file, dry_run=True, **place).file_size
         require_room(snapshot, sum(sizes.values()), f"Downloading {name}")
         for file in sizes:
-            download(file)
+            hf_hub_download(name, file, **place)
     except SetupError:
         raise
     except Exception as error:

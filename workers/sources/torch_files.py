@@ -1,7 +1,7 @@
 """Weights that were published only in PyTorch's own format, as many Eagle3 heads and older adapters are."""
 
 import hashlib
-import importlib.util
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ def as_safetensors(source: Path, name: str) -> Path:
     """A folder with a converted copy by that name. A process of its own makes it, and imports torch."""
     facts = source.resolve(), source.stat().st_size, source.stat().st_mtime_ns
     folder = cache_home() / "converted" / hashlib.sha256(repr(facts).encode()).hexdigest()
-    if not (importlib.util.find_spec("torch") or (folder / name).exists()):
+    if not (any(importlib.metadata.distributions(name="torch")) or (folder / name).exists()):
         raise SetupError(
             f"{source} is in PyTorch's format, and this host has the light install, without torch. "
             "Save it as safetensors, or give the stages' hosts the full install."

@@ -128,9 +128,10 @@ class StoredPrograms:
         return self._stem and self._stem.with_name(f"{self._stem.name}-{key[0]}-{key[1]}")
 
     def load(self, key: Key) -> Compiled | None:
-        return self._store.read(
-            self.path(key), lambda parts: deserialize_and_load(*parts, execution_devices=self._devices)
-        )
+        def restore(parts: tuple[bytes, Any, Any]) -> Compiled:
+            return deserialize_and_load(*parts, execution_devices=self._devices)
+
+        return self._store.read(self.path(key), restore)
 
     def keep(self, key: Key, program: Compiled) -> None:
         """Before it first runs, since a CPU program with a sort can't be serialized afterwards."""

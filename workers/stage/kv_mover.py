@@ -41,12 +41,12 @@ _WITHDRAWN = datetime.timedelta(seconds=10)
 
 class _Proof(NamedTuple):
     sender: Holder
-    shard: jax.Array
+    shard: Any
     seed: list[int]
 
 
 class _Arriving(NamedTuple):
-    pages: list[jax.Array]
+    pages: list[Any]
     proofs: list[_Proof]
 
 

@@ -37,7 +37,7 @@ def holds_pattern(shard: jax.Array, seed: Iterable[int]) -> bool:
     return np.asarray(shard).tobytes() == pattern(shard, seed).tobytes()
 
 
-def have_arrived(arrays: list[jax.Array], deadline: float) -> bool:
+def have_arrived(arrays: list[Any], deadline: float) -> bool:
     """It polls, because a wait for a frozen sender could never be ended."""
     while not all(array.is_ready() for array in arrays):
         if time.monotonic() > deadline:

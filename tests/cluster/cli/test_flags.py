@@ -1,12 +1,17 @@
 """Flags and config files, as people type them."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 
 from podline.cluster.cli.flags import config_from
+from podline.cluster.config import parsing
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import LoraModule, PoolOptions, Scale
 from podline.runner.errors import SetupError
+from support.architectures import ARCHITECTURES, save_architecture
 
 CLEAN = """\
 model: org/model
@@ -47,6 +52,25 @@ def test_flags_give_typed_values():
     assert config.replicas == Scale(least=1, most=4)
     assert config.served_model_name == ["llama", "chat"]
     assert config.override_generation_config == {"temperature": 0.5}
+
+
+def as_text(values):
+    return {name: str(value) for name, value in values.items()}
+
+
+def test_our_own_flags_are_read_without_vllm_as_they_are_with_it():
+    lines = [
+        FLAGS.split(),
+        ["--model=m", "-pp", "2", "--api-key", "a", "--api-key", "b", "c", "--config", "f"],
+    ]
+    for name in parsing.FIELDS:
+        is_switch = parsing.FIELDS[name].annotation is bool
+        lines.append(["m", parsing.flag_of(name), *["12"] * (not is_switch)])
+    for words in lines:
+        ours, theirs = parsing._read_if_plainly_ours(words), parsing.serve_parser().read(words)
+        assert as_text(ours[0]) == as_text(theirs.values)
+    for words in ("m --max-model-len 2k", "m --max_num_seqs 2", "m --por 1", "m --port", "m n", "m -q int8"):
+        assert parsing._read_if_plainly_ours(words.split()) is None
 
 
 def test_flags_have_vllms_other_spellings():
@@ -174,3 +198,18 @@ def test_no_message_repeats_a_key(from_file, option, value):
 def test_keys_stay_with_the_ingress():
     config = from_flags("m --api-key hunter2 --admin-key hunter22")
     assert b"hunter2" not in repr(config).encode() + pickle.dumps(config.pools())
+
+
+@pytest.mark.slow
+def test_the_command_reads_every_family_without_torch_as_it_would_with_it(tmp_path):
+    folders = [save_architecture(tmp_path / name, name) for name in ARCHITECTURES]
+    script = (
+        "import sys, pickle; from podline.cluster.cli.main import do_without_torch; do_without_torch(); "
+        "from podline.cluster.config.parsing import parse_config; "
+        "from podline.cluster.config.pools import Pools; "
+        "pools = [Pools.of(parse_config({'model': model})) for model in sys.argv[1:]]; "
+        "sys.stdout.buffer.write(pickle.dumps([(each, each.notes) for each in pools]))"
+    )
+    without = pickle.loads(subprocess.check_output([sys.executable, "-c", script, *folders], timeout=300))
+    pools = [Pools.of(from_flags(str(folder))) for folder in folders]
+    assert without == [(each, each.notes) for each in pools]

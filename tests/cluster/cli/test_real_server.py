@@ -60,6 +60,15 @@ def rpc(server):
         )
 
 
+def test_vllm_is_imported_once_and_neither_by_the_command_nor_by_a_stage(server):
+    command = psutil.Process(server.process.pid)
+    processes = [command, *command.children(recursive=True)]
+    with_torch = [each for each in processes if any("libtorch" in m.path for m in each.memory_maps())]
+    (origin,) = (each for each in with_torch if each.parent() == command)
+    assert len(with_torch) == 3 and set(origin.children()) == set(with_torch) - {origin}
+    assert origin.num_threads() == 1  # or it would not be safe to fork
+
+
 def test_the_openai_client_gets_the_models_own_answer(server, client):
     chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY).chat.completions
     request = {

@@ -1,0 +1,101 @@
+"""Imports vLLM once, while an embedded Ray starts, and forks the ingresses and the engines from that.
+
+Each would take ten seconds of CPU and a gigabyte to do it for itself. Ray starts their processes by the
+command in `py_executable`, which here only asks for a fork, and then lives for as long as the fork does.
+As a script, this file is both of those.
+"""
+
+import contextlib
+import json
+import os
+import runpy
+import shlex
+import signal
+import socket
+import socketserver
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+
+_EXIT_SECONDS = 5
+
+
+@contextlib.contextmanager
+def fork_server(environment: Mapping[str, str]) -> Iterator[str]:
+    """Yields the `py_executable`. Only this user can reach the socket."""
+    with tempfile.TemporaryDirectory(prefix="podline-", dir="/tmp") as folder:
+        with socket.create_server(path := f"{folder}/forks", family=socket.AF_UNIX, backlog=256) as listening:
+            server = subprocess.Popen(
+                [sys.executable, "-P", __file__, "serve", str(listening.fileno()), str(os.getpid())],
+                env=os.environ | environment,
+                pass_fds=[listening.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # If it fails, the workers start by themselves and say why.
+                start_new_session=True,  # A Ctrl-C is the command's to handle.
+            )
+        try:
+            yield shlex.join([sys.executable, "-P", "-S", __file__, "ask", path])
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait(_EXIT_SECONDS)
+
+
+def _ask(path: str, *command: str) -> None:
+    with socket.socket(socket.AF_UNIX) as server, contextlib.suppress(OSError):
+        server.connect(path)
+        server.sendall(json.dumps([command, dict(os.environ)]).encode() + b"\n")
+        if server.recv(1):
+            server.recv(1)  # It returns when the fork has ended.
+            return
+    os.execv(sys.executable, [sys.executable, *command])
+
+
+class _Fork(socketserver.StreamRequestHandler):
+    server: "_Server"
+
+    def handle(self) -> None:
+        self.server.socket.close()
+        sys.argv, environment = json.loads(self.rfile.readline())
+        os.environ.clear()
+        os.environ.update(environment)
+        self.wfile.write(b"+")
+        threading.Thread(target=self._end_with_the_asker, name="asker", daemon=True).start()
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+    def _end_with_the_asker(self) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.recv(1)
+        os._exit(1)
+
+
+class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    max_children = sys.maxsize
+
+    def __init__(self, descriptor: int, parent: int) -> None:
+        super().__init__("", _Fork, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self._parent = socket.socket(fileno=descriptor), parent
+
+    def service_actions(self) -> None:
+        super().service_actions()
+        if os.getppid() != self._parent:  # The command has been killed.
+            sys.exit()
+
+
+def _serve(*numbers: str) -> None:
+    from podline.workers.host.heap import lasting_objects
+
+    # Ray reads the environment on import, and so has to wait for a worker's. vLLM does without it.
+    sys.modules["ray"] = None  # type: ignore[assignment]
+    with lasting_objects():
+        import podline.workers.engine.preload  # noqa: F401
+    del sys.modules["ray"]
+    _Server(*map(int, numbers)).serve_forever()
+
+
+if __name__ == "__main__":
+    (_ask if sys.argv[1] == "ask" else _serve)(*sys.argv[2:])
