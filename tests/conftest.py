@@ -45,7 +45,7 @@ def compile_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def object_store():
     """From the start, so that Ray's processes inherit its address."""
-    from support.object_store import running_store
+    from support.cloud.object_store import running_store
 
     with running_store() as store:
         os.environ.update(store.environment)

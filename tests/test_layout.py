@@ -85,6 +85,7 @@ def test_a_stage_needs_only_the_light_install():
     absent = [
         top for top, names in owners.items() if not {*light, "podline"} & set(map(canonicalize_name, names))
     ]
+    absent = set(absent) - {"colorama"}  # Ray brings a copy of its own.
     modules = [f"podline.workers.stage.{path.stem}" for path in (ROOT / "workers/stage").glob("[a-z]*.py")]
     modules += [
         "podline.runner.lora.adapter",
@@ -114,6 +115,7 @@ def test_the_tests_folders_mirror_the_source():
         Path("support"),
         Path("support/clusters"),
         Path("support/site"),
+        Path("support/cloud"),
     }
     assert {folder for folder in folders if not (ROOT / folder).is_dir()} == own
 

@@ -58,6 +58,7 @@ class _Fork(socketserver.StreamRequestHandler):
     server: "_Server"
 
     def handle(self) -> None:
+        os.setpgid(0, 0)  # When a worker ends, Ray ends its whole process group.
         self.server.socket.close()
         sys.argv, environment = json.loads(self.rfile.readline())
         os.environ.clear()

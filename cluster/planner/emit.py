@@ -1,5 +1,6 @@
 """Writes the `ray up` file and the Serve config that deploy a config on Google Cloud."""
 
+import math
 import re
 import textwrap
 from collections import Counter
@@ -24,6 +25,7 @@ _RUNTIMES = {
 }
 _HEAD_CORES = (16, 32, 48, 64, 80, 96, 128)  # of n2-standard. Each engine and ingress uses up to one.
 _OTHER_CORES = 6  # for Ray, HAProxy and NFS
+_IDLE_MINUTES = 10
 _NOT_ARGUMENTS = {"host", "port", "grpc_port", "address"}
 _LONGEST_NAME = 35  # Ray makes a VM's name of it, and Google Cloud allows that 63 characters.
 
@@ -68,7 +70,12 @@ def _cluster_file(name: str, config: ServeConfig, pools: Pools, spot: bool) -> s
     busy = pools.most_replicas + config.ingress_replicas.most + _OTHER_CORES
     cores = next((size for size in _HEAD_CORES if size >= busy), _HEAD_CORES[-1])
     return CLUSTER.format(
-        name=name, cores=cores, workers=most.total(), slices="".join(node_types), cache=CACHE
+        name=name,
+        cores=cores,
+        idle_minutes=max(_IDLE_MINUTES, math.ceil(config.placement_timeout / 60)),
+        workers=most.total(),
+        slices="".join(node_types),
+        cache=CACHE,
     )
 
 

@@ -19,7 +19,7 @@ auth_mode: token
 
 max_workers: {workers}
 upscaling_speed: 100  # All that is needed, at once.
-idle_timeout_minutes: 10
+idle_timeout_minutes: {idle_minutes}  # A slice is idle while its replica waits for the others.
 head_node_type: head
 
 # One worker is a whole slice. Its resources are those of each of its hosts.
@@ -88,12 +88,18 @@ head_start_ray_commands:
   - >-
     ulimit -n 65536; set -a; source ~/.podline.env;
     HF_HUB_CACHE=/mnt/weights RAY_USAGE_STATS_ENABLED=0 RAY_enable_autoscaler_v2=0
+    AUTOSCALER_MAX_LAUNCH_BATCH={workers} AUTOSCALER_MAX_CONCURRENT_LAUNCHES={workers}
     ray start --head --port=6379 --num-cpus=0 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 # Mounts and settings are made here, since a host that has rebooted runs only these commands again.
 worker_start_ray_commands:
   - ray stop
+  # A host that has been drained for maintenance stays out. The autoscaler then replaces its slice.
+  - >-
+    ! curl -sm 5 -H 'Metadata-Flavor: Google'
+    "http://${{GCE_METADATA_HOST:-metadata.google.internal}}/computeMetadata/v1/instance/maintenance-event"
+    | grep TERMINATE
   - mountpoint -q {cache} || sudo mount -t nfs "$RAY_HEAD_IP:{cache}" {cache}
   # A TPU host has far more memory than disk.
   - mountpoint -q /mnt/weights || sudo mount -t tmpfs weights /mnt/weights

@@ -18,7 +18,7 @@ from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _SURVEY_SECONDS = 0.5, 3
 _GRANT_SECONDS = 10
 
 
@@ -43,25 +43,59 @@ class _Slice:
     is_claimed: bool = True
 
 
+class _Claim:
+    """On worker 0 of `count` slices, other than the `unfit` ones."""
+
+    def __init__(
+        self, held: contextlib.ExitStack, slice_type: SliceType, count: int, unfit: set[str]
+    ) -> None:
+        head = {slice_type.head_resource: 1}
+        self.unfit = unfit
+        self._aside = held.enter_context(contextlib.ExitStack())
+        self.set_aside = []  # The autoscaler would count on them, and buy too few.
+        for name in unfit:
+            with contextlib.ExitStack() as trial:
+                group = request(trial, [head], bundle_label_selector=[{SLICE_NAME.label: name}])
+                if is_granted(group, _POLL_SECONDS):
+                    self._aside.enter_context(trial.pop_all())
+                    self.set_aside.append(name)
+        selectors = [{SLICE_NAME.label: f"!in({','.join(sorted(unfit))})"}] * count if unfit else None
+        self._group = request(held, [head] * count, bundle_label_selector=selectors)
+        self._granted = self._group.ready()
+
+    def free_the_unfit(self) -> None:
+        self._aside.close()
+
+    def await_slices(self, seconds: float) -> list[str]:
+        """Their names, or none."""
+        if not ray.wait([self._granted], timeout=max(seconds, 0))[0]:
+            return []
+        node_ids = ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()
+        if not all(node_ids):  # It has lost a node, and Ray is looking for another.
+            time.sleep(max(seconds, 0))
+            return []
+        names = {node["NodeID"]: node["Labels"].get(SLICE_NAME.label) for node in ray.nodes()}
+        return [names[node_id] for node_id in node_ids]
+
+
 def take_slices(
     held: contextlib.ExitStack, slice_type: SliceType, count: int, deadline: float
 ) -> list[SlicePlacementGroup] | None:
     """All or none, so that replicas which share too few slices don't each sit on a part of them."""
     with contextlib.ExitStack() as attempt:
-        claim: PlacementGroup | None = None
-        shunned: set[str] = set()
-        while time.monotonic() < deadline:
-            ours = _claimed_by(claim) if claim and is_granted(claim, _POLL_SECONDS) else []
-            ready, unfit = _assess(slice_type, count, ours)
-            if ours and ready.issuperset(ours):
+        claim = _Claim(attempt, slice_type, count, _assess(slice_type, count, [])[1])
+        while (left := deadline - time.monotonic()) > 0:
+            ours = claim.await_slices(min(left, _SURVEY_SECONDS))
+            ready, unfit = _assess(slice_type, count, ours + claim.set_aside)
+            if is_ready := ours and ready.issuperset(ours):
                 groups = [_request_chips(attempt, slice_type, name) for name in ours]
                 if all(is_granted(group.slice_placement_group, _GRANT_SECONDS) for group in groups):
+                    claim.free_the_unfit()
                     held.enter_context(attempt.pop_all())
                     return groups
-                claim = None
-            if claim is None or (unfit.intersection(ours) if ours else unfit != shunned):
+            if is_ready or (unfit.intersection(ours) if ours else unfit != claim.unfit):
                 attempt.close()
-                claim, shunned = _claim(attempt, slice_type, count, unfit), unfit
+                claim = _Claim(attempt, slice_type, count, unfit)
             elif ours:
                 time.sleep(_POLL_SECONDS)
     return None
@@ -83,23 +117,6 @@ def _assess(slice_type: SliceType, count: int, ours: list[str]) -> tuple[set[str
         for name, each in open_.items()
         if name not in ready and (len(ready) >= count or each.seen > each.idle)
     }
-
-
-def _claim(
-    held: contextlib.ExitStack, slice_type: SliceType, count: int, shunned: set[str]
-) -> PlacementGroup:
-    selectors = [{SLICE_NAME.label: f"!in({','.join(sorted(shunned))})"}] * count if shunned else None
-    return request(held, [{slice_type.head_resource: 1}] * count, bundle_label_selector=selectors)
-
-
-def _claimed_by(claim: PlacementGroup) -> list[str]:
-    """None of them, if it has just lost a node."""
-    names = {node["NodeID"]: node["Labels"].get(SLICE_NAME.label) for node in ray.nodes()}
-    node_ids = ray.util.placement_group_table(claim)["bundles_to_node_id"].values()
-    if all(node_ids):
-        return [names[node_id] for node_id in node_ids]
-    time.sleep(_POLL_SECONDS)  # Ray still calls it ready, so nothing else has waited.
-    return []
 
 
 def _request_chips(held: contextlib.ExitStack, slice_type: SliceType, name: str) -> SlicePlacementGroup:

@@ -25,6 +25,7 @@ FEATURES = (
     "LoRA",
     "Images",
     "8-bit KV",
+    "Object store",
 )
 SERVERS = {
     "Qwen2_5_VL": [feature for feature in FEATURES if feature != "Eagle3"],
@@ -71,7 +72,7 @@ def settings_for(features, adapter, eagle):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("family", SERVERS)
-def test_all_features_at_once(start_cluster, tiny_eagle, tmp_path, family):
+def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path, family):
     """Each request has an image, and they take a grammar, prompt logprobs and the adapter in every mix."""
     model = save_tiny_image_model(tmp_path / "model", family)
     targets = r".*(language|text)_model.*\.(q_proj|v_proj|down_proj)|lm_head"
@@ -80,9 +81,12 @@ def test_all_features_at_once(start_cluster, tiny_eagle, tmp_path, family):
     mixes = [dict(mix) for count in range(4) for mix in combinations(extras.items(), count)]
     asked = [Shown(model, f"Picture {seed}", picture(seed), "shows") for seed in range(len(mixes))]
 
-    with start_cluster(
-        model=str(model), **settings_for(SERVERS[family], tmp_path / "adapter", tiny_eagle)
-    ) as cluster:
+    for name, folder in {"model": model, "adapter": tmp_path / "adapter", "eagle": tiny_eagle}.items():
+        object_store.upload(folder, f"bucket/{family}/{name}")
+    stored = f"gs://bucket/{family}"
+    settings = settings_for(SERVERS[family], f"{stored}/adapter", f"{stored}/eagle")
+
+    with start_cluster(model=f"{stored}/model", download_dir=str(tmp_path), **settings) as cluster:
         eventually(lambda: all(replica["adapters"] for replica in cluster.replicas()))
 
         def ask(shown, mix):

@@ -69,6 +69,8 @@ def await_chips(pci: Path, vfio: Path = Path("/dev/vfio"), seconds: float = _REL
         group = vfio / (chip / "iommu_group").resolve().name
         while (number in visible or not visible) and _is_busy(group):
             if time.monotonic() > deadline:
+                if visible:  # libtpu may number the chips otherwise, and this be a neighbour's.
+                    return
                 raise SetupError(
                     f"Another process still holds the chip {group} after {seconds:g} s. "
                     f"`sudo lsof {group}` names it."

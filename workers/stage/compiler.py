@@ -14,7 +14,7 @@ from podline.workers.stage.compile_store import StoredPrograms
 
 _MOST_AT_ONCE = 16  # The compiler takes gigabytes for a large program.
 _MOST_WAITING = 256
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 1
 _PATIENCE = 600  # seconds, for a host that has begun a program and may have frozen
 
 
@@ -53,11 +53,14 @@ class Compiler:
         """Hosts that start together thus divide the programs among themselves."""
         give_up = time.monotonic() + _PATIENCE
         while True:
-            with self._turns, self._claim(key) as is_ours:
-                if is_ours or time.monotonic() > give_up:
-                    if (program := self._stored.load(key)) is None:
-                        self._stored.keep(key, program := lowered.compile())
+            with self._turns:
+                if program := self._stored.load(key):
                     return program
+                with self._claim(key) as is_ours:
+                    if is_ours or time.monotonic() > give_up:
+                        if (program := self._stored.load(key)) is None:  # It may have come just now.
+                            self._stored.keep(key, program := lowered.compile())
+                        return program
             time.sleep(_POLL_SECONDS)
 
     @contextlib.contextmanager

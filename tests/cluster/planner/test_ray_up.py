@@ -16,7 +16,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from podline.workers.host.libtpu import has_libtpu
-from support import google_cloud
+from support.cloud import google_cloud
 from support.clusters.hosts import network, unmet_needs
 from support.models import assert_greedy, random_prompt
 
@@ -120,7 +120,7 @@ def test_from_ray_up_through_a_preemption_to_ray_down(light_install, hosts, tiny
     laptop, head, *workers = hosts
     full, *light = workers
     prepare(head, sys.prefix)
-    prepare(full, sys.prefix, RAY_OVERRIDE_RESOURCES='{"CPU": 0}')
+    prepare(full, sys.prefix, RAY_OVERRIDE_RESOURCES='{"CPU": 0}', GCE_METADATA_HOST="127.0.0.1:8099")
     for host in light:
         prepare(host, light_install, GCE_METADATA_HOST="127.0.0.1:8099")
         host.start(sys.executable, "-P", google_cloud.__file__, 8099, host.home / "preempted")

@@ -122,5 +122,7 @@ class TestTwoSlices:
         run(tpu_nodes.remove_node, "a/2")
         run(placing.drain, "c/3")
         assert [run(placing.nodes_of, spec(tpu="v6e-16")) for _ in range(3)] == [workers_of("b")] * 3
-        with pytest.raises(SetupError, match=r"a \(v6e-16, without worker 2\)"):
-            run(placing.nodes_of, spec(pp=2, tpu="v6e-16", placement_timeout=PATIENCE))
+        free, error = run(
+            placing.free_slices_while_waiting, spec(pp=2, tpu="v6e-16", placement_timeout=PATIENCE)
+        )
+        assert free == 1 and "a (v6e-16, without worker 2)" in error

@@ -47,10 +47,8 @@ def selftest(tmp_path_factory):
             yield call
 
 
-@pytest.mark.parametrize(
-    ("layout", "link"),
-    [(MESHES, "link from stage"), pytest.param(POOLS, "pages from prefill", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "link"), [(MESHES, "link from stage"), (POOLS, "pages from prefill")])
 def test_a_sound_cluster_passes(selftest, layout, link):
     code, checks = selftest(layout)
     assert code == 0 and checks[-1]["check"] == "serving" and checks[-1]["passed"]
@@ -62,17 +60,19 @@ def test_a_sound_cluster_passes(selftest, layout, link):
     assert sum("roofline_share" in each["figures"] for each in checks) == 4
 
 
-@pytest.mark.slow
+FAULTS = [
+    ("another JAX", MESHES, "both", "stage 0, host 1 on 127.0.0.1: versions: jax is 0.0.1"),
+    ("wrong kernel", MESHES, "both", "stage 0, host 1 on 127.0.0.1: native attention"),
+    ("swapped shards", MESHES, "both", "links: The link from stage 0, host 1 ("),
+    ("dead link", MESHES, "both", "links: The link from stage 0, host 1 ("),
+    ("swapped shards", POOLS, "prefill", "the link from prefill stage 0, host 1 ("),
+    ("dead link", POOLS, "prefill", "The link from prefill stage 0, host 1 carried nothing"),
+]
+
+
 @pytest.mark.parametrize(
     ("kind", "layout", "role", "named"),
-    [
-        ("another JAX", MESHES, "both", "stage 0, host 1 on 127.0.0.1: versions: jax is 0.0.1"),
-        ("wrong kernel", MESHES, "both", "stage 0, host 1 on 127.0.0.1: native attention"),
-        ("swapped shards", MESHES, "both", "links: The link from stage 0, host 1 ("),
-        ("dead link", MESHES, "both", "links: The link from stage 0, host 1 ("),
-        ("swapped shards", POOLS, "prefill", "the link from prefill stage 0, host 1 ("),
-        ("dead link", POOLS, "prefill", "The link from prefill stage 0, host 1 carried nothing"),
-    ],
+    [FAULTS[0], *(pytest.param(*fault, marks=pytest.mark.slow) for fault in FAULTS[1:])],
 )
 def test_a_fault_is_found_where_it_was_planted(selftest, kind, layout, role, named):
     code, checks = selftest(f"{layout} --kv-transfer-timeout 10", kind=kind, role=role, stage=0, worker=1)

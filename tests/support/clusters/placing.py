@@ -15,6 +15,8 @@ from podline.cluster.replica.placement import reserve
 from support.clusters.tpu_nodes import add_slice, name_of
 
 DEADLINE = 60
+_Resident = ray.remote(num_cpus=1)(type("Resident", (), {}))
+_residents = []
 
 
 def _wait_until(condition):
@@ -33,7 +35,9 @@ def groups_still_held():
 
 
 def _node_of(group, bundle=0):
-    return name_of(ray.util.placement_group_table(group)["bundles_to_node_id"][bundle])
+    node_id = ray.util.placement_group_table(group)["bundles_to_node_id"][bundle]
+    _wait_until(lambda: name_of(node_id))  # Ray may have used a node before `add_node` has returned.
+    return name_of(node_id)
 
 
 def nodes_of(spec):
@@ -103,12 +107,25 @@ def demand_while_a_slice_starts(spec, name):
         return demands, nodes.result(DEADLINE)
 
 
+def free_slices_while_waiting(spec):
+    """How many of them the autoscaler takes to be free, at the least, while a reservation waits in vain."""
+    counts = []
+    with ThreadPoolExecutor(1) as thread:
+        nodes = thread.submit(nodes_of, spec)
+        while not nodes.done():
+            counts.append(ray.available_resources().get(f"TPU-{spec.options.tpu}-head", 0))
+            time.sleep(0.1)
+    return min(counts), str(nodes.exception())
+
+
 def drain(name):
     gcs = ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address)
     (node_id,) = (node["NodeID"] for node in ray.nodes() if node["Alive"] and name_of(node["NodeID"]) == name)
     there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    ray.remote(num_cpus=1, scheduling_strategy=there)(lambda: time.sleep(DEADLINE)).remote()  # or it leaves
-    _wait_until(lambda: not ray._private.state.available_resources_per_node()[node_id].get("CPU"))
+    _residents.append(
+        _Resident.options(scheduling_strategy=there).remote()
+    )  # An idle node would leave at once.
+    ray.get(_residents[-1].__ray_ready__.remote(), timeout=DEADLINE)
     assert gcs.drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "preempted", 0)[0]
     _wait_until(lambda: node_id in ray._private.state.state.get_draining_nodes())
 

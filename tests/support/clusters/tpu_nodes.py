@@ -67,7 +67,7 @@ def access():
 
 
 def name_of(node_id):
-    return next(name for name, node in _nodes.items() if node.node_id == node_id)
+    return next((name for name, node in list(_nodes.items()) if node.node_id == node_id), None)
 
 
 def _start(home, minimal):

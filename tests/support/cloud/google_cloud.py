@@ -59,7 +59,7 @@ class TpuApi:
         self.nodes, self.deleted, self.refusals = {}, [], 0
 
     def add(self, name, labels, state="READY", hosts=(), **fields):
-        endpoints = [{"ipAddress": host} for host in hosts or ["10.0.0.1"]]
+        endpoints = [{"ipAddress": host} for host in hosts or ["127.0.0.1"]]
         node = {"name": f"{ZONE}/nodes/{name}", "state": state, "labels": labels}
         self.nodes[name] = node | {"networkEndpoints": endpoints} | fields
 
