@@ -61,6 +61,7 @@ def write_cluster_file(folder, head, workers):
     for key in [key for key in cluster if "node_type" in key or key.endswith("_setup_commands")]:
         del cluster[key]
     cluster["provider"] = {"type": "local", "head_ip": head.ip, "worker_ips": [host.ip for host in workers]}
+    cluster["max_workers"] = len(workers)
     cluster["auth"]["ssh_private_key"] = str(folder / "key")
     cluster["initialization_commands"] = []
     cluster["setup_commands"][:-1] = ["ln -s ~/venv ~/podline/.venv"]
