@@ -17,6 +17,7 @@ def lasting_placement() -> dict[str, Any]:
     tpus = ",".join(kind for name, kind in vars(accelerators).items() if name.startswith("GOOGLE_TPU"))
     head = {"ray.io/node-id": get_head_node_id()} if ray.is_initialized() else {}
     return {
+        "memory": 1 << 20,  # Ray spreads only actors that ask for something, and places the others at random.
         "label_selector": {
             "ray.io/accelerator-type": f"!in({tpus})",
             "ray.io/market-type": "!spot",
