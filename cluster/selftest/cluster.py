@@ -143,6 +143,8 @@ class _Hosts:
         if Role.PREFILL in self._specs:
             self._check_pages(ends)
         self._stop_if_failed()
+        self._find("links", self._calling("time_ring"))
+        self._stop_if_failed()
         one_for_each_node = {ip: place for place, (ip, _) in reversed(self._addresses.items())}
         self._find("timings", self._calling("time_kernels"), one_for_each_node.values())
 

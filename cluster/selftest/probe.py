@@ -99,9 +99,13 @@ class Probe:
 
     def check_ring(self, upstream: Sequence[RingEnd], downstream: Sequence[RingEnd]) -> list[Finding]:
         self._ring.connect(upstream, downstream)
-        seconds = self._spec.options.kv_transfer_timeout
-        self._ring.prove(seconds)  # The first pays for connecting.
-        return [_bandwidth(f"link from {sender}", rate) for sender, rate in self._ring.prove(seconds).items()]
+        self._ring.prove(self._spec.options.kv_transfer_timeout)
+        return []
+
+    def time_ring(self) -> list[Finding]:
+        """Only once every link has passed, since a host that has failed sends no second pattern."""
+        rates = self._ring.prove(self._spec.options.kv_transfer_timeout)
+        return [_bandwidth(f"link from {sender}", rate) for sender, rate in rates.items()]
 
     def offer_pages(self, transfer: Transfer) -> None:
         assert self._mover
