@@ -38,7 +38,11 @@ def finish(y: jax.Array, gate: str | None = None, residual: jax.Array | None = N
 
 
 def rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool = False) -> jax.Array:
-    """RoPE. The result is never interleaved, which queries and keys needn't be as long as they agree."""
-    wide = heads.astype(jnp.float32)
+    """RoPE, on as many of a head's first numbers as there are waves for.
+
+    The result is never interleaved, which queries and keys needn't be as long as they agree.
+    """
+    wide, still = jnp.split(heads.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)
     first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(heads.dtype)
+    turned = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate([*turned, still], axis=-1).astype(heads.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 MATMUL = "podline_matmul"
 GROUPED_MATMUL = "podline_grouped_matmul"
 ATTEND = "podline_attend"
+ATTEND_LATENT = "podline_attend_latent"
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 ABSENT = np.zeros(0, np.float32)  # in place of an operand that is left out
 
@@ -71,6 +72,6 @@ def _load() -> ctypes.CDLL | None:
     library.podline_set_threads.restype = None
     library.podline_use_huge_pages.restype = None
     library.podline_use_huge_pages.argtypes = ctypes.c_void_p, ctypes.c_size_t
-    for target in (MATMUL, GROUPED_MATMUL, ATTEND):
+    for target in (MATMUL, GROUPED_MATMUL, ATTEND, ATTEND_LATENT):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return library

@@ -1,13 +1,13 @@
 """Ragged paged attention: prefill and decode rows in one call, with grouped query heads."""
 
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from podline.kernels.attention import native, pallas, plain
-from podline.kernels.attention.pages import Pages, PageShape, page_shape
+from podline.kernels.attention.pages import Pages, PageShape, folds_of, page_shape
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import rotate
@@ -36,24 +36,47 @@ def attend(
     scale: float,
     backend: Backend,
     window: int | None = None,
+    sinks: jax.Array | None = None,
+    ahead: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
     """Store the new keys and values in `pages`, and attend causally over each row's sequence.
 
     queries       [tokens, heads, head_dim]
     keys, values  [tokens, kv_heads, head_dim], or None to store nothing and read what another layer stored
-    pages         a pool of `describe_page`, updated in place when donated
+    pages         a pool of `describe_page`, updated in place when donated. Its heads may be narrower than
+                  the keys, and each key and value is then *folded* into several.
     window        position p sees only p - window + 1 to p. Pages wholly before that may hold anything.
+    sinks         [heads], float32: one more score in each softmax, which has no value
+    ahead         [tokens], int32: how many of its row's later tokens each sees too. No token sees further
+                  than the next one does.
 
     Returns the result, shaped and typed like `queries` and zero for padding, and the pages. A row sees what
     the other rows of the same call store, since requests with a common prefix can share pages from their
     first step.
     """
-    forms: dict[Backend, Callable[..., tuple[jax.Array, Pages]]] = {
-        Backend.PLAIN: plain.attend,
-        Backend.PALLAS: pallas.attend,
-        Backend.NATIVE: native.attend,
-    }
-    return forms[backend](queries, keys, values, pages, rows, scale=scale, window=window)
+    if backend == Backend.NATIVE:
+        return native.attend(
+            queries, keys, values, pages, rows, scale=scale, window=window, sinks=sinks, ahead=ahead
+        )
+    (tokens, heads, head_dim), (kv_heads, folds) = queries.shape, folds_of(pages, queries.shape[2])
+    group, narrow = heads // kv_heads, head_dim // folds
+    queries = queries.reshape(tokens, kv_heads, group, folds, narrow).swapaxes(2, 3)
+    keys, values = (None if part is None else part.reshape(tokens, -1, narrow) for part in (keys, values))
+    if sinks is not None:
+        sinks = sinks.reshape(kv_heads, group).repeat(folds, axis=0).ravel()
+    result, pages = (pallas if backend == Backend.PALLAS else plain).attend(
+        queries.reshape(tokens, -1, narrow),
+        keys,
+        values,
+        pages,
+        rows,
+        scale=scale,
+        window=window,
+        sinks=sinks,
+        ahead=ahead,
+        folds=folds,
+    )
+    return result.reshape(queries.shape).swapaxes(2, 3).reshape(tokens, heads, head_dim), pages
 
 
 def rotate_and_attend(
@@ -66,18 +89,19 @@ def rotate_and_attend(
     scale: float,
     backend: Backend,
     window: int | None = None,
+    sinks: jax.Array | None = None,
+    ahead: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
     """`attend`, after RoPE on the queries and keys.
 
     projected  [tokens, heads + 2 * kv_heads, head_dim]: queries, keys and values, or only the queries
-    rotation   cosines and sines, each [tokens, 1, head_dim / 2] in float32
+    rotation   cosines and sines, each [tokens, 1, waves] in float32
     """
+    options: dict[str, Any] = {"scale": scale, "window": window, "sinks": sinks, "ahead": ahead}
     if backend == Backend.NATIVE:
-        return native.rotate_and_attend(
-            projected, rotation, pages, rows, heads=heads, scale=scale, window=window
-        )
+        return native.rotate_and_attend(projected, rotation, pages, rows, heads=heads, **options)
     queries, keys, values = rotate(projected[:, :heads], *rotation), None, None
     if projected.shape[1] > heads:
         keys, values = jnp.split(projected[:, heads:], 2, axis=1)
         keys = rotate(keys, *rotation)
-    return attend(queries, keys, values, pages, rows, scale=scale, backend=backend, window=window)
+    return attend(queries, keys, values, pages, rows, backend=backend, **options)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from podline.kernels.attention import pallas, plain
+from podline.kernels.attention import native, pallas, plain
 from podline.kernels.attention.pages import Pages, PageShape, page_shape
 from podline.kernels.attention.pallas_blocks import LANES
 from podline.kernels.attention.rows import Rows
@@ -52,10 +52,12 @@ def attend_latent(
     latent_dim = queries.shape[2]
     pages = form.store(widen(latents[:, None]), widen(rope_keys[:, None]), pages, rows)
     joined = jnp.concatenate([widen(queries), widen(rope_queries).astype(queries.dtype)], axis=-1)
-    result = form.read(joined, pages, rows, scale=scale, latent_dim=_stored_width(latent_dim, backend))
+    read = native.read_latent if backend == Backend.NATIVE else form.read
+    result = read(joined, pages, rows, scale=scale, latent_dim=_stored_width(latent_dim, backend))
     return result[..., :latent_dim], pages
 
 
 def _stored_width(width: int, backend: Backend) -> int:
-    """On a TPU each part fills whole vector registers, so that the kernel can take the latent alone."""
-    return width + -width % LANES if backend == Backend.PALLAS else width
+    """Each part fills whole vector registers, so that a kernel can take the latent alone."""
+    multiple = {Backend.PALLAS: LANES, Backend.NATIVE: native.HEAD_DIM_MULTIPLE}.get(backend, 1)
+    return width + -width % multiple

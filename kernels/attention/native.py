@@ -1,4 +1,6 @@
-"""Ragged paged attention on the CPU. The kernel is kernels/cpu/attention.h."""
+"""Ragged paged attention on the CPU. The kernels are in kernels/cpu/attention.h and latent_attention.h."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from podline.kernels import native
-from podline.kernels.attention.pages import Pages, PageShape, page_shape, unpack
+from podline.kernels.attention.pages import Pages, PageShape, folds_of, page_shape, unpack
 from podline.kernels.attention.rows import Rows
 
 HEAD_DIM_MULTIPLE = 8
@@ -31,13 +33,11 @@ def attend(
     values: jax.Array | None,
     pages: Pages,
     rows: Rows,
-    *,
-    scale: float,
-    window: int | None = None,
+    **options: Any,
 ) -> tuple[jax.Array, Pages]:
     """See `podline.kernels.attention.attend`. A row that reaches outside its arrays fails the call."""
     projected = queries if keys is None or values is None else jnp.concatenate([queries, keys, values], 1)
-    return rotate_and_attend(projected, None, pages, rows, heads=queries.shape[1], scale=scale, window=window)
+    return rotate_and_attend(projected, None, pages, rows, heads=queries.shape[1], **options)
 
 
 def rotate_and_attend(
@@ -49,25 +49,52 @@ def rotate_and_attend(
     heads: int,
     scale: float,
     window: int | None = None,
+    sinks: jax.Array | None = None,
+    ahead: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
     native.require()
     (tokens, all_heads, head_dim), (entries, scales) = projected.shape, unpack(pages)
-    _, kv_heads, page_size, _ = entries.shape
+    (kv_heads, folds), page_size = folds_of(pages, head_dim), entries.shape[2]
     describe_page(kv_heads, page_size, head_dim, pages.dtype)  # refuses what the kernel can't take
 
-    inputs = projected.astype(jnp.float32), *(rotation or (native.ABSENT, native.ABSENT))
-    updated = jax.tree.leaves(pages) if all_heads > heads else []
-    results = jax.ShapeDtypeStruct((tokens, heads, head_dim), jnp.float32), *updated
-    aliases = {len(inputs) + index: 1 + index for index in range(len(updated))}
+    inputs = (
+        projected.astype(jnp.float32),
+        *(rotation or (native.ABSENT, native.ABSENT)),
+        native.ABSENT if sinks is None else sinks,
+        native.ABSENT.astype(np.int32) if ahead is None else ahead,
+    )
+    pools = (
+        entries.reshape(len(entries), kv_heads, page_size, -1),
+        native.ABSENT if scales is None else scales,
+    )
+    leaves, structure = jax.tree.flatten(pages)
+    stored = pools[: len(leaves)] if all_heads > heads else ()
+    results = jax.ShapeDtypeStruct((tokens, heads, head_dim), jnp.float32), *stored
+    aliases = {len(inputs) + index: 1 + index for index in range(len(stored))}
     result, *updated = jax.ffi.ffi_call(native.ATTEND, results, input_output_aliases=aliases)(
         *inputs,
+        *pools,
+        *rows,
+        scale=np.float32(scale),
+        window=np.int64(_NO_WINDOW if window is None else window),
+        folds=np.int64(folds),
+        dtype=pages.dtype.name,
+    )
+    if updated:
+        pages = jax.tree.unflatten(structure, [updated[0].reshape(entries.shape), *updated[1:]])
+    return result.astype(projected.dtype), pages
+
+
+def read_latent(queries: jax.Array, pages: Pages, rows: Rows, *, scale: float, latent_dim: int) -> jax.Array:
+    """Like `podline.kernels.attention.plain.read`, and on the same pages."""
+    native.require()
+    entries, scales = unpack(pages)
+    result = jax.ShapeDtypeStruct((*queries.shape[:2], latent_dim), jnp.float32)
+    return jax.ffi.ffi_call(native.ATTEND_LATENT, result)(
+        queries.astype(jnp.float32),
         entries,
         native.ABSENT if scales is None else scales,
         *rows,
         scale=np.float32(scale),
-        window=np.int64(_NO_WINDOW if window is None else window),
         dtype=pages.dtype.name,
-    )
-    if updated:
-        pages = jax.tree.unflatten(jax.tree.structure(pages), updated)
-    return result.astype(projected.dtype), pages
+    ).astype(queries.dtype)

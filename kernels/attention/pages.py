@@ -52,6 +52,13 @@ def unpack[Leaf](pages: Leaf | ScaledPages[Leaf]) -> tuple[Leaf, Leaf | None]:
     return (pages.entries, pages.scales) if isinstance(pages, ScaledPages) else (pages, None)
 
 
+def folds_of(pages: Pages, head_dim: int) -> tuple[int, int]:
+    """How many heads of this size the pages hold, and how many of their own heads each one takes."""
+    _, narrow_heads, _, width = unpack(pages)[0].shape
+    folds = 2 * head_dim // width
+    return narrow_heads // folds, folds
+
+
 def encode(first: jax.Array, second: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
     """Entries [..., width] for pages of `dtype`, and with 8 bits their scales [..., 2]."""
     if not is_scaled(dtype):

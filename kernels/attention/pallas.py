@@ -62,9 +62,8 @@ def attend(
     pages: Pages,
     rows: Rows,
     *,
-    scale: float,
-    window: int | None = None,
     interpret: bool | pltpu.InterpretParams = False,
+    **options: Any,
 ) -> tuple[jax.Array, Pages]:
     """See `podline.kernels.attention.attend`. With `interpret`, the kernels are simulated on the CPU."""
     if queries.shape[2] not in HEAD_DIMS:
@@ -72,10 +71,10 @@ def attend(
     _check_supported(queries, pages)
     if keys is not None:
         pages = store(keys, values, pages, rows, interpret)
-    return read(queries, pages, rows, scale=scale, window=window, interpret=interpret), pages
+    return read(queries, pages, rows, interpret=interpret, **options), pages
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "latent_dim", "blocks", "interpret"))
+@partial(jax.jit, static_argnames=("scale", "window", "latent_dim", "folds", "blocks", "interpret"))
 def read(
     queries: jax.Array,
     pages: Pages,
@@ -83,7 +82,10 @@ def read(
     *,
     scale: float,
     window: int | None = None,
+    sinks: jax.Array | None = None,
+    ahead: jax.Array | None = None,
     latent_dim: int | None = None,
+    folds: int = 1,
     blocks: Blocks | None = None,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> jax.Array:
@@ -94,7 +96,7 @@ def read(
     pool_size, kv_heads, _, width = entries.shape
     group = heads // kv_heads
     key_width, value_width = operand_widths(key_dim, latent_dim)
-    blocks = blocks or choose_blocks(queries, entries, latent_dim)
+    blocks = blocks or choose_blocks(queries, entries, latent_dim, folds)
     grid = pl.cdiv(tokens, blocks.tokens)
 
     lines = jnp.pad(queries, ((0, -tokens % blocks.tokens), (0, 0), (0, key_width - key_dim)))
@@ -111,14 +113,25 @@ def read(
     def block_of(lanes: int) -> pl.BlockSpec:
         return pl.BlockSpec((*block_shape, lanes), lambda block, *_: (0, block, 0))
 
-    layout = _Layout(blocks, pages.dtype, rows.page_tables.shape[1], scale, window, latent_dim)
+    # Each line's number stands in all of its lanes. The sinks repeat, so one whole tile of them will do.
+    extras, extra_specs = {}, {}
+    if sinks is not None:
+        by_line = jnp.tile(sinks.reshape(kv_heads, group) * math.log2(math.e), TILE)
+        extras["sinks"] = jnp.broadcast_to(by_line[..., None], (*by_line.shape, LANES))
+        extra_specs["sinks"] = pl.BlockSpec(extras["sinks"].shape, lambda *_: (0, 0, 0))
+    if ahead is not None:
+        by_line = jnp.pad(ahead * group, (0, -tokens % blocks.tokens)).repeat(group)
+        extras["ahead"] = jnp.broadcast_to(by_line[:, None], (len(by_line), LANES))
+        extra_specs["ahead"] = pl.BlockSpec((block_shape[1], LANES), lambda block, *_: (block, 0))
+
+    layout = _Layout(blocks, pages.dtype, rows.page_tables.shape[1], scale, window, latent_dim, folds)
     result = pl.pallas_call(
         partial(_attend_block, layout=layout),
         out_shape=jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], value_width)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(grid,),
-            in_specs=[block_of(key_width), [pl.BlockSpec(memory_space=pl.ANY)] * len(pools)],
+            in_specs=[block_of(key_width), extra_specs, [pl.BlockSpec(memory_space=pl.ANY)] * len(pools)],
             out_specs=block_of(value_width),
             scratch_shapes=[
                 buffers,
@@ -134,7 +147,7 @@ def read(
         ),
         interpret=interpret,
         name="ragged_paged_attention",
-    )(cut_rows(rows, grid, blocks.tokens), page_tables, lines, pools)
+    )(cut_rows(rows, grid, blocks.tokens, ahead=ahead), page_tables, lines, extras, pools)
     result = result.reshape(kv_heads, -1, group, value_width).swapaxes(0, 1).reshape(-1, heads, value_width)
     return result[:tokens, :, -(latent_dim or key_dim) :]
 
@@ -159,12 +172,14 @@ class _Layout:
     scale: float
     window: int | None
     latent_dim: int | None
+    folds: int
 
 
 def _attend_block(
     runs: Runs,
     page_tables: jax.Ref,
     queries: jax.Ref,
+    extras: dict[str, jax.Ref],
     pools: list[jax.Ref],
     result: jax.Ref,
     buffers: list[jax.Ref],
@@ -183,7 +198,8 @@ def _attend_block(
     softmax = _OnlineSoftmax(blocks.prefill.lines, *softmax_state)
 
     pl.when(block == 0)(stream.open)
-    softmax.reset()
+    softmax.reset(extras.get("sinks"))
+    ahead = extras.get("ahead")
 
     @pl.loop(runs.block_bounds[block], runs.block_bounds[block + 1])
     def attend_run(run: jax.Array) -> None:
@@ -206,15 +222,19 @@ def _attend_block(
             def attend_span(heads: pl.Slice, step: Step, span: jax.Array) -> None:
                 positions, offset = aligned_slice(span, step.span), span * step.span
                 stop = jnp.minimum(end, first_line_at(offset + step.span - 1 + window)) if window else end
+                first = first_line_at(offset) if ahead is None else start
 
-                @pl.loop(lax.div(first_line_at(offset), step.lines), pl.cdiv(stop, step.lines))
+                @pl.loop(lax.div(first, step.lines), pl.cdiv(stop, step.lines))
                 def attend_tile(tile: jax.Array) -> None:
                     lines = heads, aligned_slice(tile, step.lines)
                     line = tile * step.lines + lax.broadcasted_iota(jnp.int32, (1, step.lines, 1), 1)
                     in_run = (start <= line) & (line < end)
                     line = jnp.where(in_run, line, -1)
                     offsets = offset + lax.broadcasted_iota(jnp.int32, (1, 1, step.span), 2)
-                    visible = first_line_at(offsets) <= line
+                    last_seen = line
+                    if ahead is not None:
+                        last_seen = jnp.where(in_run, line + _across(ahead[lines[1]][None], offsets), -1)
+                    visible = first_line_at(offsets) <= last_seen
                     if window:
                         visible &= line < first_line_at(offsets + window)
                     scores = jnp.where(visible, context.scores(queries[lines], heads, positions), -jnp.inf)
@@ -280,7 +300,11 @@ class _Context:
 
         if latent_dim and self.scales is not None:
             return part_scores(0, slice(latent_dim)) + part_scores(1, slice(latent_dim, None))
-        return part_scores(0, slice(queries.shape[2]))
+        scores, folds = part_scores(0, slice(queries.shape[2])), self.layout.folds
+        if folds == 1:
+            return scores
+        wholes = (parts.sum(axis=0) for parts in jnp.split(scores, len(scores) // folds))
+        return jnp.stack([whole for whole in wholes for _ in range(folds)])
 
     def weigh(self, weights: jax.Array, heads: pl.Slice, positions: pl.Slice, dtype: DTypeLike) -> jax.Array:
         """The sum of the values under each line of weights."""
@@ -301,12 +325,20 @@ class _OnlineSoftmax:
     total: jax.Ref
     weighted: jax.Ref
 
-    def reset(self) -> None:
+    def reset(self, sinks: jax.Ref | None) -> None:
         @self._for_each_tile
         def reset_tile(lines: tuple[Any, ...]) -> None:
             # A finite peak leaves a line unchanged when all of its scores are masked.
             for state, start in (self.peak, jnp.finfo(jnp.float32).min), (self.total, 0), (self.weighted, 0):
                 state[lines] = jnp.full((self.tile_lines, state.shape[2]), start, jnp.float32)
+
+        if sinks is not None:
+            size = sinks.shape[1]
+
+            @pl.loop(0, self.peak.shape[1] // size)
+            def start_from_sinks(tile: jax.Array) -> None:
+                self.peak[:, aligned_slice(tile, size)] = sinks[...]
+                self.total[:, aligned_slice(tile, size)] = jnp.full(sinks.shape, 1 / LANES, jnp.float32)
 
     def add(
         self,

@@ -46,7 +46,7 @@ def operand_widths(key_dim: int, latent_dim: int | None) -> tuple[int, int]:
     return max(key_dim, LANES), latent_dim or max(key_dim, LANES)
 
 
-def choose_blocks(queries: Shaped, entries: Shaped, latent_dim: int | None = None) -> Blocks:
+def choose_blocks(queries: Shaped, entries: Shaped, latent_dim: int | None = None, folds: int = 1) -> Blocks:
     """Query blocks get up to a quarter of VMEM, and each of the two context buffers a thirty-second."""
     tokens, heads, key_dim = queries.shape
     _, kv_heads, _, width = entries.shape
@@ -64,7 +64,7 @@ def choose_blocks(queries: Shaped, entries: Shaped, latent_dim: int | None = Non
 
     # One head's matmuls overlap with another's softmax. Wide heads keep the matrix unit busy without that.
     prefill_heads, prefill_lines = (math.gcd(kv_heads, 2), 512) if key_width == LANES else (1, 256)
-    prefill = Step(prefill_heads, lines_within(prefill_lines), min(context, 512))
+    prefill = Step(math.lcm(prefill_heads, folds), lines_within(prefill_lines), min(context, 512))
     # A decode row fills little of a tile. It takes the smallest there is, and hides its latencies
     # behind all the heads and, where those are few, a long span.
     decode_span = block_size(min(context, 2048), (1 << 20) // (kv_heads * width), prefill.span)

@@ -20,10 +20,13 @@ class Runs(NamedTuple):
     block_bounds: jax.Array  # [blocks + 1]: block b holds runs `block_bounds[b]:block_bounds[b + 1]`
     bounds: jax.Array  # [max_runs + 1]
     positions: jax.Array  # [max_runs]: of each run's first token
+    ends: jax.Array  # [max_runs]: the first position that it doesn't see
     slots: jax.Array  # [max_runs]
 
 
-def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, tile: int | None = None) -> Runs:
+def cut_rows(
+    rows: Rows, blocks: int, block_tokens: int, *, tile: int | None = None, ahead: jax.Array | None = None
+) -> Runs:
     """Cut the rows where a block starts and, with `tile`, at each position that is a multiple of it."""
     tokens, max_rows = blocks * block_tokens, len(rows.lengths)
     token = jnp.arange(tokens)
@@ -38,7 +41,11 @@ def cut_rows(rows: Rows, blocks: int, block_tokens: int, *, tile: int | None = N
     run = jnp.arange(min(max_runs, tokens) + 1)
     bounds = jnp.sum(is_live & (runs_so_far <= run[:, None]), axis=1)
     block_bounds = jnp.pad(runs_so_far[block_tokens - 1 :: block_tokens], (1, 0))
-    return Runs(block_bounds, bounds, position[bounds[:-1]], rows.slots[row[bounds[:-1]]])
+    firsts, lasts = bounds[:-1], bounds[1:] - 1
+    ends = position[lasts] + 1
+    if ahead is not None:
+        ends = jnp.minimum(ends + ahead[lasts], rows.lengths[row[firsts]])
+    return Runs(block_bounds, bounds, position[firsts], ends, rows.slots[row[firsts]])
 
 
 def aligned_slice(index: jax.Array | int, size: int) -> pl.Slice:

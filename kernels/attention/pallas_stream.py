@@ -49,8 +49,7 @@ class ContextStream:
 
     def remaining(self, run: Index, block: Index) -> jax.Array:
         """How many positions the run's context has from this block on."""
-        length = self.runs.positions[run] + self.runs.bounds[run + 1] - self.runs.bounds[run]
-        return length - self.first_position(run, block)
+        return self.runs.ends[run] - self.first_position(run, block)
 
     def block_count(self, run: jax.Array) -> jax.Array:
         return pl.cdiv(self.remaining(run, 0), self.block_tokens)

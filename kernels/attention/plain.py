@@ -4,6 +4,7 @@ Every loop runs to a bound read from `rows`, so the cost follows the real contex
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +23,12 @@ def attend(
     values: jax.Array | None,
     pages: Pages,
     rows: Rows,
-    *,
-    scale: float,
-    window: int | None = None,
+    **options: Any,
 ) -> tuple[jax.Array, Pages]:
     """See `podline.kernels.attention.attend`."""
     if keys is not None:
         pages = store(keys, values, pages, rows)
-    return read(queries, pages, rows, scale=scale, window=window), pages
+    return read(queries, pages, rows, **options), pages
 
 
 @jax.jit
@@ -50,7 +49,7 @@ def store(first: jax.Array, second: jax.Array, pages: Pages, rows: Rows) -> Page
     return ScaledPages(entries, scales.at[places].set(new_scales, mode="drop"), pages.dtype)
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "latent_dim"))
+@partial(jax.jit, static_argnames=("scale", "window", "latent_dim", "folds"))
 def read(
     queries: jax.Array,
     pages: Pages,
@@ -58,13 +57,20 @@ def read(
     *,
     scale: float,
     window: int | None = None,
+    sinks: jax.Array | None = None,
+    ahead: jax.Array | None = None,
     latent_dim: int | None = None,
+    folds: int = 1,
 ) -> jax.Array:
-    """Attend over what `pages` hold. With `latent_dim`, a key is a whole entry and a value its first part."""
+    """Attend over what `pages` hold. With `latent_dim`, a key is a whole entry and a value its first part.
+
+    Each `folds` KV heads in a row are parts of one, so their queries' scores are added up.
+    """
     tokens = len(queries)
     prefill_block = min(tokens, _PREFILL_BLOCK_TOKENS)
     # A row's last block may reach past the last token, and a slice that doesn't fit would be shifted.
     queries = jnp.pad(queries, ((0, prefill_block - 1), (0, 0), (0, 0)))
+    ahead = jnp.zeros(len(queries), jnp.int32).at[:tokens].set(0 if ahead is None else ahead)
 
     def attend_row(row: jax.Array, result: jax.Array) -> jax.Array:
         start, end = rows.bounds[row], rows.bounds[row + 1]
@@ -74,9 +80,10 @@ def read(
             first = start + block * size
             token = first + jnp.arange(size)
             positions = jnp.minimum(token - end, -1) + rows.lengths[row]
+            latest = jnp.minimum(positions + ahead[token], rows.lengths[row] - 1)
             block_queries = lax.dynamic_slice_in_dim(queries, first, size)
             attended = _attend_sequence(
-                block_queries, positions, pages, page_table, scale, window, latent_dim
+                block_queries, positions, latest, pages, page_table, scale, window, sinks, latent_dim, folds
             )
             # Zeros past the row's end are right for padding, and a later row overwrites them otherwise.
             attended = jnp.where((token < end)[:, None, None], attended, 0)
@@ -104,19 +111,22 @@ def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
 def _attend_sequence(
     queries: jax.Array,
     positions: jax.Array,
+    latest: jax.Array,
     pages: Pages,
     page_table: jax.Array,
     scale: float,
     window: int | None,
+    sinks: jax.Array | None,
     latent_dim: int | None,
+    folds: int,
 ) -> jax.Array:
-    """Attend from queries at ascending `positions` of one sequence, with an online softmax."""
+    """From queries at ascending `positions` of one sequence, each up to `latest`, with an online softmax."""
     tokens, heads, key_dim = queries.shape
     _, kv_heads, page_size, _ = unpack(pages)[0].shape
     block_pages = min(len(page_table), max(1, _CONTEXT_BLOCK_TOKENS // page_size))
     block_tokens = block_pages * page_size
     earliest = jnp.maximum(positions - window + 1, 0) if window else jnp.zeros_like(positions)
-    first_page, last_page = earliest[0] // page_size, positions[-1] // page_size
+    first_page, last_page = earliest[0] // page_size, latest[-1] // page_size
     grouped = queries.astype(jnp.float32).reshape(tokens, kv_heads, -1, key_dim).swapaxes(0, 1) * scale
     value_part = slice(latent_dim) if latent_dim else slice(key_dim, None)
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -127,10 +137,11 @@ def _attend_sequence(
         page_ids = page_table[jnp.minimum(page + jnp.arange(block_pages), last_page)]
         entries = _load(pages, page_ids, latent_dim or key_dim)
         context = page * page_size + jnp.arange(block_tokens)
-        visible = (earliest[:, None] <= context) & (context <= positions[:, None])
+        visible = (earliest[:, None] <= context) & (context <= latest[:, None])
         # An unused position may hold NaN, which even a weight of zero would spread.
-        entries = jnp.where(((earliest[0] <= context) & (context <= positions[-1]))[:, None], entries, 0)
+        entries = jnp.where(((earliest[0] <= context) & (context <= latest[-1]))[:, None], entries, 0)
         scores = einsum("htgd,hsd->htgs", grouped, entries[..., :key_dim])
+        scores = scores.reshape(-1, folds, *scores.shape[1:]).sum(axis=1).repeat(folds, axis=0)
         scores = jnp.where(visible[:, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -140,8 +151,10 @@ def _attend_sequence(
 
     column = grouped[..., :1]
     # A finite peak leaves a query unchanged by a block that lies before its window.
-    lowest = jnp.full_like(column, jnp.finfo(jnp.float32).min)
-    start = lowest, jnp.zeros_like(column), jnp.zeros_like(grouped[..., :latent_dim])
+    peak, total = jnp.full_like(column, jnp.finfo(jnp.float32).min), jnp.zeros_like(column)
+    if sinks is not None:
+        peak, total = jnp.broadcast_to(sinks.reshape(kv_heads, 1, -1, 1), column.shape), total + 1
+    start = peak, total, jnp.zeros_like(grouped[..., :latent_dim])
     _, total, weighted = lax.fori_loop(0, (last_page - first_page) // block_pages + 1, accumulate, start)
     return (weighted / total).swapaxes(0, 1).reshape(tokens, heads, -1).astype(queries.dtype)
 

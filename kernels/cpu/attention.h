@@ -19,7 +19,8 @@ struct Reach {
   const Attention<Stored>& problem;
   const QueryBlock& block;
   int64_t first_query = problem.rows.position(block.row, block.first_token);
-  int64_t first = problem.first_visible(first_query), last = first_query + block.tokens - 1;
+  int64_t first = problem.first_visible(first_query);
+  int64_t last = problem.rows.last_visible(block.row, block.first_token + block.tokens - 1);
 
   // A position outside is taken for the nearest within.
   int64_t find_span(int64_t position) const {
@@ -160,8 +161,8 @@ template <typename Stored>
 PODLINE_OUTLINE void read_rotated(const Attention<Stored>& problem, int64_t token, int64_t head, float factor,
                                   float* __restrict target) {
   const float* source = problem.head_of(token, head);
-  if (!problem.cos) return scale(source, factor, target, problem.head_dim);
-  const int64_t half = problem.head_dim / 2;
+  const int64_t half = problem.waves;
+  for (int64_t d = 2 * half; d < problem.head_dim; ++d) target[d] = source[d] * factor;
   const float *cos = problem.cos + token * half, *sin = problem.sin + token * half;
   for (int64_t d = 0; d < half; ++d) {
     target[d] = (source[d] * cos[d] - source[half + d] * sin[d]) * factor;
@@ -184,6 +185,7 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block, con
   for (int64_t query = 0; query < count; ++query) {
     read_rotated(problem, token_of(query), head_of(query), problem.scale * kLog2E,
                  queries + query * head_dim);
+    if (problem.sinks) softmaxes[query] = {problem.sinks[head_of(query)] * kLog2E, 1};
   }
 
   for (int64_t start = reach.first & -kChunkLength; start <= reach.last; start += kChunkLength) {
@@ -197,7 +199,7 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block, con
       for (int row = 0; row < kRows; ++row) {
         const int64_t position = reach.first_query + (first + row) / group;
         const int64_t begin = chunk.index_of(problem.first_visible(position));
-        const int64_t end = chunk.index_of(position + 1);
+        const int64_t end = chunk.index_of(problem.rows.last_visible(block.row, token_of(first + row)) + 1);
         chunk.apply_scales(scores[row], 0);
         decays[row] = softmaxes[first + row].absorb(scores[row], chunk.end, begin, end);
         chunk.apply_scales(scores[row], kSpanLength);

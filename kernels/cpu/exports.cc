@@ -71,34 +71,57 @@ bool is_packed(const Buffer& buffer, int64_t groups, int64_t outputs, int64_t in
          (groups == 1 && has_shape(buffer, {panels, inputs, kPanelWidth}));
 }
 
-Error multiply(Matrix x, ffi::AnyBuffer packed, Optional scales, const int32_t* sizes, int64_t groups,
-               const Fusion& fusion, Matrix result) {
+// A packed weight. `form` is that of nibbles, and empty for any other.
+struct Operands {
+  ffi::AnyBuffer packed, scales, zeros;
+  std::string_view form;
+
+  ffi::DataType scale_type() const { return form.empty() ? ffi::F32 : form == "int4" ? ffi::S16 : ffi::S8; }
+
+  template <typename Body>
+  Error with_panels(const Body& body) const {
+    void* const data = packed.untyped_data();
+    if (form.empty()) {
+      return with_elements<float, BFloat16, int8_t, Float8E4M3>(packed.element_type(), data, body);
+    }
+    if (packed.element_type() != ffi::S32) return Error::InvalidArgument("matmul: nibbles come in int32");
+    if (form != "int4") return body(static_cast<Float4s*>(data));
+    return zeros.element_count() ? body(static_cast<ShiftedInt4s*>(data)) : body(static_cast<Int4s*>(data));
+  }
+};
+
+Error multiply(Matrix x, const Operands& weight, const int32_t* sizes, int64_t groups, const Fusion& fusion,
+               Matrix result) {
   const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1], outputs = result.dimensions()[1];
   const bool is_gated = fusion.gate != Gate::kNone;
   const int64_t sums = is_gated ? 2 * outputs : outputs;
-  if (!is_packed(packed, groups, sums, inputs) || !has_shape(result, {tokens, outputs}) ||
-      (is_gated && outputs % kPanelWidth)) {
-    return Error::InvalidArgument("matmul: the shapes do not agree");
-  }
-  const auto run = [&](auto* panels) {
+  return weight.with_panels([&](auto* panels) {
     using Weight = std::remove_pointer_t<decltype(panels)>;
-    const auto axes = scales.dimensions();
+    if (!is_packed(weight.packed, groups, sums, inputs / kPacking<Weight>) ||
+        !has_shape(result, {tokens, outputs}) || (is_gated && outputs % kPanelWidth)) {
+      return Error::InvalidArgument("matmul: the shapes do not agree");
+    }
+    const auto axes = weight.scales.dimensions();
     const int64_t blocks = axes.size() < 2 ? 0 : axes[axes.size() - 2];
-    if (kIsScaled<Weight> && (blocks < 1 || inputs % blocks || !is_packed(scales, groups, sums, blocks))) {
+    const auto fits = [&](const ffi::AnyBuffer& buffer, ffi::DataType type) {
+      return blocks > 0 && inputs % (blocks * kPacking<Weight>) == 0 && buffer.element_type() == type &&
+             is_packed(buffer, groups, sums, blocks);
+    };
+    if (((kIsScaled<Weight> || kIsNibbles<Weight>) && !fits(weight.scales, weight.scale_type())) ||
+        (weight.zeros.element_count() && !(weight.form == "int4" && fits(weight.zeros, ffi::S8)))) {
       return Error::InvalidArgument("matmul: the scales do not divide the weight");
     }
     const Matmul<Weight> problem{
-        x.typed_data(), panels, scales.typed_data(), sizes, result.typed_data(),
-        groups, inputs, outputs, blocks, fusion};
+        x.typed_data(), panels, weight.scales.untyped_data(), static_cast<int8_t*>(weight.zeros.untyped_data()),
+        sizes, result.typed_data(), groups, inputs, outputs, blocks, weight.form == "mxfp4", fusion};
     current_instruction_set().kernels->run(problem);
     return Error::Success();
-  };
-  return with_elements<float, BFloat16, int8_t, Float8E4M3>(packed.element_type(), packed.untyped_data(),
-                                                            run);
+  });
 }
 
-Error matmul(Matrix x, ffi::AnyBuffer packed, Optional scales, Indices live, Optional norm_gains,
-             Optional residual, float norm_eps, std::string_view gate, ffi::Result<Matrix> result) {
+Error matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros, Indices live,
+             Optional norm_gains, Optional residual, float norm_eps, std::string_view gate,
+             std::string_view form, ffi::Result<Matrix> result) {
   if (!has_shape(live, {1})) return Error::InvalidArgument("matmul: `live` must be one number");
   const int64_t tokens = result->dimensions()[0], outputs = result->dimensions()[1];
   if (!is_empty_or(norm_gains, {x.dimensions()[1]}) || !is_empty_or(residual, {tokens, outputs})) {
@@ -114,23 +137,43 @@ Error matmul(Matrix x, ffi::AnyBuffer packed, Optional scales, Indices live, Opt
   }
   const int32_t size = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
   std::fill(result->typed_data() + size * outputs, result->typed_data() + tokens * outputs, 0.0f);
-  return multiply(x, packed, scales, &size, 1, fusion, *result);
+  return multiply(x, {packed, scales, zeros, form}, &size, 1, fusion, *result);
 }
 
-Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, Optional scales, Indices sizes,
-                     ffi::Result<Matrix> result) {
+Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
+                     Indices sizes, std::string_view form, ffi::Result<Matrix> result) {
   const int32_t *first = sizes.typed_data(), *end = first + sizes.element_count();
   if (std::any_of(first, end, [](int32_t size) { return size < 0; }) ||
       std::accumulate(first, end, int64_t{0}) > x.dimensions()[0]) {
     return Error::InvalidArgument("matmul: the groups' sizes are out of range");
   }
-  return multiply(x, packed, scales, first, end - first, Fusion{}, *result);
+  return multiply(x, {packed, scales, zeros, form}, first, end - first, Fusion{}, *result);
 }
 
+// The arrays of kernels/attention/rows.py, as they arrive.
+struct RowBuffers {
+  Indices count, bounds, lengths, slots;
+  Tables page_tables;
+
+  Rows rows(const int32_t* ahead) const {
+    return {bounds.typed_data(), lengths.typed_data(),  slots.typed_data(),         page_tables.typed_data(),
+            ahead,               count.typed_data()[0], page_tables.dimensions()[1]};
+  }
+};
+
 // Only what the live rows reach is looked at: the rest of the tables may hold anything.
-template <typename Stored>
-Error check_rows(const Attention<Stored>& problem, int64_t tokens, int64_t slots, int64_t pages) {
-  const Rows& rows = problem.rows;
+Error check_rows(const RowBuffers& given, int64_t tokens, const ffi::AnyBuffer& pool, int64_t window) {
+  const int64_t max_rows = given.lengths.dimensions()[0], slots = given.page_tables.dimensions()[0];
+  if (!has_shape(given.count, {1}) || !has_shape(given.bounds, {max_rows + 1}) ||
+      !has_shape(given.slots, {max_rows})) {
+    return Error::InvalidArgument("attention: the shapes do not agree");
+  }
+  const Rows rows = given.rows(nullptr);
+  const int64_t pages = pool.dimensions()[0], page_size = pool.dimensions()[2];
+  if (rows.count < 0 || rows.count > max_rows) {
+    return Error::InvalidArgument("attention: the count " + std::to_string(rows.count) + " is out of range");
+  }
+  if (window < 1) return Error::InvalidArgument("attention: the window is empty");
   if (rows.bounds[0] != 0) return Error::InvalidArgument("attention: the bounds do not start at 0");
   for (int64_t row = 0; row < rows.count; ++row) {
     const auto out_of_range = [row](const char* what, int64_t value) {
@@ -141,13 +184,13 @@ Error check_rows(const Attention<Stored>& problem, int64_t tokens, int64_t slots
     const int64_t length = rows.lengths[row], slot = rows.slots[row];
     if (end < first || end > tokens) return out_of_range("bound", end);
     if (end == first) continue;
-    if (length < end - first || length > rows.pages_per_slot * problem.page_size) {
+    if (length < end - first || length > rows.pages_per_slot * page_size) {
       return out_of_range("length", length);
     }
     if (slot < 0 || slot >= slots) return out_of_range("slot", slot);
     const int32_t* table = rows.page_table(row);
-    const int64_t first_page = problem.first_visible(rows.position(row, first)) / problem.page_size;
-    for (int64_t index = first_page, used = ceil_div(length, problem.page_size); index < used; ++index) {
+    const int64_t first_page = std::max<int64_t>(rows.position(row, first) + 1 - window, 0) / page_size;
+    for (int64_t index = first_page, used = ceil_div(length, page_size); index < used; ++index) {
       if (table[index] < 0 || table[index] >= pages) return out_of_range("page", table[index]);
     }
   }
@@ -159,53 +202,87 @@ bool is_aliased(const void* argument, ffi::RemainingRets results, size_t index) 
   return result.has_value() && result.value()->untyped_data() == argument;
 }
 
+void clear_padding(Heads result, const Rows& rows) {
+  const int64_t token_size = result.dimensions()[1] * result.dimensions()[2];
+  float* const data = result.typed_data();
+  std::fill(data + rows.bounds[rows.count] * token_size, data + result.element_count(), 0.0f);
+}
+
+template <typename Body>
+Error with_pages(const ffi::AnyBuffer& pages, std::string_view dtype, const Body& body) {
+  return with_elements<float, BFloat16, int8_t, Float8E4M3, Float8E5M2>(stored_type(pages, dtype),
+                                                                        pages.untyped_data(), body);
+}
+
 // A call that stores returns the pages and any scales in `updated`. In one that doesn't, `projected` has
 // only queries.
-Error attend(Heads projected, Optional cos, Optional sin, ffi::AnyBuffer pages, Optional scales,
-             Indices count, Indices bounds, Indices lengths, Indices slots, Tables page_tables, float scale,
-             int64_t window, std::string_view dtype, ffi::Result<Heads> result, ffi::RemainingRets updated) {
+Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indices ahead, ffi::AnyBuffer pages,
+             Optional scales, Indices count, Indices bounds, Indices lengths, Indices slots,
+             Tables page_tables, float scale, int64_t window, int64_t folds, std::string_view dtype,
+             ffi::Result<Heads> result, ffi::RemainingRets updated) {
   if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
   const bool stores = !updated.empty();
   const int64_t tokens = result->dimensions()[0], heads = result->dimensions()[1];
   const int64_t head_dim = result->dimensions()[2], kv_heads = pages.dimensions()[1];
   const int64_t page_count = pages.dimensions()[0], page_size = pages.dimensions()[2];
-  const int64_t max_rows = lengths.dimensions()[0];
+  const int64_t waves = cos.element_count() ? cos.dimensions().back() : 0;
   if (!has_shape(projected, {tokens, stores ? heads + 2 * kv_heads : heads, head_dim}) ||
-      !is_empty_or(cos, {tokens, 1, head_dim / 2}) || sin.element_count() != cos.element_count() ||
-      !has_shape(pages, {page_count, kv_heads, page_size, 2 * head_dim}) || !has_shape(count, {1}) ||
-      !has_shape(bounds, {max_rows + 1}) || !has_shape(slots, {max_rows}) || kv_heads < 1 || heads < 1 ||
+      !is_empty_or(cos, {tokens, 1, waves}) || 2 * waves > head_dim ||
+      sin.element_count() != cos.element_count() || !is_empty_or(sinks, {heads}) ||
+      (ahead.element_count() && !has_shape(ahead, {tokens})) ||
+      !has_shape(pages, {page_count, kv_heads, page_size, 2 * head_dim}) || kv_heads < 1 || heads < 1 ||
       heads % kv_heads != 0 || head_dim % 8 != 0 || page_size % kSpanLength != 0) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
-  const Rows rows{bounds.typed_data(),      lengths.typed_data(),  slots.typed_data(),
-                  page_tables.typed_data(), count.typed_data()[0], page_tables.dimensions()[1]};
-  if (rows.count < 0 || rows.count > max_rows) {
-    return Error::InvalidArgument("attention: the count " + std::to_string(rows.count) + " is out of range");
-  }
-  if (window < 1) return Error::InvalidArgument("attention: the window is empty");
+  const RowBuffers given{count, bounds, lengths, slots, page_tables};
+  if (const Error error = check_rows(given, tokens, pages, window); error.failure()) return error;
+  const Rows rows = given.rows(ahead.element_count() ? ahead.typed_data() : nullptr);
 
-  const auto run = [&](auto* pool) {
+  return with_pages(pages, dtype, [&](auto* pool) {
     using Stored = std::remove_pointer_t<decltype(pool)>;
-    if (kIsScaled<Stored> && !has_shape(scales, {page_count, kv_heads, 2, page_size})) {
+    if (kIsScaled<Stored> && (folds < 1 || !has_shape(scales, {page_count, kv_heads * folds, 2, page_size}))) {
       return Error::InvalidArgument("attention: the scales do not agree with the pages");
     }
     if (stores && !(is_aliased(pool, updated, 0) &&
                     (!kIsScaled<Stored> || is_aliased(scales.typed_data(), updated, 1)))) {
       return Error::InvalidArgument("attention: the pages must be aliased to the result");
     }
-    const Attention<Stored> problem{
-        projected.typed_data(), data_or_null(cos), sin.typed_data(), pool, scales.typed_data(),
-        result->typed_data(), rows, heads, kv_heads, head_dim, page_size, window, scale, stores};
-    const Error error = check_rows(problem, tokens, page_tables.dimensions()[0], page_count);
-    if (error.failure()) return error;
-
-    const int64_t token_size = heads * head_dim, live_tokens = rows.bounds[rows.count];
-    std::fill(problem.result + live_tokens * token_size, problem.result + tokens * token_size, 0.0f);
-    kernels_dividing(head_dim).run(problem);
+    clear_padding(*result, rows);
+    kernels_dividing(head_dim).run(Attention<Stored>{
+        projected.typed_data(), cos.typed_data(), sin.typed_data(), data_or_null(sinks), pool,
+        scales.typed_data(), result->typed_data(), rows, heads, kv_heads, head_dim, waves, page_size, window,
+        folds, scale, stores});
     return Error::Success();
-  };
-  return with_elements<float, BFloat16, int8_t, Float8E4M3, Float8E5M2>(stored_type(pages, dtype),
-                                                                        pages.untyped_data(), run);
+  });
+}
+
+Error attend_latent(Heads queries, ffi::AnyBuffer pages, Optional scales, Indices count, Indices bounds,
+                    Indices lengths, Indices slots, Tables page_tables, float scale, std::string_view dtype,
+                    ffi::Result<Heads> result) {
+  if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
+  const int64_t tokens = result->dimensions()[0], heads = result->dimensions()[1];
+  const int64_t latent_dim = result->dimensions()[2], width = queries.dimensions()[2];
+  const int64_t page_count = pages.dimensions()[0], page_size = pages.dimensions()[2];
+  const int64_t divisor = std::gcd(latent_dim, width);
+  if (!has_shape(queries, {tokens, heads, width}) || !has_shape(pages, {page_count, 1, page_size, width}) ||
+      latent_dim > width || page_size < 1 || divisor % 8 != 0) {
+    return Error::InvalidArgument("attention: the shapes do not agree");
+  }
+  const RowBuffers given{count, bounds, lengths, slots, page_tables};
+  if (const Error error = check_rows(given, tokens, pages, INT32_MAX); error.failure()) return error;
+
+  return with_pages(pages, dtype, [&](auto* pool) {
+    using Stored = std::remove_pointer_t<decltype(pool)>;
+    if (kIsScaled<Stored> && !has_shape(scales, {page_count, 1, 2, page_size})) {
+      return Error::InvalidArgument("attention: the scales do not agree with the pages");
+    }
+    const Rows rows = given.rows(nullptr);
+    clear_padding(*result, rows);
+    kernels_dividing(divisor).run(LatentAttention<Stored>{queries.typed_data(), pool, scales.typed_data(),
+                                                          result->typed_data(), rows, heads, width,
+                                                          latent_dim, page_size, scale});
+    return Error::Success();
+  });
 }
 
 }  // namespace
@@ -216,20 +293,24 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul,
                               ffi::Ffi::Bind()
                                   .Arg<Matrix>()          // x
                                   .Arg<ffi::AnyBuffer>()  // packed
-                                  .Arg<Optional>()        // scales
+                                  .Arg<ffi::AnyBuffer>()  // scales
+                                  .Arg<ffi::AnyBuffer>()  // zeros
                                   .Arg<Indices>()         // live
                                   .Arg<Optional>()        // norm_gains
                                   .Arg<Optional>()        // residual
                                   .Attr<float>("norm_eps")
                                   .Attr<std::string_view>("gate")
+                                  .Attr<std::string_view>("form")
                                   .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_grouped_matmul, grouped_matmul,
                               ffi::Ffi::Bind()
                                   .Arg<Matrix>()          // x
                                   .Arg<ffi::AnyBuffer>()  // packed
-                                  .Arg<Optional>()        // scales
+                                  .Arg<ffi::AnyBuffer>()  // scales
+                                  .Arg<ffi::AnyBuffer>()  // zeros
                                   .Arg<Indices>()         // sizes
+                                  .Attr<std::string_view>("form")
                                   .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
@@ -237,6 +318,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Arg<Heads>()           // projected
                                   .Arg<Optional>()        // cos
                                   .Arg<Optional>()        // sin
+                                  .Arg<Optional>()        // sinks
+                                  .Arg<Indices>()         // ahead
                                   .Arg<ffi::AnyBuffer>()  // pages
                                   .Arg<Optional>()        // scales
                                   .Arg<Indices>()         // count
@@ -246,9 +329,24 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Arg<Tables>()          // page_tables
                                   .Attr<float>("scale")
                                   .Attr<int64_t>("window")
+                                  .Attr<int64_t>("folds")
                                   .Attr<std::string_view>("dtype")
                                   .Ret<Heads>()
                                   .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend_latent, attend_latent,
+                              ffi::Ffi::Bind()
+                                  .Arg<Heads>()           // queries
+                                  .Arg<ffi::AnyBuffer>()  // pages
+                                  .Arg<Optional>()        // scales
+                                  .Arg<Indices>()         // count
+                                  .Arg<Indices>()         // bounds
+                                  .Arg<Indices>()         // lengths
+                                  .Arg<Indices>()         // slots
+                                  .Arg<Tables>()          // page_tables
+                                  .Attr<float>("scale")
+                                  .Attr<std::string_view>("dtype")
+                                  .Ret<Heads>());
 
 extern "C" {
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <tuple>
+#include <type_traits>
 
 namespace podline {
 
@@ -14,6 +15,18 @@ enum class Float8E5M2 : uint8_t {};
 // Elements of one byte come with float scales.
 template <typename Element>
 constexpr bool kIsScaled = sizeof(Element) == 1;
+
+// Words of eight 4-bit weights: see kernels/matmul/nibbles.py. Those of ShiftedInt4s come with zeros.
+enum class Int4s : uint32_t {};
+enum class ShiftedInt4s : uint32_t {};
+enum class Float4s : uint32_t {};
+
+template <typename Element>
+constexpr bool kIsNibbles = std::is_enum_v<Element> && sizeof(Element) == 4;
+
+// How many weights an element holds.
+template <typename Element>
+constexpr int kPacking = kIsNibbles<Element> ? 8 : 1;
 
 // Weights are packed as [panels, inputs, kPanelWidth]: one panel holds that many outputs.
 constexpr int kPanelWidth = 32;
@@ -37,33 +50,42 @@ struct Fusion {
 template <typename Weight>
 struct Matmul {
   const float* x;        // [tokens, inputs]
-  const Weight* panels;  // [groups, panels, inputs, kPanelWidth]
-  const float* scales;   // [groups, panels, blocks, kPanelWidth]
+  const Weight* panels;  // [groups, panels, inputs / kPacking, kPanelWidth]
+  const void* scales;    // [groups, panels, blocks, kPanelWidth]: floats, or beside nibbles a narrower type
+  const int8_t* zeros;   // like the scales
   const int32_t* sizes;  // [groups]
   float* result;         // [tokens, outputs]
   int64_t groups, inputs, outputs, blocks;
+  bool scales_are_exponents;  // Those of Float4s are either that or Float8E4M3.
   Fusion fusion;
 };
 
 // The arrays of kernels/attention/rows.py.
 struct Rows {
   const int32_t *bounds, *lengths, *slots, *page_tables;
+  const int32_t* ahead;  // [tokens], or null
   int64_t count, pages_per_slot;
 
   const int32_t* page_table(int64_t row) const { return page_tables + slots[row] * pages_per_slot; }
 
   int64_t position(int64_t row, int64_t token) const { return lengths[row] - (bounds[row + 1] - token); }
+
+  int64_t last_visible(int64_t row, int64_t token) const {
+    return position(row, ahead ? std::clamp(token + ahead[token], token, bounds[row + 1] - int64_t{1}) : token);
+  }
 };
 
 // The arrays are those of kernels/attention/__init__.py.
 template <typename Stored>
 struct Attention {
   const float* projected;  // [tokens, heads, head_dim], or to store [tokens, heads + 2 * kv_heads, head_dim]
-  const float *cos, *sin;  // [tokens, head_dim / 2], or null to rotate nothing
+  const float *cos, *sin;  // [tokens, waves]
+  const float* sinks;      // [heads], or null
   Stored* pages;
   float *scales, *result;
   Rows rows;
-  int64_t heads, kv_heads, head_dim, page_size, window;
+  int64_t heads, kv_heads, head_dim, waves, page_size, window;
+  int64_t folds;  // A head's scales have room for those of this many.
   float scale;
   bool stores;
 
@@ -79,19 +101,40 @@ struct Attention {
 
   Stored* entries_of(int64_t span) const { return pages + span * 2 * kSpanLength * head_dim; }
 
-  float* scales_of(int64_t span) const { return scales + span * 2 * kSpanLength; }
+  float* scales_of(int64_t span) const {
+    const int64_t in_page = span % (page_size / kSpanLength);
+    return scales + ((span - in_page) * folds + in_page) * 2 * kSpanLength;
+  }
 
   int64_t first_visible(int64_t position) const { return std::max<int64_t>(position + 1 - window, 0); }
+};
+
+// The pages are those of the plain form, with one head: see kernels/attention/pages.py.
+template <typename Stored>
+struct LatentAttention {
+  const float* queries;  // [tokens, heads, width]
+  const Stored* pages;   // [pages, page_size, width]
+  const float* scales;   // [pages, 2, page_size]
+  float* result;         // [tokens, heads, latent_dim]
+  Rows rows;
+  int64_t heads, width, latent_dim, page_size;
+  float scale;
 };
 
 template <typename Problem>
 using Kernel = void (*)(const Problem&);
 
+template <template <typename> typename Problem, typename... Elements>
+using KernelsFor = std::tuple<Kernel<Problem<Elements>>...>;
+
+template <template <typename> typename Problem>
+using KernelsForPages = KernelsFor<Problem, float, BFloat16, int8_t, Float8E4M3, Float8E5M2>;
+
+using MatmulKernels = KernelsFor<Matmul, float, BFloat16, int8_t, Float8E4M3, Int4s, ShiftedInt4s, Float4s>;
+
 struct Kernels {
   int lanes;  // Attention needs a head_dim that is a multiple of this.
-  std::tuple<Kernel<Matmul<float>>, Kernel<Matmul<BFloat16>>, Kernel<Matmul<int8_t>>,
-             Kernel<Matmul<Float8E4M3>>, Kernel<Attention<float>>, Kernel<Attention<BFloat16>>,
-             Kernel<Attention<int8_t>>, Kernel<Attention<Float8E4M3>>, Kernel<Attention<Float8E5M2>>>
+  decltype(std::tuple_cat(MatmulKernels{}, KernelsForPages<Attention>{}, KernelsForPages<LatentAttention>{}))
       table;
 
   template <typename Problem>

@@ -16,12 +16,6 @@ constexpr int kStreams = 3;
 // A low tile has registers left to span a whole panel.
 constexpr int tile_vectors(int rows) { return rows <= 2 ? kPanelWidth / kLanes : 2; }
 
-// Fetches the weights that come next at an even pace, so that memory and arithmetic overlap.
-struct Prefetcher {
-  uintptr_t address;  // An integer, because it runs past the last panel.
-  int64_t step;
-};
-
 // Consecutive tokens of one group, few enough to stay in the cache.
 struct TokenBlock {
   int64_t first_panel, first_token, tokens;  // Panels are counted across the groups.
@@ -48,7 +42,8 @@ PODLINE_OUTLINE void multiply_tile(const Matmul<Weight>& problem, int64_t token,
       tile.accumulate(x, inputs, vectors);
     }
     if constexpr (kIsScaled<Weight>) {
-      const float* source = problem.scales + (panel * blocks + block) * kPanelWidth + column;
+      const float* source =
+          static_cast<const float*>(problem.scales) + (panel * blocks + block) * kPanelWidth + column;
       Floats scales[kVectors];
       PODLINE_UNROLL
       for (int v = 0; v < kVectors; ++v) scales[v] = load(source + v * kLanes) * kLoadFactor<Weight>;
@@ -68,7 +63,8 @@ template <typename Weight>
 void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int64_t panel, int64_t next_panel,
                     int64_t first_output, float* sums) {
   constexpr int64_t kInputBytes = kPanelWidth * sizeof(Weight);
-  const int64_t tile_width = tile_vectors(block.tokens) * kLanes, panel_bytes = problem.inputs * kInputBytes;
+  const int64_t tile_width = tile_vectors(block.tokens) * kLanes;
+  const int64_t panel_bytes = problem.inputs / kPacking<Weight> * kInputBytes;
   const int64_t passes = ceil_div(block.tokens, kTileRows) * kPanelWidth / tile_width;
   const int64_t ahead = passes == 1 ? panel * panel_bytes + kStreamAheadBytes : next_panel * panel_bytes;
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(problem.panels) + ahead, ceil_div(kInputBytes, passes)};
@@ -81,16 +77,24 @@ void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int6
       if (problem.fusion.residual) prefetch<kPanelWidth>(problem.fusion.residual + offset);
     }
     for (int column = 0; column < kPanelWidth; column += kVectors * kLanes) {
-      multiply_tile<kRows, kVectors>(problem, block.first_token + row, panel, column,
-                                     sums + row * kPanelWidth + column, prefetcher);
+      const int64_t token = block.first_token + row;
+      float* const result = sums + row * kPanelWidth + column;
+      if constexpr (kIsNibbles<Weight>) {
+        multiply_nibbles<kRows, kVectors>(problem, token, panel, column, result, prefetcher);
+      } else {
+        multiply_tile<kRows, kVectors>(problem, token, panel, column, result, prefetcher);
+      }
     }
   });
 }
 
-// With bytes, the limit is not memory but widening them.
+// With bytes or nibbles, the limit is not memory but widening them.
+template <typename Weight>
+constexpr bool kIsStreamed = !kIsScaled<Weight> && !kIsNibbles<Weight>;
+
 template <typename Weight>
 bool is_memory_bound(const TokenBlock& block) {
-  return block.tokens == 1 && !kIsScaled<Weight>;
+  return block.tokens == 1 && kIsStreamed<Weight>;
 }
 
 // Weights that are read once would push Python's working set out of the shared cache on every step.
@@ -122,7 +126,7 @@ PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token,
         else prefetch<kPanelWidth>(source + 8 * kPanelWidth);
       }
       Floats vectors[2];
-      load_pair(source, vectors);
+      if constexpr (kIsStreamed<Weight>) load_pair(source, vectors);
       tiles[pair].accumulate(x + input, 0, vectors);
     }
   }

@@ -98,6 +98,12 @@ PODLINE_INLINE void prefetch(const Element* elements) {
   }
 }
 
+// Fetches the weights that come next at an even pace, so that memory and arithmetic overlap.
+struct Prefetcher {
+  uintptr_t address;  // An integer, because it runs past the last panel.
+  int64_t step;
+};
+
 // A block of a matrix product that lives in registers.
 template <int kRows, int kVectors>
 struct Tile {

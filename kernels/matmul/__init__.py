@@ -6,13 +6,13 @@ from jax.typing import DTypeLike
 
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import Norm, finish
-from podline.kernels.matmul import native, pallas, plain
-from podline.kernels.matmul.layout import check_packed
+from podline.kernels.matmul import layout, native, nibbles, pallas, pallas_nibbles, plain
+from podline.kernels.matmul.nibbles import Nibbles
 
 
 def matmul(
     x: jax.Array,
-    packed: jax.Array,
+    packed: jax.Array | Nibbles,
     live: jax.Array,
     *,
     outputs: int,
@@ -28,14 +28,17 @@ def matmul(
     Only the first `live[0]` tokens matter. The native form spends no time on the others.
     """
     tokens, inputs = x.shape
-    check_packed(packed, scales, (), outputs, inputs, backend)
+    _check_packed(packed, scales, (), outputs, inputs, backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
         return native.matmul(x, packed, scales, live, outputs, norm, gate, residual).astype(dtype)
     x = x if norm is None else norm(x)
-    if backend == Backend.PALLAS and scales is not None and scales.shape[1] > 1:
-        # With blocks, XLA would write the widened weight to HBM.
-        product = pallas.grouped_matmul(x, packed[None], live.clip(0, tokens), scales[None], out_dtype=dtype)
+    has_blocks = isinstance(packed, Nibbles) or (scales is not None and scales.shape[1] > 1)
+    if backend == Backend.PALLAS and has_blocks:  # XLA would write the widened weight to HBM.
+        packed, scales = jax.tree.map(lambda leaf: leaf[None], (packed, scales))
+        product = grouped_matmul(
+            x, packed, live.clip(0, tokens), outputs=outputs, backend=backend, scales=scales, out_dtype=dtype
+        )
         product = jnp.where(jnp.arange(tokens)[:, None] < live, product, 0)
     else:
         product = plain.matmul(x, packed, scales)
@@ -44,7 +47,7 @@ def matmul(
 
 def grouped_matmul(
     x: jax.Array,
-    packed: jax.Array,
+    packed: jax.Array | Nibbles,
     sizes: jax.Array,
     *,
     outputs: int,
@@ -61,10 +64,26 @@ def grouped_matmul(
     Returns [rows, outputs], summed in float32. Rows from `sizes.sum()` on are padding: they cost nothing,
     and their result may be anything, NaN too. The weight of a group with no rows is not read.
     """
-    check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
+    _check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
         return native.grouped_matmul(x, packed, sizes, scales, outputs).astype(dtype)
-    if backend == Backend.PALLAS:
-        return pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)
-    return plain.grouped_matmul(x, packed, sizes, scales).astype(dtype)
+    if backend == Backend.PLAIN:
+        return plain.grouped_matmul(x, packed, sizes, scales, outputs).astype(dtype)
+    if isinstance(packed, Nibbles):
+        return pallas_nibbles.grouped_matmul(x, packed, sizes, outputs=outputs, out_dtype=dtype)
+    return pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)
+
+
+def _check_packed(
+    packed: jax.Array | Nibbles,
+    scales: jax.Array | None,
+    groups: tuple[int, ...],
+    outputs: int,
+    inputs: int,
+    backend: Backend,
+) -> None:
+    if isinstance(packed, Nibbles):
+        nibbles.check_packed(packed, groups, outputs, inputs, backend)
+    else:
+        layout.check_packed(packed, scales, groups, outputs, inputs, backend)

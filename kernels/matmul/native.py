@@ -1,5 +1,7 @@
 """Matmuls on the CPU. The kernels are in kernels/cpu/matmul.h."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,12 @@ import numpy as np
 from podline.kernels import native
 from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul.layout import PANEL_WIDTH
+from podline.kernels.matmul.nibbles import Nibbles
 
 
 def matmul(
     x: jax.Array,
-    packed: jax.Array,
+    packed: jax.Array | Nibbles,
     scales: jax.Array | None,
     live: jax.Array,
     outputs: int,
@@ -25,19 +28,30 @@ def matmul(
     result = jax.ShapeDtypeStruct((len(x), outputs // 2 if gate else outputs), jnp.float32)
     return jax.ffi.ffi_call(native.MATMUL, result)(
         x.astype(jnp.float32),
-        packed,
-        native.ABSENT if scales is None else scales,
+        *_operands(packed, scales),
         live,
         native.ABSENT if norm is None else norm.gains,
         native.ABSENT if residual is None else residual.astype(jnp.float32),
         norm_eps=np.float32(0 if norm is None else norm.eps),
         gate=gate or "",
+        form=_form(packed),
     )
 
 
 def grouped_matmul(
-    x: jax.Array, packed: jax.Array, sizes: jax.Array, scales: jax.Array | None, outputs: int
+    x: jax.Array, packed: jax.Array | Nibbles, sizes: jax.Array, scales: jax.Array | None, outputs: int
 ) -> jax.Array:
     native.require()
     call = jax.ffi.ffi_call(native.GROUPED_MATMUL, jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
-    return call(x.astype(jnp.float32), packed, native.ABSENT if scales is None else scales, sizes)
+    return call(x.astype(jnp.float32), *_operands(packed, scales), sizes, form=_form(packed))
+
+
+def _operands(packed: jax.Array | Nibbles, scales: jax.Array | None) -> list[Any]:
+    parts = (
+        (packed.words, packed.scales, packed.zeros) if isinstance(packed, Nibbles) else (packed, scales, None)
+    )
+    return [native.ABSENT if part is None else part for part in parts]
+
+
+def _form(packed: jax.Array | Nibbles) -> str:
+    return packed.form if isinstance(packed, Nibbles) else ""

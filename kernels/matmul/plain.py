@@ -6,12 +6,15 @@ from jax import lax
 
 from podline.kernels.backend import Backend
 from podline.kernels.matmul.layout import unpack
+from podline.kernels.matmul.nibbles import Nibbles, widen
 
 _BLOCK_ROWS = 16
 
 
-def matmul(x: jax.Array, weight: jax.Array, scales: jax.Array | None) -> jax.Array:
+def matmul(x: jax.Array, weight: jax.Array | Nibbles, scales: jax.Array | None) -> jax.Array:
     """The result is in float32."""
+    if isinstance(weight, Nibbles):
+        return _multiply(x, widen(weight, len(weight.words), x.shape[1], Backend.PLAIN).astype(x.dtype))
     if scales is None:
         return _multiply(x, weight)
     if scales.shape[1] == 1:
@@ -22,9 +25,11 @@ def matmul(x: jax.Array, weight: jax.Array, scales: jax.Array | None) -> jax.Arr
     )
 
 
-def grouped_matmul(x: jax.Array, packed: jax.Array, sizes: jax.Array, scales: jax.Array | None) -> jax.Array:
+def grouped_matmul(
+    x: jax.Array, packed: jax.Array | Nibbles, sizes: jax.Array, scales: jax.Array | None, outputs: int
+) -> jax.Array:
     """A loop over each group's own rows. On a CPU, `lax.ragged_dot` multiplies every row by every group."""
-    rows, outputs, block_rows = len(x), packed.shape[1], min(len(x), _BLOCK_ROWS)
+    rows, block_rows = len(x), min(len(x), _BLOCK_ROWS)
     # A group's last block may reach past the last row, and a slice that doesn't fit would be shifted.
     x = jnp.pad(x, ((0, block_rows - 1), (0, 0)))
     starts = jnp.cumsum(sizes) - sizes
@@ -32,11 +37,8 @@ def grouped_matmul(x: jax.Array, packed: jax.Array, sizes: jax.Array, scales: ja
     def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
         def multiply_block(block: jax.Array, result: jax.Array) -> jax.Array:
             first = starts[group] + block * block_rows
-            product = matmul(
-                lax.dynamic_slice_in_dim(x, first, block_rows),
-                packed[group],
-                None if scales is None else scales[group],
-            )
+            own = jax.tree.map(lambda leaf: leaf[group], (packed, scales))
+            product = matmul(lax.dynamic_slice_in_dim(x, first, block_rows), *own)
             # What lies past the group's end is padding, or a later group overwrites it.
             return lax.dynamic_update_slice_in_dim(result, product, first, axis=0)
 

@@ -40,6 +40,8 @@ def make_case(
     page_dtype=None,
     shared_pages=0,
     window=None,
+    sinks=None,
+    ahead=None,
 ):
     """Inputs on shuffled pages with NaN wherever nothing is stored, and the dense answer in float64.
 
@@ -107,12 +109,16 @@ def make_case(
         entries = entries.repeat(heads // kv_heads, axis=1)
         first, second = entries[..., : widths[0]], entries[..., stored_widths[0] :][..., : widths[1]]
         for token, position in enumerate(range(cached, cached + new), bounds[row]):
-            seen = slice(max(position - window + 1, 0) if window else 0, position + 1)
+            seen = slice(
+                max(position - window + 1, 0) if window else 0,
+                position + 1 + (0 if ahead is None else ahead[token]),
+            )
             scores = np.einsum("hd,shd->hs", queries[0][token].astype(np.float64), first[seen])
             if rope_dim:
                 scores += np.einsum("hd,shd->hs", queries[1][token].astype(np.float64), second[seen])
             weights, values = np.exp(SCALE * scores), (first if rope_dim else second)[seen]
-            result[token] = np.einsum("hs,shd->hd", weights, values) / weights.sum(1)[:, None]
+            total = weights.sum(1) + (0 if sinks is None else np.exp(sinks))
+            result[token] = np.einsum("hs,shd->hd", weights, values) / total[:, None]
 
     empty_rows = MAX_ROWS - len(spans)
     fields = [len(spans)], np.pad(bounds, (0, empty_rows), "edge"), lengths + [0] * empty_rows, slots

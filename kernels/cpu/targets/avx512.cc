@@ -27,6 +27,12 @@ PODLINE_INLINE Halves load_sign_extended(const void* bytes) {
 
 PODLINE_INLINE Floats widen(Halves float16s) { return _mm512_cvtph_ps(__m256i(float16s)); }
 
+// By the lowest four bits of each lane of `indices`.
+#define PODLINE_HAS_LOOK_UP
+PODLINE_INLINE Floats look_up(Floats table, Floats indices) {
+  return _mm512_permutexvar_ps(__m512i(indices), table);
+}
+
 #include "generic.h"
 
 }  // namespace podline::avx512

@@ -5,7 +5,9 @@
 
 #include "../attention.h"
 #include "../attention_store.h"
+#include "../latent_attention.h"
 #include "../matmul_fusion.h"
+#include "../matmul_nibbles.h"
 
 #include "../matmul.h"
 
@@ -19,7 +21,10 @@ void store_and_attend(const Attention<Stored>& problem) {
   });
 }
 
-constexpr Kernels kKernels{kLanes,
-                           {matmul<float>, matmul<BFloat16>, matmul<int8_t>, matmul<Float8E4M3>,
-                            store_and_attend<float>, store_and_attend<BFloat16>, store_and_attend<int8_t>,
-                            store_and_attend<Float8E4M3>, store_and_attend<Float8E5M2>}};
+constexpr Kernels kKernels{
+    kLanes,
+    {matmul<float>, matmul<BFloat16>, matmul<int8_t>, matmul<Float8E4M3>, matmul<Int4s>, matmul<ShiftedInt4s>,
+     matmul<Float4s>, store_and_attend<float>, store_and_attend<BFloat16>, store_and_attend<int8_t>,
+     store_and_attend<Float8E4M3>, store_and_attend<Float8E5M2>, attend_latents<float>,
+     attend_latents<BFloat16>, attend_latents<int8_t>, attend_latents<Float8E4M3>,
+     attend_latents<Float8E5M2>}};

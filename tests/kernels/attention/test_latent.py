@@ -53,6 +53,19 @@ def test_latent_attention_equals_dense_attention(backend, heads, latent_dim, rop
     assert_matches(outputs, case.result, case.pages, 3e-2 if dtype == "bfloat16" else 2e-5)
 
 
+@pytest.mark.parametrize("page_dtype", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_native_gives_a_token_the_same_bits_alone_as_in_its_prompt(instruction_set, page_dtype):
+    case = make_case([(60, 40)], 40, heads=20, head_dim=64, rope_dim=16, page_dtype=page_dtype)
+    *vectors, _, rows = case.arguments
+    attend = jax.jit(partial(attend_latent, scale=SCALE, backend=Backend.NATIVE))
+    whole, pages = attend(*case.arguments)
+    assert_matches((whole, pages), case.result, case.pages, 2e-5)
+    for token in 0, 17, 39:
+        one = rows._replace(bounds=jnp.minimum(rows.bounds, 1), lengths=rows.lengths.at[0].set(61 + token))
+        alone, _ = attend(*(vector[token : token + 1] for vector in vectors), pages, one)
+        assert (alone[0] == whole[token]).all()
+
+
 # tokens, heads, latent width, dtype, page dtype, and the chips that `make test` compiles it for
 SHAPES = [
     (256, 128, 512, "bfloat16", "bfloat16", "v6e"),
