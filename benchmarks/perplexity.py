@@ -1,4 +1,4 @@
-"""Perplexity with 8-bit pages and weights, beside bfloat16's. The text is Python's language reference."""
+"""Perplexity with quantized pages and weights, beside bfloat16's. The text is Python's language reference."""
 
 import argparse
 from pydoc_data.topics import topics
@@ -25,6 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "--kv-cache-dtype int8": {"kv_cache_dtype": "int8"},
     "--quantization int8": {"quantization": "int8"},
     "--quantization fp8": {"quantization": "fp8"},
+    "--quantization int4": {"quantization": "int4"},
 }
 
 

@@ -10,6 +10,7 @@ from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.sharding import AnyMesh
 from podline.runner.stage import Stage
+from podline.runner.vision.config import Qwen3Vision
 
 
 def format_bytes(count: float) -> str:
@@ -72,7 +73,11 @@ def shallow(config: StageConfig) -> StageConfig:
     before, after = kinds[: not config.is_first], kinds[: not config.is_last]
     if eagle := config.eagle:
         config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
-    vision = config.vision and replace(config.vision, layers=min(config.vision.layers, 2))
+    vision = config.vision and replace(
+        config.vision, layers=min(config.vision.layers, max(config.vision.deep_features, 2))
+    )
+    if isinstance(vision, Qwen3Vision):
+        vision = replace(vision, deep_layers=tuple(range(vision.deep_features)))
     model = replace(config.model, blocks=before + kinds + after, vision=vision)
     return replace(config, model=model, layers=range(len(before), len(before) + len(kinds)), layer_runs=())
 

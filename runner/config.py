@@ -27,10 +27,11 @@ class Limits:
     bucket_gap: int = 256
     max_logprobs: int = 20
     image_tokens: int = 0  # whose embeddings the first stage keeps; with 0 it takes no images
+    whole_image_tokens: int | None = None  # the most of one image, in a model that needs it within one step
 
     @property
     def largest_image(self) -> int:
-        return min(self.image_tokens, self.max_model_len)
+        return min(self.image_tokens, self.max_model_len, self.whole_image_tokens or self.image_tokens)
 
     @property
     def pages_per_slot(self) -> int:
@@ -103,20 +104,35 @@ class StageConfig:
         """The layers that have pages here. A draft model's comes after the target's last."""
         return range(self.layers.start, self.layers.stop + bool(self.eagle and self.is_last))
 
-    @property
-    def bytes_per_weight(self) -> int:
-        """In the blocks' matrices."""
-        return 1 if self.model.quantization else 4 if self.dtype == "float32" else 2
+    def block_input_sizes(self, first: int) -> list[int]:
+        """Of what each block from `first` on gets for itself: an embedding, or an image's features."""
+        model = self.model
+        if model.vision and self.limits.image_tokens and (deep := model.vision.deep_features):
+            return [model.hidden_size] * (min(deep, model.layers) - first)
+        return [model.block_input_size] * (model.layers - first) if model.block_input_size else []
+
+    def weight_bytes(self, layers: range, tokens: float = float("inf")) -> float:
+        """Like `ModelConfig.parameters`. Some checkpoints have only their experts quantized."""
+        model, quantization = self.model, self.model.quantization
+
+        def width(module: str) -> float:
+            if quantization and quantization.covers(f"{model.prefix}.layers.{layers[-1]}.{module}"):
+                return quantization.bits() / 8
+            return 4 if self.dtype == "float32" else 2
+
+        common = model.parameters(layers, 0)
+        routed = model.parameters(layers, tokens) - common
+        return common * width("self_attn.o_proj") + routed * width("mlp.experts.0.down_proj")
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        return CacheGroups.of(self.model, self.eagle.model if self.eagle else None)
+        return CacheGroups.of(self.model, self.tp, self.eagle.model if self.eagle else None)
 
 
 def cut_into_layer_runs(stages: Sequence[StageConfig]) -> tuple[LayerRun, ...]:
     """For pages that travel between these stages, which are those of several layouts."""
     groups, alike = stages[0].cache_groups, defaultdict(list)
-    for layer, (group, shape) in groups.layers.items():
+    for layer, (group, shape, _) in groups.layers.items():
         holders = tuple(layer in stage.cache_layers for stage in stages)
         alike[holders, groups.windows[group], shape].append(layer)
     return tuple(

@@ -39,7 +39,7 @@ from podline.runner.tensors import (
     describe_frontier,
     describe_tensors,
 )
-from podline.runner.vision.inputs import ImageInputs
+from podline.runner.vision.inputs import Features, ImageInputs
 from podline.runner.vision.store import ImageStore, load_encoder
 
 Inflow = Frontier | JaxIntermediateTensors
@@ -226,8 +226,8 @@ class Stage:
             extents.bounds[-1:],
             None if adapter_slots is None else adapter_slots[batch.slots][extents.locate(size)[0]],
         )
-        hidden, block_inputs = self._receive(trunk, ids, tokens, inflow)
-        hidden, positions = images.merge(hidden, batch, extents), images.positions(batch, extents)
+        hidden, block_inputs = self._receive(trunk, ids, tokens, images.features(batch, extents), inflow)
+        positions, ahead = images.positions(batch, extents), images.tokens_ahead(batch, extents)
 
         attentions = [config.model.blocks[layer].attention for layer in config.layers]
         rotations = {each: Rotation.at(positions, each) for each in dict.fromkeys(attentions)}
@@ -238,23 +238,28 @@ class Stage:
         aux, pages = () if config.is_first else inflow.aux, list(pages)
         for layer, block, attention in zip(config.layers, trunk.blocks, attentions, strict=True):
             aux += (own_shard(hidden),) * config.aux_layers.count(layer)
-            entry, group = self.layout.places[layer]
-            context = Context(rows[group], rotations[attention], tokens)
+            place, own_input = self.layout.places[layer], block_inputs.pop(0) if block_inputs else None
             with jax.named_scope(f"layer_{layer}"):
-                own_input = block_inputs.pop(0) if block_inputs else None
-                hidden, pages[entry] = block(hidden, pages[entry], context, own_input)
+                own_pages, own_rows = place.cut(pages[place.entry], rows[place.group])
+                context = Context(own_rows, rotations[attention], tokens, ahead)
+                hidden, own_pages = block(hidden, own_pages, context, own_input)
+                pages[place.entry] = place.join(own_pages)
         to_come = own_shard(jnp.concatenate(block_inputs, axis=1)) if block_inputs else None
         return JaxIntermediateTensors(own_shard(hidden), jnp.stack(extents, axis=1), aux, to_come), pages
 
     def _receive(
-        self, trunk: Trunk, ids: Any, tokens: Tokens, inflow: Any
+        self, trunk: Trunk, ids: Any, tokens: Tokens, features: Features | None, inflow: Any
     ) -> tuple[jax.Array, list[jax.Array]]:
         """The hidden states that this stage starts from, and the inputs of each block from here on."""
+        config, inputs = self.config, None
+        sizes = config.block_input_sizes(config.layers.start)
         if trunk.embedding is None:
-            hidden = join_shards(inflow.hidden)
-            inputs = None if inflow.block_inputs is None else join_shards(inflow.block_inputs)
+            hidden, inputs = join_shards(inflow.hidden), join_shards(inflow.block_inputs) if sizes else None
         else:
-            hidden = trunk.embedding(ids, tokens, activation_dtype(self.config, self.mesh))
-            inputs = trunk.block_inputs(ids, hidden, tokens.live) if trunk.block_inputs else None
-        to_come = self.config.model.layers - self.config.layers.start
-        return hidden, [] if inputs is None else jnp.split(inputs, to_come, axis=1)
+            hidden = trunk.embedding(ids, tokens, activation_dtype(config, self.mesh))
+            if features:
+                own, deep = jnp.split(features.values.astype(hidden.dtype), [hidden.shape[1]], axis=1)
+                hidden, inputs = jnp.where(features.in_image[:, None], own, hidden), deep[:, : sum(sizes)]
+                ids = jnp.where(features.in_image, config.model.image_input_token, ids)
+            inputs = trunk.block_inputs(ids, hidden, tokens.live) if trunk.block_inputs else inputs
+        return hidden, jnp.split(inputs, len(sizes), axis=1) if sizes and inputs is not None else []

@@ -37,9 +37,7 @@ class JaxIntermediateTensors(NamedTuple):
     hidden: Any  # [tokens, hidden_size]
     packed_extents: Any  # [rows, 3], as one array because each array is a transfer of its own
     aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
-    block_inputs: Any = (
-        None  # [tokens, layers to come * size], in a model whose blocks have inputs of their own
-    )
+    block_inputs: Any = None  # [tokens, sum of `StageConfig.block_input_sizes`], if there are any
 
     @property
     def extents(self) -> Extents:
@@ -75,8 +73,7 @@ def describe_tensors(config: StageConfig, mesh: AnyMesh, tokens: int, layer: int
     def columns(width: int) -> jax.ShapeDtypeStruct:
         return describe(mesh, (tokens, width // config.tp), activation_dtype(config, mesh), BY_RANK_AND_SHARD)
 
-    model = config.model
-    hidden, inputs = columns(model.hidden_size), (model.layers - layer) * model.block_input_size
+    hidden, inputs = columns(config.model.hidden_size), sum(config.block_input_sizes(layer))
     extents = describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32)
     aux = tuple(hidden for aux in config.aux_layers if aux < layer)
     return JaxIntermediateTensors(hidden, extents, aux, columns(inputs) if inputs else None)

@@ -59,11 +59,11 @@ def step_seconds(config: StageConfig, peaks: Peaks, tokens: int, rows: float, co
 def step_bytes(config: StageConfig, tokens: int, rows: float, context: float) -> float:
     """The weights and KV that one device has to read for a step."""
     model = config.model
-    trunk = model.parameters(config.layers, tokens) * config.bytes_per_weight / config.tp
+    trunk = config.weight_bytes(config.layers, tokens) / config.tp
     if config.expert_parallel:  # The ranks share the reading of the experts that any of them needs.
-        common = model.parameters(config.layers, 0)
-        experts = (model.parameters(config.layers, tokens * config.dp) - common) / config.dp
-        trunk = (common + experts) * config.bytes_per_weight / config.tp
+        common = config.weight_bytes(config.layers, 0)
+        experts = (config.weight_bytes(config.layers, tokens * config.dp) - common) / config.dp
+        trunk = (common + experts) / config.tp
     head = config.is_last * model.head_parameters * jnp.dtype(config.dtype).itemsize / config.tp
     kv = sum(
         min(context, each.window or context)

@@ -126,7 +126,7 @@ def smallest_layouts(spec: ReplicaSpec) -> list[Layout]:
 def _pipelines(spec: ReplicaSpec, slice_type: SliceType, tp: int) -> Iterator[ReplicaSpec]:
     """From the shortest that could hold the weights."""
     model = spec.last.model
-    weights = model.parameters(range(model.layers)) * spec.last.bytes_per_weight
+    weights = spec.last.weight_bytes(range(model.layers))
     sharing = slice_type.devices if spec.last.expert_parallel else tp
     room = sharing * slice_type.generation.hbm_bytes * spec.options.gpu_memory_utilization
     layout = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from podline.runner.config import LayerRun, StageConfig
-from podline.runner.kv.cache import KVCache, PageLayout, Place
+from podline.runner.kv.cache import KVCache, PageLayout
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
@@ -19,6 +19,15 @@ from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 Parts = dict[tuple[int, int], Any]
 PageIds = Sequence[Sequence[int]]  # equally many for each cache group
 _PARTS_SHARDING = P(None, *BY_RANK_AND_SHARD)
+
+
+class _Heads(NamedTuple):
+    """Where one layer's share of a part is stored."""
+
+    entry: int
+    group: int
+    first: int
+    count: int  # type: ignore[assignment]
 
 
 class PagePort:
@@ -47,13 +56,13 @@ class PagePort:
         }
 
     def describe(self, count: int) -> Parts:
-        def part(run: LayerRun, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            shape = (len(run.layers), count, run.heads, *leaf.shape[1:])
+        def part(places: list[_Heads], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (len(places), count, places[0].count, *leaf.shape[1:])
             return describe(self._mesh, shape, leaf.dtype, _PARTS_SHARDING)
 
         return {
-            key: jax.tree.map(partial(part, run), self._layout.entries[places[0].entry])
-            for key, run, places in self._parts()
+            key: jax.tree.map(partial(part, places), self._layout.entries[places[0].entry])
+            for key, places in self._parts()
         }
 
     def gather(self, pages: KVCache, page_ids: PageIds) -> Parts:
@@ -67,20 +76,29 @@ class PagePort:
         ids[rank] = page_ids
         return self._run_scatter(ids.shape[2], pages, np.concatenate(ids), parts)
 
-    def _parts(self) -> Iterator[tuple[tuple[int, int], LayerRun, list[Place]]]:
+    def _parts(self) -> Iterator[tuple[tuple[int, int], list[_Heads]]]:
         for run in self._layer_runs:
             places = [self._layout.places[layer] for layer in run.layers]
-            for head in range(0, len(run.shape.heads_of(0, self._config.tp)), run.heads):
-                yield (run.layers[0], head), run, places
+            folds = self._config.cache_groups.layers[run.layers[0]].folds
+            held = len(run.shape.heads_of(0, self._config.tp))
+            for head in range(0, held, run.heads):
+                yield (
+                    (run.layers[0], head),
+                    [
+                        _Heads(p.entry, p.group, (p.part * held + head) * folds, run.heads * folds)
+                        for p in places
+                    ],
+                )
 
     def _gather_pages(self, pages: KVCache, ids: jax.Array) -> Parts:
-        def part(heads: slice, places: list[Place]) -> Any:
+        def part(places: list[_Heads]) -> Any:
             def stack(*leaves: jax.Array) -> jax.Array:
-                return jnp.stack([leaf[ids[p.group], heads] for leaf, p in zip(leaves, places, strict=True)])
+                pairs = zip(leaves, places, strict=True)
+                return jnp.stack([leaf[ids[p.group], p.first : p.first + p.count] for leaf, p in pairs])
 
             return jax.tree.map(stack, *(pages[place.entry] for place in places))
 
-        return {key: part(slice(key[1], key[1] + run.heads), places) for key, run, places in self._parts()}
+        return {key: part(places) for key, places in self._parts()}
 
     def _scatter_pages(self, pages: KVCache, ids: jax.Array, parts: Parts) -> KVCache:
         def write_page(index: jax.Array, pages: KVCache) -> KVCache:
@@ -89,9 +107,9 @@ class PagePort:
                 return lax.dynamic_update_slice(pool, page, (*corner, *[0] * (pool.ndim - 2)))
 
             written = list(pages)
-            for key, _, places in self._parts():
-                for offset, (entry, group) in enumerate(places):
-                    write_leaf = partial(write, offset, (ids[group, index], key[1]))
+            for key, places in self._parts():
+                for offset, (entry, group, first, _) in enumerate(places):
+                    write_leaf = partial(write, offset, (ids[group, index], first))
                     written[entry] = jax.tree.map(write_leaf, written[entry], parts[key])
             return written
 

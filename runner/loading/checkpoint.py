@@ -20,11 +20,13 @@ SINGLE_FILE = "model.safetensors"
 INTEGERS = ("I64", "I32")
 FLOATS = ("F32", "F16", "BF16")
 FP8S = ("F8_E4M3",)
+WORDS, BYTES = ("I32",), ("U8",)  # of nibbles
 _BLOCK_ROWS = 4096
 _ALL = slice(None)
 _DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "I32": np.int32,
+    "U8": np.uint8,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
@@ -65,6 +67,11 @@ class _Entry(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: str
+    columns: range | None = None  # If set, the tensor is the transpose of these columns of what is stored.
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return self.shape if self.columns is None else (len(self.columns), self.shape[0])
 
 
 class Checkpoint:
@@ -84,6 +91,7 @@ class Checkpoint:
         self.reader = reader or Files(folder)
         self._entries: dict[str, _Entry] = {}
         self._twins: dict[str, str] = {}
+        self._hidden_size, self._square_stacks_are_transposed = 0, False
         self.homes = read_index(folder) if files is None else {}  # of all tensors, opened or not
         names = weight_files(folder, tensors) if files is None else list(files)
         for file, (header, start) in zip(names, self.reader.map(self.reader.header, names), strict=True):
@@ -106,6 +114,12 @@ class Checkpoint:
         view._twins = {one: other, other: one}
         return view
 
+    def with_stacks(self, hidden_size: int, square_ones_are_transposed: bool) -> Self:
+        """A view that also takes stacks of experts with their inputs first, which it knows by their shape."""
+        view = copy.copy(self)
+        view._hidden_size, view._square_stacks_are_transposed = hidden_size, square_ones_are_transposed
+        return view
+
     def are_equal(self, one: str, other: str) -> bool:
         if self._entry(one) == self._entry(other):
             return True
@@ -122,11 +136,23 @@ class Checkpoint:
                 continue
             if expert is None:
                 return entry
-            if len(entry.shape) == 3 and expert < entry.shape[0] and entry.dtype in _DTYPES:
-                shape = entry.shape[1] // parts, entry.shape[2]
-                size = math.prod(shape) * np.dtype(_DTYPES[entry.dtype]).itemsize
-                return entry._replace(offset=entry.offset + (expert * parts + part) * size, shape=shape)
+            if len(entry.shape) < 2 or expert >= entry.shape[0] or entry.dtype not in _DTYPES:
+                continue
+            (_, rows, *rest), itemsize = entry.shape, np.dtype(_DTYPES[entry.dtype]).itemsize
+            size = rows * math.prod(rest) * itemsize
+            offset = entry.offset + expert * size
+            if self._is_transposed(stored, entry.shape):
+                columns = range(part * rest[0] // parts, (part + 1) * rest[0] // parts)
+                return entry._replace(offset=offset, shape=(rows, *rest), columns=columns)
+            return entry._replace(offset=offset + part * size // parts, shape=(rows // parts, *rest))
         return None
+
+    def _is_transposed(self, stack: str, shape: tuple[int, ...]) -> bool:
+        if len(shape) != 3 or not stack.endswith("_proj"):
+            return False
+        if shape[1] == shape[2]:
+            return self._square_stacks_are_transposed
+        return shape[2 if stack.endswith("down_proj") else 1] == self._hidden_size
 
     def _entry(self, name: str) -> _Entry:
         if (entry := self._find(name)) is None:
@@ -134,13 +160,13 @@ class Checkpoint:
         return entry
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._entry(name).shape
+        return self._entry(name).own_shape
 
     def require(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOATS) -> None:
         entry = self._entry(name)
-        if entry.shape != shape:
+        if entry.own_shape != shape:
             raise SetupError(
-                f"{name} has the shape {entry.shape}, but the model's config.json implies {shape}."
+                f"{name} has the shape {entry.own_shape}, but the model's config.json implies {shape}."
             )
         if entry.dtype not in kinds:
             raise SetupError(
@@ -148,7 +174,15 @@ class Checkpoint:
             )
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
-        file, offset, shape, kind = self._entry(name)
+        entry = self._entry(name)
+        if entry.columns is None:
+            return self._read(name, entry, index)
+        rows, columns = (*index, _ALL, _ALL)[:2]
+        own = entry.columns[rows]
+        return self._read(name, entry, (columns, slice(own.start, own.stop))).T
+
+    def _read(self, name: str, entry: _Entry, index: tuple[slice, ...]) -> np.ndarray:
+        file, offset, shape, kind, _ = entry
         dtype, (rows, columns, *rest) = np.dtype(_DTYPES[kind]), (*shape, 1, 1)[: max(len(shape), 2)]
         (first, end, _), (left, right, _) = map(slice.indices, (*index, _ALL, _ALL), (rows, columns))
         width = math.prod(rest) * dtype.itemsize

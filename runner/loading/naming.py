@@ -1,23 +1,28 @@
 """The names under which one tensor may be stored.
 
-Families ask by the names of published checkpoints. transformers can also save a model under those of its
-own classes.
+Families ask by the names of published checkpoints, and for each expert apart. transformers can also save a
+model under the names of its own classes, and some checkpoints stack all of a layer's experts in one tensor.
 """
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_RENAMINGS = (
-    (
-        r"^language_model\.model\.|^model\.(?=layers\.|embed_tokens|norm\.|per_layer_)",
-        "model.language_model.",
-    ),
-    (r"^language_model\.(?=lm_head\.)", ""),
-    (r"^(?=visual\.)", "model."),
-    (r"^model\.", ""),  # saved without its output head
-)
-_EXPERT = re.compile(r"(.*\.mlp\.experts)\.(\d+)\.(gate_proj|w1|up_proj|w3|down_proj|w2)\.weight")
+_RENAMINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (
+            r"^language_model\.model\.|^model\.(?=layers\.|embed_tokens|norm\.|per_layer_)",
+            "model.language_model.",
+        ),
+        (r"^language_model\.(?=lm_head\.)", ""),
+        (r"(?<=^language_model\.model\.)layers", "blocks"),  # as transformers saves Kimi K2.5
+        (r"^(?=visual\.)", "model."),
+        (r"^model\.", ""),  # saved without its output head
+    )
+]
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias|blocks|scales)")
+_HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
 
 class Spelling(NamedTuple):
@@ -32,16 +37,17 @@ class Spelling(NamedTuple):
 def spellings(name: str) -> Iterator[Spelling]:
     """The likeliest first."""
     for own in dict.fromkeys([name, name.replace(".block_sparse_moe.", ".mlp.")]):
-        for renamed in _renamed(own):
+        for renamed in renamings(own):
             yield Spelling(renamed)
-    if expert := _EXPERT.fullmatch(own):
-        is_down, is_up = expert[3] in ("down_proj", "w2"), expert[3] in ("up_proj", "w3")
-        for stack in _renamed(f"{expert[1]}.{'down_proj' if is_down else 'gate_up_proj'}"):
-            yield Spelling(stack, int(expert[2]), int(is_up), 1 if is_down else 2)
+    if found := _EXPERT.fullmatch(own):
+        experts, expert, projection, kind = found.groups()
+        stack = "down_proj" if projection in ("down_proj", "w2") else "gate_up_proj"
+        for renamed in renamings(f"{experts}.{stack}" + f"_{kind}" * (kind != "weight")):
+            yield Spelling(renamed, int(expert), _HALVES.get(projection, 0), 1 + (projection in _HALVES))
 
 
-def _renamed(name: str) -> Iterator[str]:
+def renamings(name: str) -> Iterator[str]:
     yield name
     for pattern, replacement in _RENAMINGS:
-        if (other := re.sub(pattern, replacement, name)) != name:
+        if (other := pattern.sub(replacement, name)) != name:
             yield other

@@ -1,54 +1,175 @@
-"""8-bit weights: which formats are taken, and which of a model's matrices are held in them."""
+"""Which formats of quantized weights are taken, and which of a model's matrices are held in them."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Final, Literal, Self
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Final, Literal
 
 from podline.runner.errors import SetupError
+from podline.runner.loading.naming import renamings
 
 FP8: Final = "float8_e4m3fn"
 # Activations are never quantized here, and KV pages find their own scales.
-SPARE_SCALES = r".*\.(input_scale(_ub)?|activation_scale|[qkv]_scale|kv_scale|prob_scale)"
+_SPARE = r".*\.(input_(global_)?scale(_ub)?|(activation|[qkv]|kv|prob)_scale|weight_shape)"
+# Its tools write them where none is due, in order and as zeros.
+_SPARE_IN_GPTQ = r".*\.(g_idx|\w+_proj\.bias)"
+
+_FOUR_BITS = "one in AWQ, GPTQ, compressed-tensors W4A16, MXFP4 or NVFP4, or --quantization int4"
+_EIGHT_BITS = "one in FP8 (e4m3), or --quantization int8"
+
+Json = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Quantization:
-    dtype: Literal["int8", "float8_e4m3fn"]
-    scales: str | None = None  # the name of a matrix's scales in the checkpoint; None to quantize on loading
+    dtype: Literal["int8", "float8_e4m3fn", "int4", "mxfp4", "nvfp4"]
+    # With 8 bits the name of a matrix's scales, and with 4 a key of `PACKINGS`. None to quantize on loading.
+    stored_as: str | None = None
     block: tuple[int, int] | None = None  # outputs and inputs that share a scale; else a row or more does
     skipped: tuple[str, ...] = ()  # patterns for the modules that stay as they are
+    has_zeros: bool = False
+    is_reordered: bool = False  # the inputs that share a scale aren't neighbours
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.dtype not in ("int8", FP8)
+
+    @property
+    def spare_tensors(self) -> tuple[str, ...]:
+        return (_SPARE, _SPARE_IN_GPTQ) if (self.stored_as or "").startswith("gptq") else (_SPARE,)
+
+    def bits(self, run: int | None = None) -> float:
+        """For each weight, with its share of a scale for each block, or for each run of this length."""
+        if not self.has_nibbles:
+            return 8
+        run = run or (self.block and self.block[1])
+        return 4 + (((16 if self.dtype == "int4" else 8) + 8 * self.has_zeros) / run if run else 0)
 
     def covers(self, module: str) -> bool:
-        return not any(re.match(pattern, module) for pattern in self.skipped)
-
-    @classmethod
-    def parse(cls, raw: Mapping[str, Any]) -> Self:
-        """Takes a config.json's quantization_config."""
-        lists = (raw.get(key) or () for key in ("modules_to_not_convert", "ignored_layers", "ignore"))
-        skipped = tuple(_pattern(name) for names in lists for name in names)
-        for key in filter(raw.get, ("transform_config", "modules_to_convert")):
-            raise _refusal(f"a quantization_config with {key}")
-        match method := raw.get("quant_method"):
-            case "fp8" | "fbgemm_fp8" if raw.get("fmt", "e4m3") in ("e4m3", "e4m3fn", FP8):
-                if block := raw.get("weight_block_size"):
-                    return cls(FP8, "weight_scale_inv", _block(block), skipped)
-                return cls(FP8, "weight_scale", None, skipped)
-            case "compressed-tensors":
-                return cls(FP8, "weight_scale", _compressed_block(raw), skipped)
-        kind = raw.get("fmt") or raw.get("quant_algo")
-        raise _refusal(f"{method} ({kind})" if kind else str(method))
+        return not (self.skipped and any(map(_any_of(self.skipped).match, renamings(module))))
 
 
-def _compressed_block(raw: Mapping[str, Any]) -> tuple[int, int] | None:
+WHILE_LOADING = {
+    "int8": Quantization("int8"),
+    "fp8": Quantization(FP8),
+    "int4": Quantization("int4", block=(1, 32)),
+}
+
+
+def parse_quantization(raw: Json) -> Quantization:
+    """Takes a config.json's quantization_config."""
+    readers = {
+        "fp8": _fp8,
+        "fbgemm_fp8": _fp8,
+        "awq": _awq,
+        "gptq": _gptq,
+        "mxfp4": lambda _: Quantization("mxfp4", "blocks", (1, 32)),
+        "modelopt": _modelopt,
+        "compressed-tensors": _compressed,
+    }
+    method = str(raw.get("quant_method")).lower()
+    if method not in readers:
+        is_8_bit = raw.get("bits") == 8 or raw.get("load_in_8bit") or "8" in method
+        raise _refusal("quant_method", method, _EIGHT_BITS if is_8_bit else _FOUR_BITS)
+    for key in ("transform_config", "modules_to_convert", "modules_in_block_to_quantize", "lm_head"):
+        if raw.get(key):
+            raise _refusal(key, raw[key], "the same format without it")
+    skipped = tuple(_skipped(raw))
+    try:
+        _any_of(skipped)
+    except re.error as error:
+        raise SetupError(f"A pattern in the model's quantization_config is damaged: {error}.") from None
+    return replace(readers[method](raw), skipped=skipped)
+
+
+def _fp8(raw: Json) -> Quantization:
+    _require(raw, _EIGHT_BITS, fmt=(None, "e4m3", "e4m3fn", FP8))
+    if block := raw.get("weight_block_size"):
+        return Quantization(FP8, "weight_scale_inv", _block(block))
+    return Quantization(FP8, "weight_scale")
+
+
+def _awq(raw: Json) -> Quantization:
+    layouts = (None, "gemm", "GEMM")
+    _require(
+        raw,
+        "an AWQ checkpoint of 4 bits in the gemm layout",
+        bits=(None, 4),
+        version=layouts,
+        format=layouts,
+        zero_point=(None, True),
+    )
+    return Quantization("int4", "awq", _group(raw.get("group_size", 128)), has_zeros=True)
+
+
+def _gptq(raw: Json) -> Quantization:
+    formats = (None, "gptq", "gptq_v2")
+    _require(
+        raw,
+        "a GPTQ checkpoint of 4 bits in the gptq format",
+        bits=(4,),
+        checkpoint_format=formats,
+        format=formats,
+        pack_dtype=(None, "int32"),
+        is_marlin_format=(None, False),
+    )
+    for pattern, changes in (raw.get("dynamic") or {}).items():
+        if changes and not pattern.startswith("-:"):
+            raise _refusal(
+                "dynamic", {pattern: changes}, "one with the same settings for all quantized layers"
+            )
+    block = _group(raw.get("group_size", 128))
+    return Quantization(
+        "int4",
+        raw.get("checkpoint_format") or raw.get("format") or "gptq",
+        block,
+        has_zeros=not raw.get("sym", True),
+        is_reordered=bool(block and raw.get("desc_act") and not raw.get("static_groups")),
+    )
+
+
+def _modelopt(raw: Json) -> Quantization:
+    _require(
+        raw,
+        "ModelOpt's FP8 or NVFP4",
+        quant_algo=("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"),
+    )
+    if raw["quant_algo"].endswith("NVFP4"):
+        return Quantization("nvfp4", "modelopt", _block([1, raw.get("group_size", 16)]))
+    return Quantization(FP8, "weight_scale")
+
+
+def _compressed(raw: Json) -> Quantization:
     groups = list((raw.get("config_groups") or {}).values())
     if len(groups) != 1 or groups[0].get("targets") != ["Linear"] or not groups[0].get("weights"):
-        raise _refusal("compressed-tensors, with anything but one scheme for all linear layers,")
+        targets = [group.get("targets") for group in groups]
+        raise _refusal("config_groups for", targets, "one with a single scheme for all linear layers")
     weights = groups[0]["weights"]
-    kind, strategy = f"{weights.get('type')}{weights.get('num_bits')}", weights.get("strategy")
-    if kind != "float8" or strategy not in ("tensor", "channel", "block"):
-        raise _refusal(f"compressed-tensors ({kind}, by {strategy})")
-    return _block(weights.get("block_structure")) if strategy == "block" else None
+    match kind := f"{weights.get('type')}{weights.get('num_bits')}":
+        case "float8":
+            _require(weights, _EIGHT_BITS, strategy=("tensor", "channel", "block"))
+            block = _block(weights.get("block_structure")) if weights["strategy"] == "block" else None
+            return Quantization(FP8, "weight_scale", block)
+        case "int4":
+            _require(raw, format=(None, "pack-quantized"))
+            _require(weights, strategy=("group", "channel"))
+            return Quantization(
+                "int4",
+                "compressed",
+                _group(weights.get("group_size")) if weights["strategy"] == "group" else None,
+                has_zeros=not weights.get("symmetric", True),
+                is_reordered=weights.get("actorder") in ("group", "dynamic", True),
+            )
+        case "float4":
+            _require(weights, group_size=(16, 32), symmetric=(None, True))
+            dtype: Literal["nvfp4", "mxfp4"] = "nvfp4" if weights["group_size"] == 16 else "mxfp4"
+            return Quantization(dtype, f"compressed {dtype}", (1, weights["group_size"]))
+    raise _refusal("compressed-tensors weights of", kind, _EIGHT_BITS if kind.endswith("8") else _FOUR_BITS)
+
+
+def _group(size: Any) -> tuple[int, int] | None:
+    return None if size == -1 else _block([1, size])
 
 
 def _block(sizes: Any) -> tuple[int, int]:
@@ -58,12 +179,28 @@ def _block(sizes: Any) -> tuple[int, int]:
     raise SetupError(f"The model's quantization_config needs two sizes for a block, not {sizes!r}.")
 
 
-def _pattern(name: str) -> str:
-    return name[3:] if name.startswith("re:") else rf"(.*\.)?{re.escape(name)}(\.|$)"
+def _skipped(raw: Json) -> Iterator[str]:
+    for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"):
+        for name in raw.get(key) or ():
+            glob = re.escape(name).replace(r"\*", ".*")
+            yield name[3:] if name.startswith("re:") else rf"(.*\.)?{glob}(\.|$)"
+    yield from (pattern[2:] for pattern in raw.get("dynamic") or () if pattern.startswith("-:"))
 
 
-def _refusal(name: str) -> SetupError:
+@cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+
+
+def _require(raw: Json, nearest: str = _FOUR_BITS, **allowed: tuple[Any, ...]) -> None:
+    for key, values in allowed.items():
+        if raw.get(key) not in values:
+            raise _refusal(key, raw.get(key), nearest)
+
+
+def _refusal(key: str, value: Any, nearest: str) -> SetupError:
+    source = " on the model's 16-bit checkpoint" * ("--" in nearest)
     return SetupError(
-        f"Checkpoints quantized by {name} are not supported. FP8 (e4m3) ones are, and --quantization int8 "
-        "quantizes a 16-bit checkpoint while loading it."
+        f"A checkpoint whose quantization_config has {key} {str(value)[:200]} is not supported. "
+        f"The nearest that works is {nearest}{source}."
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +19,7 @@ class Axis:
     units: int
     width: int = 1
     split: bool = False
+    paired: bool = False  # It holds two things in turn, which a shard holds one after the other.
 
     @property
     def size(self) -> int:
@@ -38,6 +39,15 @@ class Axis:
 
 Tensors = Mapping[str, tuple[Axis, ...]]
 Index = tuple[slice, ...]
+
+
+class Matrix(NamedTuple):
+    """One shard, packed for its backend. Those of experts have one more axis in front."""
+
+    packed: Any  # an array, or Nibbles
+    scales: Any = None  # of 8-bit numbers
+    gains: Any = None  # [outputs], which multiply the product
+    order: Any = None  # [inputs]: which of all shards' inputs each column meets
 
 
 def whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
@@ -62,10 +72,12 @@ def join(
     joined, row = np.zeros((shape[0], width) if width else shape, dtype), 0
     for name, axes in tensors.items():
         index = tuple(axis.shard(shard, shards) for axis in axes)
+        rows = joined[row : (row := row + axes[0].shard_size(shards))]
         if all(part.stop > part.start for part in index):
             values = read(name, index)
-            joined[row:][tuple(map(slice, values.shape))] = values
-        row += axes[0].shard_size(shards)
+            rows[tuple(map(slice, values.shape))] = values
+        if axes[0].paired:
+            rows[:] = np.concatenate([rows[::2], rows[1::2]])
     return joined
 
 
@@ -90,13 +102,13 @@ class ScaledMatrix:
     @property
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {name: whole_shape(axes) for name, axes in self.tensors.items()}
-        if not self.quantization.scales:
+        if not self.quantization.stored_as:
             return shapes
         return shapes | {self._scales_of(name): self._grid(name) for name in self.tensors}
 
     def check(self, checkpoint: Checkpoint) -> None:
         for name, axes in self.tensors.items():
-            if not self.quantization.scales:
+            if not self.quantization.stored_as:
                 checkpoint.require(name, whole_shape(axes))
                 continue
             checkpoint.require(name, whole_shape(axes), FP8S)
@@ -105,7 +117,7 @@ class ScaledMatrix:
             checkpoint.require(scales, found if (found := checkpoint.shape(scales)) in coarser else grid)
 
     def read(self, checkpoint: Checkpoint, shard: int) -> tuple[np.ndarray, np.ndarray]:
-        part = self._read_stored if self.quantization.scales else self._read_and_quantize
+        part = self._read_stored if self.quantization.stored_as else self._read_and_quantize
         scales: dict[str, np.ndarray] = {}
 
         def read_values(name: str, index: Index) -> np.ndarray:
@@ -116,7 +128,7 @@ class ScaledMatrix:
         return values, join(self.tensors, shard, self.shards, np.float32, lambda n, _: scales[n], self.runs)
 
     def _scales_of(self, name: str) -> str:
-        return f"{name.removesuffix('weight')}{self.quantization.scales}"
+        return f"{name.removesuffix('weight')}{self.quantization.stored_as}"
 
     def _block(self, name: str) -> tuple[int, int]:
         return self.quantization.block or (1, self.tensors[name][1].size)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -17,13 +17,14 @@ from podline.kernels.matmul.layout import pack, packed_shape
 from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
-from podline.runner.loading.shards import Axis, ScaledMatrix, Tensors, join, shard_shape, whole_shape
+from podline.runner.loading.nibbles import NibbleMatrix, cheapest_split
+from podline.runner.loading.shards import Axis, Matrix, ScaledMatrix, Tensors, join, shard_shape, whole_shape
 from podline.runner.models.config import ModelConfig
 from podline.runner.sharding import DATA, MODEL, AnyMesh, describe
 
-__all__ = ["Axis", "Recipe", "Tensors", "Weights"]
+__all__ = ["Axis", "Matrix", "Recipe", "Tensors", "Weights"]
 
-HostArrays = tuple[np.ndarray, ...]
+Arrays = Any  # one array, or a tree of them
 
 
 @dataclass(frozen=True)
@@ -31,21 +32,22 @@ class Recipe:
     """How a few arrays that belong together are made from a checkpoint."""
 
     stored_shapes: dict[str, tuple[int, ...]]
-    specs: tuple[jax.ShapeDtypeStruct, ...]
+    size: float  # in bytes, as if one device held it all
+    specs: Arrays
     check: Callable[[Checkpoint], None]
-    read: Callable[[Checkpoint, int], HostArrays]  # one shard of each
+    read: Callable[[Checkpoint, int], Arrays]  # one shard of each, on the host
 
     def local_shards(self) -> list[tuple[int, jax.Device]]:
-        spec = self.specs[0]
+        spec = jax.tree.leaves(self.specs)[0]
         places, rows = spec.sharding.addressable_devices_indices_map(spec.shape), _local_shape(spec)[0]
         return sorted((((index[0].start or 0) // rows, d) for d, index in places.items()), key=lambda x: x[0])
 
-    def read_all(self, checkpoint: Checkpoint) -> Iterator[tuple[int, HostArrays]]:
+    def read_all(self, checkpoint: Checkpoint) -> Iterator[tuple[int, Arrays]]:
         """Each of this host's shards, once."""
         shards = list(dict(self.local_shards()))
         return zip(shards, checkpoint.reader.map(partial(self.read, checkpoint), shards), strict=True)
 
-    def put(self, shards: Iterable[tuple[int, HostArrays]]) -> tuple[jax.Array, ...]:
+    def put(self, shards: Iterable[tuple[int, Arrays]]) -> Arrays:
         places = self.local_shards()
         placed = [
             jax.block_until_ready(jax.device_put(arrays, device))
@@ -53,13 +55,16 @@ class Recipe:
             for held, device in places
             if held == shard
         ]
-        return tuple(
-            jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, list(shards))
-            for spec, shards in zip(self.specs, zip(*placed, strict=True), strict=True)
+        return jax.tree.map(
+            lambda spec, *parts: jax.make_array_from_single_device_arrays(
+                spec.shape, spec.sharding, list(parts)
+            ),
+            self.specs,
+            *placed,
         )
 
 
-Update = list[dict[int, HostArrays]]  # for each recipe, by shard
+Update = list[dict[int, Arrays]]  # for each recipe, by shard
 
 
 class Weights:
@@ -91,9 +96,9 @@ class Weights:
         self.distinct_bytes = 0  # of what was asked for, as if one device held it in its own type
         self.banks: list[Any] = []  # filled by the layers that take adapters
         self._model = model
-        self._checkpoint = checkpoint and self._tie(checkpoint)
+        self._checkpoint = checkpoint and self._view(checkpoint)
         self._held_once: list[tuple[str, str]] = []
-        self._loaded: list[tuple[Recipe, tuple[Any, ...]]] = []
+        self._loaded: list[tuple[Recipe, Arrays]] = []
 
     @classmethod
     def of(
@@ -111,9 +116,11 @@ class Weights:
         self._held_once.append((one, other))
         return True
 
-    def _tie(self, checkpoint: Checkpoint) -> Checkpoint:
-        tied = self._model and self._model.tied_tensors
-        return checkpoint.with_tied(*tied) if tied else checkpoint
+    def _view(self, checkpoint: Checkpoint) -> Checkpoint:
+        if (model := self._model) is None:
+            return checkpoint
+        checkpoint = checkpoint.with_stacks(model.hidden_size, model.transposed_experts)
+        return checkpoint.with_tied(*model.tied_tensors) if model.tied_tensors else checkpoint
 
     def in_blocks(self, tensors: Tensors) -> bool:
         return self._model is not None and min(tensors).startswith(f"{self._model.prefix}.layers.")
@@ -121,44 +128,40 @@ class Weights:
     def shard_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return shard_shape(tensors, self.shards)
 
+    def inner_axis(self, size: int) -> Axis:
+        """The split of an MLP's inner size, which is the inputs of its last matrix."""
+        quantization = self._model and self._model.quantization
+        if quantization and quantization.has_nibbles:
+            return cheapest_split(size, self.shards, quantization)
+        return Axis(size, split=True)
+
     def integers(self, name: str, size: int) -> Any:
-        return self._load(self._plain({name: (Axis(size),)}, np.int32, kinds=INTEGERS))[0]
+        return self._load(self._plain({name: (Axis(size),)}, np.int32, kinds=INTEGERS))
+
+    def scalar(self, name: str) -> Any:
+        """As a vector of one number."""
+        recipe = self._plain({name: (Axis(1),)}, np.float32)
+        return self._load(
+            replace(recipe, stored_shapes={name: ()}, check=lambda stored: stored.require(name, ()))
+        )
 
     def vector(self, tensors: Tensors) -> Any:
         """In float32 and as it is stored, whatever its shape."""
-        return self._load(self._plain(tensors, np.float32))[0]
+        return self._load(self._plain(tensors, np.float32))
 
-    def matrix(self, tensors: Tensors) -> Any:
-        return self._load(self._packed(self._plain(tensors, self.dtype)))[0]
+    def matrix(self, tensors: Tensors) -> Matrix:
+        return self._load(self._matrix(tensors))
 
-    def scaled_matrix(self, tensors: Tensors) -> tuple[Any, Any]:
-        """With its scales, or None where it isn't quantized."""
-        return self._load_with_scales(self._matrix(tensors))
+    def expert_vectors(self, experts: Sequence[Tensors]) -> Any:
+        """Like `vector`, with a first axis for the experts that a device holds."""
+        return self._load(self._stack([self._plain(tensors, np.float32) for tensors in experts]))
 
-    def expert_matrices(self, experts: Sequence[Tensors]) -> tuple[Any, Any]:
-        """Like `scaled_matrix`, with a first axis for the experts that a device holds."""
-        recipes = [self._matrix(tensors) for tensors in experts]
-        if len({len(recipe.specs) for recipe in recipes}) > 1:
-            raise SetupError(f"Only some of the experts beside {min(experts[0])} are quantized.")
-        held = len(experts) // self.mesh.size if self.expert_parallel else len(experts)
-        split = P((DATA, MODEL)) if self.expert_parallel else P(MODEL)
-
-        def check(checkpoint: Checkpoint) -> None:
-            for recipe in recipes:
-                recipe.check(checkpoint)
-
-        def read(checkpoint: Checkpoint, shard: int) -> HostArrays:
-            own = recipes[shard * held :][:held] if self.expert_parallel else recipes
-            each = checkpoint.reader.map(lambda recipe: recipe.read(checkpoint, shard), own)
-            return tuple(map(np.stack, zip(*each, strict=True)))
-
-        shapes = {name: shape for recipe in recipes for name, shape in recipe.stored_shapes.items()}
-        specs = tuple(describe(self.mesh, (held, *_local_shape(s)), s.dtype, split) for s in recipes[0].specs)
-        return self._load_with_scales(Recipe(shapes, specs, check, read))
+    def expert_matrices(self, experts: Sequence[Tensors]) -> Matrix:
+        return self._load(self._stack([self._matrix(tensors) for tensors in experts]))
 
     def read_update(self, checkpoint: Checkpoint) -> Update:
         """This host's shards of all that has been loaded, from another checkpoint. Nothing changes yet."""
-        checkpoint = self._tie(checkpoint)
+        checkpoint = self._view(checkpoint)
         for recipe, _ in self._loaded:
             recipe.check(checkpoint)
         for one, other in self._held_once:
@@ -167,7 +170,7 @@ class Weights:
         update = []
         for recipe, _ in self._loaded:
             shards = dict(recipe.read_all(checkpoint))
-            if not all(np.isfinite(array).all() for arrays in shards.values() for array in arrays):
+            if not all(np.isfinite(array).all() for array in jax.tree.leaves(shards)):
                 names = " or ".join(list(recipe.stored_shapes)[:3])
                 raise SetupError(f"In {checkpoint.reader.place}, {names} holds numbers that aren't finite.")
             update.append(shards)
@@ -177,11 +180,12 @@ class Weights:
         """Each old array with its successor, a few at a time, since a device has no room for two models."""
         for index, (recipe, old) in enumerate(self._loaded):
             self._loaded[index] = recipe, recipe.put(update[index].items())
-            yield from zip(old, self._loaded[index][1], strict=True)
+            yield from zip(*map(jax.tree.leaves, (old, self._loaded[index][1])), strict=True)
 
-    def _spec(self, tensors: Tensors, local_shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
-        split = any(axis.split for axes in tensors.values() for axis in axes)
-        return describe(self.mesh, local_shape, dtype, P(MODEL) if split else P())
+    def _spread(self, tensors: Tensors, shards: Arrays) -> Arrays:
+        """From descriptions of one shard to those of the whole arrays."""
+        spec = P(MODEL) if any(axis.split for axes in tensors.values() for axis in axes) else P()
+        return jax.tree.map(lambda shard: describe(self.mesh, shard.shape, shard.dtype, spec), shards)
 
     def _plain(self, tensors: Tensors, dtype: Any, kinds: tuple[str, ...] = FLOATS) -> Recipe:
         shapes = {name: whole_shape(axes) for name, axes in tensors.items()}
@@ -190,49 +194,70 @@ class Weights:
             for name, shape in shapes.items():
                 checkpoint.require(name, shape, kinds)
 
-        def read(checkpoint: Checkpoint, shard: int) -> HostArrays:
-            return (join(tensors, shard, self.shards, dtype, checkpoint.read),)
+        def read(checkpoint: Checkpoint, shard: int) -> Arrays:
+            return join(tensors, shard, self.shards, dtype, checkpoint.read)
 
-        return Recipe(shapes, (self._spec(tensors, self.shard_shape(tensors), dtype),), check, read)
+        size = _numbers(tensors) * min(np.dtype(dtype).itemsize, self.dtype.itemsize)
+        specs = self._spread(tensors, jax.ShapeDtypeStruct(self.shard_shape(tensors), dtype))
+        return Recipe(shapes, size, specs, check, read)
 
     def _matrix(self, tensors: Tensors) -> Recipe:
         quantization = self._model.quantization if self._model and self.in_blocks(tensors) else None
         covered = {bool(quantization and quantization.covers(n.removesuffix(".weight"))) for n in tensors}
         if len(covered) > 1:
             raise SetupError(f"{' and '.join(tensors)} run as one matrix, so all or none must be quantized.")
+        outputs, inputs = self.shard_shape(tensors)
+
+        def packed(columns: int, dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(packed_shape(outputs, columns, self.backend), dtype)
+
         if not (quantization and any(covered)):
-            return self._packed(self._plain(tensors, self.dtype))
-        matrix, (outputs, inputs) = (
-            ScaledMatrix(tensors, quantization, self.shards),
-            self.shard_shape(tensors),
-        )
-        specs = (
-            self._spec(tensors, (outputs, inputs), quantization.dtype),
-            self._spec(tensors, (outputs, matrix.runs), np.float32),
-        )
-        return self._packed(Recipe(matrix.stored_shapes, specs, matrix.check, matrix.read))
-
-    def _packed(self, recipe: Recipe) -> Recipe:
-        def repack(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            outputs, inputs = _local_shape(spec)
-            return describe(
-                self.mesh, packed_shape(outputs, inputs, self.backend), spec.dtype, spec.sharding.spec
+            plain = self._plain(tensors, self.dtype)
+            specs = self._spread(tensors, Matrix(packed(inputs, self.dtype)))
+            return replace(
+                plain, specs=specs, read=lambda *shard: Matrix(pack(plain.read(*shard), self.backend))
             )
+        size = _numbers(tensors) * quantization.bits() / 8
+        if quantization.has_nibbles:
+            narrow = NibbleMatrix(tensors, quantization, self.shards, self.backend)
+            specs = self._spread(tensors, narrow.describe())
+            return Recipe(narrow.stored_shapes, size, specs, narrow.check, narrow.read)
+        scaled = ScaledMatrix(tensors, quantization, self.shards)
 
-        def read(checkpoint: Checkpoint, shard: int) -> HostArrays:
-            return tuple(pack(matrix, self.backend) for matrix in recipe.read(checkpoint, shard))
+        def read(checkpoint: Checkpoint, shard: int) -> Arrays:
+            return Matrix(*(pack(part, self.backend) for part in scaled.read(checkpoint, shard)))
 
-        return Recipe(recipe.stored_shapes, tuple(map(repack, recipe.specs)), recipe.check, read)
-
-    def _load_with_scales(self, recipe: Recipe) -> tuple[Any, Any]:
-        values, *scales = self._load(recipe)
-        return values, scales[0] if scales else None
-
-    def _load(self, recipe: Recipe) -> tuple[Any, ...]:
-        numbers = sum(
-            math.prod(shape) for name, shape in recipe.stored_shapes.items() if name not in self.requested
+        specs = self._spread(
+            tensors, Matrix(packed(inputs, quantization.dtype), packed(scaled.runs, np.float32))
         )
-        self.distinct_bytes += numbers * min(recipe.specs[0].dtype.itemsize, self.dtype.itemsize)
+        return Recipe(scaled.stored_shapes, size, specs, scaled.check, read)
+
+    def _stack(self, recipes: Sequence[Recipe]) -> Recipe:
+        if len({jax.tree.structure(recipe.specs) for recipe in recipes}) > 1:
+            raise SetupError(
+                f"Only some of the experts beside {min(recipes[0].stored_shapes)} are quantized."
+            )
+        held = len(recipes) // self.mesh.size if self.expert_parallel else len(recipes)
+        split = P((DATA, MODEL)) if self.expert_parallel else P(MODEL)
+
+        def check(checkpoint: Checkpoint) -> None:
+            for recipe in recipes:
+                recipe.check(checkpoint)
+
+        def read(checkpoint: Checkpoint, shard: int) -> Arrays:
+            own = recipes[shard * held :][:held] if self.expert_parallel else recipes
+            each = checkpoint.reader.map(lambda recipe: recipe.read(checkpoint, shard), own)
+            return jax.tree.map(lambda *parts: np.stack(parts), *each)
+
+        shapes = {name: shape for recipe in recipes for name, shape in recipe.stored_shapes.items()}
+        specs = jax.tree.map(
+            lambda spec: describe(self.mesh, (held, *_local_shape(spec)), spec.dtype, split), recipes[0].specs
+        )
+        return Recipe(shapes, sum(recipe.size for recipe in recipes), specs, check, read)
+
+    def _load(self, recipe: Recipe) -> Arrays:
+        if self.requested.keys().isdisjoint(recipe.stored_shapes):
+            self.distinct_bytes += round(recipe.size)
         self.requested |= recipe.stored_shapes
         if (checkpoint := self._checkpoint) is not None:
             recipe.check(checkpoint)
@@ -241,6 +266,10 @@ class Weights:
         arrays = recipe.put(recipe.read_all(checkpoint))
         self._loaded.append((recipe, arrays))
         return arrays
+
+
+def _numbers(tensors: Tensors) -> int:
+    return sum(math.prod(whole_shape(axes)) for axes in tensors.values())
 
 
 def _local_shape(spec: jax.ShapeDtypeStruct) -> tuple[int, ...]:

@@ -13,10 +13,10 @@ from podline.kernels.attention.latent import attend_latent
 from podline.kernels.attention.pages import Pages
 from podline.kernels.attention.rows import Rows
 from podline.kernels.fusion import normalize, rotate
-from podline.kernels.matmul.layout import unpack
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import AttentionConfig, ModelConfig
-from podline.runner.models.layers import Linear, RMSNorm, Tokens
+from podline.runner.models.layers import Linear, RMSNorm, Tokens, widened
+from podline.runner.sharding import sum_shards
 
 _LATENT_NORM_EPS = 1e-6  # whatever the model's other norms have
 
@@ -27,9 +27,8 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, positions: jax.Array, config: AttentionConfig) -> "Rotation":
-        """`positions` is [tokens], or has a column for each of the rope's sections."""
-        sections = config.rope.sections
-        by_wave = positions[:, None] if positions.ndim == 1 else positions[:, np.repeat(range(3), sections)]
+        """`positions` is [tokens], or with M-RoPE [tokens, 3]."""
+        by_wave = positions[:, None] if positions.ndim == 1 else positions[:, np.array(config.rope.axes)]
         angles = by_wave.astype(jnp.float32)[:, None] * config.rope.frequencies(config.rotary_dim)
         # In a loop over waves, a CPU's compiler would unroll the cosine, which takes it half a second.
         flat = lax.optimization_barrier(angles.ravel())
@@ -46,6 +45,24 @@ class Context(NamedTuple):
     rows: Rows
     rotation: Rotation
     tokens: Tokens
+    ahead: jax.Array | None = None  # [tokens]: how many tokens of its image follow each
+
+
+class NormAcrossHeads(nnx.Module):
+    """One RMSNorm over all of a token's queries, and one over its keys, whichever shards hold them."""
+
+    def __init__(self, weights: Weights, name: str, heads: Axis, kv_heads: Axis, eps: float) -> None:
+        tensors = {f"{name}.q_norm.weight": (heads,), f"{name}.k_norm.weight": (kv_heads,)}
+        self.scale = nnx.Param(weights.vector(tensors))
+        self.sizes = heads.shard_size(weights.shards), kv_heads.shard_size(weights.shards)
+        self.shards, self.eps = weights.shards, eps
+
+    def __call__(self, projected: jax.Array) -> jax.Array:
+        *parts, values = jnp.split(projected.astype(jnp.float32), np.cumsum(self.sizes), axis=1)
+        squares = sum_shards(jnp.stack([jnp.mean(part * part, axis=1, keepdims=True) for part in parts]))
+        factors = lax.rsqrt(squares / self.shards + self.eps)
+        normed = jnp.concatenate([part * factor for part, factor in zip(parts, factors, strict=True)], axis=1)
+        return jnp.concatenate([normed * self.scale[...], values], axis=1).astype(projected.dtype)
 
 
 class Attention(nnx.Module):
@@ -62,6 +79,13 @@ class Attention(nnx.Module):
             RMSNorm.of(weights, f"{name}.{norm}", model, config.head_dim) if config.qk_norm and used else None
             for norm, used in (("q_norm", True), ("k_norm", stored))
         )
+        self.norm_across = (
+            NormAcrossHeads(weights, name, heads, kv_heads, model.norm_eps)
+            if config.norm_across_heads
+            else None
+        )
+        sinks = {f"{name}.sinks": (Axis(config.heads, split=True),)}
+        self.sinks = nnx.Param(weights.vector(sinks)) if config.sinks else None
         self.config = config
         self.heads = config.heads // weights.shards
         self.norm_eps = model.norm_eps
@@ -71,7 +95,10 @@ class Attention(nnx.Module):
         self, x: jax.Array, pages: Pages, context: Context, norm: RMSNorm | None, residual: jax.Array | None
     ) -> tuple[jax.Array, Pages]:
         config = self.config
-        projected = self.qkv(x, *context.tokens, norm=norm).reshape(len(x), -1, config.head_dim)
+        projected = self.qkv(x, *context.tokens, norm=norm)
+        if self.norm_across is not None:
+            projected = self.norm_across(projected)
+        projected = projected.reshape(len(x), -1, config.head_dim)
         if config.qk_norm or config.value_norm or config.values_from_keys:
             projected = self._adjust_heads(projected)
         mixed, pages = rotate_and_attend(
@@ -82,6 +109,8 @@ class Attention(nnx.Module):
             heads=self.heads,
             scale=config.scale,
             window=config.window,
+            sinks=None if self.sinks is None else self.sinks[...],
+            ahead=context.ahead if config.sees_whole_images else None,
             backend=self.backend,
         )
         return self.output(mixed.reshape(len(x), -1), *context.tokens, residual=residual), pages
@@ -113,9 +142,8 @@ class LatentAttention(nnx.Module):
         self.query_up = Linear(weights, {f"{name}.q_b_proj": queries}, Axis(rank)) if rank else None
         self.latent_norm = RMSNorm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, _LATENT_NORM_EPS)
         keys_and_values = Axis(config.heads, config.head_dim + latent.value_dim, split=True)
-        self.kv_up, self.kv_up_scales = map(
-            nnx.data,
-            weights.scaled_matrix({f"{name}.kv_b_proj.weight": (keys_and_values, Axis(latent.kv_rank))}),
+        self.kv_up = nnx.data(
+            weights.matrix({f"{name}.kv_b_proj.weight": (keys_and_values, Axis(latent.kv_rank))})
         )
         values = Axis(config.heads, latent.value_dim, split=True)
         self.output = Linear(weights, {f"{name}.o_proj": hidden}, values)
@@ -135,9 +163,7 @@ class LatentAttention(nnx.Module):
         queries, rope_queries = jnp.split(queries.reshape(len(x), self.heads, -1), [config.head_dim], axis=2)
 
         outputs = self.heads * (config.head_dim + latent.value_dim)
-        kv_up = unpack(
-            self.kv_up, outputs=outputs, backend=self.backend, scales=self.kv_up_scales, dtype=x.dtype
-        )
+        kv_up = widened(self.kv_up, outputs, latent.kv_rank, self.backend, x.dtype)
         key_up, value_up = jnp.split(kv_up.reshape(self.heads, -1, latent.kv_rank), [config.head_dim], axis=1)
         precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
         mixed, pages = attend_latent(

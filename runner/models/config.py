@@ -50,6 +50,9 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    norm_across_heads: bool = False  # in the place of `qk_norm`, which is for each head
+    sinks: bool = False  # each head has a learnt score that takes a share of its attention
+    sees_whole_images: bool = False  # an image's tokens also see its later ones
     value_norm: bool = False
     values_from_keys: bool = False  # one projection gives both
     kv_source: int | None = None  # the earlier layer whose pages this one reads, having none of its own
@@ -57,7 +60,7 @@ class AttentionConfig:
 
     @property
     def rotary_dim(self) -> int:
-        return self.latent.rope_dim if self.latent else self.head_dim
+        return self.latent.rope_dim if self.latent else int(self.head_dim * self.rope.rotary_share)
 
     @property
     def kv_shape(self) -> KVShape:
@@ -89,16 +92,24 @@ class Experts:
     # With "sigmoid", a learnt bias steers the choice, and a group counts by its two best experts.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     shared_size: int = 0  # of an MLP that every token passes too
+    router: str = "gate"
+    correction: str = "gate.e_score_correction_bias"  # the name of the steering bias
+    clamp: tuple[float, float] | None = None  # the slope and the limit of gpt-oss's activation
+    apart: bool = False  # from the shared MLP, as in Gemma 4: each has its own norms, and the router too
 
 
 @dataclass(frozen=True)
 class MlpConfig:
     size: int  # of each expert, if there are any
     activation: Activation = "silu"
-    bias: bool = False
+    bias: bool = False  # with experts, in their router too
     experts: Experts | None = None
     name: str = "mlp"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    projections: tuple[str, ...] = (
+        "gate_proj",
+        "up_proj",
+        "down_proj",
+    )  # Of two, the first has both in turn.
 
     def parameters(self, hidden_size: int, tokens: float = float("inf")) -> int:
         """Those that a step of this many tokens reads, if every expert is as likely as the others."""
@@ -128,11 +139,13 @@ class ModelConfig:
     head: str = "lm_head"
     spare_tensors: tuple[str, ...] = ()  # patterns for those that a checkpoint may hold in vain
     quantization: Quantization | None = None
+    transposed_experts: bool = False  # whether a stack has its inputs first, where its shape doesn't tell
     norm_offset: float = 0.0  # added to every norm's weight
     output_norms: bool = False  # attention and MLP have a norm after them as well as before
     embedding_gain: float = 1.0
     block_gains: bool = False  # each block multiplies its output by a stored number
     block_input_size: int = 0  # of an embedding of the token that each block gets for itself
+    image_input_token: int = 0  # the token whose embedding that is within an image
     logit_cap: float | None = None
     vision: VisionConfig | None = None
 
@@ -152,6 +165,11 @@ class ModelConfig:
     def widest_window(self) -> int | None:
         windows = [block.attention.window for block in self.blocks]
         return None if None in windows else max(filter(None, windows))
+
+    @property
+    def sees_whole_images(self) -> bool:
+        """If so, no step may end within an image."""
+        return bool(self.vision) and any(block.attention.sees_whole_images for block in self.blocks)
 
     @property
     def tied_tensors(self) -> tuple[str, str] | None:

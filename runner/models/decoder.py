@@ -12,8 +12,8 @@ from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.attention import Attention, Context, LatentAttention
 from podline.runner.models.block_inputs import BlockInputMixer, BlockInputs
 from podline.runner.models.config import ModelConfig
-from podline.runner.models.experts import MixtureOfExperts
-from podline.runner.models.layers import GatedMLP, RMSNorm, Tokens, Vocabulary
+from podline.runner.models.experts import load_mlp
+from podline.runner.models.layers import RMSNorm, Tokens, Vocabulary
 
 
 class Block(nnx.Module):
@@ -28,8 +28,7 @@ class Block(nnx.Module):
         self.attention = attention(weights, f"{name}.self_attn", model, config.attention)
         self.after_attention = norm("post_attention") if model.output_norms else None
         self.before_mlp = norm("pre_feedforward" if model.output_norms else "post_attention")
-        mlp = MixtureOfExperts if config.mlp.experts else GatedMLP
-        self.mlp = mlp(weights, f"{name}.{config.mlp.name}", model.hidden_size, config.mlp)
+        self.mlp = load_mlp(weights, name, model, config.mlp)
         self.after_mlp = norm("post_feedforward") if model.output_norms else None
         self.mixer = (
             BlockInputMixer(weights, name, model, config.mlp.activation) if model.block_input_size else None
@@ -48,8 +47,8 @@ class Block(nnx.Module):
         with jax.named_scope("mlp"):
             y = self.mlp(x, context.tokens, self.before_mlp, x if self.after_mlp is None else None)
             x = y if self.after_mlp is None else x + self.after_mlp(y)
-        if self.mixer is not None and own_input is not None:
-            x += self.mixer(x, own_input, context.tokens)
+        if own_input is not None:
+            x += own_input if self.mixer is None else self.mixer(x, own_input, context.tokens)
         return x if self.gain is None else (x * self.gain[...]).astype(x.dtype), pages
 
 

@@ -18,11 +18,12 @@ _READ = re.compile(
     r"model_type|torch_dtype|quantization_config|rope_(theta|scaling|local_base_freq)|_?sliding_window_pattern"
     r"|head_dim|(num_)?global_(head_dim|key_value_heads)|per_layer_config|partial_rotary_factor|qk_head_dim"
     r"|original_max_position_embeddings|is_causal|tie_word_embeddings|scoring_func|topk_method|moe_layer_freq"
+    r"|rotary_dim|attn_type_list|qk_norm_type|use_(qk_norm|routing_bias)|norm_topk_prob|num_nextn_predict_layers"
 )
 _FULL = "full_attention"
 _IN_ROPE = re.compile(
     r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_)?factor|beta_(fast|slow)|truncate"
-    r"|mscale(_all_dim)?|mrope_section|original_max_position_embeddings"
+    r"|mscale(_all_dim)?|mrope_(section|interleaved)|original_max_position_embeddings"
 )
 # What a model's makers and their tools note for themselves.
 _NOTES = re.compile(r"_.*|.*_token_id|.*_version|unsloth.*|auto_map|transformers\.js_config|is_llama_config")
@@ -96,7 +97,11 @@ def _change(rope: Json, new: Json) -> Json:
     """One that names its type stands by itself, but for what all types have."""
     if new.keys().isdisjoint(("rope_type", "type")):
         return {**rope, **new}
-    return {key: rope[key] for key in ("rope_theta", "mrope_section") if key in rope} | dict(new)
+    return {
+        key: rope[key]
+        for key in ("rope_theta", "mrope_section", "mrope_interleaved", "partial_rotary_factor")
+        if key in rope
+    } | dict(new)
 
 
 def _fields(config: "PreTrainedConfig") -> set[str]:

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from podline.kernels.backend import Backend
 from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul import matmul
-from podline.kernels.matmul.layout import take_rows
-from podline.runner.loading.weights import Axis, Weights
+from podline.kernels.matmul.layout import take_rows, unpack
+from podline.kernels.matmul.nibbles import Nibbles, widen
+from podline.runner.loading.weights import Axis, Matrix, Weights
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.config import MlpConfig, ModelConfig
 from podline.runner.sharding import MODEL, join_shards, sum_shards
@@ -41,12 +43,21 @@ class RMSNorm(nnx.Module):
         return Norm(self.scale[...] + self.offset if self.offset else self.scale[...], self.eps)
 
 
+def widened(matrix: Matrix, outputs: int, inputs: int, backend: Backend, dtype: Any) -> jax.Array:
+    """[outputs, inputs]. It is a copy, so this is for small matrices, whose inputs aren't split."""
+    packed, scales, gains, order = matrix
+    if not isinstance(packed, Nibbles):
+        return unpack(packed, outputs=outputs, backend=backend, scales=scales, dtype=dtype)
+    weight = widen(packed, outputs, inputs, backend) * (1 if gains is None else gains[:, None])
+    return (weight if order is None else weight[:, jnp.argsort(order)]).astype(dtype)
+
+
 class Linear(nnx.Module):
     """One or more projections of the same input, as one matmul."""
 
     def __init__(self, weights: Weights, outputs: dict[str, Axis], inputs: Axis, bias: bool = False) -> None:
         tensors = {f"{name}.weight": (axis, inputs) for name, axis in outputs.items()}
-        self.weight, self.scales = map(nnx.data, weights.scaled_matrix(tensors))
+        self.matrix = nnx.data(weights.matrix(tensors))
         biases = {f"{name}.bias": (axis,) for name, axis in outputs.items()}
         self.bias = nnx.Param(weights.vector(biases)) if bias else None
         self.adapters = LowRank.of(weights, outputs, inputs) if weights.in_blocks(tensors) else None
@@ -68,7 +79,7 @@ class Linear(nnx.Module):
         """The matmul takes `norm`, `gate` and `residual` along, unless another step comes in between."""
         if self.adapters is not None and adapter_slots is not None:
             y = self.own_share(x if norm is None else norm(x), live, adapter_slots, dtype)
-        elif self.partial or self.bias is not None:
+        elif self.partial or self.bias is not None or self.matrix.gains is not None:
             y = self._multiply(x, live, dtype, norm)
         else:
             return self._multiply(x, live, dtype, norm, gate=gate, residual=residual)
@@ -90,17 +101,22 @@ class Linear(nnx.Module):
     def _multiply(
         self, x: jax.Array, live: jax.Array, dtype: Any, norm: RMSNorm | None = None, **after: Any
     ) -> jax.Array:
-        return matmul(
+        packed, scales, gains, order = self.matrix
+        if order is not None:
+            x, norm = x if norm is None else norm(x), None
+            x = (join_shards(x) if self.partial else x)[:, order]
+        y = matmul(
             x,
-            self.weight,
+            packed,
             live,
             outputs=self.outputs,
             backend=self.backend,
-            scales=self.scales,
+            scales=scales,
             out_dtype=dtype,
             norm=None if norm is None else norm.operands,
             **after,
         )
+        return y if gains is None else (y * gains).astype(y.dtype)
 
 
 class Vocabulary(nnx.Module):
@@ -124,7 +140,7 @@ class Vocabulary(nnx.Module):
         adapter_slots: jax.Array | None = None,
     ) -> jax.Array:
         local, held = self.local_rows(tokens)
-        rows = take_rows(self.table.weight, local, backend=self.table.backend).astype(dtype)
+        rows = take_rows(self.table.matrix.packed, local, backend=self.table.backend).astype(dtype)
         if adapters is not None and adapter_slots is not None:
             rows += adapters.look_up(local, adapter_slots).astype(dtype)
         return sum_shards(jnp.where(held, rows, 0))
@@ -145,7 +161,7 @@ class Vocabulary(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(self, weights: Weights, name: str, hidden_size: int, config: MlpConfig) -> None:
-        hidden, inner = Axis(hidden_size), Axis(config.size, split=True)
+        hidden, inner = Axis(hidden_size), weights.inner_axis(config.size)
         gates, values, down = (f"{name}.{projection}" for projection in config.projections)
         self.gate_up = Linear(weights, {gates: inner, values: inner}, hidden, config.bias)
         self.down = Linear(weights, {down: hidden}, inner, config.bias)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -24,22 +24,31 @@ class Rope:
     round_ramp: bool = True
     amplitude: float = 1.0
     whole_head_gain: float = 1.0  # YaRN's, for models that turn only a part of each head
+    rotary_share: float = 1.0  # of a head, from its start, within which the waves lie
     turning_share: float = 1.0  # of the waves; the slowest ones stand still
     interleaved: bool = False  # a wave's two numbers are neighbours, and not half a head apart
-    sections: tuple[int, ...] = ()  # M-RoPE: how many waves turn with each of a token's positions
+    axes: tuple[int, ...] = ()  # M-RoPE: with which of a token's three positions each wave turns
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> Self:
+    def parse(cls, config: Mapping[str, Any], partial: bool = False) -> Self:
+        """`partial` says whether the family can turn only a part of each head."""
         raw = config["rope_parameters"]
+        share = raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+        rope = cls._parse(config, raw)
+        if rope.kind == "proportional" and not partial:
+            return replace(rope, turning_share=share)
+        if share != 1 and (rope.kind == "proportional" or not (partial and 0 < share < 1)):
+            raise SetupError(f"A partial_rotary_factor of {share} is not supported in this model. 1 is.")
+        return replace(rope, rotary_share=share)
+
+    @classmethod
+    def _parse(cls, config: Mapping[str, Any], raw: Mapping[str, Any]) -> Self:
         if (theta := raw.get("rope_theta") or config.get("rope_theta")) is None:
             raise SetupError("The model's rope_parameters lack rope_theta.")
         kind, theta = raw.get("rope_type") or raw.get("type") or "default", float(theta)
         trained = config.get(_TRAINED) or raw.get(_TRAINED) or config["max_position_embeddings"]
-        share = raw.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
         if kind == "proportional":
-            return cls(kind, theta, raw.get("factor", 1.0), turning_share=share)
-        if share != 1:
-            raise SetupError("A partial_rotary_factor other than 1 is not supported.")
+            return cls(kind, theta, raw.get("factor", 1.0))
         try:
             gain = _yarn_gain(raw.get("factor") or 1, raw.get("mscale_all_dim") or 0)
             match kind:

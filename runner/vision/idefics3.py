@@ -1,41 +1,24 @@
 """The image encoder of Idefics3 and SmolVLM: SigLIP, and one projection of merged patches."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.layers import Linear
 from podline.runner.vision.config import Idefics3Vision
-from podline.runner.vision.layers import Encoder, EncoderBlock, PatchEmbedding, heads_axis
+from podline.runner.vision.layers import Encoder, EncoderBlock, LayerNorm, PatchEmbedding, heads_axis
 from podline.runner.vision.patches import block_size
-
-
-class LayerNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: Idefics3Vision) -> None:
-        self.scale, self.bias = (
-            nnx.Param(weights.vector({f"{name}.{part}": (Axis(config.hidden_size),)}))
-            for part in ("weight", "bias")
-        )
-        self.eps = config.norm_eps
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide -= wide.mean(axis=-1, keepdims=True)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
 class SiglipBlock(EncoderBlock):
     def __init__(self, weights: Weights, name: str, config: Idefics3Vision) -> None:
         hidden, inner = Axis(config.hidden_size), Axis(config.mlp_size, split=True)
         heads, attention = heads_axis(weights, config), f"{name}.self_attn"
-        self.attention_norm = LayerNorm(weights, f"{name}.layer_norm1", config)
+        self.attention_norm = LayerNorm(weights, f"{name}.layer_norm1", config.hidden_size, config.norm_eps)
         self.q = Linear(weights, {f"{attention}.q_proj": heads}, hidden, True)
         self.kv = Linear(weights, {f"{attention}.k_proj": heads, f"{attention}.v_proj": heads}, hidden, True)
         self.output = Linear(weights, {f"{attention}.out_proj": hidden}, heads, True)
-        self.mlp_norm = LayerNorm(weights, f"{name}.layer_norm2", config)
+        self.mlp_norm = LayerNorm(weights, f"{name}.layer_norm2", config.hidden_size, config.norm_eps)
         self.up = Linear(weights, {f"{name}.mlp.fc1": inner}, hidden, True)
         self.down = Linear(weights, {f"{name}.mlp.fc2": hidden}, inner, True)
         self.width, self.head_dim = heads.shard_size(weights.shards), config.head_dim
@@ -62,13 +45,13 @@ class Idefics3Encoder(Encoder):
         self.blocks = nnx.List(
             [SiglipBlock(weights, f"{name}.encoder.layers.{layer}", config) for layer in range(config.layers)]
         )
-        self.norm = LayerNorm(weights, f"{name}.post_layernorm", config)
+        self.norm = LayerNorm(weights, f"{name}.post_layernorm", config.hidden_size, config.norm_eps)
         merged = Axis(config.patches_per_token * config.hidden_size)
         self.projection = Linear(
             weights, {"model.connector.modality_projection.proj": Axis(text_size)}, merged
         )
 
-    def embed(self, live: jax.Array, pixels: jax.Array, coordinates: jax.Array) -> jax.Array:
+    def embed(self, live: jax.Array, pixels: jax.Array, coordinates: jax.Array, last: jax.Array) -> jax.Array:
         return self.patches(pixels) + self.positions[...][coordinates[:, 0] * self.side + coordinates[:, 1]]
 
     def connect(self, live: jax.Array, x: jax.Array) -> jax.Array:

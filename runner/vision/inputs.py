@@ -21,12 +21,18 @@ from podline.runner.vision.plan import PlacedImage
 from podline.runner.vision.store import ImageStore
 
 
+class Features(NamedTuple):
+    in_image: jax.Array  # [tokens]
+    values: jax.Array  # [tokens, width]: the embedding and then any deeper features, or zeros in text
+
+
 class ImageInputs(NamedTuple):
     """Each part is None where a stage has no use for it. Tokens are laid out as in `Batch.tokens`."""
 
     cache: Any = None
     rows: Any = None  # [tokens]: the row of the cache that is the token's embedding, or -1
     shifts: Any = None  # [tokens, 3]
+    ahead: Any = None  # [tokens]: how many tokens of its image follow each
 
     @classmethod
     def of(cls, batch: Batch, slots: Slots, config: StageConfig, store: ImageStore | None) -> "ImageInputs":
@@ -34,7 +40,8 @@ class ImageInputs(NamedTuple):
             return cls()
         size, each = len(batch.tokens), config.limits.slots
         rows = np.full(size, -1, np.int32) if store else None
-        shifts = np.zeros((size, 3), np.int32) if config.model.blocks[0].attention.rope.sections else None
+        shifts = np.zeros((size, 3), np.int32) if config.model.blocks[0].attention.rope.axes else None
+        ahead = np.zeros(size, np.int32) if config.model.sees_whole_images else None
         ends = [rank * size // config.dp for rank in range(config.dp)]
         for row in np.flatnonzero(batch.counts).tolist():
             rank, (slot, start, count, _, continues) = row // each, batch.table[row].tolist()
@@ -44,13 +51,18 @@ class ImageInputs(NamedTuple):
                 store.find(rows[own], start, rank, images)
             if shifts is not None:
                 _shift(shifts[own], start, images)
-        return cls(store.encode() if store else None, rows, shifts)
+            if ahead is not None and not continues:
+                _count_ahead(ahead[own], start, images)
+        return cls(store.encode() if store else None, rows, shifts, ahead)
 
-    def merge(self, embedded: jax.Array, batch: Batch, extents: Extents) -> jax.Array:
+    def features(self, batch: Batch, extents: Extents) -> Features | None:
         if self.cache is None:
-            return embedded
+            return None
         rows = self.rows[_as_planned(batch, extents)]
-        return jnp.where(rows[:, None] >= 0, self.cache[rows].astype(embedded.dtype), embedded)
+        return Features(rows >= 0, jnp.where(rows[:, None] >= 0, self.cache[rows], 0))
+
+    def tokens_ahead(self, batch: Batch, extents: Extents) -> jax.Array | None:
+        return None if self.ahead is None else self.ahead[_as_planned(batch, extents)]
 
     def positions(self, batch: Batch, extents: Extents) -> jax.Array:
         """[tokens], or with M-RoPE [tokens, 3]."""
@@ -77,3 +89,11 @@ def _shift(shifts: np.ndarray, start: int, images: Sequence[PlacedImage]) -> Non
             inside = np.arange(max(first, 0), min(end, len(shifts)))
             down, across = np.divmod(inside - first, columns)
             shifts[inside] += np.stack([0 * down, down, across], axis=1) - (inside - first)[:, None]
+
+
+def _count_ahead(ahead: np.ndarray, start: int, images: Sequence[PlacedImage]) -> None:
+    """For a prompt's tokens from `start` on. The scheduler ends no step within an image."""
+    for image in images:
+        first, end = int(image.places[0]) - start, int(image.places[-1]) + 1 - start
+        inside = np.arange(max(first, 0), min(end, len(ahead)))
+        ahead[inside] = min(end, len(ahead)) - 1 - inside

@@ -5,13 +5,16 @@ space grows only in step with the image, and the blocks that a bucket has to spa
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
+from podline.kernels.fusion import normalize
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.vision.config import VisionConfig
 from podline.runner.vision.patches import Patches, block_size
@@ -74,6 +77,25 @@ def heads_axis(weights: Weights, config: VisionConfig) -> Axis:
     return Axis(config.heads, config.head_dim, split=config.heads >= weights.shards)
 
 
+def angles_of(coordinates: jax.Array, head_dim: int, theta: float) -> jax.Array:
+    """[patches, 2, head_dim / 4]: half of a head's waves turn with each of a patch's coordinates."""
+    waves = head_dim // 4
+    return coordinates[..., None] * (theta ** (-np.arange(waves) / waves)).astype(np.float32)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
+        self.scale, self.bias = (
+            nnx.Param(weights.vector({f"{name}.{part}": (Axis(size),)})) for part in ("weight", "bias")
+        )
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        normed = normalize(wide - wide.mean(axis=-1, keepdims=True), self.eps)
+        return (normed * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
 class PatchEmbedding(nnx.Module):
     """A convolution whose stride is its size, which is a matmul."""
 
@@ -131,21 +153,29 @@ class Encoder(nnx.Module):
         self.config = config
         self.text_size = text_size
 
-    def embed(self, live: jax.Array, pixels: jax.Array, coordinates: jax.Array) -> jax.Array:
+    def embed(self, live: jax.Array, pixels: jax.Array, coordinates: jax.Array, last: jax.Array) -> jax.Array:
+        """`last` is the coordinates of the image's last patch."""
         raise NotImplementedError
 
     def connect(self, live: jax.Array, x: jax.Array) -> jax.Array:
         """Merges a block's patches into tokens."""
         raise NotImplementedError
 
+    def deep_connector(self, layer: int) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
+        """Like `connect`, for a layer whose output goes to the decoder too."""
+        return None
+
     def __call__(self, patches: Patches, extent: Extent, dtype: Any) -> jax.Array:
         count, size = len(patches.pixels), block_size(self.config)
         x = jnp.zeros((count, self.config.hidden_size), dtype)
-        x = by_block(self.embed, extent, size, (patches.pixels, patches.coordinates), x)
+        embed = partial(self.embed, last=patches.coordinates.max(axis=0))
+        x = by_block(embed, extent, size, (patches.pixels, patches.coordinates), x)
         room = jnp.zeros((count, 2 * self.blocks[0].width), dtype)
         everything = jnp.zeros_like(patches.windows).at[:, 1].set(extent.patches[0])
+        tokens, deep = jnp.zeros((len(patches.tokens), self.text_size), dtype), []
         for layer, block in enumerate(self.blocks):
             spans = everything if layer in self.full_layers else patches.windows
             x, room = block(x, room, patches.coordinates, spans, extent)
-        tokens = jnp.zeros((len(patches.tokens), self.text_size), dtype)
-        return by_block(self.connect, extent, size, (x,), tokens)
+            if connect := self.deep_connector(layer):
+                deep.append(by_block(connect, extent, size, (x,), tokens))
+        return jnp.concatenate([by_block(self.connect, extent, size, (x,), tokens), *deep], axis=1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from podline.runner.vision.config import Idefics3Vision, Qwen25Vision, VisionConfig
+from podline.runner.vision.config import Gemma4Vision, Idefics3Vision, Qwen25Vision, VisionConfig
 from podline.runner.vision.plan import Encoding, Grid
 
 _SMALLEST_BUCKET_BLOCKS = 2
@@ -22,13 +22,17 @@ class Patches(NamedTuple):
 
 def cut(image: Encoding, config: VisionConfig) -> Iterator[Patches]:
     """The pieces of an image that can be encoded apart."""
-    if isinstance(config, Qwen25Vision):
-        assert image.grid is not None
-        yield _by_window(image.pixels, image.grid, config)
-    else:
-        assert isinstance(config, Idefics3Vision)
+    if isinstance(config, Idefics3Vision):
         for first in range(len(image.pixels)):  # Tiles don't see each other.
             yield _by_tile(image.pixels[first : first + 1], first, config)
+        return
+    assert image.grid is not None
+    pixels, (rows, columns), merge = image.pixels, image.grid, config.merge
+    if isinstance(config, Gemma4Vision):  # Its patches come row by row, and not token by token.
+        pixels = pixels.reshape(rows, merge, columns, merge, -1).swapaxes(1, 2).reshape(pixels.shape)
+    yield _by_window(
+        pixels, image.grid, config, config.window if isinstance(config, Qwen25Vision) else max(image.grid)
+    )
 
 
 def block_size(config: VisionConfig) -> int:
@@ -68,8 +72,8 @@ def _by_tile(tiles: np.ndarray, first_tile: int, config: Idefics3Vision) -> Patc
     )
 
 
-def _by_window(pixels: np.ndarray, grid: Grid, config: Qwen25Vision) -> Patches:
-    down, across = np.indices(grid).reshape(2, -1) // config.window
+def _by_window(pixels: np.ndarray, grid: Grid, config: VisionConfig, window: int) -> Patches:
+    down, across = np.indices(grid).reshape(2, -1) // window
     window_of_token = down * grid[1] + across
     order = np.argsort(window_of_token, kind="stable")
     window_of_patch = np.repeat(window_of_token[order], config.patches_per_token)

@@ -15,19 +15,24 @@ from podline.runner.loading.weights import Weights
 from podline.runner.programs import Flat, Programs
 from podline.runner.sharding import BY_RANK, describe
 from podline.runner.tensors import activation_dtype
-from podline.runner.vision.config import Idefics3Vision, Qwen25Vision, VisionConfig
+from podline.runner.vision.config import Gemma4Vision, Idefics3Vision, Qwen3Vision, Qwen25Vision, VisionConfig
+from podline.runner.vision.gemma4 import Gemma4Encoder
 from podline.runner.vision.idefics3 import Idefics3Encoder
 from podline.runner.vision.layers import Encoder, Extent
 from podline.runner.vision.patches import Patches, block_size, bucket_sizes, cut
 from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
-from podline.runner.vision.qwen25 import Qwen25Encoder
+from podline.runner.vision.qwen import Qwen3Encoder, Qwen25Encoder
+
+_ENCODERS: dict[type[VisionConfig], Callable[..., Encoder]] = {
+    Idefics3Vision: Idefics3Encoder,
+    Qwen25Vision: Qwen25Encoder,
+    Qwen3Vision: Qwen3Encoder,
+    Gemma4Vision: Gemma4Encoder,
+}
 
 
 def load_encoder(weights: Weights, config: VisionConfig, text_size: int) -> Encoder:
-    if isinstance(config, Qwen25Vision):
-        return Qwen25Encoder(weights, config, text_size)
-    assert isinstance(config, Idefics3Vision)
-    return Idefics3Encoder(weights, config, text_size)
+    return _ENCODERS[type(config)](weights, config, text_size)
 
 
 class ImageStore:
@@ -52,7 +57,8 @@ class ImageStore:
         self._taken = np.zeros((self._ranks, self._capacity), bool)
         self._run_encode = programs.define(self._encode_images, BY_RANK, donate=(1,))
         self.buckets = bucket_sizes(self._config, config.limits.largest_image)
-        self.cache = zeros(describe(programs.mesh, (self._capacity, config.model.hidden_size), config.dtype))
+        width = (1 + self._config.deep_features) * config.model.hidden_size
+        self.cache = zeros(describe(programs.mesh, (self._capacity, width), config.dtype))
 
     def rehearse(self) -> None:
         """An abstract stage is only measured, by its largest bucket."""

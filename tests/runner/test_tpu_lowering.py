@@ -77,6 +77,8 @@ def test_experts_latents_and_windows(tmp_path, raw, tpu, flags):
     program = layers_program(stage)
     assert stage.backend == Backend.PALLAS and any("attention" in name for name in kernels_in(program))
     assert_pool_is_donated(stage, program)
+    quantization = stage.config.model.quantization
+    assert ("nibble_grouped_matmul" in kernels_in(program)) == bool(quantization and quantization.has_nibbles)
 
 
 def test_pages_leave_and_enter_the_pool_on_their_own_devices():

@@ -4,22 +4,25 @@ import functools
 
 import pytest
 
+from support.architectures import save_architecture
 from support.clusters import checks
 from support.clusters.client import together
 from support.families import TINY_FAMILIES, WINDOW
-from support.models import assert_greedy, random_prompt, save_tiny_model
+from support.images import messages, picture
+from support.models import assert_greedy, config_of, random_prompt
 
 PAGE = 16
 QUICK = "gemma4"  # It has the most: windows, shared KV, and pages of two shapes.
+FAMILIES = [*TINY_FAMILIES, "mistral3", "kimi-k2.5", "qwen3-vl", "qwen3-vl-moe"]
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != QUICK)) for name in TINY_FAMILIES],
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != QUICK)) for name in FAMILIES],
 )
 def served(request, start_cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    model = save_tiny_model(folder, with_tokenizer=True, **TINY_FAMILIES[request.param])
+    model = save_architecture(folder, request.param, with_tokenizer=True)
     pools = {"prefill": "pp=2,tp=2", "decode": "pp=1", "prefill_threshold": 8}
     drafter = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
     settings = {"max_model_len": 320, "num_gpu_blocks_override": 44, "speculative_config": drafter}
@@ -58,6 +61,14 @@ def test_a_crowd_with_shared_prefixes(served):
     for prompt, output in zip(prompts, outputs, strict=True):
         assert_greedy(model, prompt, output)
     checks.assert_prompt_scores(model, stem, cluster.complete(stem, prompt_logprobs=2), best=2)
+
+
+def test_an_image_is_refused_where_no_encoder_runs(served):
+    cluster, model = served
+    if config_of(model).vision:
+        pytest.skip("it takes images")
+    response = cluster.post("/v1/chat/completions", messages=messages("What is", picture(0)))
+    assert response.status_code == 400 and "takes only text" in response.text
 
 
 def test_a_sliding_group_stops_growing_at_its_window(served):

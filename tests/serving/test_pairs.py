@@ -11,6 +11,7 @@ import pytest
 
 from support.adapters import adapt
 from support.clusters.client import DEFAULTS, eventually, together
+from support.four_bits import round_to_int4
 from support.images import Shown, picture, reference_model, save_tiny_image_model
 
 FEATURES = (
@@ -25,12 +26,14 @@ FEATURES = (
     "LoRA",
     "Images",
     "8-bit KV",
+    "4-bit weights",
     "Object store",
 )
 SERVERS = {
     "Qwen2_5_VL": [feature for feature in FEATURES if feature != "Eagle3"],
     "Idefics3": [feature for feature in FEATURES if feature != "N-gram"],
 }
+SERVERS |= {"Qwen3VLMoe": SERVERS["Idefics3"], "Gemma4": SERVERS["Qwen2_5_VL"]}
 PAGE = Path(__file__).parents[2] / "docs/features.md"
 PATTERN = "[abc]{24}[0-9]{3}"
 ROUNDING = 0.15  # of logprobs, with int8 pages
@@ -63,6 +66,7 @@ def settings_for(features, adapter, eagle):
         "Prefill/decode": {"prefill": "pp=1,tp=1", "decode": "replicas=1", "prefill_threshold": 8},
         "LoRA": {"enable_lora": True, "max_lora_rank": 8, "lora_modules": [f"tuned={adapter}"]},
         "8-bit KV": {"kv_cache_dtype": "int8"},
+        "4-bit weights": {"quantization": "int4"},
     }
     chosen = [settings[feature] for feature in features if feature in settings]
     return functools.reduce(
@@ -71,10 +75,13 @@ def settings_for(features, adapter, eagle):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("family", SERVERS)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * (place > 1)) for place, name in enumerate(SERVERS)],
+)
 def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path, family):
     """Each request has an image, and they take a grammar, prompt logprobs and the adapter in every mix."""
-    model = save_tiny_image_model(tmp_path / "model", family)
+    model = round_to_int4(save_tiny_image_model(tmp_path / "model", family))
     targets = r".*(language|text)_model.*\.(q_proj|v_proj|down_proj)|lm_head"
     adapted = adapt(copy.deepcopy(reference_model(str(model))), tmp_path / "adapter", target_modules=targets)
     extras = {"structured_outputs": {"regex": PATTERN}, "prompt_logprobs": 1, "model": "tuned"}
@@ -85,6 +92,8 @@ def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path,
         object_store.upload(folder, f"bucket/{family}/{name}")
     stored = f"gs://bucket/{family}"
     settings = settings_for(SERVERS[family], f"{stored}/adapter", f"{stored}/eagle")
+    if family == "Gemma4":  # A step must hold a whole image, and a sequence has pages in two groups.
+        settings |= {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
 
     with start_cluster(model=f"{stored}/model", download_dir=str(tmp_path), **settings) as cluster:
         eventually(lambda: all(replica["adapters"] for replica in cluster.replicas()))

@@ -1,6 +1,5 @@
 """A tiny checkpoint of every architecture, and its logits in transformers and in Podline."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,16 @@ import transformers
 from podline.runner.config import Limits
 from support.families import TINY_FAMILIES, WINDOW
 from support.images import Shown, picture, save_tiny_image_model
-from support.models import TINY, VOCABULARY, config_of, random_prompt, randomize, save_tiny_model
+from support.models import (
+    TINY,
+    VOCABULARY,
+    config_of,
+    load_reference,
+    random_prompt,
+    randomize,
+    save_tiny_model,
+    save_tokenizer,
+)
 from support.stages import Ring
 
 _WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 2}
@@ -21,8 +29,25 @@ _TEXT = TINY_FAMILIES | {
     "qwen2": {"family": "Qwen2", **_WINDOWS},
     "qwen3": {"family": "Qwen3", **_WINDOWS},
 }
-_IMAGE = {"idefics3": "Idefics3", "qwen2.5-vl": "Qwen2_5_VL"}
-_WRAPPED = {"gemma3-wrapped": "gemma3", "gemma4-wrapped": "gemma4"}
+_IMAGE = {
+    "idefics3": "Idefics3",
+    "qwen2.5-vl": "Qwen2_5_VL",
+    "qwen3-vl": "Qwen3VL",
+    "qwen3-vl-moe": "Qwen3VLMoe",
+    "gemma4-vision": "Gemma4",
+}
+_SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+# Those whose encoder is left out, or that have none: the family, its text, and the encoder's config.
+_WRAPPED = {
+    "gemma3-wrapped": ("Gemma3", _TEXT["gemma3"], _SMALL | {"image_size": 16, "patch_size": 1}),
+    "gemma4-wrapped": ("Gemma4", _TEXT["gemma4"], None),
+    "mistral3": (
+        "Mistral3",
+        _TEXT["mistral"] | {"model_type": "mistral"},
+        _SMALL | {"model_type": "pixtral"},
+    ),
+    "kimi-k2.5": ("Kimi_K25", _TEXT["deepseek-v3"] | {"n_group": 1, "topk_group": 1}, _SMALL),
+}
 ARCHITECTURES = [*_TEXT, *_IMAGE, *_WRAPPED]
 # For sweeps: a dense model and one with experts and latents in `make test`, and the rest in `make test-slow`.
 SWEPT = [
@@ -33,31 +58,19 @@ _LIMITS = Limits(slots=1, step_tokens=128, max_model_len=128, max_logprobs=VOCAB
 _PROMPT = [token for token in random_prompt(0, 44) if token > 20]  # none that stands for an image
 
 
-def save_architecture(folder, name):
+def save_architecture(folder, name, with_tokenizer=False):
     if name in _TEXT:
-        return save_tiny_model(folder, **_TEXT[name])
+        return save_tiny_model(folder, with_tokenizer=with_tokenizer, **_TEXT[name])
     if name in _IMAGE:
         return save_tiny_image_model(folder, _IMAGE[name])
-    text = TINY | _TEXT[_WRAPPED[name]]
-    family = text.pop("family").removesuffix("Text")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision = {"vision_config": sizes | {"image_size": 16, "patch_size": 1}} if family == "Gemma3" else {}
-    config = getattr(transformers, f"{family}Config")(text_config=text, **vision)
+    family, text, vision = _WRAPPED[name]
+    text = {key: value for key, value in (TINY | text).items() if key != "family"}
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=vision and dict(vision))
     torch.manual_seed(0)
     randomize(getattr(transformers, f"{family}ForConditionalGeneration")(config)).save_pretrained(folder)
+    if with_tokenizer:
+        save_tokenizer(folder)
     return folder
-
-
-def load_reference(folder):
-    (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
-    auto = (
-        transformers.AutoModelForImageTextToText
-        if "Conditional" in architecture
-        else transformers.AutoModelForCausalLM
-    )
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").requires_grad_(
-        False
-    )
 
 
 class Question:
@@ -69,14 +82,15 @@ class Question:
         )
 
     def reference_logits(self, folder):
+        model = load_reference(folder, attn_implementation="eager")
         if self._shown:
-            return self._shown.logits(model=load_reference(folder))[-1]
-        return load_reference(folder)(torch.tensor([_PROMPT])).logits[0, -1].numpy()
+            return self._shown.logits(model=model)[-1]
+        return model(torch.tensor([_PROMPT])).logits[0, -1].numpy()
 
     def logits(self, folder, stages=1):
         if not self._shown:
             return Ring(folder, stages, limits=_LIMITS).generate(_PROMPT, 1, chunk=128)[1][0]
-        ring = Ring(folder, stages, limits=replace(_LIMITS, image_tokens=64))
+        ring = Ring(folder, stages, limits=replace(_LIMITS, image_tokens=80))
         return ring.generate(self._shown.prompt, 1, chunk=128, images=self._shown.plan_entries())[1][0]
 
     def assert_follows_transformers(self, folder, stages=1):

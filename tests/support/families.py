@@ -63,6 +63,47 @@ TINY_FAMILIES = {
         "final_logit_softcapping": 5.0,
         "pad_token_id": 0,
     },
+    "gemma4-moe": {
+        "family": "Gemma4Text",
+        "sliding_window": WINDOW,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL],
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 4,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "pad_token_id": 0,
+    },
+    "gpt-oss": {
+        "family": "GptOss",
+        "intermediate_size": 64,  # As published, its stacks are square.
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": WINDOW,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
+    "glm4-moe": {
+        "family": "Glm4Moe",
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+    "minimax-m2": {"family": "MiniMaxM2", "num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 8},
 }
 
 _QWEN3_30B = {
@@ -150,6 +191,80 @@ _MIXTRAL_8X7B = {
     "vocab_size": 32000,
     "max_position_embeddings": 32768,
 }
+_GEMMA4_26B_TEXT = {
+    "num_hidden_layers": 30,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "layer_types": ([_SLIDING] * 5 + [_FULL]) * 5,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_GEMMA4_31B_TEXT = _GEMMA4_26B_TEXT | {
+    "num_hidden_layers": 60,
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "layer_types": ([_SLIDING] * 5 + [_FULL]) * 10,
+    "enable_moe_block": False,
+}
+_GEMMA4_VISION = {
+    "num_hidden_layers": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 72,
+    "standardize": True,
+}
+_GLM_47 = {
+    "num_hidden_layers": 92,
+    "hidden_size": 5120,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 160,
+    "first_k_dense_replace": 3,
+}
+_KIMI_K2 = _DEEPSEEK_V3 | {
+    "model_type": "kimi_k2",
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "vocab_size": 163840,
+}
+_MISTRAL_SMALL = {
+    "model_type": "mistral",
+    "num_hidden_layers": 40,
+    "hidden_size": 5120,
+    "intermediate_size": 32768,
+    "head_dim": 128,
+    "sliding_window": None,
+    "vocab_size": 131072,
+}
+_QWEN3_32B = {
+    "num_hidden_layers": 64,
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+_UNTIED = {"tie_word_embeddings": False}
 FULL_SIZE = {
     name: {"architectures": [architecture], **sizes}
     for name, architecture, sizes in [
@@ -158,7 +273,52 @@ FULL_SIZE = {
         ("deepseek-v2", "DeepseekV2ForCausalLM", _DEEPSEEK_V2),
         ("deepseek-v3", "DeepseekV3ForCausalLM", _DEEPSEEK_V3),
         ("gemma-3-27b", "Gemma3ForConditionalGeneration", {"text_config": _GEMMA3_27B_TEXT}),
-        ("gemma-4-e2b", "Gemma4ForConditionalGeneration", {"text_config": _GEMMA4_E2B_TEXT}),
+        (
+            "gemma-4-e2b",
+            "Gemma4ForConditionalGeneration",
+            {"text_config": _GEMMA4_E2B_TEXT, "vision_config": {"use_clipped_linears": True}},
+        ),
+        (
+            "gemma-4-26b",
+            "Gemma4ForConditionalGeneration",
+            {"text_config": _GEMMA4_26B_TEXT, "vision_config": _GEMMA4_VISION},
+        ),
+        (
+            "gemma-4-31b",
+            "Gemma4ForConditionalGeneration",
+            {"text_config": _GEMMA4_31B_TEXT, "vision_config": _GEMMA4_VISION},
+        ),
+        (
+            "gpt-oss-120b",
+            "GptOssForCausalLM",
+            {},
+        ),  # transformers' defaults are this model's, and the next one's.
+        ("minimax-m2", "MiniMaxM2ForCausalLM", {"rotary_dim": 64}),
+        ("glm-4.7", "Glm4MoeForCausalLM", _GLM_47),
+        ("kimi-k2", "DeepseekV3ForCausalLM", _KIMI_K2),
+        ("kimi-k2.5", "KimiK25ForConditionalGeneration", {"text_config": _KIMI_K2, **_UNTIED}),
+        ("mistral-small-3.2", "Mistral3ForConditionalGeneration", {"text_config": _MISTRAL_SMALL, **_UNTIED}),
+        (
+            "qwen3-vl-32b",
+            "Qwen3VLForConditionalGeneration",
+            {"text_config": _QWEN3_32B, "vision_config": {"out_hidden_size": 5120}},
+        ),
+        (
+            "qwen3-vl-30b-a3b",
+            "Qwen3VLMoeForConditionalGeneration",
+            {"text_config": _QWEN3_30B, "vision_config": {"out_hidden_size": 2048}},
+        ),
     ]
 }
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+MXFP4 = {
+    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+}
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+INT4_EXPERTS = {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"0": {"targets": ["Linear"], "weights": _INT4}},
+        "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
+    }
+}

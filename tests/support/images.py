@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import re
 
 import numpy as np
 import torch
@@ -12,17 +13,34 @@ from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 
 from podline.runner.vision.plan import Encoding, PlacedImage
-from support.models import EOS, TINY, VOCABULARY, loaded_once
+from support.families import TINY_FAMILIES
+from support.models import EOS, TINY, VOCABULARY, loaded_once, randomize
 
-FAMILIES = ("Idefics3", "Qwen2_5_VL")
+FAMILIES = ("Idefics3", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Gemma4")
 REAL_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _TILE_MARKS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
-_SPECIAL_TOKENS = {
-    "Idefics3": ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *_TILE_MARKS],
-    "Qwen2_5_VL": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+_GEMMA_MARKS = {
+    f"{name}_token": token
+    for name, token in {
+        "image": "<|image|>",
+        "boi": "<|image>",
+        "eoi": "<image|>",
+        "audio": "<|audio|>",
+        "boa": "<|audio>",
+        "eoa": "<audio|>",
+    }.items()
 }
-_PLACEHOLDERS = {"Idefics3": "<image>", "Qwen2_5_VL": "<|vision_start|><|image_pad|><|vision_end|>"}
+_SPECIAL_TOKENS = {
+    "Idefics": ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *_TILE_MARKS],
+    "Qwen": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+    "Gemma": [*_GEMMA_MARKS.values(), "<|video|>"],
+}
+_PLACEHOLDERS = {
+    "Idefics": "<image>",
+    "Qwen": "<|vision_start|><|image_pad|><|vision_end|>",
+    "Gemma": "<|image|>",
+}
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: "
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -32,26 +50,26 @@ _TEMPLATE = (
 
 
 def save_tiny_image_model(folder, family="Idefics3", seed=0, vision=None, **text):
-    """Idefics3 gives 4 tokens a tile and 4 to 10 tiles. Qwen gives a token for each 8 x 8 pixels."""
+    """Idefics3 gives 4 to 10 tiles of 4 tokens, Qwen a token for each 8 x 8 pixels, and Gemma up to 70."""
     torch.manual_seed(seed)
-    make = _idefics3 if family == "Idefics3" else _qwen
-    config, processor = make(_tokenizer(family), TINY | {"pad_token_id": None} | text, vision or {})
-    model = getattr(transformers, f"{family}ForConditionalGeneration")(config)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            is_scale = ("norm" in name or "ln_q" in name) and name.endswith("weight")
-            parameter.normal_(1.0 if is_scale else 0.0, 0.15)
+    maker = re.match(r"\D+", family)[0]
+    make = {"Idefics": _idefics3, "Qwen": functools.partial(_qwen, family), "Gemma": _gemma4}[maker]
+    config, processor = make(_tokenizer(maker), TINY | {"pad_token_id": None} | text, vision or {})
+    model = randomize(getattr(transformers, f"{family}ForConditionalGeneration")(config))
     model.save_pretrained(folder)
-    processor.chat_template = _TEMPLATE.replace("IMAGE", _PLACEHOLDERS[family])
+    processor.chat_template = _TEMPLATE.replace("IMAGE", _PLACEHOLDERS[maker])
     processor.save_pretrained(folder)
     return folder
 
 
-def _tokenizer(family):
-    tokenizer, special = ByteLevelBPETokenizer(), ["<|end|>", *_SPECIAL_TOKENS[family]]
+def _tokenizer(maker):
+    tokenizer, special = ByteLevelBPETokenizer(), ["<|end|>", *_SPECIAL_TOKENS[maker]]
     text = [json.__doc__, functools.__doc__, np.linalg.__doc__]
     tokenizer.train_from_iterator(text, VOCABULARY, special_tokens=special, show_progress=False)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer, eos_token="<|end|>")
+    marks = {"extra_special_tokens": _GEMMA_MARKS, "pad_token": "<|end|>"} if maker == "Gemma" else {}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer._tokenizer, eos_token="<|end|>", **marks
+    )
 
 
 def _idefics3(tokenizer, text, vision):
@@ -71,12 +89,22 @@ def _idefics3(tokenizer, text, vision):
     return config, transformers.Idefics3Processor(images, tokenizer, image_seq_len=(tile // 4 // 2) ** 2)
 
 
-def _qwen(tokenizer, text, vision):
+def _qwen(family, tokenizer, text, vision):
     rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}
     sizes = {"hidden_size": 32, "intermediate_size": 38, "depth": 3, "num_heads": 2, "out_hidden_size": 64}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config={"rope_parameters": rope} | text,
-        vision_config=sizes | {"patch_size": 4, "window_size": 24, "fullatt_block_indexes": [1]} | vision,
+    if family == "Qwen2_5_VL":
+        sizes |= {"window_size": 24, "fullatt_block_indexes": [1]}
+        processor, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor()
+    else:
+        sizes |= {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1, 2]}
+        rope |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+        processor, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor()
+    experts = (
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48} if "Moe" in family else {}
+    )
+    config = getattr(transformers, f"{family}Config")(
+        text_config={"rope_parameters": rope} | experts | text,
+        vision_config=sizes | {"patch_size": 4} | vision,
         image_token_id=1,
         video_token_id=2,
         vision_start_token_id=3,
@@ -85,7 +113,31 @@ def _qwen(tokenizer, text, vision):
     images = transformers.Qwen2VLImageProcessor(
         patch_size=4, size={"shortest_edge": 8 * 8, "longest_edge": 256 * 256}
     )
-    return config, transformers.Qwen2_5_VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor())
+    return config, processor(images, tokenizer, videos)
+
+
+def _gemma4(tokenizer, text, vision):
+    own = {key: value for key, value in TINY_FAMILIES["gemma4"].items() if key != "family"}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 38,
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+        "patch_size": 2,
+    }
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
+    config = transformers.Gemma4Config(
+        text_config=text | own | {"use_bidirectional_attention": "vision", "pad_token_id": 9},
+        vision_config=sizes
+        | {"use_clipped_linears": True, "standardize": True, "default_output_length": 70}
+        | vision,
+        image_token_id=1,
+        boi_token_id=2,
+        eoi_token_id=3,
+    )
+    images = transformers.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=70)
+    sounds, videos = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
+    return config, transformers.Gemma4Processor(sounds, images, tokenizer, videos, image_seq_length=70)
 
 
 def picture(seed, width=56, height=40):
@@ -146,7 +198,7 @@ class Shown:
         # The output is text, even where a random model has written an image's token.
         is_image = ids == model.config.image_token_id
         is_image[:, len(self.prompt) :] = False
-        if "image_grid_thw" in inputs:
+        if inputs.keys() & {"image_grid_thw", "image_position_ids"}:
             inputs["mm_token_type_ids"] = is_image.int()
         with torch.no_grad():
             embeddings = model.get_input_embeddings()(ids)
@@ -176,6 +228,9 @@ class Shown:
             pixels, grid = alone["pixel_values"].squeeze(0).numpy(), None
             if "image_grid_thw" in alone:
                 grid = tuple((alone["image_grid_thw"][0, 1:] // 2).tolist())
+            if "image_position_ids" in alone:
+                columns, rows = (alone["image_position_ids"][0].amax(dim=0) + 1).tolist()
+                pixels, grid = pixels[: rows * columns], (rows // 3, columns // 3)
             key = str(hash(image.tobytes()))
             own, places = np.split(places, [int((alone["input_ids"] == processor.image_token_id).sum())])
             placed.append(PlacedImage(key, own, grid))

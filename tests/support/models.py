@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 
 import numpy as np
@@ -40,7 +41,7 @@ def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1G
     randomize(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if with_tokenizer:
-        _save_tokenizer(folder)
+        save_tokenizer(folder)
     return folder
 
 
@@ -48,14 +49,17 @@ def randomize(model):
     with torch.no_grad():
         # Large enough that every weight, bias and position matters to the logits.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            is_scale = re.search(r"norm(?!.*bias)|ln_q\.weight|router\..*scale", name)
+            parameter.normal_(1.0 if is_scale else 0.0, 2 if name.endswith("sinks") else 0.15)
         for name, buffer in model.named_buffers():
-            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            if name.endswith(("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale", "put_max")):
                 buffer.normal_(1.0, 0.15)
+            elif name.endswith("put_min"):
+                buffer.normal_(-1.0, 0.15)
     return model
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     tokenizer = ByteLevelBPETokenizer()
     text = [json.__doc__, functools.__doc__, np.linalg.__doc__]
     tokenizer.train_from_iterator(text, VOCABULARY, special_tokens=["<|end|>"], show_progress=False)
@@ -79,9 +83,17 @@ def loaded_once(load):
     return alone
 
 
-@loaded_once
-def _reference(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+def load_reference(folder, **options):
+    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    auto = "AutoModelForImageTextToText" if "Conditional" in architecture else "AutoModelForCausalLM"
+    return (
+        getattr(transformers, auto)
+        .from_pretrained(folder, dtype=torch.float32, **options)
+        .requires_grad_(False)
+    )
+
+
+_reference = loaded_once(load_reference)
 
 
 def reference_logits(model, tokens):

@@ -13,7 +13,7 @@ from podline.runner.models.families import parse_model_config
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
 from podline.workers.stage.devices import choose_backend
-from support.families import BLOCK_FP8, FULL_SIZE
+from support.families import BLOCK_FP8, FULL_SIZE, INT4_EXPERTS, MXFP4
 from support.tpu import LLAMA_8B, pools_of, save_config
 
 SMALL_STEPS = Limits(slots=4, step_tokens=16, max_model_len=1024)
@@ -26,8 +26,18 @@ each_family = pytest.mark.parametrize(
         (FULL_SIZE["gemma-3-27b"], "v6e-4", {"kv_cache_dtype": "fp8", "quantization": "int8"}),
         (FULL_SIZE["gemma-4-e2b"], "v6e-1", {"enable_lora": True}),
         (FULL_SIZE["deepseek-v3"] | BLOCK_FP8, "v6e-32", {"enable_expert_parallel": True}),
+        (FULL_SIZE["gemma-4-26b"], "v6e-4", {"quantization": "int4"}),
+        (FULL_SIZE["gemma-4-31b"], "v6e-16", {"kv_cache_dtype": "fp8"}),
+        (FULL_SIZE["glm-4.7"], "v6e-32", {"enable_expert_parallel": True}),
+        (FULL_SIZE["minimax-m2"] | BLOCK_FP8, "v6e-16", {"enable_expert_parallel": True}),
+        (FULL_SIZE["qwen3-vl-30b-a3b"], "v6e-4", {}),
+        *((FULL_SIZE["gpt-oss-120b"] | MXFP4, tpu, {}) for tpu in ("v6e-8", "tpu7x-8")),
+        *(
+            (FULL_SIZE["kimi-k2.5"] | INT4_EXPERTS, tpu, {"enable_expert_parallel": True})
+            for tpu in ("v6e-32", "tpu7x-16")
+        ),
     ],
-    ids=["qwen3-30b-a3b", "gemma-3-27b", "gemma-4-e2b", "deepseek-v3"],
+    ids=lambda value: value["architectures"][0] if "architectures" in value else str(value),
 )
 
 

@@ -11,6 +11,7 @@ from podline.workers.config.options import EngineOptions
 
 # The largest image that Qwen2.5-VL's processor makes. On a CPU, encoding it would outlast --step-timeout.
 _TPU_CACHE_TOKENS, _CPU_CACHE_TOKENS = 16384, 2048
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)  # those that Gemma 4's processor takes
 _IMAGE_OPTIONS = (
     "allowed_local_media_path",
     "allowed_media_domains",
@@ -61,6 +62,8 @@ def _wanted_instead(name: str, value: Any, vision: VisionConfig) -> str | None:
 
     if name == "do_image_splitting":
         return None if isinstance(value, bool) else "true or false"
+    if name == "max_soft_tokens":
+        return None if value in _SOFT_TOKENS else f"one of {_SOFT_TOKENS}"
     if name != "size":
         return None if is_count(value) else "a positive whole number"
     edges = {"longest_edge"} if isinstance(vision, Idefics3Vision) else {"longest_edge", "shortest_edge"}

@@ -101,7 +101,7 @@ class EngineOptions(VllmOptions):
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8"] = option(
         "auto", "The type of KV pages. auto is --dtype, and fp8 is fp8_e4m3."
     )
-    quantization: Literal["auto", "int8", "fp8"] = option(
+    quantization: Literal["auto", "int8", "fp8", "int4"] = option(
         "auto", "Quantize the layers' weights while loading them. auto keeps the checkpoint's own format."
     )
     seed: int | None = option(None, "Seeds the seeds that are given to requests without one.")

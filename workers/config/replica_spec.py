@@ -14,7 +14,7 @@ from podline.runner.config import (
     tensor_parallel_sizes,
 )
 from podline.runner.errors import SetupError
-from podline.runner.loading.quantization import FP8, Quantization
+from podline.runner.loading.quantization import FP8, WHILE_LOADING
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import family_of, parse_model_config
 from podline.runner.models.hf_config import with_overrides
@@ -25,6 +25,7 @@ from podline.workers.protocol.stage_messages import HostId
 from podline.workers.sources.source import ModelSource
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
+_AROUND_AN_IMAGE = 4  # tokens of a step: its two marks, and those by which a draft model reads ahead
 
 
 class Role(StrEnum):
@@ -109,13 +110,15 @@ def read_hf_config(options: EngineOptions, source: ModelSource) -> Json:
 
 def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
     model = parse_model_config(read_hf_config(options, source))
-    if options.quantization == "auto" or (model.quantization and options.quantization == "fp8"):
+    wanted, stored = WHILE_LOADING.get(options.quantization), model.quantization
+    if wanted is None or (stored and stored.dtype == wanted.dtype):
         return model
-    if model.quantization:
+    if stored:
         raise SetupError(
-            f"--quantization {options.quantization} needs a checkpoint that isn't quantized yet."
+            f"--quantization {options.quantization} needs a checkpoint that isn't quantized yet. "
+            f"Without the flag, this one is served as it is, in {stored.dtype}."
         )
-    return replace(model, quantization=Quantization("int8" if options.quantization == "int8" else FP8))
+    return replace(model, quantization=wanted)
 
 
 def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> ReplicaSpec:
@@ -174,9 +177,12 @@ def pair_up(*pools: ReplicaSpec) -> list[ReplicaSpec]:
     layer_runs = cut_into_layer_runs([stage for pool in pools for stage in pool.stages])
     page_size = max(pool.limits.page_size for pool in pools)
     image_tokens = min(pool.limits.image_tokens for pool in pools)
+    whole = min(filter(None, (pool.limits.whole_image_tokens for pool in pools)), default=None)
 
     def adapt(stage: StageConfig) -> StageConfig:
-        limits = replace(stage.limits, page_size=page_size, image_tokens=image_tokens)
+        limits = replace(
+            stage.limits, page_size=page_size, image_tokens=image_tokens, whole_image_tokens=whole
+        )
         return replace(stage, layer_runs=layer_runs, limits=limits)
 
     return [replace(pool, stages=tuple(map(adapt, pool.stages))) for pool in pools]
@@ -219,7 +225,11 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
     kv_dtype = _KV_DTYPES[options.kv_cache_dtype]
     page_size = options.block_size or (tpu_page_size(slots, length, kv_dtype) if options.tpu else 16)
     images = image_cache_tokens(options, model.vision, length)
-    return Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)
+    limits = Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)
+    if not (images and model.sees_whole_images):
+        return limits
+    chunk = min(tokens, options.long_prefill_token_threshold or tokens)
+    return replace(limits, whole_image_tokens=max(chunk - _AROUND_AN_IMAGE, 1))
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:

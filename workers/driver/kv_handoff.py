@@ -127,10 +127,12 @@ class Handoff:
 
     def _offer_what_fits(self) -> None:
         wanted = [(lease, lease.transfer) for lease in self.leases.values() if lease.transfer]
-        room = self._window - sum(transfer.pages for lease, transfer in wanted if lease.offered)
+        room = self._window - sum(
+            transfer.pages(self._windows) for lease, transfer in wanted if lease.offered
+        )
         for lease, transfer in wanted:
             if not lease.offered:
-                if (room := room - transfer.pages) < 0:
+                if (room := room - transfer.pages(self._windows)) < 0:
                     return
                 lease.offered = True
                 self._pipeline.broadcast(OfferPages(transfer, lease.page_ids))
@@ -201,7 +203,7 @@ class Handoff:
     def _pull_what_fits(self) -> None:
         room = self._window
         for request_id, load in self.loads.items():
-            if (room := room - load.transfer.pages) < 0:
+            if (room := room - load.transfer.pages(self._windows)) < 0:
                 return
             if load.asked_at is None:
                 load.asked_at = time.monotonic()

@@ -1,5 +1,6 @@
 """vLLM's configuration for a replica."""
 
+import copy
 import functools
 import json
 import logging
@@ -62,7 +63,9 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     if model.vision:
         from podline.workers.engine.multimodal import processors  # Slow to import.
 
-        stand_in = processors.with_images(_StagedModel, type(model.vision))  # type: ignore[arg-type]
+        stand_in = processors.with_images(
+            _StagedModel, family_of({"architectures": [model.architecture]}).model_type
+        )
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(spec))
     arguments.distributed_executor_backend = PipelineExecutor
@@ -102,8 +105,9 @@ def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:
 
 def _hf_config(spec: ReplicaSpec) -> PreTrainedConfig:
     """In the place of the one that vLLM has read, so that it and the stages can't disagree."""
-    raw = dict(read_hf_config(spec.options, spec.source))
-    raw.pop("quantization_config", None)  # vLLM would look for its own kernels for it.
+    raw = copy.deepcopy(dict(read_hf_config(spec.options, spec.source)))
+    for section in raw, raw.get("text_config") or {}:
+        section.pop("quantization_config", None)  # vLLM would look for its own kernels for it.
     config = load_config(raw, family_of(raw).model_type)
     config.model_max_length = spec.limits.max_model_len  # That was checked against ours, which knows of YaRN.
     return config
@@ -162,6 +166,7 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         flags |= options.model_dump(include={"limit_mm_per_prompt", "mm_processor_kwargs"}, exclude_none=True)
         # vLLM's cache would leave out pixels that one engine has seen. Here, any replica may get a request.
         flags |= {"mm_processor_cache_gb": 0, "encoder_cache_size": limits.image_tokens or 1}
+        flags["disable_chunked_mm_input"] = bool(limits.whole_image_tokens)
     if spec.role != Role.BOTH:
         flags["kv_transfer_config"] = {
             "kv_connector": PodlineConnector.__name__,

@@ -63,8 +63,11 @@ class Chunk(NamedTuple):
 class Transfer(NamedTuple):
     id: int
     stretches: tuple[Stretch, ...]
-    pages: int  # over all cache groups
     with_proof: bool = False  # as the first between two replicas is
+
+    def pages(self, windows: Sequence[int | None]) -> int:
+        """Over all cache groups of one side, whose windows these are."""
+        return sum(len(stretch.pages) * windows.count(stretch.window) for stretch in self.stretches)
 
     def proofs(self) -> Iterator[Chunk]:
         """One page of a known pattern, along the way of every piece."""
@@ -95,9 +98,7 @@ def arrange_transfer(
         pieces = tuple(piece for run in layer_runs for piece in _pieces(run, ticket.holders, receivers))
         stretches[window] = Stretch(window, range(first // size, -(-ticket.tokens // size)), pieces)
     transfer_id = secrets.randbits(63 - _PART_BITS) << _PART_BITS
-    return Transfer(
-        transfer_id, tuple(stretches.values()), sum(len(stretches[each].pages) for each in windows)
-    )
+    return Transfer(transfer_id, tuple(stretches.values()))
 
 
 def _pieces(run: LayerRun, senders: Sequence[Holder], receivers: Sequence[Holder]) -> Iterator[Piece]:

@@ -12,7 +12,7 @@ import jax
 from jax.experimental.transfer import make_error_array
 
 from podline.runner.config import PAGE_CHUNKS
-from podline.runner.kv.cache import describe_layer_page
+from podline.runner.kv.cache import describe_stored_page
 from podline.runner.kv.page_port import PagePort, Parts
 from podline.runner.sharding import zeros
 from podline.runner.stage import Stage
@@ -95,8 +95,10 @@ class KVMover:
         """Over the whole model, so that every host of a replica gives the same."""
         config, device, digest = self._stage.config, self._stage.mesh.local_devices[0], hashlib.sha256()
         for run, size in product(config.layer_runs, PAGE_CHUNKS):
-            for leaf in jax.tree.leaves(describe_layer_page(config, run.shape, self._stage.backend)):
-                piece = jax.ShapeDtypeStruct((len(run.layers), size, run.heads, *leaf.shape[1:]), leaf.dtype)
+            cached = config.cache_groups.layers[run.layers[0]]
+            shape = cached.stored_shape(config.tp)._replace(heads=run.heads * cached.folds)
+            for leaf in jax.tree.leaves(describe_stored_page(config, shape, self._stage.backend)):
+                piece = jax.ShapeDtypeStruct((len(run.layers), size, *leaf.shape), leaf.dtype)
                 digest.update(layout_of(piece, device).encode())
         return digest.hexdigest()[:16]
 
@@ -175,7 +177,9 @@ class KVMover:
         config, (layer, head) = self._stage.config, key
         run = next(run for run in config.layer_runs if run.layers[0] == layer)
         wholes = jax.tree.leaves(self._specs[chunk.window, len(chunk.pages)][key])
-        shard = corner_on(wholes[0], self._devices[holder.device])[2] // run.heads
+        shard = corner_on(wholes[0], self._devices[holder.device])[2] // (
+            run.heads * config.cache_groups.layers[layer].folds
+        )
         return [[layer, run.shape.heads_of(shard, config.tp)[head], leaf] for leaf in range(len(wholes))]
 
     def _place(self, transfer: Transfer, rank: int, page_ids: PageTables) -> None:

@@ -2,12 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from podline.runner.errors import SetupError
-from podline.runner.loading.quantization import SPARE_SCALES, Quantization
+from podline.runner.loading.quantization import parse_quantization
 from podline.runner.models.config import Json, ModelConfig
-from podline.runner.models.families import deepseek, gemma3, gemma4, idefics3, llama, mistral, qwen, qwen_vl
+from podline.runner.models.families import (
+    deepseek,
+    gemma3,
+    gemma4,
+    glm,
+    gpt_oss,
+    idefics3,
+    llama,
+    minimax,
+    mistral,
+    qwen,
+    qwen_vl,
+)
 from podline.runner.models.hf_config import load_config
 
 
@@ -28,19 +41,30 @@ FAMILIES = {
     "Gemma3ForCausalLM": Family("gemma3_text", gemma3.gemma3),
     "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.text_of_gemma3),
     "Gemma4ForCausalLM": Family("gemma4_text", gemma4.gemma4),
-    "Gemma4ForConditionalGeneration": Family("gemma4", gemma4.text_of_gemma4),
+    "Gemma4ForConditionalGeneration": Family("gemma4", gemma4.gemma4_with_images),
     "Idefics3ForConditionalGeneration": Family("idefics3", idefics3.idefics3),
     "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.qwen2_5_vl),
+    "Qwen3VLForConditionalGeneration": Family("qwen3_vl", qwen_vl.qwen3_vl),
+    "Qwen3VLMoeForConditionalGeneration": Family("qwen3_vl_moe", qwen_vl.qwen3_vl_moe),
+    "GptOssForCausalLM": Family("gpt_oss", gpt_oss.gpt_oss),
+    "Glm4MoeForCausalLM": Family("glm4_moe", glm.glm4_moe),
+    "MiniMaxM2ForCausalLM": Family("minimax_m2", minimax.minimax_m2),
+    "Mistral3ForConditionalGeneration": Family("mistral3", mistral.text_of_mistral3),
+    "KimiK25ForConditionalGeneration": Family("kimi_k25", deepseek.text_of_kimi_k25),
 }
+_ALIASES = {"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}  # transformers' own name
 
 
 def family_of(raw: Json) -> Family:
-    architecture = (raw.get("architectures") or [None])[0]
-    if architecture not in FAMILIES:
+    architecture = str((raw.get("architectures") or [None])[0])
+    if (family := FAMILIES.get(_ALIASES.get(architecture, architecture))) is None:
+        kin = [name for name in FAMILIES if name[:3].lower() == architecture[:3].lower()]
+        nearest = get_close_matches(architecture, kin, n=1, cutoff=0)
         raise SetupError(
             f"The architecture {architecture} is not supported. These are: {', '.join(FAMILIES)}."
+            + "".join(f" The nearest is {name}." for name in nearest)
         )
-    return FAMILIES[architecture]
+    return family
 
 
 def parse_model_config(raw: Json) -> ModelConfig:
@@ -49,7 +73,8 @@ def parse_model_config(raw: Json) -> ModelConfig:
     model = replace(family.parse(complete), architecture=raw["architectures"][0])
     if model.vision and not raw.get("vision_config"):
         raise SetupError("The model's config.json has no vision_config.")
-    if stored := raw.get("quantization_config"):
-        spare = (*model.spare_tensors, SPARE_SCALES)
-        return replace(model, quantization=Quantization.parse(stored), spare_tensors=spare)
+    if stored := raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config"):
+        quantization = parse_quantization(stored)
+        spare = *model.spare_tensors, *quantization.spare_tensors
+        return replace(model, quantization=quantization, spare_tensors=spare)
     return model

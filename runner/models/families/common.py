@@ -1,6 +1,7 @@
 """Reads the keys that the config.json of nearly every family has."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, get_args
 
 from podline.runner.errors import SetupError
@@ -26,7 +27,34 @@ def size(raw: Json, key: str, default: int | None = None) -> int:
 
 def refuse(raw: Json, *keys: str) -> None:
     for key in filter(raw.get, keys):
-        raise SetupError(f"A model with {key} set to {raw[key]!r} is not supported.")
+        raise SetupError(f"A model with {key} set to {raw[key]!r} is not supported. One without it is.")
+
+
+def require(raw: Json, **values: Any) -> None:
+    """For the keys that a model's own code reads, and transformers takes for granted."""
+    for key, value in values.items():
+        if raw.get(key, value) not in (value, None):
+            raise SetupError(
+                f"A model with {key} set to {raw[key]!r} is not supported. One with {value!r} is."
+            )
+
+
+def text_part(raw: Json, *types: str) -> Json:
+    if (kind := raw["text_config"].get("model_type", types[0])) not in types:
+        raise SetupError(f"This model's text_config must be of the type {types[0]!r}, not {kind!r}.")
+    return raw["text_config"]
+
+
+def without_encoder(raw: Json, text: ModelConfig) -> ModelConfig:
+    """The text of a model that is laid out like LLaVA."""
+    encoder = r"(model\.)?(vision_tower|multi_modal_projector|mm_projector)\..*"
+    return replace(
+        text,
+        tied_embeddings=bool(raw["tie_word_embeddings"]),
+        prefix="language_model.model",
+        head="language_model.lm_head",
+        spare_tensors=(*text.spare_tensors, encoder),
+    )
 
 
 def layers(raw: Json) -> range:
@@ -40,14 +68,24 @@ def layer_types(raw: Json, default: Iterable[str] = ()) -> list[str]:
     return kinds
 
 
-def attention(raw: Json, bias: bool = False, **differences: Any) -> AttentionConfig:
+def windows(raw: Json, default: Iterable[str] = ()) -> list[int | None]:
+    return [raw["sliding_window"] if kind == SLIDING else None for kind in layer_types(raw, default)]
+
+
+def attention(
+    raw: Json, bias: bool = False, partial_rope: bool = False, **differences: Any
+) -> AttentionConfig:
     refuse(raw, "per_layer_config")
     heads = size(raw, "num_attention_heads")
     head_dim = size(raw, "head_dim", size(raw, "hidden_size") // heads)
     usual = {"scale": head_dim**-0.5, "qkv_bias": bias, "output_bias": bias}
-    return AttentionConfig(
-        heads, size(raw, "num_key_value_heads", heads), head_dim, Rope.parse(raw), **usual | differences
-    )
+    kv_heads, rope = size(raw, "num_key_value_heads", heads), Rope.parse(raw, partial_rope)
+    config = AttentionConfig(heads, kv_heads, head_dim, rope, **usual | differences)
+    if config.rotary_dim % 2 or not config.rotary_dim:
+        raise SetupError(
+            f"RoPE turns pairs of numbers, and this model gives it {config.rotary_dim} in a head."
+        )
+    return config
 
 
 def mlp(

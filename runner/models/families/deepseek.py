@@ -1,41 +1,56 @@
-"""DeepSeek-V2 and V3: latent attention, and experts chosen from groups, beside shared ones."""
+"""DeepSeek-V2, V3 and Kimi K2: latent attention, and experts chosen from groups, beside shared ones."""
 
 from dataclasses import replace
 from typing import Any
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import AttentionConfig, BlockConfig, Experts, Json, Latent, ModelConfig
-from podline.runner.models.families.common import attention, decoder, layers, mlp, refuse, size
+from podline.runner.models.families.common import (
+    attention,
+    decoder,
+    layers,
+    mlp,
+    refuse,
+    require,
+    size,
+    text_part,
+    without_encoder,
+)
 
 
 def deepseek_v2(raw: Json) -> ModelConfig:
     refuse(raw, "norm_topk_prob", "mlp_bias")
     if (method := raw["topk_method"]) not in ("greedy", "group_limited_greedy"):
         raise SetupError(f"The topk_method {method!r} is not supported.")
-    _require(raw, scoring_func="softmax")
-    return _deepseek(raw, interleaved=True, normalize=False, **({} if method == "greedy" else _groups(raw)))
+    require(raw, scoring_func="softmax")
+    mixer, groups = _latent_attention(raw, interleaved=True), {} if method == "greedy" else _groups(raw)
+    return _with_experts(raw, mixer, normalize=False, **groups)
 
 
 def deepseek_v3(raw: Json) -> ModelConfig:
-    _require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
-    routing = {"normalize": raw["norm_topk_prob"], "scoring": "sigmoid", **_groups(raw)}
-    model = _deepseek(raw, raw["rope_interleave"], **routing)
+    return with_steered_experts(raw, _latent_attention(raw, raw["rope_interleave"]))
+
+
+def text_of_kimi_k25(raw: Json) -> ModelConfig:
+    return without_encoder(raw, deepseek_v3(text_part(raw, "deepseek_v3", "kimi_k2")))
+
+
+def with_steered_experts(raw: Json, mixer: AttentionConfig) -> ModelConfig:
+    """All of DeepSeek-V3 but its attention."""
+    require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
+    model = _with_experts(raw, mixer, normalize=raw["norm_topk_prob"], scoring="sigmoid", **_groups(raw))
     # After the last layer, checkpoints hold those that were trained to predict further tokens.
-    extra = range(model.layers, model.layers + (raw.get("num_nextn_predict_layers") or 0))
-    return replace(model, spare_tensors=tuple(rf"model\.layers\.{layer}\..*" for layer in extra))
-
-
-def _require(raw: Json, **values: Any) -> None:
-    """For the keys that DeepSeek's own code reads, and transformers takes for granted."""
-    refuse(raw, *(key for key, value in values.items() if raw.get(key, value) != value))
+    count = raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers") or 0
+    extra = range(model.layers, model.layers + count)
+    return replace(model, spare_tensors=tuple(rf".*model\.layers\.{layer}\..*" for layer in extra))
 
 
 def _groups(raw: Json) -> dict[str, int]:
     return {"groups": size(raw, "n_group"), "chosen_groups": size(raw, "topk_group")}
 
 
-def _deepseek(raw: Json, interleaved: bool, **routing: Any) -> ModelConfig:
-    _require(raw, moe_layer_freq=1)
+def _with_experts(raw: Json, mixer: AttentionConfig, **routing: Any) -> ModelConfig:
+    require(raw, moe_layer_freq=1)
     experts = Experts(
         size(raw, "n_routed_experts"),
         size(raw, "num_experts_per_tok"),
@@ -52,7 +67,7 @@ def _deepseek(raw: Json, interleaved: bool, **routing: Any) -> ModelConfig:
         )
     dense, sparse = mlp(raw), mlp(raw, "moe_intermediate_size", experts=experts)
     mlps = (dense if layer < raw["first_k_dense_replace"] else sparse for layer in layers(raw))
-    return decoder(raw, (BlockConfig(_latent_attention(raw, interleaved), each) for each in mlps))
+    return decoder(raw, (BlockConfig(mixer, each) for each in mlps))
 
 
 def _latent_attention(raw: Json, interleaved: bool) -> AttentionConfig:

@@ -1,6 +1,5 @@
 """Gemma 3's text model: five sliding layers to each full one, and norms on both sides of everything."""
 
-from dataclasses import replace
 from typing import Any
 
 from podline.runner.errors import SetupError
@@ -13,6 +12,7 @@ from podline.runner.models.families.common import (
     mlp,
     refuse,
     size,
+    without_encoder,
 )
 
 
@@ -33,13 +33,7 @@ def gemma3(raw: Json) -> ModelConfig:
 def text_of_gemma3(raw: Json) -> ModelConfig:
     # Here transformers leaves it out, and vLLM doesn't.
     refuse(raw["text_config"], "final_logit_softcapping")
-    return replace(
-        gemma3(raw["text_config"]),
-        tied_embeddings=bool(raw["tie_word_embeddings"]),
-        prefix="language_model.model",
-        head="language_model.lm_head",
-        spare_tensors=(r"(model\.)?(vision_tower|multi_modal_projector)\..*",),
-    )
+    return without_encoder(raw, gemma3(raw["text_config"]))
 
 
 def rope_for(raw: Json, kind: str) -> Json:

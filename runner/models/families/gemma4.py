@@ -1,16 +1,16 @@
-"""Gemma 4's dense text models. Full layers have wider heads, and late layers may read earlier ones' KV."""
+"""Gemma 4. Full layers have wider heads, and late layers may read earlier ones' KV."""
 
 from dataclasses import replace
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Json, ModelConfig
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
 from podline.runner.models.families.common import FULL, SLIDING, attention, layer_types, refuse, size
 from podline.runner.models.families.gemma3 import gemma_decoder, gemma_mlp, rope_for
+from podline.runner.vision.config import Gemma4Vision
 
 
 def gemma4(raw: Json) -> ModelConfig:
-    refuse(raw, "enable_moe_block")
-    if raw.get("use_bidirectional_attention") != "vision":  # which leaves text as it is
+    if not (sees_whole_images := raw.get("use_bidirectional_attention") == "vision"):
         refuse(raw, "use_bidirectional_attention")
     if raw["hidden_size_per_layer_input"] and raw["vocab_size_per_layer_input"] != raw["vocab_size"]:
         refuse(raw, "vocab_size_per_layer_input")
@@ -30,11 +30,18 @@ def gemma4(raw: Json) -> ModelConfig:
             window=raw["sliding_window"] if kind == SLIDING else None,
             qk_norm=True,
             value_norm=True,
+            sees_whole_images=sees_whole_images and kind == SLIDING,
             values_from_keys=kind == FULL and bool(raw.get("attention_k_eq_v")),
             kv_source=sources[kind] if shares else None,
         )
         width = size(raw, "intermediate_size") * (2 if shares and raw.get("use_double_wide_mlp") else 1)
-        return BlockConfig(mixer, replace(gemma_mlp(raw), size=width))
+        if not raw["enable_moe_block"]:
+            return BlockConfig(mixer, replace(gemma_mlp(raw), size=width))
+        counts = size(raw, "num_experts"), size(raw, "top_k_experts")
+        experts = Experts(*counts, normalize=True, shared_size=width, router="router.proj", apart=True)
+        return BlockConfig(
+            mixer, replace(gemma_mlp(raw), size=size(raw, "moe_intermediate_size"), experts=experts)
+        )
 
     sharing = "|".join(map(str, range(first_sharing, len(kinds))))
     return gemma_decoder(
@@ -46,11 +53,16 @@ def gemma4(raw: Json) -> ModelConfig:
     )
 
 
-def text_of_gemma4(raw: Json) -> ModelConfig:
-    model = gemma4(raw["text_config"])
-    spare = (*model.spare_tensors, r"model\.(vision_tower|audio_tower|embed_vision|embed_audio)\..*")
+def gemma4_with_images(raw: Json) -> ModelConfig:
+    model, vision = gemma4(raw["text_config"]), raw["vision_config"] and Gemma4Vision.parse(raw)
+    unused = "audio_tower|embed_audio" + "|vision_tower|embed_vision" * (not vision)
     return replace(
-        model, tied_embeddings=raw["tie_word_embeddings"], prefix="model.language_model", spare_tensors=spare
+        model,
+        tied_embeddings=raw["tie_word_embeddings"],
+        prefix="model.language_model",
+        spare_tensors=(*model.spare_tensors, rf"model\.({unused})\..*"),
+        vision=vision or None,
+        image_input_token=raw["text_config"]["pad_token_id"] or 0,
     )
 
 

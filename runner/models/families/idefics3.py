@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 
-from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig
+from podline.runner.models.families.common import text_part
 from podline.runner.models.families.llama import llama
 from podline.runner.vision.config import Idefics3Vision
 
 
 def idefics3(raw: Json) -> ModelConfig:
-    text = raw["text_config"]
-    if (kind := text.get("model_type", "llama")) != "llama":
-        raise SetupError(f"An Idefics3 model's text part must be of the type 'llama', not {kind!r}.")
+    text = text_part(raw, "llama")
     tied = raw["tie_word_embeddings"]  # transformers doesn't heed the text part's own setting.
     return replace(
         llama(text), prefix="model.text_model", tied_embeddings=tied, vision=Idefics3Vision.parse(raw)

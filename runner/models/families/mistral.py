@@ -1,19 +1,34 @@
 """Mistral, whose layers may slide, and Mixtral, its mixture of experts."""
 
 from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
-from podline.runner.models.families.common import SLIDING, attention, decoder, layer_types, layers, mlp, size
+from podline.runner.models.families.common import (
+    SLIDING,
+    attention,
+    decoder,
+    layers,
+    mlp,
+    size,
+    text_part,
+    windows,
+    without_encoder,
+)
+
+MIXTRAL_NAMES: Json = {"name": "block_sparse_moe", "projections": ("w1", "w3", "w2")}
 
 
 def mistral(raw: Json) -> ModelConfig:
-    kinds = layer_types(raw, (SLIDING for _ in layers(raw)))
-    attentions = (attention(raw, window=raw["sliding_window"] if kind == SLIDING else None) for kind in kinds)
+    attentions = (attention(raw, window=each) for each in windows(raw, (SLIDING for _ in layers(raw))))
     return decoder(raw, (BlockConfig(each, mlp(raw)) for each in attentions))
+
+
+def text_of_mistral3(raw: Json) -> ModelConfig:
+    return without_encoder(raw, mistral(text_part(raw, "mistral")))
 
 
 def mixtral(raw: Json) -> ModelConfig:
     experts = Experts(size(raw, "num_local_experts"), size(raw, "num_experts_per_tok"), normalize=True)
     block = BlockConfig(
         attention(raw, window=raw["sliding_window"]),
-        mlp(raw, experts=experts, name="block_sparse_moe", projections=("w1", "w3", "w2")),
+        mlp(raw, experts=experts, **MIXTRAL_NAMES),
     )
     return decoder(raw, (block for _ in layers(raw)))

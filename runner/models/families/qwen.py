@@ -1,24 +1,16 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
-from podline.runner.models.families.common import (
-    SLIDING,
-    attention,
-    decoder,
-    layer_types,
-    layers,
-    mlp,
-    size,
-)
+from podline.runner.models.families.common import attention, decoder, layers, mlp, size, windows
 
 
 def qwen2(raw: Json) -> ModelConfig:
-    attentions = (attention(raw, qkv_bias=True, output_bias=False, window=each) for each in _windows(raw))
+    attentions = (attention(raw, qkv_bias=True, output_bias=False, window=each) for each in windows(raw))
     return decoder(raw, (BlockConfig(each, mlp(raw)) for each in attentions))
 
 
 def qwen3(raw: Json) -> ModelConfig:
-    attentions = (attention(raw, raw["attention_bias"], qk_norm=True, window=each) for each in _windows(raw))
+    attentions = (attention(raw, raw["attention_bias"], qk_norm=True, window=each) for each in windows(raw))
     return decoder(raw, (BlockConfig(each, mlp(raw)) for each in attentions))
 
 
@@ -35,7 +27,3 @@ def qwen3_moe(raw: Json) -> ModelConfig:
         )
 
     return decoder(raw, map(block, layers(raw)))
-
-
-def _windows(raw: Json) -> list[int | None]:
-    return [raw["sliding_window"] if kind == SLIDING else None for kind in layer_types(raw)]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from podline.kernels.backend import Backend
@@ -59,3 +60,16 @@ def test_layers_that_share_kv_have_no_pages_and_stay_with_their_source():
     assert split_layers(config.model, 3)[-1] == range(13, 35)
     with pytest.raises(SetupError, match="allows 14 pipeline stages, not 15"):
         split_layers(config.model, 15)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 4, 8])
+@pytest.mark.parametrize("name", ["gemma-4-e2b", "gemma-4-26b", "gemma-4-31b"])
+def test_pages_of_two_shapes_share_all_of_the_pool(name, tp):
+    """A full group fills its pages. A sliding one falls short only where whole layers can't add up to one."""
+    config = whole(FULL_SIZE[name], tp=tp)
+    used = Counter()
+    for layer in config.cache_groups.layers.values():
+        used[layer.group] += len(layer.shape.heads_of(0, tp)) * layer.shape.numbers_per_head * 2
+    shares = [size / bytes_per_token(config, Backend.PALLAS) for _, size in sorted(used.items())]
+    assert shares[0] == 1
+    assert np.mean(shares[1:]) >= (1 if name != "gemma-4-26b" or tp == 4 else 0.75)

@@ -75,8 +75,9 @@ def test_a_block_scaled_checkpoint_whose_blocks_are_cut_by_shards(tmp_path):
     [
         ((1, None), compressed(strategy="channel") | {"ignore": ["lm_head", r"re:.*\.1\.mlp\..*"]}),
         ((None, None), {"quant_method": "fp8", "ignored_layers": ["model.layers.1.mlp"]}),
+        ((None, None), {"quant_method": "modelopt", "quant_algo": "FP8", "exclude_modules": ["*.1.mlp*"]}),
     ],
-    ids=["by channel", "by tensor"],
+    ids=["by channel", "by tensor", "ModelOpt"],
 )
 def test_checkpoints_with_coarser_scales_and_a_layer_left_out(tiny_model, tmp_path, block, settings):
     stored, meant = save_quantized(tiny_model, tmp_path, block, settings, "weight_scale", skipped=r"1\.mlp")
@@ -95,10 +96,15 @@ def test_int8_while_loading(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "gptq"}, "gptq"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, r"fp8 \(e5m2\)"),
-        (compressed(type="int", num_bits=4, strategy="group"), r"compressed-tensors \(int4, by group\)"),
+        ({"quant_method": "bitsandbytes"}, "quant_method bitsandbytes .* AWQ, GPTQ"),
+        ({"quant_method": "gptq", "bits": 8}, "bits 8 .* GPTQ checkpoint of 4 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format marlin"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {".*mlp.*": {"bits": 8}}}, "dynamic"),
+        ({"quant_method": "awq", "version": "gemv"}, "version gemv .* gemm layout"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo W4A8_AWQ .* FP8 or NVFP4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt e5m2 .* --quantization int8"),
+        ({"quant_method": "fp8", "ignore": ["re:("]}, "pattern .* damaged"),
+        (compressed(type="int", num_bits=8, strategy="channel"), "int8 .* FP8"),
     ],
 )
 def test_other_formats_are_refused_by_name(settings, named):

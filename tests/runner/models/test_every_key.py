@@ -11,7 +11,7 @@ import pytest
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
-from podline.runner.models.families import FAMILIES
+from podline.runner.models.families import FAMILIES, family_of
 from support.architectures import ARCHITECTURES, SWEPT, Question, save_architecture
 from support.models import config_of
 
@@ -20,6 +20,9 @@ LEFT_OUT = object()
 OTHER_VALUES = {
     "attn_logit_softcapping": [2.0],
     "audio_config": [],
+    "deepstack_visual_indexes": [[0, 1], [2, 1, 0]],
+    "merge_kernel_size": [],
+    "projector_hidden_act": [],
     "dtype": ["bfloat16"],
     "final_logit_softcapping": [2.0],
     "fullatt_block_indexes": [[0]],
@@ -29,7 +32,7 @@ OTHER_VALUES = {
     "layer_types": [lambda kinds: kinds[::-1], lambda kinds: ["full_attention"] * len(kinds)],
     "mlp_only_layers": [[]],
     "moe_intermediate_size": [16],
-    "mrope_section": [[4, 2, 2]],
+    "mrope_section": [[4, 2, 2], [2, 3, 3]],
     "num_experts": [2],
     "pad_token_id": [3],
     "q_lora_rank": [16],
@@ -131,8 +134,12 @@ def try_every_key(name, root, run_those_we_read):
     assert wrong == [] and followed
 
 
-def test_every_architecture_is_tried():
-    assert len(ARCHITECTURES) == len(FAMILIES)
+def test_every_architecture_is_tried(tmp_path):
+    configs = (
+        json.loads((save_architecture(tmp_path / name, name) / "config.json").read_text())
+        for name in ARCHITECTURES
+    )
+    assert set(map(family_of, configs)) == set(FAMILIES.values())
 
 
 @pytest.mark.parametrize("name", SWEPT)

@@ -3,6 +3,7 @@ import pytest
 from podline.kernels.backend import Backend
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
+from support.architectures import save_architecture
 from support.clusters.checks import assert_matches_transformers
 from support.families import TINY_FAMILIES
 from support.models import config_of, save_tiny_model
@@ -47,6 +48,21 @@ def test_experts_latents_and_windows_on_two_stages_with_tp(tmp_path, family):
     folder = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
     audit(Checkpoint(folder), config_of(folder))
     assert_matches_transformers(folder, Ring(folder, stages=2, tp=2), tolerance=5e-4)
+
+
+@pytest.mark.parametrize("name", ["mistral3", "kimi-k2.5"])
+def test_the_text_of_a_model_whose_encoder_is_left_out(tmp_path, name):
+    folder = save_architecture(tmp_path, name)
+    audit(Checkpoint(folder), config_of(folder))
+    assert_matches_transformers(folder, Ring(folder), tolerance=5e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TINY_FAMILIES)
+@pytest.mark.parametrize("options", [{"tp": 4}, {"backend": Backend.PLAIN}], ids=str)
+def test_experts_latents_and_windows_in_other_layouts(tmp_path, family, options):
+    folder = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
+    assert_matches_transformers(folder, Ring(folder, **options), tolerance=5e-4)
 
 
 def test_experts_spread_over_ranks_and_shards(tmp_path):

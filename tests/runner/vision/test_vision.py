@@ -21,6 +21,7 @@ from support.stages import Ring, dense
 from support.tpu import compiled_stage_mesh, lowered_stage_mesh
 
 LIMITS = Limits(slots=2, step_tokens=64, max_model_len=512, max_logprobs=VOCABULARY, image_tokens=400)
+WHOLE_IMAGES = replace(LIMITS, step_tokens=128)
 # The keys of Qwen2.5-VL-7B, in the older form of config.json that it is published in.
 QWEN_7B = {
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
@@ -41,9 +42,10 @@ def models(tmp_path_factory):
     return {family: save_tiny_image_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
 
 
-def assert_matches(ring, shown, slot=0, count=3, tolerance=5e-4):
+def assert_matches(ring, shown, slot=0, count=3, tolerance=5e-4, chunk=None):
     images = shown.plan_entries(slot // LIMITS.slots)
-    output, logits = ring.generate(shown.prompt, count, slot=slot, images=images)
+    chunk = chunk or ring.limits.step_tokens
+    output, logits = ring.generate(shown.prompt, count, slot=slot, chunk=chunk, images=images)
     np.testing.assert_allclose(logits, shown.logits(output[:-1])[len(shown.prompt) - 1 :], atol=tolerance)
 
 
@@ -61,6 +63,22 @@ def test_qwen_over_two_stages(models):
     audit(Checkpoint(folder), config_of(folder))
     shown = Shown(folder, picture(0, 152, 136), "and", picture(1, 24, 64))
     assert_matches(Ring(folder, stages=2, limits=LIMITS), shown)
+
+
+@pytest.mark.parametrize("family", ["Qwen3VLMoe", pytest.param("Qwen3VL", marks=pytest.mark.slow)])
+def test_deep_features_cross_stages(models, family):
+    """Each of the three layers, and so of the stages, gets one."""
+    audit(Checkpoint(folder := models[family]), config_of(folder))
+    shown = Shown(folder, picture(0, 88, 56), "and", picture(1, 8, 64))
+    assert_matches(Ring(folder, stages=3, limits=LIMITS, tp=2), shown)
+
+
+def test_gemmas_image_tokens_see_each_other(models):
+    """The images are longer than the window, and the first step ends between them."""
+    audit(Checkpoint(folder := models["Gemma4"]), config_of(folder))
+    shown = Shown(folder, "Take ", picture(0, 88, 56), " and", picture(1, 16, 64))
+    between = int(shown.plan_entries()[0][1].places[0])
+    assert_matches(Ring(folder, stages=2, limits=WHOLE_IMAGES, tp=2), shown, chunk=between)
 
 
 def test_positions_hold_for_drafts_beside_a_prompt_with_an_image(models):
@@ -95,7 +113,7 @@ def test_positions_hold_for_drafts_beside_a_prompt_with_an_image(models):
 def test_other_layouts(models, family, options):
     tolerance = 0.3 if "dtype" in options else 5e-4
     shown = Shown(models[family], picture(0), "?")
-    assert_matches(Ring(models[family], limits=LIMITS, **options), shown, tolerance=tolerance)
+    assert_matches(Ring(models[family], limits=WHOLE_IMAGES, **options), shown, tolerance=tolerance)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """vLLM's image processors, on our stand-in for its model. Slow to import, so only an image model does."""
 
 import hashlib
+import importlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -14,42 +15,56 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo, ProcessorInputs
 
-from podline.runner.vision.config import CHANNELS, Idefics3Vision, VisionConfig
+from podline.runner.vision.config import CHANNELS, Gemma4Vision, Idefics3Vision, VisionConfig
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.hooks import hook
 from podline.workers.engine.multimodal.images import GRID, PIXELS
 from podline.workers.engine.multimodal.sources import refusal, require_listed_sources
 
+_ORIGINALS = {
+    "idefics3": ("idefics3", "Idefics3ForConditionalGeneration"),
+    "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration"),
+    "qwen3_vl": ("qwen3_vl", "Qwen3VLForConditionalGeneration"),
+    "qwen3_vl_moe": ("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
+    "gemma4": ("gemma4_mm", "Gemma4ForConditionalGeneration"),
+}
+
 
 class ImageLimits(NamedTuple):
     vision: VisionConfig
     most_tokens: int  # of one image
+    flag: str  # the one that sets it
 
 
 def configure(config: VllmConfig, vision: VisionConfig, spec: ReplicaSpec) -> None:
     """vLLM makes its processors and connectors itself, from nothing but its ModelConfig."""
     require_listed_sources()
     model, options = config.model_config, spec.options
-    model.podline_images = ImageLimits(vision, spec.limits.largest_image)
+    most, flag = spec.limits.largest_image, "--encoder-cache-size"
+    if most == spec.limits.whole_image_tokens:
+        flag = (
+            "--long-prefill-token-threshold"
+            if options.long_prefill_token_threshold
+            else "--max-num-batched-tokens"
+        )
+    model.podline_images = ImageLimits(vision, most, flag)
     model.allowed_media_domains = list(options.allowed_media_domains)
     model.allowed_local_media_path = options.allowed_local_media_path or ""
 
 
 @cache
-def with_images(stand_in: type, family: type[VisionConfig]) -> type:
+def with_images(stand_in: type, model_type: str) -> type:
     """A subclass of `stand_in` that vLLM takes for a model of this family."""
-    if family is Idefics3Vision:
-        from vllm.model_executor.models.idefics3 import Idefics3ForConditionalGeneration as Original
-    else:
-        from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration as Original
-    theirs = Original._processor_factory
+    module, name = _ORIGINALS[model_type]
+    original = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), name)
+    theirs = original._processor_factory
     register = MULTIMODAL_REGISTRY.register_processor(
         type("Processor", (_Processor, theirs.processor), {}),
         info=type("Info", (_Info, theirs.info), {}),
         dummy_inputs=theirs.dummy_inputs,
     )
-    members = {"supports_multimodal": True, "get_placeholder_str": Original.get_placeholder_str}
-    return register(type(f"Staged{Original.__name__}", (stand_in,), members))
+    members = {"supports_multimodal": True, "get_placeholder_str": original.get_placeholder_str}
+    return register(type(f"Staged{original.__name__}", (stand_in,), members))
 
 
 class _Info:
@@ -99,7 +114,7 @@ class _Processor:
             if tokens > limits.most_tokens:
                 raise refusal(
                     f"An image of {width} x {height} pixels needs {tokens} tokens, and the most is "
-                    f"{limits.most_tokens}. See --encoder-cache-size and --mm-processor-kwargs."
+                    f"{limits.most_tokens}. See {limits.flag} and --mm-processor-kwargs."
                 )
             total += tokens
         if total > (length := self.info.ctx.model_config.max_model_len):
@@ -110,6 +125,10 @@ class _Processor:
         tiled = isinstance(vision, Idefics3Vision)
         own = {"processor": processor} if tiled else {"image_processor": processor.image_processor}
         try:
+            if isinstance(vision, Gemma4Vision):
+                return self.info._compute_num_soft_tokens(
+                    width, height, self.info.get_max_image_soft_tokens()
+                )
             return self.info.get_num_image_tokens(image_width=width, image_height=height, mm_kwargs={}, **own)
         except ValueError as error:
             raise refusal(f"An image of {width} x {height} pixels can't be used: {error}") from None
@@ -124,7 +143,13 @@ def _for_travel(item: MultiModalKwargsItem, tokens: int, vision: VisionConfig) -
         expected = tiles, CHANNELS, vision.tile_size, vision.tile_size
     else:
         expected = tokens * vision.patches_per_token, np.prod(vision.patch_shape).item()
-        kept[GRID] = replace(item[GRID], data=item[GRID].data[1:] // vision.merge)
+        if isinstance(vision, Gemma4Vision):  # Its patches are padded, and each has its column and row.
+            field = item["pixel_position_ids"]
+            sides = field.data.amax(dim=0).flip(0) + 1
+            pixels = pixels[: sides.prod()]
+        else:
+            field, sides = item[GRID], item[GRID].data[1:]
+        kept[GRID] = replace(field, data=sides // vision.merge)
     if pixels.shape != expected:
         raise refusal(
             f"The model's processor gave pixels of {tuple(pixels.shape)}, and its encoder needs {expected}."

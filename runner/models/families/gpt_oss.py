@@ -1,0 +1,19 @@
+"""gpt-oss: sliding and full layers in turn, attention sinks, and experts with biases and a clamp."""
+
+from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig
+from podline.runner.models.families.common import attention, decoder, size, windows
+
+
+def gpt_oss(raw: Json) -> ModelConfig:
+    experts = Experts(
+        size(raw, "num_local_experts"),
+        size(raw, "num_experts_per_tok"),
+        normalize=True,
+        router="router",
+        clamp=(raw["swiglu_alpha"], raw["swiglu_limit"]),
+    )
+    mlp = MlpConfig(
+        size(raw, "intermediate_size"), bias=True, experts=experts, projections=("gate_up_proj", "down_proj")
+    )
+    mixers = (attention(raw, raw["attention_bias"], window=window, sinks=True) for window in windows(raw))
+    return decoder(raw, (BlockConfig(mixer, mlp) for mixer in mixers), transposed_experts=True)
