@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,9 +24,9 @@ _PAGES_PER_ROW = 32
 
 
 class Driver:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, **options: Any) -> None:
         source, device = ModelSource.find(model), jax.devices()[0]
-        spec = resolve_spec(EngineOptions(model=source.name), source)
+        spec = resolve_spec(EngineOptions(model=source.name, **options), source)
         backend, _ = choose_backend(spec, device.platform)
         self.stage = Stage(spec.last, make_mesh([device], 1, 1), backend, source.checkpoint())
         self._groups = len(self.stage.config.cache_groups.windows)
@@ -59,7 +60,8 @@ class Driver:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    driver = Driver(parser.parse_args().model)
+    parser.add_argument("--quantization", default="auto")
+    driver = Driver(**vars(parser.parse_args()))
     workloads = {
         "1 decode row": driver.decodes(1, 100),
         f"{ROWS} decode rows": driver.decodes(ROWS, 50),

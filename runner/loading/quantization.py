@@ -180,10 +180,11 @@ def _block(sizes: Any) -> tuple[int, int]:
 
 
 def _skipped(raw: Json) -> Iterator[str]:
-    for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"):
-        for name in raw.get(key) or ():
-            glob = re.escape(name).replace(r"\*", ".*")
-            yield name[3:] if name.startswith("re:") else rf"(.*\.)?{glob}(\.|$)"
+    keys = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
+    names = [name for key in keys for name in raw.get(key) or ()]
+    if globs := [re.escape(name).replace(r"\*", ".*") for name in names if not name.startswith("re:")]:
+        yield rf"(.*\.)?({'|'.join(globs)})(\.|$)"
+    yield from (name[3:] for name in names if name.startswith("re:"))
     yield from (pattern[2:] for pattern in raw.get("dynamic") or () if pattern.startswith("-:"))
 
 

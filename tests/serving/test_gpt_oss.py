@@ -42,14 +42,14 @@ def save_tokenizer(folder, harmony, used):
 
 
 def save_model(folder):
-    """It sees seven tokens back, so it needn't know the system prompt. It is fitted to the tokens in use."""
+    """It sees ten tokens back, so it needn't know the system prompt. It is fitted to the tokens in use."""
     harmony = openai_harmony.load_harmony_encoding("HarmonyGptOss")
     texts = (
         f"<|start|>user<|message|>{asked}<|end|><|start|>assistant{said}" for asked, said in ANSWERS.items()
     )
     lessons = [harmony.encode(text, allowed_special="all") for text in texts]
     used = sorted({token for lesson in lessons for token in lesson})
-    sizes = TINY | TINY_FAMILIES["gpt-oss"] | {"num_hidden_layers": 2, "sliding_window": 4}
+    sizes = TINY | TINY_FAMILIES["gpt-oss"] | {"num_hidden_layers": 2, "sliding_window": 6}
     sizes |= {"layer_types": ["sliding_attention"] * 2, "vocab_size": len(used), "bos_token_id": None}
     torch.manual_seed(0)
     model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes))

@@ -32,6 +32,7 @@ from support.images import (
 )
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+WHOLE_IMAGES = {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
 SERVED = picture(100)
 EXIF_IMAGE_ID = 0x800D
 
@@ -262,6 +263,7 @@ def test_prefill_and_decode_with_shards_ranks_and_drafts(
         prefill="tp=2,dp=2",
         decode="pp=2",
         encoder_cache_size=80,
+        **WHOLE_IMAGES if family == "Gemma4" else {},
         speculative_config=NGRAM if family == "Qwen2_5_VL" else eagle,
     ) as cluster:
         crowd(cluster, model)
@@ -278,6 +280,21 @@ def test_prefill_and_decode_with_shards_ranks_and_drafts(
         # Without the prefill pool, the decode replica encodes for itself.
         os.kill(stage_pid(cluster.replicas(role="prefill")[0], 0), signal.SIGKILL)
         answer(cluster, Shown(model, picture(20), picture(21)))
+
+
+@pytest.mark.slow
+def test_gemmas_images_stay_within_a_step(start_cluster, tmp_path):
+    model = save_tiny_image_model(tmp_path, "Gemma4")
+    with start_cluster(model=str(model), long_prefill_token_threshold=70, **WHOLE_IMAGES) as cluster:
+        asked = [
+            Shown(model, "so " * 9 * seed, picture(seed % 2, 40, 40), picture(1, 40, 40)) for seed in range(5)
+        ]
+        responses = together([functools.partial(chat, cluster, shown.messages) for shown in asked])
+        for shown, response in zip(asked, responses, strict=True):
+            shown.assert_greedy(response.json()["choices"][0]["token_ids"])
+        assert answer(cluster, asked[1])  # from a prefix that ends within an image
+        assert_refused(chat(cluster, messages(picture(0, 100, 70))), "--long-prefill-token-threshold")
+        cluster.assert_clean()
 
 
 @pytest.mark.slow

@@ -33,7 +33,9 @@ SERVERS = {
     "Qwen2_5_VL": [feature for feature in FEATURES if feature != "Eagle3"],
     "Idefics3": [feature for feature in FEATURES if feature != "N-gram"],
 }
-SERVERS |= {"Qwen3VLMoe": SERVERS["Idefics3"], "Gemma4": SERVERS["Qwen2_5_VL"]}
+SERVERS["Qwen3VLMoe"] = SERVERS["Idefics3"]
+# Its scores aren't scaled, and with random weights they would magnify the pages' rounding.
+SERVERS["Gemma4"] = [feature for feature in SERVERS["Qwen2_5_VL"] if feature != "8-bit KV"]
 PAGE = Path(__file__).parents[2] / "docs/features.md"
 PATTERN = "[abc]{24}[0-9]{3}"
 ROUNDING = 0.15  # of logprobs, with int8 pages

@@ -21,7 +21,7 @@ from vllm.scalar_type import scalar_types
 
 from support.families import MXFP4
 
-_MATRIX = re.compile(r".*model\.layers\..*(proj[^.]*|\.w\d)\.weight|.*experts\.\w+_proj")
+_MATRIX = re.compile(r".*model\.layers\..*(proj[^.]*|input_gate|\.w\d)\.weight|.*experts\.\w+_proj")
 
 
 def _by_input(matrix, group, has_zeros):
@@ -163,8 +163,7 @@ def round_to_int4(folder):
     """Afterwards `--quantization int4` loses nothing. This is llama.cpp's rule for Q4_0."""
     tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if _MATRIX.fullmatch(key) and "vision" not in key]:
-        is_stack = tensors[key].ndim == 3
-        matrix = tensors[key].mT if is_stack else tensors[key]
+        matrix = tensors[key]
         groups = torch.nn.functional.pad(matrix, (0, -matrix.shape[-1] % 32)).unflatten(-1, (-1, 32))
         scales = (groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8).half().float()
         matrix.copy_(

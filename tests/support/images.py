@@ -1,6 +1,7 @@
 """Tiny image models with their processors, images to show them, and transformers' answers."""
 
 import base64
+import contextlib
 import functools
 import io
 import json
@@ -200,14 +201,13 @@ class Shown:
         is_image[:, len(self.prompt) :] = False
         if inputs.keys() & {"image_grid_thw", "image_position_ids"}:
             inputs["mm_token_type_ids"] = is_image.int()
-        with torch.no_grad():
-            embeddings = model.get_input_embeddings()(ids)
-            marked = torch.where((ids == model.config.image_token_id) & ~is_image, EOS, ids)
-            hook = model.get_input_embeddings().register_forward_hook(lambda *_: embeddings)
-            try:
-                return model(input_ids=marked, **inputs).logits[0].numpy()
-            finally:
-                hook.remove()
+        marked = torch.where((ids == model.config.image_token_id) & ~is_image, EOS, ids)
+        with torch.no_grad(), contextlib.ExitStack() as hooks:
+            for name, table in model.named_modules():
+                if name.endswith(("embed_tokens", "embed_tokens_per_layer")):
+                    looked_up = table(torch.where(is_image, getattr(table, "padding_idx", None) or 0, ids))
+                    hooks.enter_context(table.register_forward_hook(lambda *_, rows=looked_up: rows))
+            return model(input_ids=marked, **inputs).logits[0].numpy()
 
     def logprobs(self, output=(), model=None):
         return torch.tensor(self.logits(output, model)).log_softmax(-1).numpy()

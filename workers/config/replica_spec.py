@@ -25,7 +25,7 @@ from podline.workers.protocol.stage_messages import HostId
 from podline.workers.sources.source import ModelSource
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
-_AROUND_AN_IMAGE = 4  # tokens of a step: its two marks, and those by which a draft model reads ahead
+_AROUND_AN_IMAGE = 2  # tokens that mark its ends
 
 
 class Role(StrEnum):

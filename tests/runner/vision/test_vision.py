@@ -1,9 +1,11 @@
 """Image models on real stages in this process, against transformers."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from podline.kernels.backend import Backend
 from podline.runner.batching.plan import Admission, Sampling
@@ -71,6 +73,18 @@ def test_deep_features_cross_stages(models, family):
     audit(Checkpoint(folder := models[family]), config_of(folder))
     shown = Shown(folder, picture(0, 88, 56), "and", picture(1, 8, 64))
     assert_matches(Ring(folder, stages=3, limits=LIMITS, tp=2), shown)
+
+
+def test_experts_stacked_with_their_inputs_first_as_they_are_published(models, tmp_path):
+    folder = shutil.copytree(models["Qwen3VLMoe"], tmp_path / "published")
+    tensors = load_file(folder / "model.safetensors")
+    stacks = {name: stack.swapaxes(1, 2).copy() for name, stack in tensors.items() if ".experts." in name}
+    assert stacks["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (4, 64, 96)
+    save_file(tensors | stacks, folder / "model.safetensors")
+    audit(Checkpoint(folder), config_of(folder))
+    assert_matches(
+        Ring(folder, limits=replace(LIMITS, image_tokens=0), tp=2), Shown(folder, "Only text"), count=1
+    )
 
 
 def test_gemmas_image_tokens_see_each_other(models):

@@ -31,7 +31,7 @@ from podline.workers.engine.core.connector import (
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.core.translate import DeadEnd
 from podline.workers.engine.hooks import hook
-from podline.workers.engine.multimodal.pacing import pace_images
+from podline.workers.engine.multimodal.pacing import encode_only_what_is_read, pace_images
 from podline.workers.engine.packing import Packer
 from podline.workers.protocol.admin_tasks import AppliedState, SwapWeights
 from podline.workers.protocol.replica_messages import (
@@ -123,10 +123,11 @@ class Engine(EngineCore):
         # vLLM's own pool has one thread on a small machine, where a slow grammar would hold up the rest.
         self.structured_output_manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
-        vision = pipeline.spec.last.model.vision
-        if vision and pipeline.reports[pipeline.hosts[0]].devices[0].startswith("cpu"):
+        if vision := pipeline.spec.last.model.vision:
             for rank in self.ranks:
-                pace_images(rank, vision)
+                encode_only_what_is_read(rank)
+                if pipeline.reports[pipeline.hosts[0]].devices[0].startswith("cpu"):
+                    pace_images(rank, vision)
         pipeline.failure.add_done_callback(self._wake)
 
     def connect(self, client: int) -> None:

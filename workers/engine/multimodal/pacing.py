@@ -1,4 +1,4 @@
-"""Spreads images over steps where the encoder is slow, so that other requests go on between them."""
+"""When images are encoded. Where that is slow they are spread out, so that other requests go on between."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,16 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from podline.runner.vision.config import Idefics3Vision, VisionConfig
-from podline.workers.engine.hooks import wrap
+from podline.workers.engine.hooks import require, wrap
 
 # On a CPU, one tile takes as long as hundreds of decode steps.
 STEPS_BETWEEN_TILES = 64
+
+
+def encode_only_what_is_read(scheduler: Scheduler) -> None:
+    """vLLM would encode a token ahead for a draft model, and could then be stuck between two images."""
+    require(hasattr(scheduler, "num_prefill_lookahead"), "Scheduler.num_prefill_lookahead")
+    scheduler.num_prefill_lookahead = 0  # Ours reads no image's embeddings.
 
 
 def pace_images(scheduler: Scheduler, vision: VisionConfig) -> None:

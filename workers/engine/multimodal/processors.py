@@ -21,6 +21,7 @@ from podline.workers.engine.hooks import hook
 from podline.workers.engine.multimodal.images import GRID, PIXELS
 from podline.workers.engine.multimodal.sources import refusal, require_listed_sources
 
+_GEMMA_TOKENS = 280  # its processor's default
 _ORIGINALS = {
     "idefics3": ("idefics3", "Idefics3ForConditionalGeneration"),
     "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration"),
@@ -48,6 +49,8 @@ def configure(config: VllmConfig, vision: VisionConfig, spec: ReplicaSpec) -> No
             else "--max-num-batched-tokens"
         )
     model.podline_images = ImageLimits(vision, most, flag)
+    if isinstance(vision, Gemma4Vision):  # Published configs have it, and vLLM counts on that.
+        vars(model.hf_config.vision_config).setdefault("default_output_length", _GEMMA_TOKENS)
     model.allowed_media_domains = list(options.allowed_media_domains)
     model.allowed_local_media_path = options.allowed_local_media_path or ""
 
@@ -72,7 +75,7 @@ class _Info:
 
     @hook(BaseProcessingInfo)
     def get_supported_mm_limits(self) -> Mapping[str, int | None]:
-        return {"image": None}
+        return dict.fromkeys(super().get_supported_mm_limits(), 0) | {"image": None}  # type: ignore[misc]
 
     @hook(BaseProcessingInfo)
     def get_mm_max_tokens_per_item(self, seq_len: int, mm_counts: Mapping[str, int]) -> Mapping[str, int]:
