@@ -120,9 +120,15 @@ class StageConfig:
                 return quantization.bits() / 8
             return 4 if self.dtype == "float32" else 2
 
-        common = model.parameters(layers, 0)
-        routed = model.parameters(layers, tokens) - common
-        return common * width("self_attn.o_proj") + routed * width("mlp.experts.0.down_proj")
+        blocks, size = model.blocks[layers.start : layers.stop], model.hidden_size
+        attention, mlp = sum(block.attention.parameters(size) for block in blocks), blocks[-1].mlp
+        common, down = model.parameters(layers, 0), mlp.projections[-1]
+        experts = "experts" if mlp.experts and mlp.experts.apart else f"{mlp.name}.experts"
+        return (
+            attention * width("self_attn.o_proj")
+            + (common - attention) * width(f"{mlp.name}.{down}")
+            + (model.parameters(layers, tokens) - common) * width(f"{experts}.0.{down}")
+        )
 
     @cached_property
     def cache_groups(self) -> CacheGroups:

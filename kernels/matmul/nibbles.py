@@ -27,7 +27,7 @@ CHUNK = 64
 
 _SUBLANES, _LANES = 8, 128
 _VALUES = {
-    "int4": np.float32([*range(8), *range(-8, 0)]),
+    "int4": np.array([*range(8), *range(-8, 0)], np.float32),
     "e2m1": np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32),
 }
 

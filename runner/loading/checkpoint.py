@@ -141,13 +141,14 @@ class Checkpoint:
             (_, rows, *rest), itemsize = entry.shape, np.dtype(_DTYPES[entry.dtype]).itemsize
             size = rows * math.prod(rest) * itemsize
             offset = entry.offset + expert * size
-            if self._is_transposed(stored, entry.shape):
+            if len(rest) == 1 and self._is_transposed(stored.removesuffix("_scale_inv")):
                 columns = range(part * rest[0] // parts, (part + 1) * rest[0] // parts)
                 return entry._replace(offset=offset, shape=(rows, *rest), columns=columns)
             return entry._replace(offset=offset + part * size // parts, shape=(rows // parts, *rest))
         return None
 
-    def _is_transposed(self, stack: str, shape: tuple[int, ...]) -> bool:
+    def _is_transposed(self, stack: str) -> bool:
+        shape = self._entries[stack].shape if stack in self._entries else ()
         if len(shape) != 3 or not stack.endswith("_proj"):
             return False
         if shape[1] == shape[2]:

@@ -21,7 +21,7 @@ _RENAMINGS = [
         (r"^model\.", ""),  # saved without its output head
     )
 ]
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias|blocks|scales)")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias|blocks|scales|weight_scale_inv)")
 _HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
 
@@ -42,7 +42,7 @@ def spellings(name: str) -> Iterator[Spelling]:
     if found := _EXPERT.fullmatch(own):
         experts, expert, projection, kind = found.groups()
         stack = "down_proj" if projection in ("down_proj", "w2") else "gate_up_proj"
-        for renamed in renamings(f"{experts}.{stack}" + f"_{kind}" * (kind != "weight")):
+        for renamed in renamings(f"{experts}.{stack}" + f"_{kind}".removeprefix("_weight")):
             yield Spelling(renamed, int(expert), _HALVES.get(projection, 0), 1 + (projection in _HALVES))
 
 

@@ -68,6 +68,10 @@ def parse_quantization(raw: Json) -> Quantization:
         "modelopt": _modelopt,
         "compressed-tensors": _compressed,
     }
+    if "quant_method" not in raw and isinstance(
+        raw.get("quantization"), Mapping
+    ):  # like ModelOpt's side file
+        raw = {**raw["quantization"], "quant_method": "modelopt"}
     method = str(raw.get("quant_method")).lower()
     if method not in readers:
         is_8_bit = raw.get("bits") == 8 or raw.get("load_in_8bit") or "8" in method
@@ -182,8 +186,10 @@ def _block(sizes: Any) -> tuple[int, int]:
 def _skipped(raw: Json) -> Iterator[str]:
     keys = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
     names = [name for key in keys for name in raw.get(key) or ()]
-    if globs := [re.escape(name).replace(r"\*", ".*") for name in names if not name.startswith("re:")]:
-        yield rf"(.*\.)?({'|'.join(globs)})(\.|$)"
+    if globs := [
+        re.escape(name.strip(".")).replace(r"\*", ".*") for name in names if not name.startswith("re:")
+    ]:
+        yield rf"(.*\.)?({'|'.join(globs)})s?(\.|$)"  # Lists have shared_expert for shared_experts.
     yield from (name[3:] for name in names if name.startswith("re:"))
     yield from (pattern[2:] for pattern in raw.get("dynamic") or () if pattern.startswith("-:"))
 

@@ -19,7 +19,7 @@ _READ = re.compile(
     r"|head_dim|(num_)?global_(head_dim|key_value_heads)|per_layer_config|partial_rotary_factor|qk_head_dim"
     r"|original_max_position_embeddings|is_causal|tie_word_embeddings|scoring_func|topk_method|moe_layer_freq"
     r"|rotary_dim|attn_type_list|qk_norm_type|use_(qk_norm|routing_bias)|norm_topk_prob|num_nextn_predict_layers"
-    r"|default_output_length"
+    r"|default_output_length|num_mtp_modules"
 )
 _FULL = "full_attention"
 _IN_ROPE = re.compile(

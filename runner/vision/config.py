@@ -152,6 +152,7 @@ class Gemma4Vision(VisionConfig):
     norm_eps: float
     clipped: bool  # each projection's input and output have learnt bounds
     standardized: bool
+    tokens: int  # the most of an image, unless the processor is told otherwise
 
     processor_options = ("max_soft_tokens",)
 
@@ -177,6 +178,7 @@ class Gemma4Vision(VisionConfig):
             norm_eps=vision["rms_norm_eps"],
             clipped=vision["use_clipped_linears"],
             standardized=vision["standardize"],
+            tokens=_size({"default_output_length": 280, **vision}, "default_output_length"),
         )
 
 

@@ -19,6 +19,7 @@ from podline.workers.engine.multimodal.images import check_media_parts
 from podline.workers.protocol.replica_messages import Refusal
 from support.clusters.client import DEFAULTS, events, eventually, stage_pid, together
 from support.clusters.local import frozen
+from support.families import FULL_SIZE
 from support.images import (
     FAMILIES,
     REAL_IMAGE_MODEL,
@@ -30,6 +31,7 @@ from support.images import (
     reference_model,
     save_tiny_image_model,
 )
+from support.tpu import pools_of, save_config
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 WHOLE_IMAGES = {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
@@ -249,6 +251,16 @@ def test_a_text_model_takes_neither_images_nor_their_flags(tiny_model):
         check_media_parts({"messages": messages("Look:", SERVED)}, takes_images=False)
     with pytest.raises(SetupError, match=r"--allowed-media-domains .* takes only text"):
         Pools.of(parse_config({"model": str(tiny_model), "allowed_media_domains": ["example.com"]}))
+
+
+def test_a_step_has_room_for_gemmas_image_beside_all_other_rows(tmp_path):
+    model = save_config(tmp_path, FULL_SIZE["gemma-4-31b"])
+    limits = pools_of(model, speculative_config=NGRAM).generating.limits
+    assert (limits.step_tokens, limits.largest_image) == (544, 280)
+    assert pools_of(model, max_num_batched_tokens=288).generating.limits.largest_image == 288 - 64 - 2
+    assert pools_of(model, tpu="v6e-4").generating.least_microbatch == 280 + 2 + 256
+    with pytest.raises(SetupError, match="--max-num-batched-tokens 626"):
+        pools_of(model, max_num_batched_tokens=512, mm_processor_kwargs={"max_soft_tokens": 560})
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from podline.runner.errors import SetupError
-from podline.runner.vision.config import Idefics3Vision, VisionConfig
+from podline.runner.models.config import ModelConfig
+from podline.runner.vision.config import Gemma4Vision, Idefics3Vision, VisionConfig
 from podline.workers.config.options import EngineOptions
 
 # The largest image that Qwen2.5-VL's processor makes. On a CPU, encoding it would outlast --step-timeout.
@@ -35,6 +36,14 @@ def image_cache_tokens(options: EngineOptions, vision: VisionConfig | None, max_
         return 0
     default = _TPU_CACHE_TOKENS if options.tpu else _CPU_CACHE_TOKENS
     return options.encoder_cache_size or min(default, max_model_len)
+
+
+def whole_image_tokens(options: EngineOptions, model: ModelConfig) -> int:
+    """The most that an image has, if no step may end within it, and else 0."""
+    if not model.sees_whole_images or (options.limit_mm_per_prompt or {}).get("image") == 0:
+        return 0
+    assert isinstance(model.vision, Gemma4Vision)
+    return (options.mm_processor_kwargs or {}).get("max_soft_tokens", model.vision.tokens)
 
 
 def _problems(options: EngineOptions, vision: VisionConfig) -> Iterator[str]:

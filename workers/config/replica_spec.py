@@ -18,7 +18,7 @@ from podline.runner.loading.quantization import FP8, WHILE_LOADING
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import family_of, parse_model_config
 from podline.runner.models.hf_config import with_overrides
-from podline.workers.config.image_options import image_cache_tokens
+from podline.workers.config.image_options import image_cache_tokens, whole_image_tokens
 from podline.workers.config.options import LORA_RANKS, EngineOptions
 from podline.workers.config.speculation import Speculation
 from podline.workers.protocol.stage_messages import HostId
@@ -92,6 +92,14 @@ class ReplicaSpec:
             for window in self.last.cache_groups.windows
         )
 
+    @property
+    def least_microbatch(self) -> int:
+        """Prompts are cut into steps this small, so that one can fill several stages."""
+        limits = self.limits
+        image = limits.whole_image_tokens
+        with_image = image + _AROUND_AN_IMAGE + limits.slots * self.last.window if image else 0
+        return max(limits.step_tokens // 4, 32, with_image)
+
     def tokens_in(self, pages: int) -> int:
         """How many tokens this many pages hold, in sequences of the greatest length."""
         return pages * self.limits.page_size * self.limits.pages_per_slot // self.pages_per_sequence
@@ -133,19 +141,17 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
     if tp * dp % hosts:
         raise SetupError(f"A stage's {tp * dp} devices (tp x dp) can't be divided among {hosts} hosts.")
     dtype = "bfloat16" if options.dtype == "auto" else options.dtype
-    limits = _limits(options, model)
+    speculation = (
+        None if options.speculative_config is None else Speculation.parse(options.speculative_config)
+    )
+    drafts = speculation.num_speculative_tokens if speculation else 0
+    limits = _with_room_for_images(_limits(options, model), options, model, drafts)
     model = model.limited_to(limits.max_model_len)
     if options.enable_expert_parallel:
         _check_expert_parallelism(model, tp * dp)
-    drafts, drafter, draft_source = 0, None, None
-    if options.speculative_config is not None:
-        speculation = Speculation.parse(options.speculative_config)
-        drafts, (drafter, draft_source) = (
-            speculation.num_speculative_tokens,
-            speculation.drafter(model, tp, options),
-        )
-        if limits.step_tokens <= drafts:
-            raise SetupError(f"--max-num-batched-tokens must be more than the {drafts} speculative tokens.")
+    drafter, draft_source = speculation.drafter(model, tp, options) if speculation else (None, None)
+    if limits.step_tokens <= drafts:
+        raise SetupError(f"--max-num-batched-tokens must be more than the {drafts} speculative tokens.")
     shared = StageConfig(
         model,
         range(model.layers),
@@ -225,11 +231,23 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
     kv_dtype = _KV_DTYPES[options.kv_cache_dtype]
     page_size = options.block_size or (tpu_page_size(slots, length, kv_dtype) if options.tpu else 16)
     images = image_cache_tokens(options, model.vision, length)
-    limits = Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)
-    if not (images and model.sees_whole_images):
+    return Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)
+
+
+def _with_room_for_images(limits: Limits, options: EngineOptions, model: ModelConfig, drafts: int) -> Limits:
+    """An image that must lie within one step would starve, unless it fits beside all other rows."""
+    if not (image := whole_image_tokens(options, model)):
         return limits
-    chunk = min(tokens, options.long_prefill_token_threshold or tokens)
-    return replace(limits, whole_image_tokens=max(chunk - _AROUND_AN_IMAGE, 1))
+    others = limits.slots * (1 + drafts)
+    needed = image + _AROUND_AN_IMAGE + others
+    tokens = options.max_num_batched_tokens or max(limits.step_tokens, needed + -needed % 16)
+    room = min(tokens - others, options.long_prefill_token_threshold or tokens) - _AROUND_AN_IMAGE
+    if room < image and "max_soft_tokens" in (options.mm_processor_kwargs or {}):
+        raise SetupError(
+            f"A step must hold an image of {image} tokens. That takes --max-num-batched-tokens {needed}, "
+            f"and no --long-prefill-token-threshold below {image + _AROUND_AN_IMAGE}."
+        )
+    return replace(limits, step_tokens=tokens, whole_image_tokens=max(min(image, room), 1))
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:

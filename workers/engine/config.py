@@ -149,8 +149,7 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         "max_num_batched_tokens": limits.step_tokens,
         "block_size": limits.page_size,
         "pipeline_parallel_size": len(spec.stages),
-        # One prompt can then fill several stages.
-        "pp_microbatch_min_tokens": max(limits.step_tokens // 4, 32),
+        "pp_microbatch_min_tokens": spec.least_microbatch,
         "enforce_eager": True,
     }
     if options.tokenizer_revision:  # vLLM is otherwise given a folder, which has no revisions.
@@ -166,7 +165,6 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         flags |= options.model_dump(include={"limit_mm_per_prompt", "mm_processor_kwargs"}, exclude_none=True)
         # vLLM's cache would leave out pixels that one engine has seen. Here, any replica may get a request.
         flags |= {"mm_processor_cache_gb": 0, "encoder_cache_size": limits.image_tokens or 1}
-        flags["disable_chunked_mm_input"] = bool(limits.whole_image_tokens)
     if spec.role != Role.BOTH:
         flags["kv_transfer_config"] = {
             "kv_connector": PodlineConnector.__name__,

@@ -39,6 +39,12 @@ def require(raw: Json, **values: Any) -> None:
             )
 
 
+def with_spare_layers(model: ModelConfig, count: int | None) -> ModelConfig:
+    """After the last layer, checkpoints hold those that were trained to predict further tokens."""
+    extra = range(model.layers, model.layers + (count or 0))
+    return replace(model, spare_tensors=tuple(rf".*model\.layers\.{layer}\..*" for layer in extra))
+
+
 def text_part(raw: Json, *types: str) -> Json:
     if (kind := raw["text_config"].get("model_type", types[0])) not in types:
         raise SetupError(f"This model's text_config must be of the type {types[0]!r}, not {kind!r}.")

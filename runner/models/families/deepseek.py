@@ -14,6 +14,7 @@ from podline.runner.models.families.common import (
     require,
     size,
     text_part,
+    with_spare_layers,
     without_encoder,
 )
 
@@ -39,10 +40,7 @@ def with_steered_experts(raw: Json, mixer: AttentionConfig) -> ModelConfig:
     """All of DeepSeek-V3 but its attention."""
     require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
     model = _with_experts(raw, mixer, normalize=raw["norm_topk_prob"], scoring="sigmoid", **_groups(raw))
-    # After the last layer, checkpoints hold those that were trained to predict further tokens.
-    count = raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers") or 0
-    extra = range(model.layers, model.layers + count)
-    return replace(model, spare_tensors=tuple(rf".*model\.layers\.{layer}\..*" for layer in extra))
+    return with_spare_layers(model, raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers"))
 
 
 def _groups(raw: Json) -> dict[str, int]:

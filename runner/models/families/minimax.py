@@ -1,7 +1,16 @@
 """MiniMax-M2: Mixtral's shape, with steered experts and one norm across all heads."""
 
 from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
-from podline.runner.models.families.common import attention, decoder, layers, mlp, refuse, require, size
+from podline.runner.models.families.common import (
+    attention,
+    decoder,
+    layers,
+    mlp,
+    refuse,
+    require,
+    size,
+    with_spare_layers,
+)
 from podline.runner.models.families.mistral import MIXTRAL_NAMES
 
 
@@ -19,4 +28,4 @@ def minimax_m2(raw: Json) -> ModelConfig:
     block = BlockConfig(
         attention(raw, partial_rope=True, norm_across_heads=True), mlp(raw, experts=experts, **MIXTRAL_NAMES)
     )
-    return decoder(raw, (block for _ in layers(raw)))
+    return with_spare_layers(decoder(raw, (block for _ in layers(raw))), raw.get("num_mtp_modules"))

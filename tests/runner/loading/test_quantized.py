@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
-from podline.runner.loading.quantization import Quantization
+from podline.runner.loading.quantization import Quantization, parse_quantization
 from podline.runner.models.audit import audit
 from podline.runner.models.families import parse_model_config
 from support.clusters.checks import assert_matches_transformers
@@ -83,6 +84,29 @@ def test_checkpoints_with_coarser_scales_and_a_layer_left_out(tiny_model, tmp_pa
     stored, meant = save_quantized(tiny_model, tmp_path, block, settings, "weight_scale", skipped=r"1\.mlp")
     audit(Checkpoint(stored), config_of(stored))
     assert_matches_transformers(meant, Ring(stored))
+
+
+def test_stacked_experts_with_their_inputs_first_have_their_scales_so_too(tmp_path):
+    original = save_tiny_model(
+        tmp_path / "original", **TINY_FAMILIES["qwen3-moe"] | {"moe_intermediate_size": 48}
+    )
+    settings = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    stored, meant = save_quantized(original, tmp_path, (16, 16), settings, "weight_scale_inv")
+    tensors = load_file(stored / "model.safetensors")
+    for layer, kind, parts in product((0, 2), ("", "_scale_inv"), (("gate", "up"), ("down",))):
+        name = f"model.layers.{layer}.mlp.experts"
+        experts = ([tensors.pop(f"{name}.{n}.{part}_proj.weight{kind}") for part in parts] for n in range(8))
+        tensors[f"{name}.{'_'.join(parts)}_proj{kind}"] = torch.stack([torch.cat(each).T for each in experts])
+    save_file(tensors, stored / "model.safetensors")
+    audit(Checkpoint(stored), config_of(stored))
+    assert_matches_transformers(meant, Ring(stored, tp=2), tolerance=5e-4)
+
+
+def test_lists_of_modules_as_their_authors_write_them():
+    names = ["model.layers.0.", "shared_expert", "gate", "model.layers.1"]
+    covers = parse_quantization({"quant_method": "awq", "modules_to_not_convert": names}).covers
+    modules = "0.self_attn.q_proj", "2.mlp.shared_experts.up_proj", "2.mlp.gate_proj", "10.mlp.up_proj"
+    assert [covers(f"model.layers.{module}") for module in modules] == [False, False, True, True]
 
 
 def test_int8_while_loading(tmp_path):

@@ -125,7 +125,7 @@ class Engine(EngineCore):
         self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
         if vision := pipeline.spec.last.model.vision:
             for rank in self.ranks:
-                encode_only_what_is_read(rank)
+                encode_only_what_is_read(rank, whole=bool(pipeline.spec.limits.whole_image_tokens))
                 if pipeline.reports[pipeline.hosts[0]].devices[0].startswith("cpu"):
                     pace_images(rank, vision)
         pipeline.failure.add_done_callback(self._wake)

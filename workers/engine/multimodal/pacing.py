@@ -13,10 +13,12 @@ from podline.workers.engine.hooks import require, wrap
 STEPS_BETWEEN_TILES = 64
 
 
-def encode_only_what_is_read(scheduler: Scheduler) -> None:
+def encode_only_what_is_read(scheduler: Scheduler, whole: bool) -> None:
     """vLLM would encode a token ahead for a draft model, and could then be stuck between two images."""
     require(hasattr(scheduler, "num_prefill_lookahead"), "Scheduler.num_prefill_lookahead")
     scheduler.num_prefill_lookahead = 0  # Ours reads no image's embeddings.
+    # Set any earlier, it would also stop prompts from being spread over the stages.
+    scheduler.scheduler_config.disable_chunked_mm_input = whole
 
 
 def pace_images(scheduler: Scheduler, vision: VisionConfig) -> None:
@@ -42,6 +44,9 @@ def pace_images(scheduler: Scheduler, vision: VisionConfig) -> None:
             if is_new_work and others_decode and must_wait:
                 tokens = first - start
             else:
-                next_turn = scheduler.current_step + STEPS_BETWEEN_TILES if is_new_work else next_turn
                 tokens = min(tokens, (first + tile if tile else span.offset + span.length) - start)
+                result = try_all(request, start, tokens, *more, **options)
+                if is_new_work and start + result[1] > first:
+                    next_turn = scheduler.current_step + STEPS_BETWEEN_TILES
+                return result
         return try_all(request, start, tokens, *more, **options)

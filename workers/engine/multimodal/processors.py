@@ -21,7 +21,6 @@ from podline.workers.engine.hooks import hook
 from podline.workers.engine.multimodal.images import GRID, PIXELS
 from podline.workers.engine.multimodal.sources import refusal, require_listed_sources
 
-_GEMMA_TOKENS = 280  # its processor's default
 _ORIGINALS = {
     "idefics3": ("idefics3", "Idefics3ForConditionalGeneration"),
     "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration"),
@@ -50,7 +49,7 @@ def configure(config: VllmConfig, vision: VisionConfig, spec: ReplicaSpec) -> No
         )
     model.podline_images = ImageLimits(vision, most, flag)
     if isinstance(vision, Gemma4Vision):  # Published configs have it, and vLLM counts on that.
-        vars(model.hf_config.vision_config).setdefault("default_output_length", _GEMMA_TOKENS)
+        model.hf_config.vision_config.default_output_length = vision.tokens
     model.allowed_media_domains = list(options.allowed_media_domains)
     model.allowed_local_media_path = options.allowed_local_media_path or ""
 
