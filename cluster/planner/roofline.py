@@ -64,7 +64,13 @@ def step_bytes(config: StageConfig, tokens: int, rows: float, context: float) ->
         common = config.weight_bytes(config.layers, 0)
         experts = (config.weight_bytes(config.layers, tokens * config.dp) - common) / config.dp
         trunk = (common + experts) / config.tp
-    head = config.is_last * model.head_parameters * jnp.dtype(config.dtype).itemsize / config.tp
+    narrow = model.quantization and model.quantization.vocabulary
+    head = (
+        config.is_last
+        * model.head_parameters
+        * jnp.dtype(narrow.dtype if narrow else config.dtype).itemsize
+        / config.tp
+    )
     kv = sum(
         min(context, each.window or context)
         * len(each.kv_shape.heads_of(0, config.tp))

@@ -30,6 +30,7 @@ class Quantization:
     skipped: tuple[str, ...] = ()  # patterns for the modules that stay as they are
     has_zeros: bool = False
     is_reordered: bool = False  # the inputs that share a scale aren't neighbours
+    vocabulary: "Quantization | None" = None  # of the embedding and the output head
 
     @property
     def has_nibbles(self) -> bool:
@@ -53,7 +54,8 @@ class Quantization:
 WHILE_LOADING = {
     "int8": Quantization("int8"),
     "fp8": Quantization(FP8),
-    "int4": Quantization("int4", block=(1, 32)),
+    # In 16 bits, the head would be a third of what a small model reads for a token.
+    "int4": Quantization("int4", block=(1, 32), vocabulary=Quantization("int8")),
 }
 
 

@@ -18,6 +18,7 @@ from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
 from podline.runner.loading.nibbles import NibbleMatrix, cheapest_split
+from podline.runner.loading.quantization import Quantization
 from podline.runner.loading.shards import Axis, Matrix, ScaledMatrix, Tensors, join, shard_shape, whole_shape
 from podline.runner.models.config import ModelConfig
 from podline.runner.sharding import DATA, MODEL, AnyMesh, describe
@@ -201,8 +202,15 @@ class Weights:
         specs = self._spread(tensors, jax.ShapeDtypeStruct(self.shard_shape(tensors), dtype))
         return Recipe(shapes, size, specs, check, read)
 
+    def _quantization_of(self, tensors: Tensors) -> Quantization | None:
+        if not (model := self._model) or not model.quantization:
+            return None
+        if min(tensors) in model.vocabulary_tensors:
+            return model.quantization.vocabulary
+        return model.quantization if self.in_blocks(tensors) else None
+
     def _matrix(self, tensors: Tensors) -> Recipe:
-        quantization = self._model.quantization if self._model and self.in_blocks(tensors) else None
+        quantization = self._quantization_of(tensors)
         covered = {bool(quantization and quantization.covers(n.removesuffix(".weight"))) for n in tensors}
         if len(covered) > 1:
             raise SetupError(f"{' and '.join(tensors)} run as one matrix, so all or none must be quantized.")

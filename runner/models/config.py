@@ -172,10 +172,13 @@ class ModelConfig:
         return bool(self.vision) and any(block.attention.sees_whole_images for block in self.blocks)
 
     @property
+    def vocabulary_tensors(self) -> tuple[str, str]:
+        return f"{self.prefix}.embed_tokens.weight", f"{self.head}.weight"
+
+    @property
     def tied_tensors(self) -> tuple[str, str] | None:
         """A checkpoint may hold either or both. If they differ, each is used, as in transformers."""
-        pair = f"{self.prefix}.embed_tokens.weight", f"{self.head}.weight"
-        return pair if self.tied_embeddings else None
+        return self.vocabulary_tensors if self.tied_embeddings else None
 
     @property
     def head_parameters(self) -> int:

@@ -1,5 +1,6 @@
 """The smallest layers, which all families share. Each is written for one device's shard of its weights."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -140,7 +141,8 @@ class Vocabulary(nnx.Module):
         adapter_slots: jax.Array | None = None,
     ) -> jax.Array:
         local, held = self.local_rows(tokens)
-        rows = take_rows(self.table.matrix.packed, local, backend=self.table.backend).astype(dtype)
+        matrix, take = self.table.matrix, partial(take_rows, ids=local, backend=self.table.backend)
+        rows = (take(matrix.packed) * (1 if matrix.scales is None else take(matrix.scales))).astype(dtype)
         if adapters is not None and adapter_slots is not None:
             rows += adapters.look_up(local, adapter_slots).astype(dtype)
         return sum_shards(jnp.where(held, rows, 0))

@@ -160,7 +160,7 @@ def save_in_four_bits(original, root, name, group=32):
 
 
 def round_to_int4(folder):
-    """Afterwards `--quantization int4` loses nothing. This is llama.cpp's rule for Q4_0."""
+    """Afterwards `--quantization int4` loses nothing. The layers get llama.cpp's rule for Q4_0."""
     tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if _MATRIX.fullmatch(key) and "vision" not in key]:
         matrix = tensors[key]
@@ -169,5 +169,8 @@ def round_to_int4(folder):
         matrix.copy_(
             ((groups * (1 / scales)).round().clamp(-8, 7) * scales).flatten(-2)[..., : matrix.shape[-1]]
         )
+    for table in (tensors[key] for key in tensors if key.endswith(("embed_tokens.weight", "lm_head.weight"))):
+        scales = table.abs().amax(1, keepdim=True) / 127
+        table.copy_((table / scales).round() * scales)
     save_file(tensors, folder / "model.safetensors")
     return folder

@@ -84,7 +84,7 @@ def test_every_packing_is_read_as_its_library_widens_it(tmp_path, name):
 @pytest.mark.parametrize("tp", [4, pytest.param(1, marks=pytest.mark.slow)])
 def test_int4_while_loading(tmp_path, tp):
     """The last group of each MLP is short, and with four shards the last shard is."""
-    original = save_tiny_model(tmp_path / "original", intermediate_size=104)
+    original = save_tiny_model(tmp_path / "original", intermediate_size=104, tie_word_embeddings=tp > 1)
     meant = round_to_int4(shutil.copytree(original, tmp_path / "meant"))
     model = replace(config_of(original), quantization=WHILE_LOADING["int4"])
     assert_matches_transformers(meant, Ring(original, model=model, tp=tp), tolerance=5e-4)
