@@ -16,7 +16,7 @@ from ray.core.generated.gcs_pb2 import PlacementGroupTableData
 from podline.cluster import gcp
 from podline.workers.host import preemption
 from support.cloud.google_cloud import TpuApi, metadata, serving
-from support.deploy import DEPLOY
+from support.clusters.deploy import DEPLOY
 
 CLUSTER = yaml.safe_load((DEPLOY / "pipeline/cluster.yaml").read_text())
 LABELS = {

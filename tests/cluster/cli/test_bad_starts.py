@@ -73,7 +73,7 @@ def test_a_taken_port(refusal, tiny_model):
     ("change", "cause"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 97}, "has the shape"),

@@ -20,7 +20,7 @@ from podline.cluster.cli.main import main
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.workers.host.address import free_port
 from support.clusters.client import Client, events, eventually
-from support.deploy import dashboard_series
+from support.clusters.deploy import dashboard_series
 from support.models import REAL_MODEL, assert_greedy
 
 KEY, GRPC_PORT = "s3cret-key", free_port()

@@ -28,7 +28,7 @@ from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import HAPROXY_ENVIRONMENT
-from support.deploy import DEPLOY, dashboard_series
+from support.clusters.deploy import DEPLOY, dashboard_series
 
 ROOT = DEPLOY.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

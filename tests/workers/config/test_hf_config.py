@@ -95,8 +95,8 @@ def test_keys_that_nobody_reads_are_named(tmp_path):
 
 
 def test_modelopts_own_file_is_noticed(tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(SetupError, match=r"modelopt \(NVFP4\)"):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "INT4_AWQ"}}))
+    with pytest.raises(SetupError, match="quant_algo INT4_AWQ"):
         pools_of(save_config(tmp_path, LLAMA_8B))
 
 
