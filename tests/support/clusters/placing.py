@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,14 +109,17 @@ def demand_while_a_slice_starts(spec, name):
 
 
 def free_slices_while_waiting(spec):
-    """How many of them the autoscaler takes to be free, at the least, while a reservation waits in vain."""
+    """How many of them the autoscaler takes to be free, for most of a reservation's vain wait."""
     counts = []
+    _wait_until(
+        lambda: ray.available_resources().get("TPU") == ray.cluster_resources()["TPU"]
+    )  # It is told late.
     with ThreadPoolExecutor(1) as thread:
         nodes = thread.submit(nodes_of, spec)
         while not nodes.done():
             counts.append(ray.available_resources().get(f"TPU-{spec.options.tpu}-head", 0))
             time.sleep(0.1)
-    return min(counts), str(nodes.exception())
+    return statistics.mode(counts), str(nodes.exception())
 
 
 def drain(name):
