@@ -88,13 +88,10 @@ void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int6
   });
 }
 
-// With bytes or nibbles, the limit is not memory but widening them.
-template <typename Weight>
-constexpr bool kIsStreamed = !kIsScaled<Weight> && !kIsNibbles<Weight>;
-
+// With bytes, the limit is not memory but widening them.
 template <typename Weight>
 bool is_memory_bound(const TokenBlock& block) {
-  return block.tokens == 1 && kIsStreamed<Weight>;
+  return block.tokens == 1 && !kIsScaled<Weight>;
 }
 
 // Weights that are read once would push Python's working set out of the shared cache on every step.
@@ -126,7 +123,7 @@ PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token,
         else prefetch<kPanelWidth>(source + 8 * kPanelWidth);
       }
       Floats vectors[2];
-      if constexpr (kIsStreamed<Weight>) load_pair(source, vectors);
+      load_pair(source, vectors);
       tiles[pair].accumulate(x + input, 0, vectors);
     }
   }
@@ -134,6 +131,17 @@ PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token,
   for (int pair = 0; pair < kPanels * kPairs; ++pair) {
     tiles[pair].template restore_order<Weight>();
     tiles[pair].write(sums + pair * 2 * kLanes, 0);
+  }
+}
+
+template <int kPanels, typename Weight>
+void stream(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t gap, float* sums) {
+  if constexpr (kIsNibbles<Weight>) {
+    const Weight* first = problem.panels + panel * problem.inputs / kPacking<Weight> * kPanelWidth;
+    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(first + 8 * kPanelWidth), kPanelWidth * sizeof(Weight)};
+    multiply_nibbles<1, kPanels * kPanelWidth / kLanes>(problem, token, panel, 0, sums, prefetcher, gap);
+  } else {
+    stream_panels<kPanels>(problem, token, panel, gap, sums);
   }
 }
 
@@ -149,14 +157,14 @@ void compute_columns(const Matmul<Weight>& problem, const TokenBlock& block, int
   if (fusion.gate != Gate::kNone) {
     const int64_t gap = outputs / kPanelWidth;
     if (is_memory_bound<Weight>(block)) {
-      stream_panels<2>(problem, block.first_token, panel, gap, sums);
+      stream<2>(problem, block.first_token, panel, gap, sums);
     } else {
       multiply_panel(problem, block, panel, panel + gap, column, sums);
       multiply_panel(problem, block, panel + gap, panel + 1, column, more_sums);
     }
   } else if (is_memory_bound<Weight>(block) && index < outputs / (kStreams * kPanelWidth) * kStreams) {
     if (index % kStreams) return;  // It went with one before.
-    stream_panels<kStreams>(problem, block.first_token, panel, 1, sums);
+    stream<kStreams>(problem, block.first_token, panel, 1, sums);
     for (int later = kPanelWidth; later < kStreams * kPanelWidth; later += kPanelWidth) {
       finish_panel(sums + later, nullptr, fusion, problem.result, offset + later, kPanelWidth);
     }

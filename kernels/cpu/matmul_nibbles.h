@@ -31,15 +31,20 @@ PODLINE_INLINE Floats load_scales(const Matmul<Weight>& problem, int64_t index) 
   }
 }
 
-// Like `multiply_tile`.
+// Like `multiply_tile`. One token may have the vectors of several panels, which are `gap` apart.
 template <int kRows, int kVectors, typename Weight>
 PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t token, int64_t panel, int column,
-                                      float* result, Prefetcher& prefetcher) {
+                                      float* result, Prefetcher& prefetcher, int64_t gap = 0) {
+  constexpr int kInPanel = std::min(kVectors, kPanelWidth / kLanes);
   constexpr bool kHasZeros = std::is_same_v<Weight, ShiftedInt4s>;
   const int64_t inputs = problem.inputs, blocks = problem.blocks, run = inputs / blocks;
+  const int64_t word_rows = inputs / kPacking<Weight>;
   const float* x = problem.x + token * inputs;
-  const Weight* weights = problem.panels + panel * inputs / kPacking<Weight> * kPanelWidth + column;
+  const Weight* weights = problem.panels + panel * word_rows * kPanelWidth + column;
   auto [ahead, step] = prefetcher;
+  const auto offset = [gap](int v, int64_t rows) {
+    return v / kInPanel * gap * rows * kPanelWidth + v % kInPanel * kLanes;
+  };
 
   Tile<kRows, kVectors>{}.write(result, kPanelWidth);
   for (int64_t block = panel * blocks; block < (panel + 1) * blocks; ++block) {
@@ -47,18 +52,21 @@ PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t tok
     Floats zeros[kVectors], scales[kVectors];
     if constexpr (kHasZeros) {
       PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) zeros[v] = load(problem.zeros + first_scale + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) zeros[v] = load(problem.zeros + first_scale + offset(v, blocks));
     }
     Tile<kRows, kVectors> tile;
     for (const float* end = x + run; x != end; x += kPacking<Weight>, weights += kPanelWidth, ahead += step) {
-      prefetch<kVectors * kLanes>(reinterpret_cast<Weight*>(ahead));
+      PODLINE_UNROLL
+      for (int v = 0; v < kVectors; v += kInPanel) {
+        prefetch<kInPanel * kLanes>(reinterpret_cast<Weight*>(ahead) + offset(v, word_rows));
+      }
       PODLINE_UNROLL
       for (int place = 0; place < kPacking<Weight>; ++place) {
         Floats vectors[kVectors];
         PODLINE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           Words words;
-          std::memcpy(&words, weights + v * kLanes, sizeof words);
+          std::memcpy(&words, weights + offset(v, word_rows), sizeof words);
           vectors[v] = decode<Weight>(words, place);
           if constexpr (kHasZeros) vectors[v] -= zeros[v];
         }
@@ -66,7 +74,7 @@ PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t tok
       }
     }
     PODLINE_UNROLL
-    for (int v = 0; v < kVectors; ++v) scales[v] = load_scales(problem, first_scale + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) scales[v] = load_scales(problem, first_scale + offset(v, blocks));
     tile.add_scaled_to(result, kPanelWidth, scales);
   }
   prefetcher.address = ahead;

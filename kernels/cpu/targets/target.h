@@ -31,6 +31,6 @@
 
 // Arrays of vectors stay in registers only if every loop and call that touches them is flattened.
 #define PODLINE_INLINE inline __attribute__((always_inline))
-#define PODLINE_UNROLL PODLINE_PRAGMA(GCC unroll 16)
+#define PODLINE_UNROLL PODLINE_PRAGMA(GCC unroll 24)
 // An inner loop needs all the registers to itself.
 #define PODLINE_OUTLINE __attribute__((noinline))
