@@ -134,9 +134,8 @@ class NibbleMatrix:
     def _read_stored(self, checkpoint: Checkpoint, name: str, rows: slice, columns: slice) -> _Part:
         packing, module, inputs = self._packing, name.removesuffix(".weight"), self.tensors[name][1].size
         assert packing is not None
-        if (
-            self.quantization.is_reordered
-        ):  # The inputs are sorted by group, and a shard is a stretch of those.
+        if self.quantization.is_reordered:
+            # The inputs are sorted by group, and a shard is a stretch of those.
             by_input = checkpoint.read(f"{module}.{packing.groups}")
             order = np.argsort(by_input, kind="stable")[columns]
             groups = by_input[order[:: self._run]]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,17 +108,17 @@ def demand_while_a_slice_starts(spec, name):
 
 
 def free_slices_while_waiting(spec):
-    """How many of them the autoscaler takes to be free, for most of a reservation's vain wait."""
+    """How many of them the autoscaler takes to be free, at the least, while a reservation waits in vain."""
     counts = []
-    _wait_until(
-        lambda: ray.available_resources().get("TPU") == ray.cluster_resources()["TPU"]
-    )  # It is told late.
+    head = f"TPU-{spec.options.tpu}-head"
+    # Ray learns late that an earlier reservation is gone.
+    _wait_until(lambda: ray.available_resources().get(head) == ray.cluster_resources()[head])
     with ThreadPoolExecutor(1) as thread:
         nodes = thread.submit(nodes_of, spec)
         while not nodes.done():
-            counts.append(ray.available_resources().get(f"TPU-{spec.options.tpu}-head", 0))
+            counts.append(ray.available_resources().get(head, 0))
             time.sleep(0.1)
-    return statistics.mode(counts), str(nodes.exception())
+    return min(counts), str(nodes.exception())
 
 
 def drain(name):
