@@ -36,14 +36,14 @@ def load_stage(source: ModelSource, **settings: Any) -> Stage:
     spec, device = resolve_spec(options, source), jax.devices()[0]
     backend, _ = choose_backend(spec, device.platform)
     stage = Stage(spec.last, make_mesh([device], 1, 1), backend, source.checkpoint())
-    stage.allocate(1 + len(stage.config.cache_groups.windows) * spec.limits.pages_per_slot)
+    stage.allocate(1 + len(stage.config.cache_groups.reaches) * spec.limits.pages_per_slot)
     return stage
 
 
 def logprobs_of(stage: Stage, passage: np.ndarray) -> np.ndarray:
     """Attention reads every key and value from the pages, also those of the step itself."""
     tables = np.arange(1, len(jax.tree.leaves(stage.pages)[0])).reshape(
-        len(stage.config.cache_groups.windows), -1
+        len(stage.config.cache_groups.reaches), -1
     )
     plan = StepPlan(
         rows=PlannedRows.of([(0, 0, LENGTH, 0, 0)]),

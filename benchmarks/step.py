@@ -29,7 +29,7 @@ class Driver:
         spec = resolve_spec(EngineOptions(model=source.name, **options), source)
         backend, _ = choose_backend(spec, device.platform)
         self.stage = Stage(spec.last, make_mesh([device], 1, 1), backend, source.checkpoint())
-        self._groups = len(self.stage.config.cache_groups.windows)
+        self._groups = len(self.stage.config.cache_groups.reaches)
         self.stage.allocate(1 + ROWS * self._groups * _PAGES_PER_ROW)
         self._frontier = zeros(self.stage.describe_inflow(self.stage.buckets.all()[0]))
 

@@ -13,6 +13,8 @@ MATMUL = "podline_matmul"
 GROUPED_MATMUL = "podline_grouped_matmul"
 ATTEND = "podline_attend"
 ATTEND_LATENT = "podline_attend_latent"
+PICK = "podline_pick"
+DELTA_RULE = "podline_delta_rule"
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 ABSENT = np.zeros(0, np.float32)  # in place of an operand that is left out
 
@@ -72,6 +74,6 @@ def _load() -> ctypes.CDLL | None:
     library.podline_set_threads.restype = None
     library.podline_use_huge_pages.restype = None
     library.podline_use_huge_pages.argtypes = ctypes.c_void_p, ctypes.c_size_t
-    for target in (MATMUL, GROUPED_MATMUL, ATTEND, ATTEND_LATENT):
+    for target in (MATMUL, GROUPED_MATMUL, ATTEND, ATTEND_LATENT, PICK, DELTA_RULE):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return library

@@ -1,5 +1,7 @@
 """Divides a device's memory among weights, the programs' scratch space and KV pages."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -17,6 +19,10 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if abs(count) >= 2**29 else f"{count / 2**20:.1f} MiB"
 
 
+def pages_within(room: int, pool: Callable[[int], int]) -> int:
+    return bisect_right(range(2**31), room, key=pool) - 1
+
+
 @dataclass(frozen=True)
 class Budget:
     """Bytes on one device."""
@@ -24,21 +30,21 @@ class Budget:
     usable: int
     resident: int
     scratch: int
-    page: int
+    pool: Callable[[int], int]  # for this many pages, with the recurrent states beside them
 
     @property
     def pages(self) -> int:
-        return (self.usable - self.resident - self.scratch) // self.page
+        return pages_within(self.usable - self.resident - self.scratch, self.pool)
 
     def needed(self, pages: int) -> int:
-        return self.resident + self.scratch + pages * self.page
+        return self.resident + self.scratch + self.pool(pages)
 
     def require(self, pages: int) -> None:
         if (needed := self.needed(pages)) > self.usable:
             raise SetupError(
                 f"Too little memory: each device needs {format_bytes(needed)} "
                 f"({format_bytes(self.resident)} of weights, {format_bytes(self.scratch)} of scratch space "
-                f"and {format_bytes(pages * self.page)} of KV pages), and has {format_bytes(self.usable)}. "
+                f"and {format_bytes(self.pool(pages))} of KV pages), and has {format_bytes(self.usable)}. "
                 "Use more stages (--pipeline-parallel-size), a lower --max-model-len or a smaller KV pool."
             )
 
@@ -54,7 +60,9 @@ def scratch_allowance(config: StageConfig) -> int:
         copies * model.hidden_size + max(mlp.size for mlp in mlps) // config.tp
     )
     logits = limits.slots * config.window * model.vocab_size if config.is_last else 0
-    return 4 * (4 * activations + 20 * logits) + (64 << 20)
+    is_sparse = any(attention.indexer for attention in model.attentions)
+    scores = limits.step_tokens * limits.max_model_len if is_sparse else 0
+    return 4 * (4 * activations + 20 * logits + 2 * scores) + (64 << 20)
 
 
 def measure_scratch(stage: Stage, pages: int) -> int:
@@ -67,10 +75,13 @@ def measure_scratch(stage: Stage, pages: int) -> int:
 
 def shallow(config: StageConfig) -> StageConfig:
     """One block of each kind, and at least two."""
-    own = config.model.blocks[config.layers.start : config.layers.stop]
-    kinds = tuple(dict.fromkeys(replace(b, attention=replace(b.attention, kv_source=None)) for b in own))
+    unshared = config.model.with_attentions(lambda attention: replace(attention, kv_source=None))
+    own = unshared.blocks[config.layers.start : config.layers.stop]
+    kinds = tuple(dict.fromkeys(own))
     kinds *= 2 if len(kinds) == 1 < len(own) else 1
-    before, after = kinds[: not config.is_first], kinds[: not config.is_last]
+    # Blocks around it stand for the other stages. The stage itself may have only recurrent ones.
+    other = (replace(kinds[0], attention=unshared.attentions[0]),)
+    before, after = other[: not config.is_first], other[: not config.is_last]
     if eagle := config.eagle:
         config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
     vision = config.vision and replace(

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from podline.runner.errors import SetupError
 from podline.runner.kv.cache_groups import CacheGroups
-from podline.runner.models.config import KVShape, ModelConfig
+from podline.runner.kv.spec import Reach, Shared, heads_on
+from podline.runner.models.config import AttentionConfig, ModelConfig, MtpConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig
 from podline.runner.vision.config import VisionConfig
 
@@ -28,6 +29,8 @@ class Limits:
     max_logprobs: int = 20
     image_tokens: int = 0  # whose embeddings the first stage keeps; with 0 it takes no images
     whole_image_tokens: int | None = None  # the most of one image, in a model that needs it within one step
+    states: int | None = None  # recurrent ones in the pool, if a flag has set them
+    states_per_sequence: int = 9  # the most that one holds, with its steps in flight
 
     @property
     def largest_image(self) -> int:
@@ -38,16 +41,12 @@ class Limits:
         return -(-self.max_model_len // self.page_size)
 
 
-# The numbers of pages that are copied at once. Any count is a sum of these, so no padding travels.
-PAGE_CHUNKS = (16, 4, 1)
-
-
 class LayerRun(NamedTuple):
     """Layers whose pages travel together, in parts of `heads` that lie on one device on both sides."""
 
     layers: tuple[int, ...]
-    window: int | None
-    shape: KVShape
+    reach: Reach
+    all_heads: int
     heads: int
 
 
@@ -66,12 +65,13 @@ class StageConfig:
     tp: int = 1
     dp: int = 1
     drafts: int = 0
-    drafter: NgramConfig | EagleConfig | None = None
+    drafter: NgramConfig | EagleConfig | MtpConfig | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     kv_dtype: str | None = None  # if it isn't `dtype`
     expert_parallel: bool = False
     lora: LoraConfig | None = None
     layer_runs: tuple[LayerRun, ...] = ()  # of the whole model, and only where pages travel
+    hands_over: bool = False  # its prompts to another replica, which runs their last token again
 
     @property
     def is_first(self) -> bool:
@@ -96,13 +96,22 @@ class StageConfig:
         return self.drafter if isinstance(self.drafter, EagleConfig) else None
 
     @property
+    def mtp(self) -> MtpConfig | None:
+        return self.drafter if isinstance(self.drafter, MtpConfig) else None
+
+    @property
+    def draft_attention(self) -> AttentionConfig | None:
+        """Of a drafter that has a layer, and so pages."""
+        return self.eagle.model.attentions[0] if self.eagle else self.mtp.attention if self.mtp else None
+
+    @property
     def aux_layers(self) -> tuple[int, ...]:
         return self.eagle.aux_layers if self.eagle else ()
 
     @property
     def cache_layers(self) -> range:
         """The layers that have pages here. A draft model's comes after the target's last."""
-        return range(self.layers.start, self.layers.stop + bool(self.eagle and self.is_last))
+        return range(self.layers.start, self.layers.stop + bool(self.draft_attention and self.is_last))
 
     def block_input_sizes(self, first: int) -> list[int]:
         """Of what each block from `first` on gets for itself: an embedding, or an image's features."""
@@ -125,27 +134,41 @@ class StageConfig:
         common, down = model.parameters(layers, 0), mlp.projections[-1]
         experts = "experts" if mlp.experts and mlp.experts.apart else f"{mlp.name}.experts"
         return (
-            attention * width("self_attn.o_proj")
+            attention * width(f"{blocks[-1].attention.name}.{blocks[-1].attention.output}")
             + (common - attention) * width(f"{mlp.name}.{down}")
             + (model.parameters(layers, tokens) - common) * width(f"{experts}.0.{down}")
         )
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        return CacheGroups.of(self.model, self.tp, self.eagle.model if self.eagle else None)
+        draft = self.draft_attention
+        return CacheGroups.of(self.model.cache_specs, self.tp, draft.pages if draft else None)
+
+    def states_beside(self, pages: int) -> int:
+        """As many as take the memory that the pages do, up to one and two snapshots for each slot."""
+        groups, limits = self.cache_groups, self.limits
+        if not groups.has_states:
+            return 0
+        number_bytes = 1 if self.kv_dtype else 4 if self.dtype == "float32" else 2
+        page = limits.page_size * groups.numbers(self.tp, recurrent=False) * number_bytes
+        even = pages * page // (4 * groups.numbers(self.tp, recurrent=True))
+        least = 1 + limits.states_per_sequence  # with the null state
+        return limits.states or min(max(even, least), least + 3 * limits.slots)
 
 
 def cut_into_layer_runs(stages: Sequence[StageConfig]) -> tuple[LayerRun, ...]:
     """For pages that travel between these stages, which are those of several layouts."""
     groups, alike = stages[0].cache_groups, defaultdict(list)
-    for layer, (group, shape, _) in groups.layers.items():
+    for layer, (group, spec, _) in groups.layers.items():
         holders = tuple(layer in stage.cache_layers for stage in stages)
-        alike[holders, groups.windows[group], shape].append(layer)
+        alike[holders, groups.reaches[group], spec].append(layer)
+
+    def common_heads(heads: int) -> int:
+        return math.gcd(*(len(heads_on(0, stage.tp, heads)) for stage in stages))
+
     return tuple(
-        LayerRun(
-            tuple(layers), window, shape, math.gcd(*(len(shape.heads_of(0, stage.tp)) for stage in stages))
-        )
-        for (_, window, shape), layers in alike.items()
+        LayerRun(tuple(layers), reach, spec.heads, common_heads(spec.heads))
+        for (_, reach, spec), layers in alike.items()
     )
 
 
@@ -153,7 +176,7 @@ def split_layers(model: ModelConfig, stages: int) -> list[range]:
     """Divide the layers so that the slowest stage is as fast as it can be, counting the output head."""
     if stages > model.layers:
         raise SetupError(f"{stages} pipeline stages are more than the model's {model.layers} layers.")
-    sources = [block.attention.kv_source for block in model.blocks if block.attention.kv_source is not None]
+    sources = [spec.source for spec in model.cache_specs if isinstance(spec, Shared)]
     if stages > (latest_start := min(sources, default=model.layers - 1)) + 1:
         raise SetupError(
             f"This model's layers from {latest_start} on share their KV, and so one stage. "
@@ -171,10 +194,10 @@ def split_layers(model: ModelConfig, stages: int) -> list[range]:
 
 def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
     """Heads are never cut. With more devices than KV heads, each KV head is held by several."""
-    kv_heads = {block.attention.kv_shape.heads for block in model.blocks}
+    specs = {spec for spec in model.cache_specs if not isinstance(spec, Shared)}
     return [
         size
         for size in range(1, model.heads + 1)
         if math.gcd(model.heads, model.hidden_size, model.block_input_size) % size == 0
-        and all(count % size == 0 or size % count == 0 for count in kv_heads)
+        and all(spec.splits_over(size) for spec in specs)
     ]

@@ -1,6 +1,7 @@
 """One stage's computation: its layers, its pages, and on the last stage the sampler."""
 
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from podline.kernels import native
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
+from podline.kernels.recurrent.route import Route, plan_route
 from podline.runner.batching import input_builder
 from podline.runner.batching.batch import Batch, Padding
 from podline.runner.batching.buckets import Bucket, Buckets
@@ -17,22 +19,27 @@ from podline.runner.batching.plan import Masks, StepPlan
 from podline.runner.batching.slots import Slots
 from podline.runner.config import StageConfig
 from podline.runner.kv.cache import KVCache, PageLayout
+from podline.runner.kv.spec import Recurrent
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.loading.weights import Update, Weights
 from podline.runner.lora.adapter_slots import Adapters
 from podline.runner.models.attention import Context, Rotation
-from podline.runner.models.decoder import Embedding, Head, Trunk, load_embedding, load_model
+from podline.runner.models.config import AttentionConfig
+from podline.runner.models.decoder import Head, Trunk, lend_embedding, load_model
+from podline.runner.models.deltanet import RecurrentContext
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
 from podline.runner.models.layers import Tokens
+from podline.runner.models.mtp import Mtp
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.sampler import PendingResult, Sampler
 from podline.runner.sharding import BY_RANK_AND_SHARD, AnyMesh, join_shards, own_shard, put, zeros
 from podline.runner.spec.config import NgramConfig
 from podline.runner.spec.drafter import Drafter, VerifiedStep
-from podline.runner.spec.eagle import EagleDrafter
+from podline.runner.spec.head import HeadDrafter
 from podline.runner.spec.ngram import NgramDrafter
 from podline.runner.tensors import (
     TENSORS_SHARDING,
+    Extents,
     Frontier,
     JaxIntermediateTensors,
     activation_dtype,
@@ -109,16 +116,18 @@ class Stage:
         config = self.config
         if isinstance(config.drafter, NgramConfig):
             return NgramDrafter(config.drafter, config.drafts, self.programs)
-        if not (eagle := config.eagle):
+        model: Eagle3 | Mtp
+        borrow = partial(lend_embedding, self._weights, config.model, trunk, head)
+        if config.mtp:
+            model = Mtp(self._weights, config.model, config.mtp, borrow(), head)
+        elif config.eagle:
+            weights = Weights(self.mesh, config.dtype, self.backend, checkpoint)
+            model = Eagle3(
+                weights, config.eagle, None if weights.has(f"{OWN_EMBEDDING}.weight") else borrow()
+            )
+        else:
             return None
-        weights, borrowed = Weights(self.mesh, config.dtype, self.backend, checkpoint), None
-        if not weights.has(f"{OWN_EMBEDDING}.weight"):
-            holder: Embedding | Head | None = trunk.embedding
-            if not holder and (tied := config.model.tied_tensors) and self._weights.can_share(*tied):
-                holder = head
-            borrowed = holder.vocabulary if holder else load_embedding(self._weights, config.model)
-        model = self._hold(Eagle3(weights, eagle, borrowed))
-        return EagleDrafter(config, eagle, model, self.layout.places[config.model.layers], self.programs)
+        return HeadDrafter(config, self._hold(model), self.layout.places[config.model.layers], self.programs)
 
     def read_update(self, checkpoint: Checkpoint) -> Update:
         """Into the host's memory. Steps may run meanwhile."""
@@ -142,14 +151,17 @@ class Stage:
         sizes = (jax.ShapeDtypeStruct(a.sharding.shard_shape(a.shape), a.dtype) for a in self.resident)
         return sum(size.size * size.dtype.itemsize for size in sizes)
 
+    def pool_bytes(self, pages: int) -> int:
+        """On each device, with the states that go with this many pages."""
+        return pages * self.layout.bytes + self.config.states_beside(pages) * self.layout.state_bytes
+
     def allocate(self, pages: int) -> None:
         """On the devices themselves, since a pool may be larger than the host's memory."""
 
         def empty_pool() -> KVCache:
-            entries = list(self.layout.entries)
-            return jax.tree.map(lambda page: jnp.zeros((pages, *page.shape), page.dtype), entries)
+            return jax.tree.map(lambda x: jnp.zeros(x.sharding.shard_shape(x.shape), x.dtype), described)
 
-        self.pages = self.layout.describe(self.mesh, pages)
+        self.pages = described = self.layout.describe(self.mesh, pages, self.config.states_beside(pages))
         if not self.programs.abstract:
             self.pages = self.programs.define(empty_pool, BY_RANK_AND_SHARD)(pages)
 
@@ -229,23 +241,41 @@ class Stage:
         hidden, block_inputs = self._receive(trunk, ids, tokens, images.features(batch, extents), inflow)
         positions, ahead = images.positions(batch, extents), images.tokens_ahead(batch, extents)
 
-        attentions = [config.model.blocks[layer].attention for layer in config.layers]
-        rotations = {each: Rotation.at(positions, each) for each in dict.fromkeys(attentions)}
         rows = [
             Rows(batch.count, extents.bounds, extents.lengths, batch.slots, tables)
             for tables in jnp.unstack(page_tables, axis=1)
         ]
+        rotation_for = cache(partial(Rotation.at, positions))
+        route_for = cache(partial(self._route, batch, extents, rows[-1]))
         aux, pages = () if config.is_first else inflow.aux, list(pages)
-        for layer, block, attention in zip(config.layers, trunk.blocks, attentions, strict=True):
+        for layer, block in zip(config.layers, trunk.blocks, strict=True):
+            attention = config.model.blocks[layer].attention
             aux += (own_shard(hidden),) * config.aux_layers.count(layer)
             place, own_input = self.layout.places[layer], block_inputs.pop(0) if block_inputs else None
             with jax.named_scope(f"layer_{layer}"):
                 own_pages, own_rows = place.cut(pages[place.entry], rows[place.group])
-                context = Context(own_rows, rotations[attention], tokens, ahead)
+                context = (
+                    Context(own_rows, rotation_for(attention), tokens, ahead)
+                    if isinstance(attention, AttentionConfig)
+                    else RecurrentContext(route_for(attention.cache_spec), tokens)
+                )
                 hidden, own_pages = block(hidden, own_pages, context, own_input)
                 pages[place.entry] = place.join(own_pages)
         to_come = own_shard(jnp.concatenate(block_inputs, axis=1)) if block_inputs else None
         return JaxIntermediateTensors(own_shard(hidden), jnp.stack(extents, axis=1), aux, to_come), pages
+
+    def _route(self, batch: Batch, extents: Extents, rows: Rows, spec: Recurrent) -> Route:
+        """No state takes in a token that may be rejected, or that another replica will run again."""
+        config = self.config
+        return plan_route(
+            rows,
+            extents.accepted,
+            batch.samples if config.hands_over else extents.drafts,
+            tokens=len(batch.tokens),
+            page_size=config.limits.page_size,
+            taps=spec.taps,
+            drafts=config.drafts,
+        )
 
     def _receive(
         self, trunk: Trunk, ids: Any, tokens: Tokens, features: Features | None, inflow: Any

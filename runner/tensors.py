@@ -15,6 +15,7 @@ class Extents(NamedTuple):
     counts: jax.Array  # [rows], with drafts
     lengths: jax.Array  # of the sequence, up to the row's last token
     drafts: jax.Array
+    accepted: jax.Array  # drafts of the row's last step, which its recurrent states have yet to take in
 
     @property
     def bounds(self) -> jax.Array:
@@ -35,7 +36,7 @@ class JaxIntermediateTensors(NamedTuple):
     """Flows forward. Each device sends only its own columns of the hidden states."""
 
     hidden: Any  # [tokens, hidden_size]
-    packed_extents: Any  # [rows, 3], as one array because each array is a transfer of its own
+    packed_extents: Any  # [rows, 4], as one array because each array is a transfer of its own
     aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
     block_inputs: Any = None  # [tokens, sum of `StageConfig.block_input_sizes`], if there are any
 
@@ -50,16 +51,21 @@ TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, BY_RANK_AN
 class Frontier(NamedTuple):
     """Flows from the last stage to the first: where every slot stands after a step."""
 
-    table: Any  # [slots, 1 + window]
+    table: Any  # [slots, 2 + window]
 
     @property
     def positions(self) -> jax.Array:
         return self.table[:, 0]
 
     @property
+    def accepted(self) -> jax.Array:
+        """How many drafts the step accepted."""
+        return self.table[:, 1]
+
+    @property
     def tokens(self) -> jax.Array:
         """The token at that position, and the drafts after it, which are -1 where there is none."""
-        return self.table[:, 1:]
+        return self.table[:, 2:]
 
 
 def activation_dtype(config: StageConfig, mesh: AnyMesh) -> jnp.dtype:
@@ -80,4 +86,4 @@ def describe_tensors(config: StageConfig, mesh: AnyMesh, tokens: int, layer: int
 
 
 def describe_frontier(config: StageConfig, mesh: AnyMesh) -> Frontier:
-    return Frontier(describe(mesh, (config.limits.slots, 1 + config.window), jnp.int32))
+    return Frontier(describe(mesh, (config.limits.slots, 2 + config.window), jnp.int32))

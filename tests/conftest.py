@@ -82,6 +82,6 @@ def start_cluster(ray_cluster, tiny_settings):
 
 @pytest.fixture(scope="session")
 def tiny_eagle(tiny_model, tmp_path_factory):
-    from support.eagle import fit_tiny_eagle
+    from support.heads.eagle import fit_tiny_eagle
 
     return fit_tiny_eagle(tiny_model, tmp_path_factory.mktemp("eagle"))

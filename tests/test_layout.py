@@ -114,6 +114,7 @@ def test_the_tests_folders_mirror_the_source():
         Path("simulation"),
         Path("support"),
         Path("support/clusters"),
+        Path("support/heads"),
         Path("support/site"),
         Path("support/cloud"),
     }

@@ -116,10 +116,12 @@ def _download(source: ModelSource) -> None:
 
 
 def _check_weights(pools: Pools) -> None:
-    from podline.runner.models.audit import audit, audit_draft
+    from podline.runner.models.audit import audit, audit_draft, audit_mtp
 
     spec = pools.generating
     audit(spec.source.checkpoint(), spec.last.model)
+    if spec.last.mtp:
+        audit_mtp(spec.source.checkpoint(), spec.last)
     if spec.draft_source and spec.last.eagle:
         audit_draft(spec.draft_source.checkpoint(), spec.last.eagle)
 

@@ -105,6 +105,14 @@ def _rows(stage: StageSizing, sizing: ReplicaSizing) -> Iterator[tuple[str, str]
     scratch = format_bytes(chip.scratch) + ("" if sizing.compiled else ", an allowance")
     yield "  scratch", scratch if chip.scratch else "not measured"
     yield "  KV", format_bytes(chip.kv) + ("" if stage.estimate else " at the least")
+    if chip.indexer_keys:
+        yield "    indexer keys", format_bytes(chip.indexer_keys)
+    if chip.recurrent_states:
+        yield (
+            "  recurrent state",
+            f"{format_bytes(chip.recurrent_states)}, for {stage.recurrent_states:,} requests",
+        )
+        yield "  snapshots", f"{format_bytes(chip.snapshots)}, for {stage.snapshots:,} prefixes"
     if chip.shortfall:
         yield "  short by", format_bytes(chip.shortfall)
     if bound := stage.estimate:

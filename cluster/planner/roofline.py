@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from podline.cluster.tpu.slices import Generation
 from podline.runner.config import StageConfig
+from podline.runner.kv.spec import heads_on, numbers_on_device
+from podline.runner.models.config import AttentionConfig, DeltaNetConfig
 
 CONTEXT_TOKENS = 1024
 
@@ -30,11 +32,11 @@ class Roofline:
     decode_step_seconds: float
 
     @classmethod
-    def of(cls, config: StageConfig, generation: Generation, kv_tokens: int) -> Self:
-        """`kv_tokens` is what one rank's pool holds."""
+    def of(cls, config: StageConfig, generation: Generation, kv_tokens: int, sequences: int) -> Self:
+        """`kv_tokens` is what one rank's pool holds, and `sequences` the most that it can run."""
         limits = config.limits
         context = min(CONTEXT_TOKENS, limits.max_model_len)
-        tokens, rows = limits.step_tokens, min(limits.slots, kv_tokens // context)
+        tokens, rows = limits.step_tokens, min(sequences, kv_tokens // context)
         # On average, a prompt's token attends to half of the prompt.
         prefill = step_seconds(config, generation, tokens, tokens / context, context / 2)
         decode = step_seconds(config, generation, rows, rows, context)
@@ -45,10 +47,7 @@ def step_seconds(config: StageConfig, peaks: Peaks, tokens: int, rows: float, co
     """One device's share of a step, at whichever of its two peaks takes longer."""
     model = config.model
     head = model.head_parameters if config.is_last else 0
-    attention = sum(
-        min(context, each.window or context) * each.heads * each.kv_shape.numbers_per_head
-        for each in (model.blocks[layer].attention for layer in config.layers)
-    )
+    attention = sum(_past(model.blocks[layer].attention, context, config.tp)[0] for layer in config.layers)
     flops = 2 * (tokens * (model.parameters(config.layers, tokens=1) + attention) + rows * head) / config.tp
     return max(
         flops / peaks.flops_per_second,
@@ -71,10 +70,24 @@ def step_bytes(config: StageConfig, tokens: int, rows: float, context: float) ->
         * jnp.dtype(narrow.dtype if narrow else config.dtype).itemsize
         / config.tp
     )
-    kv = sum(
-        min(context, each.window or context)
-        * len(each.kv_shape.heads_of(0, config.tp))
-        * each.kv_shape.numbers_per_head
-        for each in (model.blocks[layer].attention for layer in config.layers)
+    itemsize = jnp.dtype(config.kv_dtype or config.dtype).itemsize
+    past = sum(
+        _past(model.blocks[layer].attention, context, config.tp, itemsize)[1] for layer in config.layers
     )
-    return trunk + head + rows * kv * jnp.dtype(config.kv_dtype or config.dtype).itemsize
+    return trunk + head + rows * past
+
+
+def _past(
+    layer: AttentionConfig | DeltaNetConfig, context: float, tp: int, itemsize: int = 2
+) -> tuple[float, float]:
+    """What its past costs a layer: multiply-adds for a token on all shards, and bytes for a row on one."""
+    if isinstance(layer, DeltaNetConfig):  # A state is read and written in float32, and meets three vectors.
+        numbers = numbers_on_device(layer.cache_spec, tp)
+        return 3 * numbers * tp, 2 * 4 * numbers
+    pages, indexer = layer.pages, layer.indexer
+    attended = min(context, (indexer.picks if indexer else pages.window) or context)
+    entry, keys = pages.numbers_per_head - pages.index_width, context * pages.index_width
+    return (
+        attended * layer.heads * entry + keys * (indexer.heads * tp if indexer else 0),
+        (attended * len(heads_on(0, tp, pages.heads)) * entry + keys) * itemsize,
+    )

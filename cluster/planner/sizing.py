@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Self
 
 import jax
@@ -16,7 +16,7 @@ from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.budget import measure_scratch, scratch_allowance
 from podline.runner.errors import SetupError
 from podline.runner.loading.weights import Weights
-from podline.runner.models.decoder import load_model
+from podline.runner.models.audit import load_with_mtp
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec, read_model, resolve_spec
 from podline.workers.host.libtpu import has_libtpu
@@ -54,6 +54,9 @@ class ChipMemory:
     scratch: int
     kv: int  # in a stage that doesn't fit, the least that it would start with
     shortfall: int
+    indexer_keys: int  # a part of `kv`
+    recurrent_states: int  # of running requests
+    snapshots: int  # the other states, which are the prefix cache's
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class StageSizing:
     per_chip: ChipMemory
     kv_tokens: int
     full_length_requests: int
+    recurrent_states: int
+    snapshots: int
     estimate: Roofline | None
 
 
@@ -159,17 +164,34 @@ def _size_stage(spec: ReplicaSpec, stage: Stage, pool: PoolSize, pages: int | No
     footprint = _footprint(spec)
     config, budget = stage.config, pool.budget
     distinct, on_device = _weight_bytes(stage)
-    kv = (pages or pool.least) * budget.page
-    memory = budget.usable, on_device, budget.resident - on_device, budget.scratch, kv, pool.shortfall
+    count, layout, limits = pages or pool.least, stage.layout, config.limits
+    states = config.states_beside(count)
+    # A request is admitted only while there are states to spare.
+    running = min(limits.slots, states - limits.states_per_sequence) if states else 0
+    memory = ChipMemory(
+        usable=budget.usable,
+        weights=on_device,
+        state=budget.resident - on_device,
+        scratch=budget.scratch,
+        kv=count * layout.bytes,
+        shortfall=pool.shortfall,
+        indexer_keys=count * layout.index_bytes,
+        recurrent_states=running * layout.state_bytes,
+        snapshots=(states - running) * layout.state_bytes,
+    )
+    generation, sequences = footprint.slice_type.generation, running or limits.slots
     usable_pages = pages - 1 if pages else 0  # Page 0 takes what padding writes.
     rank_tokens = spec.tokens_in(usable_pages)
     return StageSizing(
         layers=(config.layers.start, config.layers.stop),
         weight_bytes=distinct,
-        per_chip=ChipMemory(*(count * stage.mesh.size // footprint.chips for count in memory)),
+        per_chip=ChipMemory(*(size * stage.mesh.size // footprint.chips for size in astuple(memory))),
         kv_tokens=config.dp * rank_tokens,
-        full_length_requests=config.dp * (usable_pages // spec.pages_per_sequence),
-        estimate=Roofline.of(config, footprint.slice_type.generation, rank_tokens) if pages else None,
+        full_length_requests=config.dp
+        * min(usable_pages // spec.pages_per_sequence, running or usable_pages),
+        recurrent_states=config.dp * running,
+        snapshots=config.dp * max(states - running - 1, 0),
+        estimate=Roofline.of(config, generation, rank_tokens, sequences) if pages else None,
     )
 
 
@@ -177,6 +199,6 @@ def _weight_bytes(stage: Stage) -> tuple[int, int]:
     """Of the tensors that the stage loads, and of the shards that one device gets."""
     config = stage.config
     weights = Weights.of(config, stage.mesh, stage.backend)
-    arrays = {id(array): array for array in jax.tree.leaves(load_model(weights, config.model, config.layers))}
+    arrays = {id(array): array for array in jax.tree.leaves(load_with_mtp(weights, config))}
     shards = (math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays.values())
     return weights.distinct_bytes, sum(shards)

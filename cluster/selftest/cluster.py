@@ -187,7 +187,7 @@ class _Hosts:
                 tuple(holder for at in places for holder in ends[at][1] if holder.rank == rank)
                 for places, rank in ((senders, source), (receivers, target))
             )
-            transfer = arrange_transfer(KVTicket(geometry, sending, POSITIONS), taking, 0, [None])
+            transfer = arrange_transfer(KVTicket(geometry, sending, POSITIONS), taking, 0)
             transfer, name = (
                 transfer._replace(with_proof=True),
                 f"pages from prefill rank {source} to rank {target}",

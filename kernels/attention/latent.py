@@ -3,6 +3,8 @@
 It has one KV head, whose key is a latent and a RoPE key side by side, and whose value is the latent.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -19,7 +21,7 @@ def describe_latent_page(
 ) -> PageShape:
     """One page of one layer, like `podline.kernels.attention.describe_page` with one head."""
     return page_shape(
-        1, page_size, _stored_width(latent_dim, backend) + _stored_width(rope_dim, backend), dtype
+        1, page_size, stored_width(latent_dim, backend) + stored_width(rope_dim, backend), dtype
     )
 
 
@@ -33,6 +35,7 @@ def attend_latent(
     *,
     scale: float,
     backend: Backend,
+    read: Callable[..., jax.Array] | None = None,
 ) -> tuple[jax.Array, Pages]:
     """Store the new latents and RoPE keys in `pages`, and attend causally over each row's sequence.
 
@@ -40,24 +43,24 @@ def attend_latent(
     rope_queries  [tokens, heads, rope_dim]
     latents       [tokens, latent_dim]
     rope_keys     [tokens, rope_dim]
+    read          takes the place of the backend's own, which reads every position
 
     Returns weighted sums of latents, shaped and typed like `queries` and zero for padding, and the pages.
     """
-
-    def widen(part: jax.Array) -> jax.Array:
-        width = part.shape[2]
-        return jnp.pad(part, ((0, 0), (0, 0), (0, _stored_width(width, backend) - width)))
-
-    form = pallas if backend == Backend.PALLAS else plain
-    latent_dim = queries.shape[2]
-    pages = form.store(widen(latents[:, None]), widen(rope_keys[:, None]), pages, rows)
-    joined = jnp.concatenate([widen(queries), widen(rope_queries).astype(queries.dtype)], axis=-1)
-    read = native.read_latent if backend == Backend.NATIVE else form.read
-    result = read(joined, pages, rows, scale=scale, latent_dim=_stored_width(latent_dim, backend))
+    form, latent_dim = pallas if backend == Backend.PALLAS else plain, queries.shape[2]
+    pages = form.store(widen(latents[:, None], backend), widen(rope_keys[:, None], backend), pages, rows)
+    joined = jnp.concatenate([widen(part, backend) for part in (queries, rope_queries)], -1, queries.dtype)
+    read = read or (native.read_latent if backend == Backend.NATIVE else form.read)
+    result = read(joined, pages, rows, scale=scale, latent_dim=stored_width(latent_dim, backend))
     return result[..., :latent_dim], pages
 
 
-def _stored_width(width: int, backend: Backend) -> int:
+def stored_width(width: int, backend: Backend) -> int:
     """Each part fills whole vector registers, so that a kernel can take the latent alone."""
     multiple = {Backend.PALLAS: LANES, Backend.NATIVE: native.HEAD_DIM_MULTIPLE}.get(backend, 1)
     return width + -width % multiple
+
+
+def widen(heads: jax.Array, backend: Backend) -> jax.Array:
+    width = heads.shape[2]
+    return jnp.pad(heads, ((0, 0), (0, 0), (0, stored_width(width, backend) - width)))

@@ -1,4 +1,4 @@
-"""Ragged paged attention on the CPU. The kernels are in kernels/cpu/attention.h and latent_attention.h."""
+"""Ragged paged attention on the CPU. The kernels are in kernels/cpu."""
 
 from typing import Any
 
@@ -85,16 +85,24 @@ def rotate_and_attend(
     return result.astype(projected.dtype), pages
 
 
-def read_latent(queries: jax.Array, pages: Pages, rows: Rows, *, scale: float, latent_dim: int) -> jax.Array:
-    """Like `podline.kernels.attention.plain.read`, and on the same pages."""
+def read_latent(
+    queries: jax.Array,
+    pages: Pages,
+    rows: Rows,
+    picks: jax.Array | None = None,
+    *,
+    scale: float,
+    latent_dim: int,
+) -> jax.Array:
+    """Like `podline.kernels.attention.plain.read`, or with `picks` like `sparse.plain.read_picked`."""
+    result = jax.ShapeDtypeStruct((*queries.shape[:2], latent_dim), jnp.float32)
+    picks = jnp.zeros((len(queries), 0), jnp.int32) if picks is None else picks
+    return jax.ffi.ffi_call(native.ATTEND_LATENT, result)(
+        *over_one_head(queries, pages), picks, *rows, scale=np.float32(scale), dtype=pages.dtype.name
+    ).astype(queries.dtype)
+
+
+def over_one_head(queries: jax.Array, pages: Pages) -> tuple[Any, ...]:
     native.require()
     entries, scales = unpack(pages)
-    result = jax.ShapeDtypeStruct((*queries.shape[:2], latent_dim), jnp.float32)
-    return jax.ffi.ffi_call(native.ATTEND_LATENT, result)(
-        queries.astype(jnp.float32),
-        entries,
-        native.ABSENT if scales is None else scales,
-        *rows,
-        scale=np.float32(scale),
-        dtype=pages.dtype.name,
-    ).astype(queries.dtype)
+    return queries.astype(jnp.float32), entries, native.ABSENT if scales is None else scales

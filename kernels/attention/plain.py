@@ -135,7 +135,7 @@ def _attend_sequence(
         peak, total, weighted = state
         page = first_page + block * block_pages
         page_ids = page_table[jnp.minimum(page + jnp.arange(block_pages), last_page)]
-        entries = _load(pages, page_ids, latent_dim or key_dim)
+        entries = load_pages(pages, page_ids, latent_dim or key_dim)
         context = page * page_size + jnp.arange(block_tokens)
         visible = (earliest[:, None] <= context) & (context <= latest[:, None])
         # An unused position may hold NaN, which even a weight of zero would spread.
@@ -159,7 +159,7 @@ def _attend_sequence(
     return (weighted / total).swapaxes(0, 1).reshape(tokens, heads, -1).astype(queries.dtype)
 
 
-def _load(pages: Pages, page_ids: jax.Array, first_width: int) -> jax.Array:
+def load_pages(pages: Pages, page_ids: jax.Array, first_width: int) -> jax.Array:
     """The entries of some pages in float32, as [kv_heads, positions, width]."""
     entries, scales = unpack(pages)
     _, kv_heads, _, width = entries.shape

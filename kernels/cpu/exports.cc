@@ -256,19 +256,18 @@ Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indice
   });
 }
 
-Error attend_latent(Heads queries, ffi::AnyBuffer pages, Optional scales, Indices count, Indices bounds,
-                    Indices lengths, Indices slots, Tables page_tables, float scale, std::string_view dtype,
-                    ffi::Result<Heads> result) {
+// Calls `body` with the kernels that suit, and with a problem over pages of one head that lacks its result.
+template <typename Body>
+Error with_one_head(Heads queries, ffi::AnyBuffer pages, Optional scales, const RowBuffers& given,
+                    int64_t first_part, std::string_view dtype, const Body& body) {
   if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
-  const int64_t tokens = result->dimensions()[0], heads = result->dimensions()[1];
-  const int64_t latent_dim = result->dimensions()[2], width = queries.dimensions()[2];
+  const int64_t tokens = queries.dimensions()[0], heads = queries.dimensions()[1];
+  const int64_t width = queries.dimensions()[2], divisor = std::gcd(first_part, width);
   const int64_t page_count = pages.dimensions()[0], page_size = pages.dimensions()[2];
-  const int64_t divisor = std::gcd(latent_dim, width);
-  if (!has_shape(queries, {tokens, heads, width}) || !has_shape(pages, {page_count, 1, page_size, width}) ||
-      latent_dim > width || page_size < 1 || divisor % 8 != 0) {
+  if (!has_shape(pages, {page_count, 1, page_size, width}) || first_part > width || page_size < 1 ||
+      divisor % 4 != 0) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
-  const RowBuffers given{count, bounds, lengths, slots, page_tables};
   if (const Error error = check_rows(given, tokens, pages, INT32_MAX); error.failure()) return error;
 
   return with_pages(pages, dtype, [&](auto* pool) {
@@ -276,13 +275,102 @@ Error attend_latent(Heads queries, ffi::AnyBuffer pages, Optional scales, Indice
     if (kIsScaled<Stored> && !has_shape(scales, {page_count, 1, 2, page_size})) {
       return Error::InvalidArgument("attention: the scales do not agree with the pages");
     }
-    const Rows rows = given.rows(nullptr);
-    clear_padding(*result, rows);
-    kernels_dividing(divisor).run(LatentAttention<Stored>{queries.typed_data(), pool, scales.typed_data(),
-                                                          result->typed_data(), rows, heads, width,
-                                                          latent_dim, page_size, scale});
+    return body(kernels_dividing(divisor),
+                LatentAttention<Stored>{queries.typed_data(), pool, scales.typed_data(), nullptr,
+                                        given.rows(nullptr), heads, width, first_part, page_size, 1});
+  });
+}
+
+bool picks_are_in_range(const Rows& rows, const int32_t* picks, int64_t count) {
+  for (int64_t row = 0; row < rows.count; ++row) {
+    for (int64_t token = rows.bounds[row]; token < rows.bounds[row + 1]; ++token) {
+      const int64_t seen = rows.position(row, token) + 1;
+      const int32_t *first = picks + token * count, *end = first + std::min(seen, count);
+      if (std::any_of(first, end, [seen](int32_t pick) { return pick < 0 || pick >= seen; })) return false;
+    }
+  }
+  return true;
+}
+
+Error attend_latent(Heads queries, ffi::AnyBuffer pages, Optional scales, Tables picks, Indices count,
+                    Indices bounds, Indices lengths, Indices slots, Tables page_tables, float scale,
+                    std::string_view dtype, ffi::Result<Heads> result) {
+  const int64_t tokens = queries.dimensions()[0], latent_dim = result->dimensions()[2];
+  const int64_t pick_count = picks.dimensions()[1];
+  if (!has_shape(*result, {tokens, queries.dimensions()[1], latent_dim}) || picks.dimensions()[0] != tokens) {
+    return Error::InvalidArgument("attention: the shapes do not agree");
+  }
+  const RowBuffers given{count, bounds, lengths, slots, page_tables};
+  return with_one_head(queries, pages, scales, given, latent_dim, dtype, [&](const Kernels& kernels, auto problem) {
+    problem.result = result->typed_data(), problem.scale = scale;
+    if (pick_count) problem.picks = picks.typed_data(), problem.pick_count = pick_count;
+    if (!picks_are_in_range(problem.rows, problem.picks, pick_count)) {
+      return Error::InvalidArgument("attention: a pick is out of range");
+    }
+    clear_padding(*result, problem.rows);
+    kernels.run(problem);
     return Error::Success();
   });
+}
+
+template <typename Stored>
+Indexer<Stored> indexer_over(const LatentAttention<Stored>& keys, Matrix weights, Tables picks) {
+  return {keys, weights.typed_data(), picks.typed_data(), picks.dimensions()[1]};
+}
+
+Error pick(Heads queries, ffi::AnyBuffer pages, Optional scales, Matrix weights, Indices count, Indices bounds,
+           Indices lengths, Indices slots, Tables page_tables, std::string_view dtype,
+           ffi::Result<Tables> picks) {
+  const int64_t tokens = queries.dimensions()[0], half = queries.dimensions()[2] / 2;
+  if (!has_shape(weights, {tokens, queries.dimensions()[1]}) || picks->dimensions()[0] != tokens ||
+      picks->dimensions()[1] < 1) {
+    return Error::InvalidArgument("indexer: the shapes do not agree");
+  }
+  const RowBuffers given{count, bounds, lengths, slots, page_tables};
+  return with_one_head(queries, pages, scales, given, half, dtype, [&](const Kernels& kernels, auto keys) {
+    std::fill_n(picks->typed_data(), picks->element_count(), -1);
+    kernels.run(indexer_over(keys, weights, *picks));
+    return Error::Success();
+  });
+}
+
+using Values = ffi::BufferR4<ffi::F32>;
+using States = ffi::Buffer<ffi::F32, 5>;
+
+Error delta_rule(Heads queries, Heads keys, Values values, Heads decays, Heads rates, States matrices,
+                 Indices count, Indices bounds, Indices sources, Indices targets, ffi::Result<Values> result,
+                 ffi::Result<States> updated) {
+  const auto axes = matrices.dimensions();
+  const int64_t states = axes[0], heads = axes[1], group = axes[2], key_dim = axes[3], value_dim = axes[4];
+  const int64_t tokens = keys.dimensions()[0];
+  if (!has_shape(queries, {tokens, heads, key_dim}) || !has_shape(keys, {tokens, heads, key_dim}) ||
+      !has_shape(values, {tokens, heads, group, value_dim}) || !has_shape(decays, {tokens, heads, group}) ||
+      !has_shape(*result, {tokens, heads, group, value_dim}) || !has_shape(rates, {tokens, heads, group}) ||
+      !has_shape(count, {1}) || !has_shape(bounds, {tokens + 1}) || !has_shape(sources, {tokens}) ||
+      !has_shape(targets, {tokens}) || value_dim % 4 != 0) {
+    return Error::InvalidArgument("delta rule: the shapes do not agree");
+  }
+  if (updated->typed_data() != matrices.typed_data()) {
+    return Error::InvalidArgument("delta rule: the states must be aliased to the result");
+  }
+  const DeltaRule problem{queries.typed_data(), keys.typed_data(), values.typed_data(), decays.typed_data(),
+                          rates.typed_data(), matrices.typed_data(), result->typed_data(), bounds.typed_data(),
+                          sources.typed_data(), targets.typed_data(), count.typed_data()[0], heads * group,
+                          group, key_dim, value_dim};
+  if (problem.count < 0 || problem.count > tokens || problem.bounds[0] != 0) {
+    return Error::InvalidArgument("delta rule: the segments are out of range");
+  }
+  for (int64_t each = 0; each < problem.count; ++each) {
+    const int64_t source = problem.sources[each], target = problem.targets[each], end = problem.bounds[each + 1];
+    if (end <= problem.bounds[each] || end > tokens || source < (each ? kGoOn : 0) || source >= states ||
+        target < 0 || target >= states) {
+      return Error::InvalidArgument("delta rule: segment " + std::to_string(each) + " is out of range");
+    }
+  }
+  float* const padding = problem.result + problem.bounds[problem.count] * heads * group * value_dim;
+  std::fill(padding, problem.result + result->element_count(), 0.0f);
+  kernels_dividing(value_dim).run(problem);
+  return Error::Success();
 }
 
 }  // namespace
@@ -339,6 +427,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend_latent, attend_latent,
                                   .Arg<Heads>()           // queries
                                   .Arg<ffi::AnyBuffer>()  // pages
                                   .Arg<Optional>()        // scales
+                                  .Arg<Tables>()          // picks
                                   .Arg<Indices>()         // count
                                   .Arg<Indices>()         // bounds
                                   .Arg<Indices>()         // lengths
@@ -347,6 +436,35 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend_latent, attend_latent,
                                   .Attr<float>("scale")
                                   .Attr<std::string_view>("dtype")
                                   .Ret<Heads>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_pick, pick,
+                              ffi::Ffi::Bind()
+                                  .Arg<Heads>()           // queries
+                                  .Arg<ffi::AnyBuffer>()  // pages
+                                  .Arg<Optional>()        // scales
+                                  .Arg<Matrix>()          // weights
+                                  .Arg<Indices>()         // count
+                                  .Arg<Indices>()         // bounds
+                                  .Arg<Indices>()         // lengths
+                                  .Arg<Indices>()         // slots
+                                  .Arg<Tables>()          // page_tables
+                                  .Attr<std::string_view>("dtype")
+                                  .Ret<Tables>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_delta_rule, delta_rule,
+                              ffi::Ffi::Bind()
+                                  .Arg<Heads>()    // queries
+                                  .Arg<Heads>()    // keys
+                                  .Arg<Values>()   // values
+                                  .Arg<Heads>()    // decays
+                                  .Arg<Heads>()    // rates
+                                  .Arg<States>()   // matrices
+                                  .Arg<Indices>()  // count
+                                  .Arg<Indices>()  // bounds
+                                  .Arg<Indices>()  // sources
+                                  .Arg<Indices>()  // targets
+                                  .Ret<Values>()
+                                  .Ret<States>());
 
 extern "C" {
 

@@ -119,6 +119,26 @@ struct LatentAttention {
   Rows rows;
   int64_t heads, width, latent_dim, page_size;
   float scale;
+  const int32_t* picks = nullptr;  // [tokens, pick_count]: the only positions that each token reads
+  int64_t pick_count = 0;
+};
+
+template <typename Stored>
+struct Indexer {
+  LatentAttention<Stored> keys;  // with the indexer's queries, and no result
+  const float* weights;          // [tokens, heads]
+  int32_t* picks;                // [tokens, count]
+  int64_t count;
+};
+
+constexpr int32_t kGoOn = -1;
+
+// The arrays of kernels/recurrent/rule.py, and the segments of kernels/recurrent/route.py.
+struct DeltaRule {
+  const float *queries, *keys, *values, *decays, *rates;
+  float *matrices, *result;
+  const int32_t *bounds, *sources, *targets;
+  int64_t count, value_heads, values_per_key, key_dim, value_dim;
 };
 
 template <typename Problem>
@@ -134,7 +154,8 @@ using MatmulKernels = KernelsFor<Matmul, float, BFloat16, int8_t, Float8E4M3, In
 
 struct Kernels {
   int lanes;  // Attention needs a head_dim that is a multiple of this.
-  decltype(std::tuple_cat(MatmulKernels{}, KernelsForPages<Attention>{}, KernelsForPages<LatentAttention>{}))
+  decltype(std::tuple_cat(MatmulKernels{}, KernelsForPages<Attention>{}, KernelsForPages<LatentAttention>{},
+                          KernelsForPages<Indexer>{}, std::tuple<Kernel<DeltaRule>>{}))
       table;
 
   template <typename Problem>

@@ -5,16 +5,18 @@
 
 constexpr int kLatentChunk = 48;
 
-// Consecutive queries of one row, counted over its tokens and their heads.
+// Consecutive queries of one row, counted over its tokens and their heads. With picks, of one token.
 struct QueryRange {
   int64_t row, first, count;
 };
 
+// Those at the positions from `start` on, or with `picks` at those that it lists from there on.
 template <typename Stored>
-PODLINE_OUTLINE void widen_entries(const LatentAttention<Stored>& problem, int64_t row, int64_t start,
-                                   int64_t count, float* target) {
+PODLINE_OUTLINE void widen_entries(const LatentAttention<Stored>& problem, int64_t row, const int32_t* picks,
+                                   int64_t start, int64_t count, float* target) {
   const int64_t width = problem.width, page_size = problem.page_size;
-  for (int64_t position = start; position < start + count; ++position, target += width) {
+  for (int64_t place = start; place < start + count; ++place, target += width) {
+    const int64_t position = picks ? picks[place] : place;
     const int64_t page = problem.rows.page_table(row)[position / page_size], offset = position % page_size;
     const Stored* entry = problem.pages + (page * page_size + offset) * width;
     for (int64_t d = 0; d < width; d += kLanes) {
@@ -66,13 +68,16 @@ void attend_range(const LatentAttention<Stored>& problem, const QueryRange& rang
       queries[d * kWidth + lane] = problem.queries[query * width + d] * (problem.scale * kLog2E);
     }
   }
-  const int64_t length = problem.rows.position(range.row, (range.first + range.count - 1) / problem.heads) + 1;
+  const int64_t last_token = (range.first + range.count - 1) / problem.heads;
+  const int32_t* const picks = problem.picks ? problem.picks + last_token * problem.pick_count : nullptr;
+  const int64_t seen = problem.rows.position(range.row, last_token) + 1;
+  const int64_t length = picks ? std::min(seen, problem.pick_count) : seen;
 
   Floats peaks[kVectors], totals[kVectors] = {}, decays[kVectors] = {};
   for (Floats& peak : peaks) peak = splat(std::numeric_limits<float>::lowest());
   for (int64_t start = 0; start < length; start += kLatentChunk) {
     const int count = std::min<int64_t>(kLatentChunk, length - start);
-    widen_entries(problem, range.row, start, count, entries);
+    widen_entries(problem, range.row, picks, start, count, entries);
     alignas(kCacheLine) float scores[kLatentChunk][kWidth] = {};
     for_each_tile(count, [&](auto height, int64_t key) {
       add_lines<decltype(height)::value>(entries + key * width, width, 1, queries, width, decays, scores[key]);
@@ -110,8 +115,9 @@ void attend_latents(const LatentAttention<Stored>& problem) {
   std::vector<QueryRange> ranges;
   for (int64_t row = 0; row < problem.rows.count; ++row) {
     const int64_t end = problem.rows.bounds[row + 1] * problem.heads;
-    for (int64_t first = problem.rows.bounds[row] * problem.heads; first < end; first += 2 * kLanes) {
-      ranges.push_back({row, first, std::min<int64_t>(2 * kLanes, end - first)});
+    for (int64_t first = problem.rows.bounds[row] * problem.heads; first < end; first += ranges.back().count) {
+      const int64_t alike = problem.picks ? problem.heads - first % problem.heads : end - first;
+      ranges.push_back({row, first, std::min<int64_t>(2 * kLanes, alike)});
     }
   }
   parallel_for(ranges.size(), [&](int64_t task) {

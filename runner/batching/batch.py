@@ -31,8 +31,8 @@ class Batch:
     table: Any
     tokens: Any  # [tokens]: those of the rows that don't continue, each in its place
 
-    slots, starts, counts, drafts = map(_column, range(4))
-    continues = _column(4)  # whether the row's tokens and position come from the Frontier
+    slots, starts, counts, drafts, samples = map(_column, range(5))
+    continues = _column(5)  # whether the row's tokens and position come from the Frontier
 
     @property
     def count(self) -> jax.Array:
@@ -82,17 +82,17 @@ class Padding:
         return [PlannedRows(*(column[mine] for column in rows)) for mine in chosen]
 
     def batch(self, size: int) -> Batch:
-        table = np.zeros((len(self._ranks), self._size, 5), np.int32)
+        table = np.zeros((len(self._ranks), self._size, 6), np.int32)
         tokens = np.zeros((len(self._ranks), size), np.int32)
         for rank, rows in enumerate(self._ranks):
             continues = rows.starts >= self._slots.known_lengths[rows.slots]
-            filled = rows.slots % self._size, rows.starts, rows.counts, rows.drafts, continues
+            filled = rows.slots % self._size, *rows[1:], continues
             table[rank, : len(rows.slots)].T[:] = filled
             for row in (~continues).nonzero()[0]:
                 first, count = rows.counts[:row].sum(), rows.counts[row]
                 known = self._slots.requests[rows.slots[row]].tokens[rows.starts[row] :]
                 tokens[rank, first : first + count] = known[:count]
-        return Batch(table.reshape(-1, 5), tokens.ravel())
+        return Batch(table.reshape(-1, 6), tokens.ravel())
 
     def sample_batch(self, size: int) -> SampleBatch:
         table = np.empty((len(self._ranks), size, 2 + len(_IDLE)), np.int32)

@@ -18,7 +18,9 @@ def resolve(batch: Batch, frontier: Frontier) -> tuple[jax.Array, Extents]:
     drafts = jnp.where(continues, jnp.minimum(batch.drafts, offered), 0)
     starts = jnp.where(continues, frontier.positions[batch.slots], batch.starts)
     counts = batch.counts + drafts
-    extents = Extents(counts, starts + counts, drafts)
+    extents = Extents(
+        counts, starts + counts, drafts, jnp.where(continues, frontier.accepted[batch.slots], 0)
+    )
 
     rows, offsets = extents.locate(len(batch.tokens))
     planned = batch.tokens.at[(jnp.cumsum(batch.counts) - batch.counts)[rows] + offsets].get(mode="clip")

@@ -8,7 +8,7 @@ from podline.runner.config import StageConfig
 
 class Slots:
     def __init__(self, config: StageConfig) -> None:
-        count, groups = config.dp * config.limits.slots, len(config.cache_groups.windows)
+        count, groups = config.dp * config.limits.slots, len(config.cache_groups.reaches)
         self.requests: dict[int, Admission] = {}
         self.known_lengths = np.zeros(count, np.int32)
         self.samplings = np.zeros((count, len(Sampling().packed)), np.int32)

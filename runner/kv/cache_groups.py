@@ -3,59 +3,75 @@
 A page id belongs to one group at a time, and holds that page of each of the group's layers. So groups
 of equal size can share the same arrays, and what a sliding group frees is of use to any other. For that,
 heads of different sizes are all stored as heads of the smallest.
+
+Recurrent layers form one more group. Its pages are states, with ids and arrays of their own.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from podline.runner.models.config import KVShape, ModelConfig
+from podline.runner.kv.spec import CacheSpec, Kept, Paged, Reach, Recurrent, heads_on, numbers_on_device
 
 _SLACK = 1.1  # A group may be this much larger than the smallest, where that saves a page table.
 
 
 class CachedLayer(NamedTuple):
     group: int
-    shape: KVShape
+    spec: Kept
     folds: int = 1  # how many stored heads one of its own takes
 
-    def stored_shape(self, shards: int) -> KVShape:
-        """On one device."""
-        heads = len(self.shape.heads_of(0, shards))
-        return self.shape._replace(heads=heads * self.folds, width=self.shape.width // self.folds)
+    def stored(self, heads: int) -> Kept:
+        """This many of its heads, as an array holds them for any group."""
+        if isinstance(self.spec, Recurrent):
+            return replace(self.spec, heads=heads)
+        return replace(self.spec, heads=heads * self.folds, width=self.spec.width // self.folds, window=None)
+
+    def on_device(self, shards: int) -> Kept:
+        return self.stored(len(heads_on(0, shards, self.spec.heads)))
 
 
 @dataclass(frozen=True)
 class CacheGroups:
-    windows: tuple[int | None, ...]  # each group's; the widest first
-    layers: dict[int, CachedLayer]  # those that store KV. A draft model's comes after the target's last
+    reaches: tuple[Reach, ...]  # each group's; the widest first, and the recurrent one last
+    layers: dict[int, CachedLayer]  # those that keep anything. A draft model's comes after the target's last
 
     @classmethod
-    def of(cls, model: ModelConfig, shards: int, draft: ModelConfig | None = None) -> Self:
-        by_window: dict[int | None, dict[int, CachedLayer]] = defaultdict(dict)
-        narrowest = min(block.attention.kv_shape.width for block in model.blocks)
-        for layer, block in enumerate(model.blocks):
-            if block.attention.kv_source is None:
-                shape = block.attention.kv_shape
-                folds = 1 if shape.width % narrowest else shape.width // narrowest
-                by_window[block.attention.window][layer] = CachedLayer(0, shape, folds)
-
-        def numbers(cached: CachedLayer) -> int:
-            stored = cached.stored_shape(shards)
-            return stored.heads * stored.numbers_per_head
-
-        room = _SLACK * min(sum(map(numbers, alike.values())) for alike in by_window.values())
-        windows: list[int | None] = []
+    def of(cls, specs: Sequence[CacheSpec], shards: int, draft: Paged | None = None) -> Self:
+        paged = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, Paged)}
+        by_window: dict[int | None, dict[int, Paged]] = defaultdict(dict)
+        for layer, spec in paged.items():
+            by_window[spec.window][layer] = spec
+        numbers = {
+            window: sum(numbers_on_device(spec, shards) for spec in alike.values())
+            for window, alike in by_window.items()
+        }
+        narrowest = min(spec.width for spec in paged.values())
+        reaches: list[Reach] = []
         layers = {}
         for window in sorted(by_window, key=lambda window: -(window or float("inf"))):
             alike = by_window[window]
-            mean = sum(map(numbers, alike.values())) / len(alike)
-            count = math.ceil(len(alike) / max(room // mean, 1))
+            fitting = _SLACK * min(numbers.values()) // (numbers[window] / len(alike))
+            count = math.ceil(len(alike) / max(fitting, 1))
             # In turn, so that every stage has about as many layers of each group.
-            for turn, (layer, cached) in enumerate(alike.items()):
-                layers[layer] = cached._replace(group=len(windows) + turn % count)
-            windows += [window] * count
+            for turn, (layer, spec) in enumerate(alike.items()):
+                folds = 1 if spec.width % narrowest else spec.width // narrowest
+                layers[layer] = CachedLayer(len(reaches) + turn % count, spec, folds)
+            reaches += [Reach(window)] * count
         if draft:
-            layers[model.layers] = CachedLayer(0, draft.blocks[0].attention.kv_shape)
-        return cls(tuple(windows), dict(sorted(layers.items())))
+            layers[len(specs)] = CachedLayer(0, draft)
+        if states := {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, Recurrent)}:
+            layers |= {layer: CachedLayer(len(reaches), spec) for layer, spec in states.items()}
+            reaches.append(Reach(recurrent=True))
+        return cls(tuple(reaches), dict(sorted(layers.items())))
+
+    @property
+    def has_states(self) -> bool:
+        return self.reaches[-1].recurrent
+
+    def numbers(self, shards: int, recurrent: bool) -> int:
+        """On one device, over all layers: those of a state, or of a token."""
+        specs = (layer.spec for layer in self.layers.values())
+        return sum(numbers_on_device(spec, shards) for spec in specs if spec.reach.recurrent == recurrent)

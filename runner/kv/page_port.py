@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from podline.runner.config import LayerRun, StageConfig
 from podline.runner.kv.cache import KVCache, PageLayout
+from podline.runner.kv.spec import Reach, heads_on
 from podline.runner.programs import Programs
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe
 
@@ -31,7 +32,7 @@ class _Heads(NamedTuple):
 
 
 class PagePort:
-    """For the layer runs with one size of window, since those send the same stretch of a prompt."""
+    """For the layer runs of one reach, since those send the same stretch of a prompt."""
 
     def __init__(
         self, config: StageConfig, layout: PageLayout, layer_runs: Sequence[LayerRun], programs: Programs
@@ -40,19 +41,18 @@ class PagePort:
         self._mesh = programs.mesh
         self._layout = layout
         self._layer_runs = layer_runs
-        suffix = f"_of_window_{window}" if (window := layer_runs[0].window) else ""
+        window, recurrent = layer_runs[0].reach
+        kind = "states" if recurrent else f"pages_of_window_{window}" if window else "pages"
         define = programs.define
-        self._run_gather = define(self._gather_pages, _PARTS_SHARDING, name=f"gather_pages{suffix}")
-        self._run_scatter = define(self._scatter_pages, BY_RANK_AND_SHARD, (0,), f"scatter_pages{suffix}")
+        self._run_gather = define(self._gather_pages, _PARTS_SHARDING, name=f"gather_{kind}")
+        self._run_scatter = define(self._scatter_pages, BY_RANK_AND_SHARD, (0,), f"scatter_{kind}")
 
     @classmethod
-    def by_window(
-        cls, config: StageConfig, layout: PageLayout, programs: Programs
-    ) -> dict[int | None, "PagePort"]:
+    def by_reach(cls, config: StageConfig, layout: PageLayout, programs: Programs) -> dict[Reach, "PagePort"]:
         own = [run for run in config.layer_runs if run.layers[0] in config.cache_layers]
         return {
-            window: cls(config, layout, [run for run in own if run.window == window], programs)
-            for window in dict.fromkeys(run.window for run in own)
+            reach: cls(config, layout, [run for run in own if run.reach == reach], programs)
+            for reach in dict.fromkeys(run.reach for run in own)
         }
 
     def describe(self, count: int) -> Parts:
@@ -80,7 +80,7 @@ class PagePort:
         for run in self._layer_runs:
             places = [self._layout.places[layer] for layer in run.layers]
             folds = self._config.cache_groups.layers[run.layers[0]].folds
-            held = len(run.shape.heads_of(0, self._config.tp))
+            held = len(heads_on(0, self._config.tp, run.all_heads))
             for head in range(0, held, run.heads):
                 yield (
                     (run.layers[0], head),

@@ -1,7 +1,7 @@
 """Reads one device's shard of 4-bit matrices, from any packing or from 16 bits, for the kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -92,14 +92,14 @@ class NibbleMatrix:
 
     def read(self, checkpoint: Checkpoint, shard: int) -> Matrix:
         read_part, inputs = self._read_stored if self._packing else self._quantize, self._shape[1]
-        parts: dict[str, _Part] = {}
+        parts: dict[tuple[str, Index], _Part] = {}
 
         def read_codes(name: str, index: Index) -> np.ndarray:
-            parts[name] = read_part(checkpoint, name, *index)
-            return parts[name].codes
+            parts[name, index] = read_part(checkpoint, name, *index)
+            return parts[name, index].codes
 
         def joined(field: str, dtype: Any, width: int = inputs // self._run) -> np.ndarray:
-            return join(self.tensors, shard, self.shards, dtype, lambda n, _: getattr(parts[n], field), width)
+            return join(self.tensors, shard, self.shards, dtype, lambda *at: getattr(parts[at], field), width)
 
         codes = join(self.tensors, shard, self.shards, np.uint8, read_codes)
         with np.errstate(over="ignore"):
@@ -112,7 +112,7 @@ class NibbleMatrix:
         return Matrix(
             nibbles.pack(codes, scales, zeros, self._form, self.backend),
             gains=joined("gains", np.float32, 1)[:, 0] if self._form == "nvfp4" else None,
-            order=self._shared_order(parts) if self.quantization.is_reordered else None,
+            order=self._shared_order(parts.values()) if self.quantization.is_reordered else None,
         )
 
     def _stored(self) -> Iterator[tuple[str, tuple[int, ...], tuple[str, ...]]]:
@@ -172,10 +172,12 @@ class NibbleMatrix:
         own = np.arange(skipped, columns.stop - span.start, self._run) // group
         return _Part(codes.reshape(len(codes), -1)[:, skipped : columns.stop - span.start], scales[:, own])
 
-    def _shared_order(self, parts: dict[str, _Part]) -> np.ndarray:
-        first, *others = [part.order for part in parts.values() if part.order is not None] or [np.zeros(0)]
+    def _shared_order(self, parts: Iterable[_Part]) -> np.ndarray:
+        first, *others = [part.order for part in parts if part.order is not None] or [np.zeros(0)]
         if not all(np.array_equal(first, other) for other in others):
-            raise SetupError(f"{' and '.join(parts)} run as one matrix, so their inputs must have one order.")
+            raise SetupError(
+                f"{' and '.join(self.tensors)} run as one matrix, so their inputs must have one order."
+            )
         return np.pad(first.astype(np.int32), (0, self._shape[1] - len(first)))
 
 

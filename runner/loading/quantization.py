@@ -70,9 +70,8 @@ def parse_quantization(raw: Json) -> Quantization:
         "modelopt": _modelopt,
         "compressed-tensors": _compressed,
     }
-    if "quant_method" not in raw and isinstance(
-        raw.get("quantization"), Mapping
-    ):  # like ModelOpt's side file
+    # Some have it in the form of ModelOpt's side file.
+    if "quant_method" not in raw and isinstance(raw.get("quantization"), Mapping):
         raw = {**raw["quantization"], "quant_method": "modelopt"}
     method = str(raw.get("quant_method")).lower()
     if method not in readers:

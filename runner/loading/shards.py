@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -20,6 +21,9 @@ class Axis:
     width: int = 1
     split: bool = False
     paired: bool = False  # It holds two things in turn, which a shard holds one after the other.
+    sections: tuple[
+        int, ...
+    ] = ()  # widths that add up to `width`. Each section of all units is stored apart.
 
     @property
     def size(self) -> int:
@@ -35,6 +39,16 @@ class Axis:
         size = self.shard_size(shards)
         first = index * self.units // shards * self.width if self.units < shards else index * size
         return slice(min(first, self.size), min(first + size, self.size))
+
+    def pieces(self, index: int, shards: int) -> list[slice]:
+        """What a shard holds, in its order: its units' part of each section."""
+        if not self.sections:
+            return [self.shard(index, shards)]
+        own, starts = replace(self, width=1).shard(index, shards), accumulate(self.sections, initial=0)
+        return [
+            slice(start * self.units + own.start * width, start * self.units + own.stop * width)
+            for start, width in zip(starts, self.sections, strict=False)
+        ]
 
 
 Tensors = Mapping[str, tuple[Axis, ...]]
@@ -71,11 +85,13 @@ def join(
     shape = shard_shape(tensors, shards)
     joined, row = np.zeros((shape[0], width) if width else shape, dtype), 0
     for name, axes in tensors.items():
-        index = tuple(axis.shard(shard, shards) for axis in axes)
-        rows = joined[row : (row := row + axes[0].shard_size(shards))]
-        if all(part.stop > part.start for part in index):
-            values = read(name, index)
-            rows[tuple(map(slice, values.shape))] = values
+        free = rows = joined[row : (row := row + axes[0].shard_size(shards))]
+        for piece in axes[0].pieces(shard, shards):
+            index = piece, *(axis.shard(shard, shards) for axis in axes[1:])
+            if all(part.stop > part.start for part in index):
+                values = read(name, index)
+                free[tuple(map(slice, values.shape))] = values
+                free = free[len(values) :]
         if axes[0].paired:
             rows[:] = np.concatenate([rows[::2], rows[1::2]])
     return joined
@@ -118,14 +134,14 @@ class ScaledMatrix:
 
     def read(self, checkpoint: Checkpoint, shard: int) -> tuple[np.ndarray, np.ndarray]:
         part = self._read_stored if self.quantization.stored_as else self._read_and_quantize
-        scales: dict[str, np.ndarray] = {}
+        scales: dict[tuple[str, Index], np.ndarray] = {}
 
         def read_values(name: str, index: Index) -> np.ndarray:
-            values, scales[name] = part(checkpoint, name, index)
+            values, scales[name, index] = part(checkpoint, name, index)
             return values
 
         values = join(self.tensors, shard, self.shards, self.quantization.dtype, read_values)
-        return values, join(self.tensors, shard, self.shards, np.float32, lambda n, _: scales[n], self.runs)
+        return values, join(self.tensors, shard, self.shards, np.float32, lambda *at: scales[at], self.runs)
 
     def _scales_of(self, name: str) -> str:
         return f"{name.removesuffix('weight')}{self.quantization.stored_as}"

@@ -124,7 +124,11 @@ class Weights:
         return checkpoint.with_tied(*model.tied_tensors) if model.tied_tensors else checkpoint
 
     def in_blocks(self, tensors: Tensors) -> bool:
-        return self._model is not None and min(tensors).startswith(f"{self._model.prefix}.layers.")
+        in_layers = self._model is not None and min(tensors).startswith(f"{self._model.prefix}.layers.")
+        return in_layers and not self._in_mtp(tensors)
+
+    def _in_mtp(self, tensors: Tensors) -> bool:
+        return bool(self._model and self._model.mtp and min(tensors).startswith(f"{self._model.mtp.block}."))
 
     def shard_shape(self, tensors: Tensors) -> tuple[int, ...]:
         return shard_shape(tensors, self.shards)
@@ -207,7 +211,9 @@ class Weights:
             return None
         if min(tensors) in model.vocabulary_tensors:
             return model.quantization.vocabulary
-        return model.quantization if self.in_blocks(tensors) else None
+        if model.mtp and f"{model.mtp.projection}.weight" in tensors:
+            return None  # Checkpoints keep it in 16 bits, and not all of them say so.
+        return model.quantization if self.in_blocks(tensors) or self._in_mtp(tensors) else None
 
     def _matrix(self, tensors: Tensors) -> Recipe:
         quantization = self._quantization_of(tensors)

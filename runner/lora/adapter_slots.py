@@ -104,7 +104,8 @@ class Adapters:
         def part(name: str, axis: Axis) -> np.ndarray:
             padded = np.zeros((self._lora.rank, axis.shard_size(self._config.tp)), np.float32)
             if factors := adapter.factors.get(name):
-                own = (factors[1].T if which else factors[0])[:, axis.shard(shard, self._config.tp)]
+                whole = factors[1].T if which else factors[0]
+                own = np.hstack([whole[:, piece] for piece in axis.pieces(shard, self._config.tp)])
                 padded[: len(own), : own.shape[1]] = own
             return padded
 

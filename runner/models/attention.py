@@ -1,6 +1,6 @@
 """Attention layers: the ordinary kind with grouped heads, and multi-head latent attention."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ from podline.kernels.attention.latent import attend_latent
 from podline.kernels.attention.pages import Pages
 from podline.kernels.attention.rows import Rows
 from podline.kernels.fusion import normalize, rotate
+from podline.kernels.sparse import IndexedPages, reader_of
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import AttentionConfig, ModelConfig
+from podline.runner.models.indexer import Indexer
 from podline.runner.models.layers import Linear, RMSNorm, Tokens, widened
 from podline.runner.sharding import sum_shards
 
@@ -72,7 +74,8 @@ class Attention(nnx.Module):
         heads = Axis(config.heads, config.head_dim, split=True)
         kv_heads = Axis(config.kv_heads, config.head_dim, split=True)
         stored = "" if config.kv_source is not None else "k" if config.values_from_keys else "kv"
-        projections = {f"{name}.q_proj": heads} | {f"{name}.{letter}_proj": kv_heads for letter in stored}
+        queries = Axis(config.heads, (1 + config.output_gate) * config.head_dim, split=True)
+        projections = {f"{name}.q_proj": queries} | {f"{name}.{letter}_proj": kv_heads for letter in stored}
         self.qkv = Linear(weights, projections, Axis(inputs or model.hidden_size), config.qkv_bias)
         self.output = Linear(weights, {f"{name}.o_proj": Axis(model.hidden_size)}, heads, config.output_bias)
         self.q_norm, self.k_norm = (
@@ -98,7 +101,7 @@ class Attention(nnx.Module):
         projected = self.qkv(x, *context.tokens, norm=norm)
         if self.norm_across is not None:
             projected = self.norm_across(projected)
-        projected = projected.reshape(len(x), -1, config.head_dim)
+        projected, gates = self._without_gates(projected.reshape(len(x), -1, config.head_dim))
         if config.qk_norm or config.value_norm or config.values_from_keys:
             projected = self._adjust_heads(projected)
         mixed, pages = rotate_and_attend(
@@ -113,7 +116,14 @@ class Attention(nnx.Module):
             ahead=context.ahead if config.sees_whole_images else None,
             backend=self.backend,
         )
+        mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates)
         return self.output(mixed.reshape(len(x), -1), *context.tokens, residual=residual), pages
+
+    def _without_gates(self, projected: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        if not self.config.output_gate:
+            return projected, None
+        pairs, others = jnp.split(projected, [2 * self.heads], axis=1)
+        return jnp.concatenate([pairs[:, ::2], others], axis=1), pairs[:, 1::2]
 
     def _adjust_heads(self, projected: jax.Array) -> jax.Array:
         queries, others = jnp.split(projected, [self.heads], axis=1)
@@ -147,19 +157,30 @@ class LatentAttention(nnx.Module):
         )
         values = Axis(config.heads, latent.value_dim, split=True)
         self.output = Linear(weights, {f"{name}.o_proj": hidden}, values)
+        self.indexer = (
+            Indexer(weights, f"{name}.indexer", model.hidden_size, rank, config.indexer)
+            if rank and config.indexer
+            else None
+        )
         self.config = config
         self.latent = latent
         self.heads = config.heads // weights.shards
         self.backend = weights.backend
 
     def __call__(
-        self, x: jax.Array, pages: Pages, context: Context, norm: RMSNorm | None, residual: jax.Array | None
-    ) -> tuple[jax.Array, Pages]:
-        config, latent = self.config, self.latent
+        self, x: jax.Array, pages: Any, context: Context, norm: RMSNorm, residual: jax.Array | None
+    ) -> tuple[jax.Array, Pages | IndexedPages]:
+        config, latent, read = self.config, self.latent, None
         cuts = [self.down.outputs - latent.rope_dim - latent.kv_rank, self.down.outputs - latent.rope_dim]
         queries, latents, rope_keys = jnp.split(self.down(x, *context.tokens, norm=norm), cuts, axis=1)
         if self.query_norm is not None and self.query_up is not None:
-            queries = self.query_up(self.query_norm(queries), *context.tokens)
+            compressed = self.query_norm(queries)
+            queries = self.query_up(compressed, *context.tokens)
+        if self.indexer is not None:
+            picks, keys = self.indexer(
+                norm(x), compressed, pages.keys, context.rows, context.rotation, context.tokens
+            )
+            pages, read = pages.latents, reader_of(picks, self.backend)
         queries, rope_queries = jnp.split(queries.reshape(len(x), self.heads, -1), [config.head_dim], axis=2)
 
         outputs = self.heads * (config.head_dim + latent.value_dim)
@@ -175,6 +196,8 @@ class LatentAttention(nnx.Module):
             context.rows,
             scale=config.scale,
             backend=self.backend,
+            read=read,
         )
+        pages = pages if self.indexer is None else IndexedPages(pages, keys)
         values = jnp.einsum("thl,hvl->thv", mixed, value_up, precision=precision)
         return self.output(values.reshape(len(x), -1), *context.tokens, residual=residual), pages

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 from jax.sharding import AbstractMesh
 
@@ -12,8 +13,9 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint, first_stored
 from podline.runner.loading.weights import Weights
 from podline.runner.models.config import ModelConfig
-from podline.runner.models.decoder import load_embedding, load_model
+from podline.runner.models.decoder import lend_embedding, load_embedding, load_model
 from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
+from podline.runner.models.mtp import Mtp
 from podline.runner.sharding import DATA, MODEL
 from podline.runner.spec.config import EagleConfig
 from podline.runner.vision.store import load_encoder
@@ -27,11 +29,23 @@ def _recorder(
     )
 
 
+def load_with_mtp(weights: Weights, config: StageConfig) -> list[Any]:
+    """A stage's layers and heads."""
+    trunk, head = load_model(weights, config.model, config.layers)
+    if not (head and config.mtp):
+        return [trunk, head]
+    return [
+        trunk,
+        head,
+        Mtp(weights, config.model, config.mtp, lend_embedding(weights, config.model, trunk, head), head),
+    ]
+
+
 @cache
 def tensors_of(config: StageConfig) -> dict[str, tuple[int, ...]]:
     """The names and shapes of the target's tensors that a stage may load."""
     weights = _recorder(model=config.model)
-    load_model(weights, config.model, config.layers)
+    load_with_mtp(weights, config)
     if config.vision:
         load_encoder(weights, config.vision, config.model.hidden_size)
     if config.eagle and config.is_last:
@@ -64,6 +78,10 @@ def refuse_unused(checkpoint: Checkpoint, model: ModelConfig) -> None:
     """For a stage, which has only some of the files: the index names what is in the others."""
     wanted = [*_request_all(_recorder(model=model), model), *(model.tied_tensors or ())]
     _refuse_others(checkpoint, wanted, *model.spare_tensors)
+
+
+def audit_mtp(checkpoint: Checkpoint, last: StageConfig) -> None:
+    load_with_mtp(_recorder(checkpoint, last.model), last)
 
 
 def audit_draft(checkpoint: Checkpoint, eagle: EagleConfig) -> None:

@@ -1,32 +1,17 @@
 """A model in the terms that the layers use. Each file in `families/` reads a config.json into these."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
+from podline.runner.kv.spec import CacheSpec, Paged, Recurrent, Shared
 from podline.runner.loading.quantization import Quantization
 from podline.runner.models.rope import Rope
 from podline.runner.vision.config import VisionConfig
 
 Json = Mapping[str, Any]
 Activation = Literal["silu", "gelu_pytorch_tanh"]
-
-
-class KVShape(NamedTuple):
-    """What a layer stores for a token: a key and a value for each head, or one latent and one RoPE key."""
-
-    heads: int
-    width: int
-    rope_width: int = 0  # only beside a latent
-
-    @property
-    def numbers_per_head(self) -> int:
-        return self.width + (self.rope_width or self.width)
-
-    def heads_of(self, shard: int, shards: int) -> range:
-        """With more shards than heads, each head is held by several."""
-        first = shard * self.heads // shards
-        return range(first, first + max(self.heads // shards, 1))
 
 
 @dataclass(frozen=True)
@@ -40,7 +25,20 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class IndexerConfig:
+    """It picks the positions that a token's latent attention reads."""
+
+    heads: int
+    head_dim: int
+    picks: int
+    interleaved: bool  # its RoPE, which needn't be as the attention's is
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
+    name: ClassVar[str] = "self_attn"
+    output: ClassVar[str] = "o_proj"
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -55,27 +53,54 @@ class AttentionConfig:
     sees_whole_images: bool = False  # an image's tokens also see its later ones
     value_norm: bool = False
     values_from_keys: bool = False  # one projection gives both
+    output_gate: bool = False  # each head's query comes with a gate for its result
     kv_source: int | None = None  # the earlier layer whose pages this one reads, having none of its own
     latent: Latent | None = None
+    indexer: IndexerConfig | None = None
 
     @property
     def rotary_dim(self) -> int:
         return self.latent.rope_dim if self.latent else int(self.head_dim * self.rope.rotary_share)
 
     @property
-    def kv_shape(self) -> KVShape:
-        if self.latent:
-            return KVShape(1, self.latent.kv_rank, self.latent.rope_dim)
-        return KVShape(self.kv_heads, self.head_dim)
+    def pages(self) -> Paged:
+        """Those that it reads."""
+        if not (latent := self.latent):
+            return Paged(self.kv_heads, self.head_dim, window=self.window)
+        return Paged(1, latent.kv_rank, latent.rope_dim, self.indexer.head_dim if self.indexer else 0)
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return self.pages if self.kv_source is None else Shared(self.kv_source)
 
     def parameters(self, hidden_size: int) -> int:
         if not (latent := self.latent):
-            return 2 * hidden_size * (self.heads + self.kv_heads * (self.kv_source is None)) * self.head_dim
-        queries = self.heads * (self.head_dim + latent.rope_dim)
+            heads = (2 + self.output_gate) * self.heads + 2 * self.kv_heads * (self.kv_source is None)
+            return hidden_size * heads * self.head_dim
+        queries, index = self.heads * (self.head_dim + latent.rope_dim), self.indexer
+        queries += index.heads * index.head_dim if index else 0
         return (
             (latent.query_rank * (hidden_size + queries) if latent.query_rank else hidden_size * queries)
             + hidden_size * (latent.kv_rank + latent.rope_dim + self.heads * latent.value_dim)
             + latent.kv_rank * self.heads * (self.head_dim + latent.value_dim)
+            + (hidden_size * (index.head_dim + index.heads) if index else 0)
+        )
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    """Gated DeltaNet: linear attention, which keeps a state in the place of keys and values."""
+
+    name: ClassVar[str] = "linear_attn"
+    output: ClassVar[str] = "out_proj"
+
+    cache_spec: Recurrent
+    fused: bool  # The projections are stored as two matrices, with each key head's outputs side by side.
+
+    def parameters(self, hidden_size: int) -> int:
+        state = self.cache_spec
+        return (
+            hidden_size * state.heads * (2 * state.key_dim + state.values_per_key * (3 * state.value_dim + 2))
         )
 
 
@@ -92,6 +117,7 @@ class Experts:
     # With "sigmoid", a learnt bias steers the choice, and a group counts by its two best experts.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     shared_size: int = 0  # of an MLP that every token passes too
+    shared_gate: bool = False  # by which each token weighs that MLP, as in Qwen
     router: str = "gate"
     correction: str = "gate.e_score_correction_bias"  # the name of the steering bias
     clamp: tuple[float, float] | None = None  # the slope and the limit of gpt-oss's activation
@@ -105,11 +131,8 @@ class MlpConfig:
     bias: bool = False  # with experts, in their router too
     experts: Experts | None = None
     name: str = "mlp"
-    projections: tuple[str, ...] = (
-        "gate_proj",
-        "up_proj",
-        "down_proj",
-    )  # Of two, the first has both in turn.
+    # Where there are only two, the first has gates and values in turn.
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
     def parameters(self, hidden_size: int, tokens: float = float("inf")) -> int:
         """Those that a step of this many tokens reads, if every expert is as likely as the others."""
@@ -121,8 +144,21 @@ class MlpConfig:
 
 @dataclass(frozen=True)
 class BlockConfig:
+    attention: AttentionConfig | DeltaNetConfig
+    mlp: MlpConfig
+
+
+@dataclass(frozen=True)
+class MtpConfig:
+    """A checkpoint's own head for multi-token prediction, and the names of its parts."""
+
     attention: AttentionConfig
     mlp: MlpConfig
+    block: str
+    projection: str
+    token_norm: str
+    hidden_norm: str
+    norm: str
 
 
 @dataclass(frozen=True)
@@ -148,28 +184,38 @@ class ModelConfig:
     image_input_token: int = 0  # the token whose embedding that is within an image
     logit_cap: float | None = None
     vision: VisionConfig | None = None
+    mtp: MtpConfig | None = None  # A checkpoint may still lack its tensors.
 
     @property
     def layers(self) -> int:
         return len(self.blocks)
 
+    @cached_property
+    def attentions(self) -> list[AttentionConfig]:
+        """Of the blocks that have softmax attention."""
+        return [block.attention for block in self.blocks if isinstance(block.attention, AttentionConfig)]
+
+    @cached_property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [block.attention.cache_spec for block in self.blocks]
+
     @property
     def heads(self) -> int:
-        return self.blocks[0].attention.heads
+        return self.attentions[0].heads
 
     @property
     def kv_heads(self) -> int:
-        return self.blocks[0].attention.kv_shape.heads
+        return self.attentions[0].pages.heads
 
     @property
     def widest_window(self) -> int | None:
-        windows = [block.attention.window for block in self.blocks]
+        windows = [attention.window for attention in self.attentions]
         return None if None in windows else max(filter(None, windows))
 
     @property
     def sees_whole_images(self) -> bool:
         """If so, no step may end within an image."""
-        return bool(self.vision) and any(block.attention.sees_whole_images for block in self.blocks)
+        return bool(self.vision) and any(attention.sees_whole_images for attention in self.attentions)
 
     @property
     def vocabulary_tensors(self) -> tuple[str, str]:
@@ -189,11 +235,13 @@ class ModelConfig:
         blocks, size = self.blocks[layers.start : layers.stop], self.hidden_size
         return sum(block.attention.parameters(size) + block.mlp.parameters(size, tokens) for block in blocks)
 
+    def with_attentions(self, change: Callable[[AttentionConfig], AttentionConfig]) -> "ModelConfig":
+        blocks = (
+            replace(b, attention=change(b.attention)) if isinstance(b.attention, AttentionConfig) else b
+            for b in self.blocks
+        )
+        return replace(self, blocks=tuple(blocks))
+
     def limited_to(self, length: int) -> "ModelConfig":
         """Without the windows that no sequence of this length outgrows."""
-
-        def limit(block: BlockConfig) -> BlockConfig:
-            outgrown = (block.attention.window or length) < length
-            return block if outgrown else replace(block, attention=replace(block.attention, window=None))
-
-        return replace(self, blocks=tuple(map(limit, self.blocks)))
+        return self.with_attentions(lambda a: a if (a.window or length) < length else replace(a, window=None))

@@ -1,31 +1,38 @@
 """The decoder of every family, or the part of it that one stage holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.kernels.attention.pages import Pages
+from podline.runner.kv.cache import Entry
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.attention import Attention, Context, LatentAttention
 from podline.runner.models.block_inputs import BlockInputMixer, BlockInputs
-from podline.runner.models.config import ModelConfig
+from podline.runner.models.config import AttentionConfig, BlockConfig, DeltaNetConfig, ModelConfig
+from podline.runner.models.deltanet import GatedDeltaNet, RecurrentContext
 from podline.runner.models.experts import load_mlp
 from podline.runner.models.layers import RMSNorm, Tokens, Vocabulary
 
 
-class Block(nnx.Module):
-    def __init__(self, weights: Weights, model: ModelConfig, layer: int) -> None:
-        name, config = f"{model.prefix}.layers.{layer}", model.blocks[layer]
+def _load_attention(
+    weights: Weights, name: str, model: ModelConfig, config: AttentionConfig | DeltaNetConfig
+) -> Callable[..., tuple[jax.Array, Entry]]:
+    if isinstance(config, DeltaNetConfig):
+        return GatedDeltaNet(weights, name, model, config)
+    return (LatentAttention if config.latent else Attention)(weights, name, model, config)
 
+
+class Block(nnx.Module):
+    def __init__(self, weights: Weights, model: ModelConfig, name: str, config: BlockConfig) -> None:
         def norm(part: str) -> RMSNorm:
             return RMSNorm.of(weights, f"{name}.{part}_layernorm", model)
 
         self.before_attention = norm("input")
-        attention = LatentAttention if config.attention.latent else Attention
-        self.attention = attention(weights, f"{name}.self_attn", model, config.attention)
+        self.attention = _load_attention(weights, f"{name}.{config.attention.name}", model, config.attention)
         self.after_attention = norm("post_attention") if model.output_norms else None
         self.before_mlp = norm("pre_feedforward" if model.output_norms else "post_attention")
         self.mlp = load_mlp(weights, name, model, config.mlp)
@@ -38,8 +45,8 @@ class Block(nnx.Module):
 
     @jax.jit  # Blocks that are alike then share one trace.
     def __call__(
-        self, x: jax.Array, pages: Pages, context: Context, own_input: jax.Array | None
-    ) -> tuple[jax.Array, Pages]:
+        self, x: jax.Array, pages: Entry, context: Context | RecurrentContext, own_input: jax.Array | None
+    ) -> tuple[jax.Array, Entry]:
         with jax.named_scope("attention"):
             residual = x if self.after_attention is None else None
             y, pages = self.attention(x, pages, context, self.before_attention, residual)
@@ -92,9 +99,20 @@ class Trunk(nnx.Module):
         is_first = layers.start == 0
         self.embedding = Embedding(weights, model) if is_first else None
         self.block_inputs = BlockInputs(weights, model) if is_first and model.block_input_size else None
-        self.blocks = nnx.List([Block(weights, model, layer) for layer in layers])
+        self.blocks = nnx.List(
+            [Block(weights, model, f"{model.prefix}.layers.{layer}", model.blocks[layer]) for layer in layers]
+        )
 
 
 def load_model(weights: Weights, model: ModelConfig, layers: range) -> tuple[Trunk, Head | None]:
     trunk = Trunk(weights, model, layers)
     return trunk, Head(weights, model, trunk.embedding) if layers.stop == model.layers else None
+
+
+def lend_embedding(weights: Weights, model: ModelConfig, trunk: Trunk, head: Head) -> Vocabulary:
+    """For a drafter, on the last stage. It is loaded only if the stage doesn't hold it anyway."""
+    if trunk.embedding:
+        return trunk.embedding.vocabulary
+    if model.tied_tensors and weights.can_share(*model.tied_tensors):
+        return head.vocabulary
+    return load_embedding(weights, model)

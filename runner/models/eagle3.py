@@ -1,14 +1,18 @@
 """The Eagle3 draft model: one block that reads a token together with a hidden state from before it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from podline.kernels.attention.pages import Pages
+from podline.runner.kv.cache import Entry
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.attention import Attention, Context
 from podline.runner.models.layers import GatedMLP, Linear, RMSNorm, Vocabulary
+from podline.runner.sharding import join_shards
 from podline.runner.spec.config import EagleConfig
+from podline.runner.tensors import JaxIntermediateTensors
 
 OWN_EMBEDDING = "embed_tokens"
 
@@ -24,7 +28,7 @@ class Eagle3(nnx.Module):
         self.combine = Linear(weights, {"fc": Axis(size)}, Axis(len(config.aux_layers) * size))
         self.token_norm = RMSNorm(weights, f"{name}.input_layernorm", size, eps)
         self.hidden_norm = RMSNorm(weights, f"{name}.hidden_norm", size, eps)
-        self.attention = Attention(weights, f"{name}.self_attn", model, block.attention, inputs=2 * size)
+        self.attention = Attention(weights, f"{name}.self_attn", model, model.attentions[0], inputs=2 * size)
         self.mlp_norm = RMSNorm(weights, f"{name}.post_attention_layernorm", size, eps)
         self.mlp = GatedMLP(weights, f"{name}.mlp", size, block.mlp)
         self.norm = RMSNorm(weights, "norm", size, eps)
@@ -33,9 +37,12 @@ class Eagle3(nnx.Module):
         self.offsets = nnx.Param(weights.integers("d2t", config.draft_vocab_size)) if reduced else None
         self.norm_before_residual = config.norm_before_residual
 
+    def read(self, tensors: JaxIntermediateTensors, live: jax.Array) -> jax.Array:
+        return self.combine(jnp.concatenate([join_shards(aux) for aux in tensors.aux], axis=-1), live)
+
     def __call__(
-        self, tokens: jax.Array, hidden: jax.Array, pages: Pages, context: Context
-    ) -> tuple[jax.Array, Pages]:
+        self, tokens: jax.Array, hidden: jax.Array, pages: Any, context: Context
+    ) -> tuple[jax.Array, Entry]:
         normed = self.hidden_norm(hidden)
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
         residual = normed if self.norm_before_residual else hidden

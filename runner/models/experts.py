@@ -133,15 +133,22 @@ class MixtureOfExperts(nnx.Module):
         self.router = Router(weights, name, hidden_size, config.experts, config.bias)
         self.experts = RoutedExperts(weights, f"{name}.experts", hidden_size, config)
         shared = replace(config, size=config.experts.shared_size)
-        self.shared = (
-            GatedMLP(weights, f"{name}.shared_experts", hidden_size, shared) if shared.size else None
-        )
+        is_gated = config.experts.shared_gate
+        own = f"{name}.shared_expert" if is_gated else f"{name}.shared_experts"
+        self.shared = GatedMLP(weights, own, hidden_size, shared) if shared.size else None
+        gate = {f"{own}_gate.weight": (Axis(1), Axis(hidden_size))}
+        self.shared_gate = nnx.Param(weights.vector(gate)) if is_gated else None
 
     def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
         x = norm(x)
         y = self.experts(x, self.router(x, tokens.live))
         if self.shared is not None:
-            y += self.shared.down.own_share(self.shared.inner(x, tokens), *tokens)
+            shared = self.shared.down.own_share(self.shared.inner(x, tokens), *tokens)
+            if self.shared_gate is not None:
+                shared *= jax.nn.sigmoid((x * self.shared_gate[...]).sum(axis=1, keepdims=True)).astype(
+                    x.dtype
+                )
+            y += shared
         return finish(sum_shards(y), residual=residual)
 
 

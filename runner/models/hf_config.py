@@ -19,7 +19,8 @@ _READ = re.compile(
     r"|head_dim|(num_)?global_(head_dim|key_value_heads)|per_layer_config|partial_rotary_factor|qk_head_dim"
     r"|original_max_position_embeddings|is_causal|tie_word_embeddings|scoring_func|topk_method|moe_layer_freq"
     r"|rotary_dim|attn_type_list|qk_norm_type|use_(qk_norm|routing_bias)|norm_topk_prob|num_nextn_predict_layers"
-    r"|default_output_length|num_mtp_modules"
+    r"|default_output_length|num_mtp_modules|(indexer_)?rope_interleave|full_attention_interval|attn_output_gate"
+    r"|mtp_(num_hidden_layers|use_dedicated_embeddings)|mamba_ssm_dtype|index_(topk_\w+|skip_topk_offset)"
 )
 _FULL = "full_attention"
 _IN_ROPE = re.compile(

@@ -150,14 +150,14 @@ class Vocabulary(nnx.Module):
     def logits(
         self,
         x: jax.Array,
-        norm: RMSNorm,
+        norm: RMSNorm | None,
         live: jax.Array,
         adapters: LowRank | None = None,
         adapter_slots: jax.Array | None = None,
     ) -> jax.Array:
         own = self.table(x, live, dtype=jnp.float32, norm=norm)
         if adapters is not None and adapter_slots is not None:
-            own += adapters(norm(x), adapter_slots)
+            own += adapters(x if norm is None else norm(x), adapter_slots)
         return join_shards(own)[:, : self.size]
 
 

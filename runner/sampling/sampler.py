@@ -223,7 +223,9 @@ class Sampler:
 
         last = positions[:, :1] + accepted
         drafts = jnp.full_like(drafted, -1)
-        lines = jnp.concatenate([last, jnp.take_along_axis(drawn.tokens, accepted, axis=1), drafts], axis=1)
+        lines = jnp.concatenate(
+            [last, accepted, jnp.take_along_axis(drawn.tokens, accepted, axis=1), drafts], axis=1
+        )
         frontier = Frontier(frontier.table.at[batch.slots].set(lines, mode="drop"))
         outcome = jnp.concatenate([accepted + 1, chosen, drafts], axis=1)
         processed = drawn.logits if self._config.logprobs_mode.startswith("processed") else None

@@ -51,9 +51,7 @@ def parse_eagle_config(raw: Json, target: ModelConfig) -> EagleConfig:
     if model.layers != 1:
         raise SetupError(f"An Eagle3 draft model has one layer, and this one has {model.layers}.")
     # It uses the page tables of the target's layers that see furthest, and so can see no further.
-    (block,) = model.blocks
-    attention = replace(block.attention, window=target.widest_window)
-    model = replace(model, blocks=(replace(block, attention=attention),))
+    model = model.with_attentions(lambda attention: replace(attention, window=target.widest_window))
     for name in ("hidden_size", "vocab_size"):
         if (ours := getattr(model, name)) != (theirs := getattr(target, name)):
             raise SetupError(f"The draft model doesn't match the target: its {name} is {ours}, not {theirs}.")

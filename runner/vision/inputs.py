@@ -40,11 +40,11 @@ class ImageInputs(NamedTuple):
             return cls()
         size, each = len(batch.tokens), config.limits.slots
         rows = np.full(size, -1, np.int32) if store else None
-        shifts = np.zeros((size, 3), np.int32) if config.model.blocks[0].attention.rope.axes else None
+        shifts = np.zeros((size, 3), np.int32) if config.model.attentions[0].rope.axes else None
         ahead = np.zeros(size, np.int32) if config.model.sees_whole_images else None
         ends = [rank * size // config.dp for rank in range(config.dp)]
         for row in np.flatnonzero(batch.counts).tolist():
-            rank, (slot, start, count, _, continues) = row // each, batch.table[row].tolist()
+            rank, (slot, start, count, *_, continues) = row // each, batch.table[row].tolist()
             own, images = slice(ends[rank], ends[rank] + count), slots.requests[rank * each + slot].images
             ends[rank] += count
             if store and rows is not None and not continues:

@@ -14,6 +14,7 @@ from support.tpu_stages import (
     eagle_programs,
     layers_program,
     one_layer_of_each_kind,
+    qwen35_with_its_head,
     rehearsed_last_stage,
     sizes,
     stage_that_has_moved_pages,
@@ -97,3 +98,11 @@ def test_the_eagle3_step_of_llama_8b():
     for program in programs:
         assert "ragged_paged_attention" in program.as_text()
         assert new_bytes(program) < (8 << 30) / len(stage.pages) / 2
+
+
+@pytest.mark.slow
+def test_qwen35_397b_in_fp8_with_its_mtp_head_copies_neither_pages_nor_states(tmp_path):
+    stage, (layers, *drafter) = qwen35_with_its_head(compiled_stage_mesh, tmp_path)
+    assert_pool_stays_in_place(stage, layers)
+    smallest = min(jax.tree.leaves(entry)[0].size for entry in stage.pages) // stage.mesh.size
+    assert max(map(new_bytes, [layers, *drafter])) < smallest

@@ -17,6 +17,7 @@ from support.tpu_stages import (
     eagle_programs,
     layers_program,
     one_layer_of_each_kind,
+    qwen35_with_its_head,
     rehearsed_last_stage,
     sizes,
     stage_that_has_moved_pages,
@@ -75,7 +76,9 @@ def test_llama_70b_on_two_slices_has_two_all_reduces_a_layer_and_gathers_no_weig
 def test_experts_latents_and_windows(tmp_path, raw, tpu, flags):
     stage = one_layer_of_each_kind(lowered_stage_mesh, tmp_path, raw, tpu, flags)
     program = layers_program(stage)
-    assert stage.backend == Backend.PALLAS and any("attention" in name for name in kernels_in(program))
+    assert stage.backend == Backend.PALLAS and {"ragged_paged_attention", "indexer_scores"} & kernels_in(
+        program
+    )
     assert_pool_is_donated(stage, program)
     quantization = stage.config.model.quantization
     assert ("nibble_grouped_matmul" in kernels_in(program)) == bool(quantization and quantization.has_nibbles)
@@ -98,3 +101,11 @@ def test_every_program_of_the_last_stage():
 def test_the_eagle3_step_of_llama_8b():
     _, programs = eagle_programs(lowered_stage_mesh)
     assert all("ragged_paged_attention" in kernels_in(program) for program in programs)
+
+
+def test_qwen35_397b_in_fp8_with_its_mtp_head(tmp_path):
+    stage, (layers, *drafter) = qwen35_with_its_head(lowered_stage_mesh, tmp_path)
+    assert {"gated_delta_rule", "ragged_paged_attention"} <= kernels_in(layers)
+    assert_pool_is_donated(stage, layers)
+    for program in drafter:
+        assert "ragged_paged_attention" in kernels_in(program) and donations(program) == 1

@@ -71,7 +71,7 @@ class Change:
         return self._read()[name] - self._before[name]
 
 
-@pytest.mark.parametrize(("length", "pages"), [(32, 0), (33, 3), (48, 3), (345, 22)])
+@pytest.mark.parametrize(("length", "pages"), [(32, 0), (33, 2), (34, 3), (48, 3), (345, 22)])
 def test_long_prompts_travel_as_pages(cluster, tiny_model, length, pages):
     change = Change(cluster)
     checks.check_greedy_and_logprobs(cluster, tiny_model, fresh_prompt(length))

@@ -1,4 +1,4 @@
-"""Experts, latents and windows under vLLM's scheduler, from one layout of stages to another."""
+"""Experts, latents, windows and states under vLLM's scheduler, from one layout of stages to another."""
 
 import functools
 
@@ -91,6 +91,6 @@ def test_a_sliding_group_stops_growing_at_its_window(served):
         assert_greedy(model, [5], cluster.tokens([5], max_tokens=300))
     finally:
         del scheduler.schedule
-    windows = cluster.pools.generating.last.cache_groups.windows
-    for window, most in zip(windows, map(max, zip(*held, strict=True)), strict=True):
-        assert most <= WINDOW // PAGE + 2 if window else most >= 300 // PAGE
+    reaches = cluster.pools.generating.last.cache_groups.reaches
+    for reach, most in zip(reaches, map(max, zip(*held, strict=True)), strict=True):
+        assert most <= WINDOW // PAGE + 2 if any(reach) else most >= 300 // PAGE

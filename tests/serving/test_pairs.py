@@ -1,6 +1,5 @@
 """Every feature with every other. The table in docs/features.md is made from what is run here."""
 
-import copy
 import functools
 import re
 from itertools import combinations
@@ -8,11 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoTokenizer
 
 from support.adapters import adapt
 from support.clusters.client import DEFAULTS, eventually, together
+from support.families import TINY_FAMILIES
 from support.four_bits import round_to_int4
-from support.images import Shown, picture, reference_model, save_tiny_image_model
+from support.heads.mtp import DenseMtp
+from support.images import Shown, messages, picture, save_tiny_image_model
+from support.models import load_reference, save_tiny_model
 
 FEATURES = (
     "Stages",
@@ -21,6 +25,7 @@ FEATURES = (
     "Prefill/decode",
     "N-gram",
     "Eagle3",
+    "MTP",
     "Grammar",
     "Prompt logprobs",
     "LoRA",
@@ -28,39 +33,95 @@ FEATURES = (
     "8-bit KV",
     "4-bit weights",
     "Object store",
+    "Recurrent layers",
+    "Sparse attention",
 )
-SERVERS = {
-    "Qwen2_5_VL": [feature for feature in FEATURES if feature != "Eagle3"],
-    "Idefics3": [feature for feature in FEATURES if feature != "N-gram"],
+DRAFTERS = {
+    "N-gram": {"method": "ngram", "prompt_lookup_min": 1},
+    "Eagle3": {"method": "eagle3"},
+    "MTP": {"method": "mtp"},
 }
-SERVERS["Qwen3VLMoe"] = SERVERS["Idefics3"]
-# Its scores aren't scaled, and with random weights they would magnify the pages' rounding.
-SERVERS["Gemma4"] = [feature for feature in SERVERS["Qwen2_5_VL"] if feature != "8-bit KV"]
+# What a model is born with. No family has sparse attention beside either of the others.
+OF_THE_MODEL = {"Images", "Recurrent layers", "Sparse attention"}
+FAMILIES = {
+    **{family: {"Images"} for family in ("Qwen2_5_VL", "Idefics3", "Qwen3VLMoe", "Gemma4")},
+    **{family: {"Images", "Recurrent layers"} for family in ("Qwen3_5", "Qwen3_5Moe")},
+    **{family: {"Sparse attention"} for family in ("deepseek-v3.2", "glm-5")},
+}
+SERVERS = [
+    ("Qwen3_5", "MTP"),
+    ("Idefics3", "Eagle3"),
+    ("Qwen2_5_VL", "N-gram"),
+    ("Qwen3VLMoe", "Eagle3"),
+    ("Gemma4", "N-gram"),
+    ("Qwen3_5Moe", "N-gram"),
+    ("Qwen3_5Moe", "Eagle3"),
+    ("deepseek-v3.2", "MTP"),
+    ("deepseek-v3.2", "Eagle3"),
+    ("glm-5", "N-gram"),
+]
 PAGE = Path(__file__).parents[2] / "docs/features.md"
 PATTERN = "[abc]{24}[0-9]{3}"
 ROUNDING = 0.15  # of logprobs, with int8 pages
+PICKS = 64  # of some 70 to 100 positions
+
+
+def features_of(family, drafter):
+    # Gemma 4's scores aren't scaled, and with random weights they would magnify the pages' rounding.
+    left_out = {*DRAFTERS, *OF_THE_MODEL, *["8-bit KV"] * (family == "Gemma4")} - {drafter, *FAMILIES[family]}
+    return [feature for feature in FEATURES if feature not in left_out]
+
+
+def mark(pair):
+    if any(pair <= set(features_of(*server)) for server in SERVERS):
+        return "yes"
+    return "no model" if pair <= OF_THE_MODEL else "**no**"
 
 
 def table():
-    together_in_a_server = {frozenset(pair) for each in SERVERS.values() for pair in combinations(each, 2)}
     lines = [["", *FEATURES[:-1]], ["---"] * len(FEATURES)]
     for count, row in enumerate(FEATURES[1:], 1):
-        marks = ["yes" if {row, other} in together_in_a_server else "**no**" for other in FEATURES[:count]]
-        lines.append([row, *marks, *[""] * (len(FEATURES) - 1 - count)])
+        lines.append(
+            [row, *(mark({row, other}) for other in FEATURES[:count]), *[""] * (len(FEATURES) - 1 - count)]
+        )
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def test_the_docs_have_the_table_and_only_the_drafters_exclude_each_other():
-    assert table().count("**no**") == 1
+    assert {pair for pair in combinations(FEATURES, 2) if mark(set(pair)) == "**no**"} == {
+        *combinations(DRAFTERS, 2)
+    }
     assert table() in PAGE.read_text(), f"docs/features.md should have this table:\n{table()}"
 
 
+class Told:
+    """Like `Shown`, for a model that takes only text."""
+
+    def __init__(self, model, text):
+        self.model, self.messages = model, messages(text)
+        self.prompt = AutoTokenizer.from_pretrained(model)(f"user: {text}\nassistant: ").input_ids
+
+    def logits(self, output=(), model=None):
+        return (
+            (model or load_reference(self.model))(torch.tensor([[*self.prompt, *output]])).logits[0].numpy()
+        )
+
+    logprobs, assert_greedy = Shown.logprobs, Shown.assert_greedy
+
+
+def save_model(folder, family, drafter):
+    if "Images" in FAMILIES[family]:
+        save_tiny_image_model(folder, family)
+    else:
+        save_tiny_model(folder, with_tokenizer=True, **TINY_FAMILIES[family] | {"index_topk": PICKS})
+    if drafter == "MTP":
+        DenseMtp(folder).add_to(folder)
+    return round_to_int4(folder)
+
+
 def settings_for(features, adapter, eagle):
-    drafter = (
-        {"method": "ngram", "prompt_lookup_min": 1}
-        if "N-gram" in features
-        else {"method": "eagle3", "model": str(eagle)}
-    )
+    (drafter,) = (DRAFTERS[feature] for feature in features if feature in DRAFTERS)
+    drafter = drafter | {"model": eagle} if "Eagle3" in features else drafter
     settings = {
         "Stages": {"pipeline_parallel_size": 2},
         "tp": {"tensor_parallel_size": 2},
@@ -78,22 +139,31 @@ def settings_for(features, adapter, eagle):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (place > 1)) for place, name in enumerate(SERVERS)],
+    ("family", "drafter"),
+    [pytest.param(*each, marks=[pytest.mark.slow] * (place > 1)) for place, each in enumerate(SERVERS)],
 )
-def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path, family):
-    """Each request has an image, and they take a grammar, prompt logprobs and the adapter in every mix."""
-    model = round_to_int4(save_tiny_image_model(tmp_path / "model", family))
-    targets = r".*(language|text)_model.*\.(q_proj|v_proj|down_proj)|lm_head"
-    adapted = adapt(copy.deepcopy(reference_model(str(model))), tmp_path / "adapter", target_modules=targets)
+def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path, family, drafter):
+    """Each request has an image if it can. They take a grammar, scores and the adapter in every mix."""
+    model = save_model(tmp_path / "model", family, drafter)
+    targets = (
+        r"model\.(language_model\.|text_model\.)?layers.*\.((q|q_b|v|down)_proj|in_proj_(qkv|a))|lm_head"
+    )
+    adapted = adapt(load_reference(model), tmp_path / "adapter", target_modules=targets)
     extras = {"structured_outputs": {"regex": PATTERN}, "prompt_logprobs": 1, "model": "tuned"}
     mixes = [dict(mix) for count in range(4) for mix in combinations(extras.items(), count)]
-    asked = [Shown(model, f"Picture {seed}", picture(seed), "shows") for seed in range(len(mixes))]
+    asked = [
+        Shown(model, f"Picture {seed}", picture(seed), "shows")
+        if "Images" in FAMILIES[family]
+        else Told(
+            model, f"Story {seed} tells of a crowd that goes on and on, until no one knows where it began"
+        )
+        for seed in range(len(mixes))
+    ]
 
     for name, folder in {"model": model, "adapter": tmp_path / "adapter", "eagle": tiny_eagle}.items():
-        object_store.upload(folder, f"bucket/{family}/{name}")
-    stored = f"gs://bucket/{family}"
-    settings = settings_for(SERVERS[family], f"{stored}/adapter", f"{stored}/eagle")
+        object_store.upload(folder, f"bucket/{family}-{drafter}/{name}")
+    stored = f"gs://bucket/{family}-{drafter}"
+    settings = settings_for(features_of(family, drafter), f"{stored}/adapter", f"{stored}/eagle")
     if family == "Gemma4":  # A step must hold a whole image, and a sequence has pages in two groups.
         settings |= {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
 

@@ -9,7 +9,7 @@ import pytest
 from support.clusters import checks
 from support.clusters.client import events, stage_pid, together
 from support.clusters.streams import run_streams
-from support.eagle import FITTED_PROMPTS, as_speculators
+from support.heads.eagle import FITTED_PROMPTS, as_speculators
 from support.models import assert_greedy, random_prompt
 
 SETUPS = {

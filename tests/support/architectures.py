@@ -34,6 +34,8 @@ _IMAGE = {
     "qwen2.5-vl": "Qwen2_5_VL",
     "qwen3-vl": "Qwen3VL",
     "qwen3-vl-moe": "Qwen3VLMoe",
+    "qwen3.5-vision": "Qwen3_5",
+    "qwen3.5-moe-vision": "Qwen3_5Moe",
     "gemma4-vision": "Gemma4",
 }
 _SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

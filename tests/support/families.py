@@ -1,7 +1,7 @@
-"""Families with experts, latents or windows: arguments of `save_tiny_model`, and full-size configs."""
+"""Families that are more than Llama: arguments of `save_tiny_model`, and full-size configs."""
 
 WINDOW = 24  # Not a multiple of a page.
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _DEEPSEEK = {
     "num_key_value_heads": 4,
     "head_dim": 8,
@@ -24,6 +24,23 @@ _DEEPSEEK = {
         "mscale": 0.9,
         "mscale_all_dim": 0.7,
     },
+}
+# With few heads, many positions would have a score of exactly zero, and transformers breaks ties by chance.
+_SPARSE = _DEEPSEEK | {"q_lora_rank": 48, "index_n_heads": 24, "index_head_dim": 16, "index_topk": 20}
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": [_LINEAR, _LINEAR, _FULL, _LINEAR],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+}
+HYBRID_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
 }
 TINY_FAMILIES = {
     "qwen3-moe": {
@@ -104,6 +121,11 @@ TINY_FAMILIES = {
         "routed_scaling_factor": 2.5,
     },
     "minimax-m2": {"family": "MiniMaxM2", "num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 8},
+    "qwen3-next": HYBRID | HYBRID_EXPERTS | {"family": "Qwen3Next", "mlp_only_layers": [1]},
+    "qwen3.5": HYBRID | {"family": "Qwen3_5Text"},
+    "qwen3.5-moe": HYBRID | HYBRID_EXPERTS | {"family": "Qwen3_5MoeText"},
+    "deepseek-v3.2": _SPARSE | {"family": "DeepseekV32", "num_nextn_predict_layers": 1},
+    "glm-5": _SPARSE | {"family": "GlmMoeDsa", "num_nextn_predict_layers": 1},
 }
 
 _QWEN3_30B = {
@@ -264,6 +286,17 @@ _QWEN3_32B = {
     "num_attention_heads": 64,
     "num_key_value_heads": 8,
 }
+_QWEN35_397B = {
+    "num_hidden_layers": 60,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "linear_num_value_heads": 64,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+    "max_position_embeddings": 262144,
+}
 _UNTIED = {"tie_word_embeddings": False}
 FULL_SIZE = {
     name: {"architectures": [architecture], **sizes}
@@ -294,6 +327,15 @@ FULL_SIZE = {
             {},
         ),  # transformers' defaults are this model's, and the next one's.
         ("minimax-m2", "MiniMaxM2ForCausalLM", {"rotary_dim": 64}),
+        ("qwen3-next-80b", "Qwen3NextForCausalLM", {}),
+        ("qwen3.5-9b", "Qwen3_5ForConditionalGeneration", {"vision_config": {"out_hidden_size": 4096}}),
+        (
+            "qwen3.5-397b",
+            "Qwen3_5MoeForConditionalGeneration",
+            {"text_config": _QWEN35_397B, "vision_config": {"out_hidden_size": 4096}},
+        ),
+        ("deepseek-v3.2", "DeepseekV32ForCausalLM", {"num_nextn_predict_layers": 1}),
+        ("glm-5", "GlmMoeDsaForCausalLM", {"num_nextn_predict_layers": 1}),
         ("glm-4.7", "Glm4MoeForCausalLM", _GLM_47),
         ("kimi-k2", "DeepseekV3ForCausalLM", _KIMI_K2),
         ("kimi-k2.5", "KimiK25ForConditionalGeneration", {"text_config": _KIMI_K2, **_UNTIED}),
@@ -311,6 +353,10 @@ FULL_SIZE = {
     ]
 }
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+QWEN35_FP8 = {
+    "quantization_config": BLOCK_FP8["quantization_config"]
+    | {"modules_to_not_convert": ["in_proj_a", "in_proj_b"]}
+}
 MXFP4 = {
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
 }

@@ -21,7 +21,9 @@ from vllm.scalar_type import scalar_types
 
 from support.families import MXFP4
 
-_MATRIX = re.compile(r".*model\.layers\..*(proj[^.]*|input_gate|\.w\d)\.weight|.*experts\.\w+_proj")
+_MATRIX = re.compile(
+    r".*(model|mtp)\.layers\..*((?<!weights_)(?<!eh_)proj[^.]*|input_gate|\.w(\d|k|q_b))\.weight|.*experts\.\w+_proj"
+)
 
 
 def _by_input(matrix, group, has_zeros):

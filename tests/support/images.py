@@ -14,10 +14,10 @@ from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 
 from podline.runner.vision.plan import Encoding, PlacedImage
-from support.families import TINY_FAMILIES
+from support.families import HYBRID, HYBRID_EXPERTS, TINY_FAMILIES
 from support.models import EOS, TINY, VOCABULARY, loaded_once, randomize
 
-FAMILIES = ("Idefics3", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Gemma4")
+FAMILIES = ("Idefics3", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Gemma4", "Qwen3_5", "Qwen3_5Moe")
 REAL_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _TILE_MARKS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
@@ -103,6 +103,10 @@ def _qwen(family, tokenizer, text, vision):
     experts = (
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48} if "Moe" in family else {}
     )
+    if family.startswith("Qwen3_5"):
+        del sizes["deepstack_visual_indexes"]
+        rope |= HYBRID["rope_parameters"] | {"mrope_section": [2, 1, 1]}
+        text = text | HYBRID | {"rope_parameters": rope} | (HYBRID_EXPERTS if experts else {})
     config = getattr(transformers, f"{family}Config")(
         text_config={"rope_parameters": rope} | experts | text,
         vision_config=sizes | {"patch_size": 4} | vision,

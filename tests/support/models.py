@@ -51,6 +51,8 @@ def randomize(model):
         for name, parameter in model.named_parameters():
             is_scale = re.search(r"norm(?!.*bias)|ln_q\.weight|router\..*scale", name)
             parameter.normal_(1.0 if is_scale else 0.0, 2 if name.endswith("sinks") else 0.15)
+            if name.endswith("A_log"):  # Some heads then remember for hundreds of tokens.
+                parameter.uniform_(-6, 0)
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale", "put_max")):
                 buffer.normal_(1.0, 0.15)

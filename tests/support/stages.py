@@ -1,5 +1,7 @@
 """Drives real stages in this process, with a plan written by hand in place of the scheduler's."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -32,6 +34,7 @@ class Ring:
     ):
         model = model or config_of(folder)
         options = {"dtype": "float32", "logprobs_mode": "raw_logits"} | options
+        limits = replace(limits, states=1 + 2 * limits.slots * limits.pages_per_slot)
         configs = [StageConfig(model, layers, limits, **options) for layers in split_layers(model, stages)]
         dp, tp = configs[0].dp, configs[0].tp
         mesh = make_mesh(jax.devices()[: dp * tp], dp, tp)
@@ -39,7 +42,7 @@ class Ring:
             Stage(config, mesh, backend, checkpoint(folder), draft and Checkpoint(draft))
             for config in configs
         ]
-        self.groups = len(configs[0].cache_groups.windows)
+        self.groups = len(configs[0].cache_groups.reaches)
         for stage in self.stages:
             stage.allocate(1 + limits.slots * self.groups * limits.pages_per_slot)
         self.frontier = zeros(describe_frontier(configs[0], mesh))

@@ -13,7 +13,7 @@ from podline.runner.models.families import parse_model_config
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
 from podline.workers.stage.devices import choose_backend
-from support.families import BLOCK_FP8, FULL_SIZE, INT4_EXPERTS, MXFP4
+from support.families import BLOCK_FP8, FULL_SIZE, INT4_EXPERTS, MXFP4, QWEN35_FP8
 from support.tpu import LLAMA_8B, pools_of, save_config
 
 SMALL_STEPS = Limits(slots=4, step_tokens=16, max_model_len=1024)
@@ -31,6 +31,10 @@ each_family = pytest.mark.parametrize(
         (FULL_SIZE["glm-4.7"], "v6e-32", {"enable_expert_parallel": True}),
         (FULL_SIZE["minimax-m2"] | BLOCK_FP8, "v6e-16", {"enable_expert_parallel": True}),
         (FULL_SIZE["qwen3-vl-30b-a3b"], "v6e-4", {}),
+        (FULL_SIZE["qwen3-next-80b"], "v6e-8", {"enable_lora": True}),
+        (FULL_SIZE["qwen3.5-9b"], "v6e-1", {"quantization": "int4"}),
+        (FULL_SIZE["deepseek-v3.2"] | BLOCK_FP8, "v6e-32", {"enable_expert_parallel": True}),
+        (FULL_SIZE["glm-5"] | BLOCK_FP8, "tpu7x-16", {"kv_cache_dtype": "fp8"}),
         *((FULL_SIZE["gpt-oss-120b"] | MXFP4, tpu, {}) for tpu in ("v6e-8", "tpu7x-8")),
         *(
             (FULL_SIZE["kimi-k2.5"] | INT4_EXPERTS, tpu, {"enable_expert_parallel": True})
@@ -68,6 +72,18 @@ def one_layer_of_each_kind(mesh_for, folder, raw, tpu, flags):
     stage = Stage(shallow(spec.last), mesh_for(tpu, spec.last.tp), choose_backend(spec, "tpu")[0], None)
     stage.allocate((8 << 30) // stage.layout.bytes)
     return stage
+
+
+def qwen35_with_its_head(mesh_for, folder):
+    """The stage, and the programs of its layers and of its drafter."""
+    flags = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
+    stage = one_layer_of_each_kind(mesh_for, folder, FULL_SIZE["qwen3.5-397b"] | QWEN35_FP8, "tpu7x-8", flags)
+    bucket = stage.buckets.all()[0]._replace(sampled_rows=64, rehearsal=True)
+    stage.rehearse(bucket)
+    programs = stage.programs.compiled | stage.programs.lowered
+    return stage, [
+        programs[key] for key in (("layers", bucket.tokens), ("extend", bucket.tokens), ("draft", 64))
+    ]
 
 
 def stage_that_has_moved_pages(mesh_for):

@@ -120,6 +120,9 @@ class EngineOptions(VllmOptions):
     gpu_memory_utilization: float = option(0.9, "The share of free device memory to use.", gt=0, le=1)
     kv_cache_memory_bytes: PositiveInt | None = option(None, "The size of the KV pool on each device.")
     num_gpu_blocks_override: PositiveInt | None = option(None, "The size of the KV pool, in pages.")
+    num_gpu_states_override: PositiveInt | None = option(
+        None, "A hybrid model's recurrent states, for running requests and for the prefix cache."
+    )
     pipeline_parallel_size: PositiveInt = option(1, "Stages in a replica.")
     tensor_parallel_size: PositiveInt | None = option(
         None, "Devices that share each weight. Default: 1, or with --tpu a slice's devices divided by dp."

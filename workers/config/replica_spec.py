@@ -14,6 +14,7 @@ from podline.runner.config import (
     tensor_parallel_sizes,
 )
 from podline.runner.errors import SetupError
+from podline.runner.kv.spec import Recurrent
 from podline.runner.loading.quantization import FP8, WHILE_LOADING
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import family_of, parse_model_config
@@ -26,6 +27,7 @@ from podline.workers.sources.source import ModelSource
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 _AROUND_AN_IMAGE = 2  # tokens that mark its ends
+_STATES_IN_FLIGHT = 8
 
 
 class Role(StrEnum):
@@ -89,7 +91,8 @@ class ReplicaSpec:
             -(-min(window + in_flight, limits.max_model_len) // limits.page_size) + 1
             if window
             else limits.pages_per_slot
-            for window in self.last.cache_groups.windows
+            for window, recurrent in self.last.cache_groups.reaches
+            if not recurrent
         )
 
     @property
@@ -108,6 +111,11 @@ class ReplicaSpec:
     def transfer_window(self) -> int:
         """How many pages may be on their way between replicas at once: those of the longest prompt."""
         return 0 if self.role == Role.BOTH else self.pages_per_sequence
+
+    @property
+    def transfer_states(self) -> int:
+        """The same for recurrent states, of which a prompt of any length has one."""
+        return _STATES_IN_FLIGHT if self.role != Role.BOTH and self.last.cache_groups.has_states else 0
 
 
 def read_hf_config(options: EngineOptions, source: ModelSource) -> Json:
@@ -145,7 +153,9 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
         None if options.speculative_config is None else Speculation.parse(options.speculative_config)
     )
     drafts = speculation.num_speculative_tokens if speculation else 0
-    limits = _with_room_for_images(_limits(options, model), options, model, drafts)
+    limits = _with_states(
+        _with_room_for_images(_limits(options, model), options, model, drafts), options, model
+    )
     model = model.limited_to(limits.max_model_len)
     if options.enable_expert_parallel:
         _check_expert_parallelism(model, tp * dp)
@@ -165,6 +175,7 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
         _KV_DTYPES[options.kv_cache_dtype],
         options.enable_expert_parallel,
         _lora(options, limits),
+        hands_over=role == Role.PREFILL,
     )
     stages = tuple(
         replace(shared, layers=layers) for layers in split_layers(model, options.pipeline_parallel_size)
@@ -248,6 +259,18 @@ def _with_room_for_images(limits: Limits, options: EngineOptions, model: ModelCo
             f"and no --long-prefill-token-threshold below {image + _AROUND_AN_IMAGE}."
         )
     return replace(limits, step_tokens=tokens, whole_image_tokens=max(min(image, room), 1))
+
+
+def _with_states(limits: Limits, options: EngineOptions, model: ModelConfig) -> Limits:
+    """A sequence holds a state for each chunk in flight, beside snapshots and the pages of its drafts."""
+    states, each = options.num_gpu_states_override, options.pipeline_parallel_size + 8
+    if states and not any(isinstance(spec, Recurrent) for spec in model.cache_specs):
+        raise SetupError("--num-gpu-states-override needs a model with recurrent layers.")
+    if states and states <= each:
+        raise SetupError(
+            f"--num-gpu-states-override {states} is too few for one sequence, which needs {each + 1}."
+        )
+    return replace(limits, states=states, states_per_sequence=each)
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:

@@ -75,7 +75,8 @@ class Handoff:
             config.limits.page_size,
             config.layer_runs,
         )
-        self._windows = config.cache_groups.windows
+        self._reaches = config.cache_groups.reaches
+        self._least_share = -(-self._window // spec.transfer_states) if spec.transfer_states else 0
         self.leases: dict[str, _Lease] = {}
         self.loads: dict[str, _Load] = {}
         self.counters: dict[str, float] = defaultdict(float)
@@ -107,6 +108,10 @@ class Handoff:
         reports = self._pipeline.reports.values()
         return tuple(holder for report in reports for holder in report.holders if holder.rank == rank)
 
+    def _share(self, transfer: Transfer) -> int:
+        """Of the window. However few its pages, a transfer with a state takes a fixed part."""
+        return max(transfer.pages(self._reaches), self._least_share)
+
     # The prefill side.
 
     def lease(self, request_id: str, rank: int, page_ids: PageTables, tokens: int) -> KVTicket:
@@ -127,12 +132,10 @@ class Handoff:
 
     def _offer_what_fits(self) -> None:
         wanted = [(lease, lease.transfer) for lease in self.leases.values() if lease.transfer]
-        room = self._window - sum(
-            transfer.pages(self._windows) for lease, transfer in wanted if lease.offered
-        )
+        room = self._window - sum(self._share(transfer) for lease, transfer in wanted if lease.offered)
         for lease, transfer in wanted:
             if not lease.offered:
-                if (room := room - transfer.pages(self._windows)) < 0:
+                if (room := room - self._share(transfer)) < 0:
                     return
                 lease.offered = True
                 self._pipeline.broadcast(OfferPages(transfer, lease.page_ids))
@@ -146,9 +149,8 @@ class Handoff:
             self.abandon(request_id, f"its pages differ from ours in {' and '.join(differences)}")
 
     def tokens_to_load(self, request_id: str, cached: int) -> int:
-        """The prompt's last token is computed here in any case."""
         ticket = self._tickets.get(request_id)
-        return ticket.tokens - cached if ticket and ticket.tokens - cached > 1 else 0
+        return max(ticket.tokens - cached, 0) if ticket else 0
 
     def load(self, request_id: str, rank: int, page_ids: PageTables, tokens: int) -> None:
         """Called once the request has its pages. `tokens` is what `tokens_to_load` said."""
@@ -157,7 +159,7 @@ class Handoff:
         if not tokens:
             self._tell(Received(request_id, whole=True))
             return
-        transfer = arrange_transfer(ticket, self._holders(rank), ticket.tokens - tokens, self._windows)
+        transfer = arrange_transfer(ticket, self._holders(rank), ticket.tokens - tokens)
         link = hash((ticket.holders, rank))
         transfer = transfer._replace(with_proof=link not in self._proven)
         self.loads[request_id] = _Load(rank, page_ids, transfer, link, time.monotonic() + self._seconds)
@@ -203,7 +205,7 @@ class Handoff:
     def _pull_what_fits(self) -> None:
         room = self._window
         for request_id, load in self.loads.items():
-            if (room := room - load.transfer.pages(self._windows)) < 0:
+            if (room := room - self._share(load.transfer)) < 0:
                 return
             if load.asked_at is None:
                 load.asked_at = time.monotonic()

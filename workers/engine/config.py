@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import LlamaConfig, PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
@@ -29,6 +29,7 @@ from podline.workers.engine.core.scheduler import EvenScheduler
 from podline.workers.engine.hooks import require
 
 _DRAFT_ARCHITECTURES = ("Eagle3LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM")
+_MTP = "PodlineMTP"
 
 
 class _StagedModel(torch.nn.Module):
@@ -58,7 +59,7 @@ class VllmSettings(NamedTuple):
 def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     _set_up_logging()
     model = spec.last.model
-    for architecture in (model.architecture, *_DRAFT_ARCHITECTURES):
+    for architecture in (model.architecture, *_DRAFT_ARCHITECTURES, _MTP):
         ModelRegistry.register_model(architecture, _StagedModel)
     if model.vision:
         from podline.workers.engine.multimodal import processors  # Slow to import.
@@ -69,7 +70,8 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
         ModelRegistry.register_model(model.architecture, stand_in)
     arguments = make_arg_parser(_Parser()).parse_args(_command_line(spec))
     arguments.distributed_executor_backend = PipelineExecutor
-    arguments.hf_overrides = _replacing_the_targets(hf_config := _hf_config(spec))
+    hf_config = _hf_config(spec)
+    arguments.hf_overrides = _replacing(hf_config, *([_mtp_config(spec)] if spec.last.mtp else []))
     arguments.api_key = [""]  # Ours is checked on every route. vLLM's own check would cover only some.
     arguments.renderer_num_workers = 2  # With them come enough tokenizers for our own threads too.
     if spec.options.async_scheduling:
@@ -113,10 +115,23 @@ def _hf_config(spec: ReplicaSpec) -> PreTrainedConfig:
     return config
 
 
-def _replacing_the_targets(ours: PreTrainedConfig) -> Callable[[PreTrainedConfig], PreTrainedConfig]:
+def _mtp_config(spec: ReplicaSpec) -> PreTrainedConfig:
+    """vLLM needs only to know that there is a head of one layer, which reads a token ahead."""
+    model = spec.last.model
+    config = LlamaConfig(
+        architectures=[_MTP],
+        num_hidden_layers=1,
+        vocab_size=model.vocab_size,
+        max_position_embeddings=spec.limits.max_model_len,
+    )
+    config.model_type = "mtp"
+    return config
+
+
+def _replacing(*ours: PreTrainedConfig) -> Callable[[PreTrainedConfig], PreTrainedConfig]:
     """vLLM calls this with a dummy before each config that it reads. It reads a draft model's second."""
-    unused = [ours]
-    return lambda theirs: unused.pop() if unused and not theirs.model_type.startswith("dummy_") else theirs
+    unused = list(ours)
+    return lambda theirs: unused.pop(0) if unused and not theirs.model_type.startswith("dummy_") else theirs
 
 
 def _tokenizer_mode(spec: ReplicaSpec) -> str:
@@ -158,9 +173,8 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         flags["download_dir"] = options.download_dir
     if speculation := options.speculative_config:
         draft = {"model": str(spec.draft_source.folder())} if spec.draft_source else {}
-        flags["speculative_config"] = draft | {
-            key: speculation[key] for key in ("method", "num_speculative_tokens")
-        }
+        method = "mtp" if spec.last.mtp else speculation["method"]
+        flags["speculative_config"] = draft | {"method": method, "num_speculative_tokens": spec.last.drafts}
     if spec.last.model.vision:
         flags |= options.model_dump(include={"limit_mm_per_prompt", "mm_processor_kwargs"}, exclude_none=True)
         # vLLM's cache would leave out pixels that one engine has seen. Here, any replica may get a request.

@@ -4,7 +4,8 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from podline.runner.config import PAGE_CHUNKS, LayerRun
+from podline.runner.config import LayerRun
+from podline.runner.kv.spec import Reach, heads_on
 from podline.workers.protocol.stage_messages import Holder
 
 # The low bits of a transfer's id number its parts.
@@ -30,7 +31,7 @@ class KVTicket(NamedTuple):
 
     geometry: Geometry
     holders: tuple[Holder, ...]
-    tokens: int
+    tokens: int  # all of the prompt's but the last, which gives the answer's first token where it is run
     cached_tokens: int = 0  # that the prefill replica found in its prefix cache
 
 
@@ -44,15 +45,15 @@ class Piece(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The pages, by their place in the prompt, that the layers with one size of window need."""
+    """The pages, by their place in the prompt, that the layers of one reach need."""
 
-    window: int | None
+    reach: Reach
     pages: range
     pieces: tuple[Piece, ...]
 
 
 class Chunk(NamedTuple):
-    window: int | None
+    reach: Reach
     pages: range
     pieces: list[tuple[int, Piece]]  # with their transfer ids
 
@@ -65,47 +66,45 @@ class Transfer(NamedTuple):
     stretches: tuple[Stretch, ...]
     with_proof: bool = False  # as the first between two replicas is
 
-    def pages(self, windows: Sequence[int | None]) -> int:
-        """Over all cache groups of one side, whose windows these are."""
-        return sum(len(stretch.pages) * windows.count(stretch.window) for stretch in self.stretches)
+    def pages(self, reaches: Sequence[Reach]) -> int:
+        """Over all cache groups of one side, whose reaches these are. A state is not among them."""
+        return sum(
+            len(pages) * reaches.count(reach) for reach, pages, _ in self.stretches if not reach.recurrent
+        )
 
     def proofs(self) -> Iterator[Chunk]:
         """One page of a known pattern, along the way of every piece."""
         part = self.id + (1 << _PART_BITS - 1)
-        for window, _, pieces in self.stretches if self.with_proof else ():
-            yield Chunk(window, range(1), list(enumerate(pieces, part)))
+        for reach, _, pieces in self.stretches if self.with_proof else ():
+            yield Chunk(reach, range(1), list(enumerate(pieces, part)))
             part += len(pieces)
 
     def chunks(self) -> Iterator[Chunk]:
         """In the sizes that are compiled. Every piece travels once for each."""
         part = self.id
-        for window, pages, pieces in self.stretches:
-            for size in PAGE_CHUNKS:
+        for reach, pages, pieces in self.stretches:
+            for size in reach.chunks:
                 while len(pages) >= size:
-                    yield Chunk(window, pages[:size], list(enumerate(pieces, part)))
+                    yield Chunk(reach, pages[:size], list(enumerate(pieces, part)))
                     pages, part = pages[size:], part + len(pieces)
 
 
-def arrange_transfer(
-    ticket: KVTicket, receivers: Sequence[Holder], cached: int, windows: Sequence[int | None]
-) -> Transfer:
-    """The receivers have the first `cached` tokens. `windows` are those of the cache groups."""
-    size, stretches = ticket.geometry.page_size, {}
-    for window in dict.fromkeys(windows):
-        # The prompt's last token is computed again, and sees its own window.
-        first = max(cached, ticket.tokens - window if window else 0)
-        layer_runs = [run for run in ticket.geometry.layer_runs if run.window == window]
-        pieces = tuple(piece for run in layer_runs for piece in _pieces(run, ticket.holders, receivers))
-        stretches[window] = Stretch(window, range(first // size, -(-ticket.tokens // size)), pieces)
-    transfer_id = secrets.randbits(63 - _PART_BITS) << _PART_BITS
-    return Transfer(transfer_id, tuple(stretches.values()))
+def arrange_transfer(ticket: KVTicket, receivers: Sequence[Holder], cached: int) -> Transfer:
+    """The receivers have the first `cached` tokens."""
+    size, layer_runs, stretches = ticket.geometry.page_size, ticket.geometry.layer_runs, []
+    for reach in dict.fromkeys(run.reach for run in layer_runs):
+        first = max(cached, reach.first_read(ticket.tokens))
+        alike = (run for run in layer_runs if run.reach == reach)
+        pieces = tuple(piece for run in alike for piece in _pieces(run, ticket.holders, receivers))
+        stretches.append(Stretch(reach, range(first // size, -(-ticket.tokens // size)), pieces))
+    return Transfer(secrets.randbits(63 - _PART_BITS) << _PART_BITS, tuple(stretches))
 
 
 def _pieces(run: LayerRun, senders: Sequence[Holder], receivers: Sequence[Holder]) -> Iterator[Piece]:
     layer = run.layers[0]
 
     def heads(holder: Holder) -> range:
-        return run.shape.heads_of(holder.shard, holder.shards) if layer in holder.layers else range(0)
+        return heads_on(holder.shard, holder.shards, run.all_heads) if layer in holder.layers else range(0)
 
     for turn, receiver in enumerate(receivers):
         for head in heads(receiver)[:: run.heads]:

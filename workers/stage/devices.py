@@ -9,8 +9,10 @@ import psutil
 
 from podline.kernels import native
 from podline.kernels.attention.pallas import HEAD_DIMS
+from podline.kernels.attention.pallas_blocks import LANES
 from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
+from podline.runner.kv.spec import Kept, Recurrent
 from podline.workers.config.replica_spec import ReplicaSpec, tpu_page_size
 from podline.workers.host.cpus import cpu_quota
 from podline.workers.host.environment import cache_home
@@ -60,10 +62,11 @@ def compile_cache(spec: ReplicaSpec) -> Path | None:
 def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     """The kernels to use, and how start-up describes them."""
     config, limits = spec.last, spec.limits
-    sizes = {layer.shape.width for layer in config.cache_groups.layers.values() if not layer.shape.rope_width}
     if spec.options.kernels == "plain":
         return Backend.PLAIN, "plain JAX kernels"
-    for size in sizes - set(HEAD_DIMS) if platform == "tpu" else (size for size in sizes if size % 8):
+    for size in (
+        size for each in config.cache_groups.layers.values() for size in _misfits(each.spec, platform)
+    ):
         return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {size}"
     if platform == "tpu":
         if limits.page_size < (needed := tpu_page_size(limits.slots, limits.max_model_len, config.kv_dtype)):
@@ -74,6 +77,14 @@ def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     if native.available():
         return Backend.NATIVE, f"native CPU kernels ({native.instruction_set()})"
     return Backend.PLAIN, "plain JAX kernels, which are slow: the install found no C++ compiler"
+
+
+def _misfits(spec: Kept, platform: str) -> list[int]:
+    """The sizes of its heads that only the plain kernels take."""
+    if isinstance(spec, Recurrent):
+        return [size for size in (spec.key_dim, spec.value_dim) if size % (LANES if platform == "tpu" else 8)]
+    fits = spec.rope_width or (spec.width in HEAD_DIMS if platform == "tpu" else spec.width % 8 == 0)
+    return [] if fits else [spec.width]
 
 
 def free_bytes(devices: list[jax.Device], neighbours: int) -> int:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.transfer import make_error_array
 
-from podline.runner.config import PAGE_CHUNKS
 from podline.runner.kv.cache import describe_stored_page
 from podline.runner.kv.page_port import PagePort, Parts
+from podline.runner.kv.spec import Reach, heads_on
 from podline.runner.sharding import zeros
 from podline.runner.stage import Stage
 from podline.workers.protocol.kv_transfer import (
@@ -57,17 +57,15 @@ class KVMover:
         self._stage = stage
         self._host = host
         self._report = report
-        self._ports = PagePort.by_window(stage.config, stage.layout, stage.programs)
+        self._ports = PagePort.by_reach(stage.config, stage.layout, stage.programs)
         # A server of its own, so that pages never queue ahead of a step's hidden states.
         self._server = start_server(ip, TRANSPORTS)
         self._connections: dict[str, Any] = {}
         self._devices = {device.id: device for device in stage.mesh.local_devices}
         self._specs = {
-            (window, size): port.describe(size)
-            for window, port in self._ports.items()
-            for size in PAGE_CHUNKS
+            (reach, size): port.describe(size) for reach, port in self._ports.items() for size in reach.chunks
         }
-        self._blanks: dict[tuple[int | None, int], Parts] = {}
+        self._blanks: dict[tuple[Reach, int], Parts] = {}
         self._pulled: dict[int, dict[int, Any]] = {}
         self._arriving: dict[int, _Arriving] = {}
         self._has_arrivals = threading.Event()
@@ -94,17 +92,17 @@ class KVMover:
     def page_layouts(self) -> str:
         """Over the whole model, so that every host of a replica gives the same."""
         config, device, digest = self._stage.config, self._stage.mesh.local_devices[0], hashlib.sha256()
-        for run, size in product(config.layer_runs, PAGE_CHUNKS):
-            cached = config.cache_groups.layers[run.layers[0]]
-            shape = cached.stored_shape(config.tp)._replace(heads=run.heads * cached.folds)
-            for leaf in jax.tree.leaves(describe_stored_page(config, shape, self._stage.backend)):
+        for run in config.layer_runs:
+            spec = config.cache_groups.layers[run.layers[0]].stored(run.heads)
+            leaves = jax.tree.leaves(describe_stored_page(config, spec, self._stage.backend))
+            for size, leaf in product(run.reach.chunks, leaves):
                 piece = jax.ShapeDtypeStruct((len(run.layers), size, *leaf.shape), leaf.dtype)
                 digest.update(layout_of(piece, device).encode())
         return digest.hexdigest()[:16]
 
     def rehearse(self, sends: bool) -> None:
-        for (window, size), specs in self._specs.items():
-            port, ids = self._ports[window], [[0] * size] * len(self._stage.config.cache_groups.windows)
+        for (reach, size), specs in self._specs.items():
+            port, ids = self._ports[reach], [[0] * size] * len(self._stage.config.cache_groups.reaches)
             if sends:
                 port.gather(self._stage.pages, ids)
             else:
@@ -126,7 +124,7 @@ class KVMover:
                 self._connections.clear()  # Its sender may be dead, and another may get the same address.
 
     def _own(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        return (chunk for chunk in chunks if chunk.window in self._ports)
+        return (chunk for chunk in chunks if chunk.reach in self._ports)
 
     def _offer(self, transfer: Transfer, page_ids: PageTables) -> None:
         for chunk in self._own(transfer.proofs()):
@@ -138,7 +136,7 @@ class KVMover:
                     patterns = [jax.device_put(pattern(spec, seed), spec.sharding) for spec, seed in leaves]
                     self._server.await_pull(part_id, patterns)
         for chunk in self._own(transfer.chunks()):
-            parts = self._ports[chunk.window].gather(self._stage.pages, chunk.ids(page_ids))
+            parts = self._ports[chunk.reach].gather(self._stage.pages, chunk.ids(page_ids))
             for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
                     self._server.await_pull(part_id, _on_device(parts[key], sender.device))
@@ -176,25 +174,25 @@ class KVMover:
         """They name the layer and the head that the device really holds, whatever the plan takes it to."""
         config, (layer, head) = self._stage.config, key
         run = next(run for run in config.layer_runs if run.layers[0] == layer)
-        wholes = jax.tree.leaves(self._specs[chunk.window, len(chunk.pages)][key])
+        wholes = jax.tree.leaves(self._specs[chunk.reach, len(chunk.pages)][key])
         shard = corner_on(wholes[0], self._devices[holder.device])[2] // (
             run.heads * config.cache_groups.layers[layer].folds
         )
-        return [[layer, run.shape.heads_of(shard, config.tp)[head], leaf] for leaf in range(len(wholes))]
+        return [[layer, heads_on(shard, config.tp, run.all_heads)[head], leaf] for leaf in range(len(wholes))]
 
     def _place(self, transfer: Transfer, rank: int, page_ids: PageTables) -> None:
         pulled = self._pulled.pop(transfer.id)
         for chunk in self._own(transfer.chunks()):
-            kind = chunk.window, len(chunk.pages)
+            kind = chunk.reach, len(chunk.pages)
             arrived: dict[tuple[int, int], dict[int, Any]] = {key: {} for key in self._specs[kind]}
             for part_id, (_, receiver, _, key) in chunk.pieces:
                 if receiver.host == self._host:
                     arrived[key][receiver.device] = pulled[part_id]
             parts = {key: self._assemble(kind, key, by_device) for key, by_device in arrived.items()}
-            port = self._ports[chunk.window]
+            port = self._ports[chunk.reach]
             self._stage.pages = port.scatter(self._stage.pages, rank, chunk.ids(page_ids), parts)
 
-    def _assemble(self, kind: tuple[int | None, int], key: tuple[int, int], arrived: dict[int, Any]) -> Any:
+    def _assemble(self, kind: tuple[Reach, int], key: tuple[int, int], arrived: dict[int, Any]) -> Any:
         """The devices of other ranks have received nothing, and bring zeros."""
         if len(arrived) < len(self._devices) and kind not in self._blanks:
             self._blanks[kind] = zeros(self._specs[kind])
@@ -207,7 +205,7 @@ class KVMover:
         )
 
     def _spec(self, chunk: Chunk, key: tuple[int, int], holder: Holder) -> Any:
-        wholes = self._specs[chunk.window, len(chunk.pages)][key]
+        wholes = self._specs[chunk.reach, len(chunk.pages)][key]
         return jax.tree.map(lambda whole: shard_on(whole, self._devices[holder.device]), wholes)
 
     def _spec_leaves(self, chunk: Chunk, key: tuple[int, int], holder: Holder) -> list[jax.ShapeDtypeStruct]:

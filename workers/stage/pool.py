@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from podline.runner.budget import Budget, measure_scratch, scratch_allowance
+from podline.runner.budget import Budget, measure_scratch, pages_within, scratch_allowance
 from podline.runner.errors import SetupError
+from podline.runner.kv.cache import PageLayout
 from podline.runner.sharding import platform_of
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec
@@ -44,14 +45,18 @@ class PoolSize:
 
     @classmethod
     def assuming(cls, spec: ReplicaSpec, abstract: Stage, free: int, scratch: int) -> Self:
-        config, page = abstract.config, abstract.layout.bytes
+        config, layout = abstract.config, abstract.layout
         sequence = spec.pages_per_sequence + 1  # with the null page
-        most = chosen = _chosen_by_flags(spec, page)
+        most = chosen = _chosen_by_flags(spec, abstract.pool_bytes)
         if most is None and platform_of(abstract.mesh) == "cpu":
-            everywhere = page * config.model.layers // len(config.layers) * abstract.mesh.size
+            whole = replace(config, layers=range(config.model.layers))
+            everywhere = PageLayout.of(whole, abstract.backend).bytes * abstract.mesh.size
             most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
-        usable = int(free * spec.options.gpu_memory_utilization) - spec.transfer_window * page
-        return cls(Budget(usable, abstract.resident_bytes, scratch, page), chosen or sequence, most)
+        in_flight = spec.transfer_window * layout.bytes + spec.transfer_states * layout.state_bytes
+        usable = int(free * spec.options.gpu_memory_utilization) - in_flight
+        return cls(
+            Budget(usable, abstract.resident_bytes, scratch, abstract.pool_bytes), chosen or sequence, most
+        )
 
     def beside(self, loaded: Stage) -> Self:
         """A checkpoint can bring more than its config says: an output head that is not tied after all."""
@@ -69,13 +74,13 @@ class PoolSize:
         return min(self.budget.pages, self.most or self.budget.pages)
 
 
-def _chosen_by_flags(spec: ReplicaSpec, page: int) -> int | None:
+def _chosen_by_flags(spec: ReplicaSpec, pool: Callable[[int], int]) -> int | None:
     options, limits = spec.options, spec.limits
     if options.num_gpu_blocks_override or not options.kv_cache_memory_bytes:
         return options.num_gpu_blocks_override
-    if options.kv_cache_memory_bytes < (least := (spec.pages_per_sequence + 1) * page):
+    if options.kv_cache_memory_bytes < (least := pool(spec.pages_per_sequence + 1)):
         raise SetupError(
             f"--kv-cache-memory-bytes is too little for one sequence of {limits.max_model_len} "
             f"tokens, which needs {least}. Raise it, or lower --max-model-len."
         )
-    return options.kv_cache_memory_bytes // page
+    return pages_within(options.kv_cache_memory_bytes, pool)

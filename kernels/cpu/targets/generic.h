@@ -5,10 +5,12 @@
 
 #include "../attention.h"
 #include "../attention_store.h"
+#include "../delta_rule.h"
 #include "../latent_attention.h"
 #include "../matmul_fusion.h"
 #include "../matmul_nibbles.h"
 
+#include "../indexer.h"
 #include "../matmul.h"
 
 template <typename Stored>
@@ -27,4 +29,5 @@ constexpr Kernels kKernels{
      matmul<Float4s>, store_and_attend<float>, store_and_attend<BFloat16>, store_and_attend<int8_t>,
      store_and_attend<Float8E4M3>, store_and_attend<Float8E5M2>, attend_latents<float>,
      attend_latents<BFloat16>, attend_latents<int8_t>, attend_latents<Float8E4M3>,
-     attend_latents<Float8E5M2>}};
+     attend_latents<Float8E5M2>, pick_positions<float>, pick_positions<BFloat16>, pick_positions<int8_t>,
+     pick_positions<Float8E4M3>, pick_positions<Float8E5M2>, delta_rule}};

@@ -60,6 +60,7 @@ def without_encoder(raw: Json, text: ModelConfig) -> ModelConfig:
         prefix="language_model.model",
         head="language_model.lm_head",
         spare_tensors=(*text.spare_tensors, encoder),
+        mtp=None,
     )
 
 
@@ -67,11 +68,15 @@ def layers(raw: Json) -> range:
     return range(size(raw, "num_hidden_layers"))
 
 
-def layer_types(raw: Json, default: Iterable[str] = ()) -> list[str]:
-    kinds = list(raw.get("layer_types") or default)
-    if len(kinds) != len(layers(raw)) or not set(kinds) <= {SLIDING, FULL}:
-        raise SetupError(f"The model's layer_types must give {SLIDING} or {FULL} for each of its layers.")
+def by_layer(raw: Json, key: str, *known: str, default: Iterable[str] = ()) -> list[str]:
+    kinds = list(raw.get(key) or default)
+    if len(kinds) != len(layers(raw)) or not set(kinds) <= set(known):
+        raise SetupError(f"The model's {key} must give {' or '.join(known)} for each of its layers.")
     return kinds
+
+
+def layer_types(raw: Json, default: Iterable[str] = ()) -> list[str]:
+    return by_layer(raw, "layer_types", SLIDING, FULL, default=default)
 
 
 def windows(raw: Json, default: Iterable[str] = ()) -> list[int | None]:
@@ -112,7 +117,7 @@ def decoder(
     if not raw.get("is_causal", True):
         raise SetupError("A model with is_causal set to false is not supported.")
     blocks, length = tuple(blocks), size(raw, "max_position_embeddings")
-    rope = blocks[0].attention.rope
+    rope = next(block.attention.rope for block in blocks if isinstance(block.attention, AttentionConfig))
     if stretches and rope.kind == "linear":
         length = int(length * rope.factor)
     return ModelConfig(

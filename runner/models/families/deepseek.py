@@ -1,12 +1,23 @@
-"""DeepSeek-V2, V3 and Kimi K2: latent attention, and experts chosen from groups, beside shared ones."""
+"""DeepSeek-V2 to V3.2 and Kimi K2: latent attention, and experts chosen from groups, beside shared ones."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import AttentionConfig, BlockConfig, Experts, Json, Latent, ModelConfig
+from podline.runner.models.config import (
+    AttentionConfig,
+    BlockConfig,
+    Experts,
+    IndexerConfig,
+    Json,
+    Latent,
+    ModelConfig,
+    MtpConfig,
+)
 from podline.runner.models.families.common import (
     attention,
+    by_layer,
     decoder,
     layers,
     mlp,
@@ -32,22 +43,42 @@ def deepseek_v3(raw: Json) -> ModelConfig:
     return with_steered_experts(raw, _latent_attention(raw, raw["rope_interleave"]))
 
 
+def deepseek_v32(raw: Json, interleaved_indexer: bool = False) -> ModelConfig:
+    require(raw, rope_interleave=True, indexer_rope_interleave=interleaved_indexer)
+    by_layer(raw, "layer_types", "indexed_attention")
+    size(raw, "q_lora_rank")
+    heads, head_dim, picks = (size(raw, f"index_{name}") for name in ("n_heads", "head_dim", "topk"))
+    mixer = _latent_attention(raw, interleaved=True)
+    indexer = IndexerConfig(heads, head_dim, picks, interleaved_indexer)
+    if head_dim < mixer.rotary_dim or head_dim % 2:
+        raise SetupError("The model's index_head_dim must be even, and no less than its qk_rope_head_dim.")
+    kinds = by_layer(raw, "mlp_layer_types", "dense", "sparse")
+    return with_steered_experts(raw, replace(mixer, indexer=indexer), [kind == "dense" for kind in kinds])
+
+
 def text_of_kimi_k25(raw: Json) -> ModelConfig:
     return without_encoder(raw, deepseek_v3(text_part(raw, "deepseek_v3", "kimi_k2")))
 
 
-def with_steered_experts(raw: Json, mixer: AttentionConfig) -> ModelConfig:
+def with_steered_experts(raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool] = ()) -> ModelConfig:
     """All of DeepSeek-V3 but its attention."""
     require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
-    model = _with_experts(raw, mixer, normalize=raw["norm_topk_prob"], scoring="sigmoid", **_groups(raw))
-    return with_spare_layers(model, raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers"))
+    routing = {"normalize": raw["norm_topk_prob"], "scoring": "sigmoid", **_groups(raw)}
+    model = _with_experts(raw, mixer, dense_layers, **routing)
+    if not (heads := raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")):
+        return model
+    name = f"{model.prefix}.layers.{model.layers}"
+    parts = (f"{name}.{part}" for part in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
+    return replace(with_spare_layers(model, heads), mtp=MtpConfig(mixer, model.blocks[-1].mlp, name, *parts))
 
 
 def _groups(raw: Json) -> dict[str, int]:
     return {"groups": size(raw, "n_group"), "chosen_groups": size(raw, "topk_group")}
 
 
-def _with_experts(raw: Json, mixer: AttentionConfig, **routing: Any) -> ModelConfig:
+def _with_experts(
+    raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool] = (), **routing: Any
+) -> ModelConfig:
     require(raw, moe_layer_freq=1)
     experts = Experts(
         size(raw, "n_routed_experts"),
@@ -64,8 +95,8 @@ def _with_experts(raw: Json, mixer: AttentionConfig, **routing: Any) -> ModelCon
             "The model's n_group and topk_group don't leave num_experts_per_tok experts to choose."
         )
     dense, sparse = mlp(raw), mlp(raw, "moe_intermediate_size", experts=experts)
-    mlps = (dense if layer < raw["first_k_dense_replace"] else sparse for layer in layers(raw))
-    return decoder(raw, (BlockConfig(mixer, each) for each in mlps))
+    dense_layers = dense_layers or [layer < raw["first_k_dense_replace"] for layer in layers(raw)]
+    return decoder(raw, (BlockConfig(mixer, dense if is_dense else sparse) for is_dense in dense_layers))
 
 
 def _latent_attention(raw: Json, interleaved: bool) -> AttentionConfig:

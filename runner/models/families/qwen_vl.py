@@ -12,7 +12,7 @@ from podline.runner.vision.config import Qwen3Vision, Qwen25Vision, VisionConfig
 
 def qwen2_5_vl(raw: Json) -> ModelConfig:
     model = qwen2(raw["text_config"])
-    sections, waves = _sections(raw, [16, 24, 24]), model.blocks[0].attention.head_dim // 2
+    sections, waves = _sections(raw, [16, 24, 24]), model.attentions[0].rotary_dim // 2
     if sum(sections) != waves:
         raise SetupError(f"The model's mrope_section must be three numbers that add up to {waves}.")
     axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
@@ -21,19 +21,22 @@ def qwen2_5_vl(raw: Json) -> ModelConfig:
 
 def qwen3_vl(raw: Json, text: Callable[[Json], ModelConfig] = qwen3) -> ModelConfig:
     config, vision = raw["text_config"], Qwen3Vision.parse(raw)
-    require(config["rope_parameters"], mrope_interleaved=True)
     require(config, norm_topk_prob=True)
     fixed = {"layer_types": [FULL] * len(layers(config)), "sliding_window": None, "norm_topk_prob": True}
-    model, sections = (
-        replace(text({**config, **fixed}), prefix="model.language_model"),
-        _sections(raw, [24, 20, 20]),
-    )
-    waves = range(model.blocks[0].attention.head_dim // 2)
-    return _with_images(raw, model, [wave % 3 * (wave // 3 < sections[wave % 3]) for wave in waves], vision)
+    return with_interleaved_positions(raw, text({**config, **fixed}), [24, 20, 20], vision)
 
 
 def qwen3_vl_moe(raw: Json) -> ModelConfig:
     return qwen3_vl(raw, qwen3_moe)
+
+
+def with_interleaved_positions(
+    raw: Json, text: ModelConfig, usual: list[int], vision: VisionConfig
+) -> ModelConfig:
+    require(raw["text_config"]["rope_parameters"], mrope_interleaved=True)
+    sections, waves = _sections(raw, usual), range(text.attentions[0].rotary_dim // 2)
+    axes = [wave % 3 * (wave // 3 < sections[wave % 3]) for wave in waves]
+    return _with_images(raw, replace(text, prefix="model.language_model"), axes, vision)
 
 
 def _sections(raw: Json, default: list[int]) -> list[int]:
@@ -44,8 +47,5 @@ def _sections(raw: Json, default: list[int]) -> list[int]:
 
 
 def _with_images(raw: Json, model: ModelConfig, axes: list[int], vision: VisionConfig) -> ModelConfig:
-    blocks = (
-        replace(b, attention=replace(b.attention, rope=replace(b.attention.rope, axes=tuple(axes))))
-        for b in model.blocks
-    )
-    return replace(model, blocks=tuple(blocks), tied_embeddings=raw["tie_word_embeddings"], vision=vision)
+    model = model.with_attentions(lambda each: replace(each, rope=replace(each.rope, axes=tuple(axes))))
+    return replace(model, tied_embeddings=raw["tie_word_embeddings"], vision=vision)

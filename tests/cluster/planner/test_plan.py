@@ -11,6 +11,7 @@ from podline.cluster.planner.front import FrontSizing
 from podline.cluster.planner.roofline import Roofline
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import scratch_allowance
+from support.families import FULL_SIZE
 from support.tpu import LLAMA_8B, LLAMA_70B, LLAMA_70B_PARAMETERS, pools_of, save_config
 
 V6E = SliceType.parse("v6e-1").generation
@@ -145,3 +146,24 @@ def test_the_roofline_is_compute_for_prefill_and_memory_for_a_lone_decode(llama_
     weight_bytes = flops_per_token = 2 * LLAMA_70B_PARAMETERS / 16
     assert bound.prefill_tokens_per_second == pytest.approx(V6E.flops_per_second / flops_per_token, rel=0.05)
     assert bound.decode_step_seconds == pytest.approx(weight_bytes / V6E.bytes_per_second, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_states_snapshots_and_an_mtp_head_are_counted(plan, tmp_path):
+    words = save_config(tmp_path, FULL_SIZE["qwen3.5-9b"]), "--tpu", "v6e-4", "--max-num-seqs", "16"
+    drafting = "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}'
+    without, stage = (plan(*words, *more, "--json")[1]["pools"][0]["stages"][0] for more in ((), drafting))
+    chip, matrices = stage["per_chip"], 24 * 32 * 128 * 128 * 4 / 4  # layers, heads, float32, chips
+    assert (stage["recurrent_states"], stage["snapshots"]) == (16, 2 * 16 + 9)
+    assert 1 < chip["recurrent_states"] / 16 / matrices < 1.1
+    parts = sum(chip[name] for name in ("weights", "state", "scratch", "kv", "recurrent_states", "snapshots"))
+    assert 0.99 * chip["usable"] < parts <= chip["usable"]
+    assert stage["weight_bytes"] - without["weight_bytes"] == pytest.approx(2 * 243e6, rel=0.01)
+    assert "for 41 prefixes" in plan(*words)[1]
+
+
+def test_indexer_keys_are_counted(plan, tmp_path):
+    model = save_config(tmp_path, FULL_SIZE["deepseek-v3.2"], num_hidden_layers=2)
+    _, report, _ = plan(model, "--tpu", "v6e-4", "--max-model-len", "8192", "--json")
+    chip = report["pools"][0]["stages"][0]["per_chip"]
+    assert chip["indexer_keys"] * (512 + 128 + 128) == chip["kv"] * 128 > 0

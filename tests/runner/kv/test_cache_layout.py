@@ -9,6 +9,7 @@ from podline.kernels.backend import Backend
 from podline.runner.config import Limits, StageConfig, split_layers
 from podline.runner.errors import SetupError
 from podline.runner.kv.cache import PageLayout
+from podline.runner.kv.spec import Reach, numbers_on_device
 from podline.runner.models.families import parse_model_config
 from support.families import FULL_SIZE
 from support.tpu import LLAMA_8B
@@ -45,7 +46,7 @@ def test_groups_share_arrays_and_no_two_layers_of_a_group_do(stages):
     model = parse_model_config(FULL_SIZE["gemma-3-27b"])
     for layers in split_layers(model, stages):
         config = StageConfig(model, layers, LIMITS)
-        assert config.cache_groups.windows == (None, *[1024] * 5)
+        assert config.cache_groups.reaches == (Reach(), *[Reach(1024)] * 5)
         layout = PageLayout.of(config, Backend.PALLAS)
         assert len(set(layout.places.values())) == len(layers)
         assert len(layout.entries) == max(Counter(place.group for place in layout.places.values()).values())
@@ -69,7 +70,7 @@ def test_pages_of_two_shapes_share_all_of_the_pool(name, tp):
     config = whole(FULL_SIZE[name], tp=tp)
     used = Counter()
     for layer in config.cache_groups.layers.values():
-        used[layer.group] += len(layer.shape.heads_of(0, tp)) * layer.shape.numbers_per_head * 2
+        used[layer.group] += numbers_on_device(layer.spec, tp) * 2
     shares = [size / bytes_per_token(config, Backend.PALLAS) for _, size in sorted(used.items())]
     assert shares[0] == 1
     assert np.mean(shares[1:]) >= (1 if name != "gemma-4-26b" or tp == 4 else 0.75)

@@ -23,7 +23,7 @@ from support.models import config_of, save_tiny_model
 from support.stages import Ring
 from support.tpu import LLAMA_8B
 
-BLOCK_MATRIX = re.compile(r"model\.layers\..*proj[^.]*\.weight")
+BLOCK_MATRIX = re.compile(r"model\.(language_model\.)?layers\..*((?<!weights_)proj[^.]*|wk|wq_b)\.weight")
 
 
 def compressed(**weights):
@@ -61,10 +61,16 @@ def narrow_share(ring):
     return sum(array.size for array in arrays if array.itemsize == 1) / sum(array.size for array in arrays)
 
 
-def test_a_block_scaled_checkpoint_whose_blocks_are_cut_by_shards(tmp_path):
-    original = save_tiny_model(tmp_path / "original", **TINY_FAMILIES["deepseek-v3"])
+@pytest.mark.parametrize(
+    "family", ["deepseek-v3.2", "qwen3.5", pytest.param("qwen3-next", marks=pytest.mark.slow)]
+)
+def test_a_block_scaled_checkpoint_whose_blocks_are_cut_by_shards(tmp_path, family):
+    original = save_tiny_model(tmp_path / "original", **TINY_FAMILIES[family])
     settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}
-    stored, meant = save_quantized(original, tmp_path, (32, 32), settings, "weight_scale_inv")
+    settings["modules_to_not_convert"] = ["in_proj_a", "in_proj_b", "in_proj_ba"]
+    stored, meant = save_quantized(
+        original, tmp_path, (32, 32), settings, "weight_scale_inv", skipped="proj_[ab]"
+    )
     audit(Checkpoint(stored), config_of(stored))
     ring = Ring(stored, tp=2)
     assert_matches_transformers(meant, ring, tolerance=5e-4)

@@ -21,6 +21,8 @@ OTHER_VALUES = {
     "attn_logit_softcapping": [2.0],
     "audio_config": [],
     "deepstack_visual_indexes": [[0, 1], [2, 1, 0]],
+    "indexer_types": [lambda kinds: [kinds[0], *["shared"] * (len(kinds) - 1)]],
+    "mlp_layer_types": [lambda kinds: kinds[::-1]],
     "merge_kernel_size": [],
     "projector_hidden_act": [],
     "dtype": ["bfloat16"],

@@ -5,11 +5,15 @@ import pytest
 
 from podline.runner.batching.plan import Admission, Controls, Sampling
 from podline.runner.errors import SetupError
+from podline.runner.loading.checkpoint import Checkpoint
+from podline.runner.models.audit import audit, audit_mtp
 from podline.runner.spec.config import NgramConfig, parse_eagle_config
-from support.eagle import FITTED_PROMPTS, DenseEagle, as_speculators
 from support.families import TINY_FAMILIES
+from support.heads.eagle import FITTED_PROMPTS, DenseEagle, as_speculators
+from support.heads.mtp import DenseMtp
 from support.models import assert_greedy, config_of, save_tiny_model
 from support.stages import Ring
+from support.tpu import pools_of
 
 DRAFTS = 3
 
@@ -20,9 +24,12 @@ def eagle_ring(target, draft, **layout):
 
 
 def accepted_counts(target, draft, **layout):
+    return compare_drafts(target, eagle_ring(target, draft, **layout), DenseEagle(target, draft))
+
+
+def compare_drafts(target, ring, dense):
     """Generates, and compares every draft step's logits with the dense implementation's."""
-    ring, dense, proposals = eagle_ring(target, draft, **layout), DenseEagle(target, draft), []
-    drafter = ring.stages[-1].drafter
+    drafter, proposals = ring.stages[-1].drafter, []
     propose = drafter.propose
     drafter.propose = lambda *arguments: proposals.append(propose(*arguments)) or proposals[-1]
 
@@ -53,6 +60,28 @@ def test_eagle_drafts_alike_on_one_stage_and_on_three_sharded_ones(tiny_model, t
 def test_an_ordinary_draft_cache_beside_the_targets_latents_or_windows(tiny_eagle, tmp_path, family):
     target = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
     assert accepted_counts(target, tiny_eagle, stages=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3.5-moe", {"stages": 2, "tp": 2}),
+        ("deepseek-v3.2", {}),
+        *(
+            pytest.param(family, {"stages": 2, "tp": 2}, marks=pytest.mark.slow)
+            for family in ("qwen3.5", "qwen3-next", "deepseek-v3", "deepseek-v3.2", "glm4-moe", "glm-5")
+        ),
+    ],
+    ids=str,
+)
+def test_an_mtp_head_drafts_as_the_dense_one_does(tmp_path, family, layout):
+    target = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
+    dense = DenseMtp(target).fit().add_to(target)
+    audit(Checkpoint(target), config_of(target))
+    counts = compare_drafts(
+        target, Ring(target, drafts=DRAFTS, drafter=config_of(target).mtp, **layout), dense
+    )
+    assert min(counts[1:]) == 1 and max(counts) > 2, "there were both rejections and runs of acceptances"
 
 
 def test_the_speculators_format(tiny_model, tiny_eagle, tmp_path):
@@ -106,3 +135,17 @@ def test_layer_ids_under_eagle_config_name_outputs_and_the_others_inputs(tiny_mo
         2,
         2,
     )
+
+
+def test_a_checkpoint_without_its_mtp_head_is_refused_by_name(tiny_model, tmp_path):
+    def last_stage(folder, **settings):
+        drafter = {"method": "mtp", "num_speculative_tokens": 2} | settings
+        return pools_of(str(folder), speculative_config=drafter).generating.last
+
+    with pytest.raises(SetupError, match=r"\(LlamaForCausalLM\) has no MTP head"):
+        last_stage(tiny_model)
+    hybrid = save_tiny_model(tmp_path, **TINY_FAMILIES["qwen3-next"])
+    with pytest.raises(SetupError, match=r"no MTP head: it lacks mtp\.fc\.weight"):
+        audit_mtp(Checkpoint(hybrid), last_stage(hybrid, method="qwen3_next_mtp"))
+    with pytest.raises(SetupError, match="own head"):
+        last_stage(hybrid, model=str(tiny_model))

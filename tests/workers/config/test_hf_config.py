@@ -10,8 +10,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from podline.runner.errors import SetupError
 from podline.runner.models.families import parse_model_config
 from podline.workers.engine.config import vllm_settings
-from support.eagle import as_speculators
 from support.families import FULL_SIZE
+from support.heads.eagle import as_speculators
 from support.tpu import LLAMA_8B, pools_of, save_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}

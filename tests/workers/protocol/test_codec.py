@@ -16,7 +16,7 @@ from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.runner.batching import plan
 from podline.runner.config import LayerRun
-from podline.runner.models.config import KVShape
+from podline.runner.kv.spec import Reach
 from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol import admin_tasks as admin
@@ -33,9 +33,7 @@ IDS = np.arange(6, dtype=np.int32)
 SOURCE = ModelSource("org/model", "abc", Path("/models/one"))
 ADAPTER, WEIGHTS = admin.AdapterTask("a", SOURCE, "digest"), admin.WeightsTask(SOURCE, 2)
 HOLDER = stage.Holder(stage.HostId(0, 1), "host:1", 2, 0, range(3), 0, 1)
-GEOMETRY = kv.Geometry(
-    "model", 0, "int8", "native", "layouts", 16, (LayerRun((0, 1), None, KVShape(2, 16), 2),)
-)
+GEOMETRY = kv.Geometry("model", 0, "int8", "native", "layouts", 16, (LayerRun((0, 1), Reach(), 2, 2),))
 TICKET = kv.KVTicket(GEOMETRY, (HOLDER,), 40)
 TRANSFER = kv.arrange_transfer(TICKET, [HOLDER], 0, [None])
 SAMPLING = plan.Sampling(

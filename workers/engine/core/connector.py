@@ -90,7 +90,7 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         whole = request.num_computed_tokens >= request.num_prompt_tokens
         if not (computed and whole and (request.kv_transfer_params or {}).get(KEEP_PAGES)):
             return False, None
-        ticket = self._handoff.lease(request.request_id, self._rank, block_ids, request.num_prompt_tokens)
+        ticket = self._handoff.lease(request.request_id, self._rank, block_ids, request.num_prompt_tokens - 1)
         return True, {_TICKET: ticket}
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:

@@ -29,6 +29,7 @@ from podline.workers.engine.core.connector import (
     ticket_in,
 )
 from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.core.states import show_requests_to_states, usage_of
 from podline.workers.engine.core.translate import DeadEnd
 from podline.workers.engine.hooks import hook
 from podline.workers.engine.multimodal.pacing import encode_only_what_is_read, pace_images
@@ -123,6 +124,8 @@ class Engine(EngineCore):
         # vLLM's own pool has one thread on a small machine, where a slow grammar would hold up the rest.
         self.structured_output_manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
+        for rank in self.ranks:
+            show_requests_to_states(rank)
         if vision := pipeline.spec.last.model.vision:
             for rank in self.ranks:
                 encode_only_what_is_read(rank, whole=bool(pipeline.spec.limits.whole_image_tokens))
@@ -165,7 +168,7 @@ class Engine(EngineCore):
             running=running,
             waiting=max(len(requests) - running, 0),
             waiting_tokens=sum(max(r.num_prompt_tokens - r.num_computed_tokens, 0) for r in requests),
-            kv_usage=sum(rank.kv_cache_manager.usage for rank in self.ranks) / len(self.ranks),
+            kv_usage=sum(map(usage_of, self.ranks)) / len(self.ranks),
             slots_used=len(self.model_executor.translator.slot_states),
             leases=len(self.handoff.leases) if self.handoff else 0,
             has_served=self._has_served,

@@ -15,6 +15,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from podline.runner.batching.plan import StepResult
 from podline.workers.driver.kv_handoff import Handoff
 from podline.workers.driver.pipeline import Pipeline
+from podline.workers.engine.core.states import StateManager
 from podline.workers.engine.core.translate import Translator
 
 
@@ -63,14 +64,18 @@ class PipelineExecutor(Executor):
     def _cache_groups(self) -> dict[str, Any]:
         """vLLM is shown one layer for each of our groups, and so keeps a page table for each."""
 
-        def layer(window: int | None) -> Any:
+        config = self._pipeline.spec.last
+
+        def layer(window: int | None, recurrent: bool) -> Any:
+            if recurrent:
+                return StateManager.layer_for(self._page(), config, self._pipeline.pages)
             if window is None:
                 return FullAttentionManager.layer_config(self._page())
             # One more, for the prompt's last token, which is computed again after its pages have moved.
             return SlidingWindowManager.layer_config(self._page(), sliding_window=window + 1)
 
-        windows = self._pipeline.spec.last.cache_groups.windows
-        return {f"layers.{group}.attention": layer(window) for group, window in enumerate(windows)}
+        reaches = config.cache_groups.reaches
+        return {f"layers.{group}.attention": layer(*reach) for group, reach in enumerate(reaches)}
 
     def _page(self) -> AttentionSpec:
         """vLLM hands out page ids, and needn't know what a page holds."""

@@ -19,6 +19,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from podline.workers.engine.core.scheduler import EvenScheduler
+from podline.workers.engine.core.states import usage_of
 
 RANKS = "podline_ranks"  # in vLLM's additional_config
 # A rank is worth one more request to wait behind for each this many tokens of the prompt that it holds.
@@ -51,11 +52,7 @@ class RankedScheduler:
     def add_request(self, request: Request) -> None:
         def cost(rank: Scheduler) -> float:
             _, cached, _ = rank.kv_cache_manager.get_computed_blocks(request)
-            return (
-                rank.get_num_unfinished_requests()
-                + rank.kv_cache_manager.usage
-                - cached / _TOKENS_PER_REQUEST
-            )
+            return rank.get_num_unfinished_requests() + usage_of(rank) - cached / _TOKENS_PER_REQUEST
 
         min(self.ranks, key=cost).add_request(request)
 

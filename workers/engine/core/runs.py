@@ -111,8 +111,10 @@ class RunScheduler(AsyncScheduler):
         request.num_output_placeholder_steps -= 1
         request.num_computed_tokens -= self._window - len(tokens)
         stored = request.num_computed_tokens - request.num_in_flight_tokens
-        if stored % self.block_size < len(tokens):  # A page has just been filled.
+        # A page has just been filled. A recurrent state, which lags behind drafts, leaves it a little later.
+        if stored % self.block_size < len(tokens) + self._window:
             self.kv_cache_manager.cache_blocks(request, stored)
+            self.kv_cache_manager.remove_skipped_blocks(request.request_id, stored)
 
     @hook(AsyncScheduler)
     def _free_request(self, request: Request, *arguments: Any, **options: Any) -> Any:

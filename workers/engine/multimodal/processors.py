@@ -26,6 +26,8 @@ _ORIGINALS = {
     "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration"),
     "qwen3_vl": ("qwen3_vl", "Qwen3VLForConditionalGeneration"),
     "qwen3_vl_moe": ("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
+    "qwen3_5": ("qwen3_5", "Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_moe": ("qwen3_5", "Qwen3_5MoeForConditionalGeneration"),
     "gemma4": ("gemma4_mm", "Gemma4ForConditionalGeneration"),
 }
 

@@ -1,38 +1,38 @@
-"""Drafts with an Eagle3 model. Its position p reads the target's hidden states at p and the token at p + 1.
+"""Drafts with a head of one layer: an Eagle3 model, or the checkpoint's own MTP head.
 
-So it keeps the target's rows and page tables. What it stores for rejected tokens lies past the sequence's
-true length, and is overwritten.
+Its position p reads the target's hidden states at p and the token at p + 1. So it keeps the target's rows and
+page tables. What it stores for rejected tokens lies past the sequence's true length, and is overwritten.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.kernels.attention.pages import Pages
 from podline.kernels.attention.rows import Rows
 from podline.runner.batching.batch import Batch, SampleBatch
 from podline.runner.config import StageConfig
-from podline.runner.kv.cache import KVCache, Place
+from podline.runner.kv.cache import Entry, KVCache, Place
 from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
+from podline.runner.models.mtp import Mtp
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.draws import best
 from podline.runner.sampling.history import History
-from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, join_shards
-from podline.runner.spec.config import EagleConfig
+from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD
 from podline.runner.spec.drafter import Proposal, VerifiedStep
 from podline.runner.tensors import Frontier, JaxIntermediateTensors
 
-_Carry = tuple[jax.Array, jax.Array, Pages]  # tokens, hidden states, pages
+_Carry = tuple[jax.Array, jax.Array, Entry]  # tokens, hidden states, pages
 
 
-class EagleDrafter:
+class HeadDrafter:
     def __init__(
-        self, config: StageConfig, eagle: EagleConfig, model: Flat[Eagle3], place: Place, programs: Programs
+        self, config: StageConfig, model: Flat[Eagle3 | Mtp], place: Place, programs: Programs
     ) -> None:
+        assert config.draft_attention
         self._config = config
-        self._shape = eagle.model.blocks[0].attention
+        self._shape = config.draft_attention
         self._model = model
         self._place = place
         self._run_extend = programs.define(self._extend, (BY_RANK, BY_RANK_AND_SHARD), donate=(1,))
@@ -54,36 +54,33 @@ class EagleDrafter:
     def _extend(
         self,
         arrays: list[jax.Array],
-        pages: Pages,
+        pages: Entry,
         page_tables: jax.Array,
         frontier: Frontier,
         tensors: JaxIntermediateTensors,
         history: History,
         batch: Batch,
-    ) -> tuple[jax.Array, Pages]:
+    ) -> tuple[jax.Array, Entry]:
         """Runs over the step's tokens, and returns each row's state at the last one that was accepted."""
         model, extents, size = self._model.rebuild(arrays), tensors.extents, len(tensors.hidden)
         slots = batch.slots
         rows = Rows(batch.count, extents.bounds, extents.lengths, slots, page_tables[:, self._place.group])
         positions = extents.positions(size)
         context = Context(rows, Rotation.at(positions, self._shape), Tokens(rows.bounds[-1:]))
-        combined = model.combine(
-            jnp.concatenate([join_shards(aux) for aux in tensors.aux], axis=-1), context.tokens.live
-        )
         tokens = history.read(slots[extents.locate(size)[0]], positions + 1)
-        hidden, pages = model(tokens, combined, pages, context)
+        hidden, pages = model(tokens, model.read(tensors, context.tokens.live), pages, context)
         accepted = rows.bounds[1:] - 1 - (extents.lengths - frontier.positions[slots])
         return hidden[accepted.clip(0, size - 1)], pages
 
     def _draft(
         self,
         arrays: list[jax.Array],
-        pages: Pages,
+        pages: Entry,
         page_tables: jax.Array,
         frontier: Frontier,
         hidden: jax.Array,
         sampled: SampleBatch,
-    ) -> tuple[Proposal, Pages]:
+    ) -> tuple[Proposal, Entry]:
         model, limits = self._model.rebuild(arrays), self._config.limits
         rows, is_live = sampled.rows, sampled.slots < limits.slots
         slots, live = jnp.where(is_live, sampled.slots, 0), is_live.sum(keepdims=True, dtype=jnp.int32)

@@ -1,0 +1,86 @@
+"""The core of a Gated DeltaNet layer: a short causal convolution, and then the gated delta rule.
+
+A sequence's past is one *state*, whose size doesn't depend on its length. States are paged: entry i of a
+page table holds the state after the last settled token of page i, or is 0 where none is kept. So a sequence
+that crosses into the next page leaves a snapshot behind.
+
+Drafts are run but not settled. A state keeps their inputs, and the next step takes in the accepted ones
+before its own tokens. A step so reads and writes one state for each row, however many drafts it has.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from podline.kernels.attention.pallas_blocks import LANES
+from podline.kernels.backend import Backend
+from podline.kernels.recurrent import native, pallas, plain
+from podline.kernels.recurrent.route import Route
+from podline.kernels.recurrent.rule import Inputs
+
+_L2_EPS = 1e-6
+
+
+class States(NamedTuple):
+    """A pool has one more axis in front. Its state 0 is never read."""
+
+    matrices: Any  # [key_heads, values_per_key, key_dim, value_dim]
+    tails: (
+        Any  # [key_heads, lines, width]: the inputs of the last settled tokens, and of the drafts after them
+    )
+
+
+def describe_state(key_heads: int, values_per_key: int, key_dim: int, value_dim: int, lines: int) -> States:
+    width = 2 * key_dim + values_per_key * (value_dim + 2)
+    return States(
+        jax.ShapeDtypeStruct((key_heads, values_per_key, key_dim, value_dim), jnp.float32),
+        jax.ShapeDtypeStruct((key_heads, lines, width + -width % LANES), jnp.float32),
+    )
+
+
+def gated_delta(
+    projected: jax.Array,
+    log_decays: jax.Array,
+    rates: jax.Array,
+    filters: jax.Array,
+    states: States,
+    route: Route,
+    *,
+    backend: Backend,
+) -> tuple[jax.Array, States]:
+    """Run each row on from its state, and store the states that its page table has room for.
+
+    projected          [tokens, key_heads, channels]: a query, a key, and the values that share them
+    log_decays, rates  [tokens, key_heads, values_per_key]
+    filters            [taps, key_heads, channels], of which the last meets the token itself
+    states             a pool of `describe_state`, updated in place when donated
+
+    Returns [tokens, key_heads, values_per_key, value_dim] in float32, which for padding is anything finite,
+    and the states. No row may start from a state that the same call stores.
+    """
+    (_, heads, group, key_dim, _), channels = states.matrices.shape, projected.shape[2]
+    new = jnp.concatenate([projected, log_decays, rates], axis=2, dtype=jnp.float32)
+    new = jnp.pad(new, ((0, 0), (0, 0), (0, states.tails.shape[3] - new.shape[2])))
+    old = jnp.where(route.tail_sources[:, None, None, None] > 0, states.tails[route.tail_sources], 0)
+    # Without the barrier, XLA would read the pool while it writes to it, and so copy it first.
+    lines = lax.optimization_barrier(jnp.concatenate([old.swapaxes(1, 2).reshape(-1, *new.shape[1:]), new]))
+    tails = states.tails.at[route.tail_targets].set(lines[route.tails].swapaxes(1, 2), mode="drop")
+
+    taps = [lines[index] for index in jnp.unstack(route.taps, axis=1)]
+    mixed = jax.nn.silu(sum(tap[..., :channels] * each for tap, each in zip(taps, filters, strict=True)))
+    queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
+    inputs = Inputs(
+        _unit(queries) * key_dim**-0.5,
+        _unit(keys),
+        values.reshape(len(values), heads, group, -1),
+        *jnp.split(taps[-1][..., channels : channels + 2 * group], 2, axis=2),
+    )
+    form = {Backend.PLAIN: plain, Backend.PALLAS: pallas, Backend.NATIVE: native}[backend]
+    result, matrices = form.delta_rule(inputs, states.matrices, route.segments)
+    return result if route.own is None else result[route.own], States(matrices, tails)
+
+
+def _unit(vectors: jax.Array) -> jax.Array:
+    return vectors * lax.rsqrt(jnp.sum(vectors * vectors, axis=-1, keepdims=True) + _L2_EPS)

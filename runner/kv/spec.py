@@ -1,0 +1,90 @@
+"""What a layer keeps of a sequence's past. The pool, the planner and transfers know a layer only by this."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# The numbers of pages that are copied at once. Any count is a sum of these, so no padding travels.
+_CHUNKS = (16, 4, 1)
+
+
+class Reach(NamedTuple):
+    """Which of a sequence's pages its next token reads: all, those of a window, or the latest state."""
+
+    window: int | None = None
+    recurrent: bool = False
+
+    def first_read(self, position: int) -> int:
+        """The earliest position whose page the token at `position` reads."""
+        span = 2 if self.recurrent else self.window
+        return max(position + 1 - span, 0) if span else 0
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return (1,) if self.recurrent else _CHUNKS
+
+
+def heads_on(shard: int, shards: int, heads: int) -> range:
+    """With more shards than heads, each head is held by several."""
+    first = shard * heads // shards
+    return range(first, first + max(heads // shards, 1))
+
+
+@dataclass(frozen=True)
+class Paged:
+    """For each token: a key and a value for each head, or one latent and one RoPE key."""
+
+    heads: int
+    width: int
+    rope_width: int = 0  # only beside a latent
+    index_width: int = 0  # of an indexer's key, beside a latent
+    window: int | None = None
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.window)
+
+    @property
+    def numbers_per_head(self) -> int:
+        return self.width + (self.rope_width or self.width) + self.index_width
+
+    def splits_over(self, shards: int) -> bool:
+        return self.heads % shards == 0 or shards % self.heads == 0
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """For each sequence and key head: a matrix for each of its values, and the convolution's last inputs."""
+
+    heads: int
+    values_per_key: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(recurrent=True)
+
+    @property
+    def numbers_per_head(self) -> int:
+        """Of the matrices, which are in float32 and nearly all of a state."""
+        return self.values_per_key * self.key_dim * self.value_dim
+
+    def splits_over(self, shards: int) -> bool:
+        return self.heads % shards == 0
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Nothing: the layer reads the pages of an earlier one."""
+
+    source: int
+
+
+Kept = Paged | Recurrent
+CacheSpec = Kept | Shared
+
+
+def numbers_on_device(spec: Kept, shards: int) -> int:
+    """For one token, or for one state."""
+    return len(heads_on(0, shards, spec.heads)) * spec.numbers_per_head

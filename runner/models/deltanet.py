@@ -1,0 +1,81 @@
+"""The Gated DeltaNet layer. A shard has whole key heads, each with the value heads that share it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from podline.kernels.recurrent import States, gated_delta
+from podline.kernels.recurrent.route import Route
+from podline.runner.loading.weights import Axis, Weights
+from podline.runner.models.config import DeltaNetConfig, ModelConfig
+from podline.runner.models.layers import Linear, RMSNorm, Tokens
+
+
+class RecurrentContext(NamedTuple):
+    """What a recurrent layer needs to know about a step's tokens."""
+
+    route: Route
+    tokens: Tokens
+
+
+class GatedDeltaNet(nnx.Module):
+    def __init__(self, weights: Weights, name: str, model: ModelConfig, config: DeltaNetConfig) -> None:
+        state, hidden = config.cache_spec, Axis(model.hidden_size)
+        self.sections = state.key_dim, state.key_dim, state.values_per_key * state.value_dim
+
+        def by_head(*widths: int, apart: bool = False) -> Axis:
+            return Axis(state.heads, sum(widths), split=True, sections=widths if apart else ())
+
+        mixed, values = by_head(*self.sections, apart=True), by_head(self.sections[2])
+        numbers = by_head(state.values_per_key)
+        if config.fused:
+            wide = {f"{name}.in_proj_qkvz": by_head(mixed.width, values.width)}
+            narrow = {f"{name}.in_proj_ba": by_head(2 * numbers.width)}
+        else:
+            wide = {f"{name}.in_proj_qkv": mixed, f"{name}.in_proj_z": values}
+            narrow = {f"{name}.in_proj_b": numbers, f"{name}.in_proj_a": numbers}
+        # Two matmuls, since checkpoints quantize only the wide one.
+        self.wide, self.narrow = Linear(weights, wide, hidden), Linear(weights, narrow, hidden)
+        filters = {f"{name}.conv1d.weight": (mixed, Axis(1), Axis(state.taps))}
+        self.filters = nnx.Param(weights.vector(filters))
+        self.log_speeds = nnx.Param(weights.vector({f"{name}.A_log": (numbers,)}))
+        self.step_bias = nnx.Param(weights.vector({f"{name}.dt_bias": (numbers,)}))
+        self.norm = RMSNorm(weights, f"{name}.norm", state.value_dim, model.norm_eps)
+        self.output = Linear(weights, {f"{name}.out_proj": hidden}, values)
+        self.heads, self.fused, self.backend = state.heads // weights.shards, config.fused, weights.backend
+
+    def __call__(
+        self,
+        x: jax.Array,
+        states: States,
+        context: RecurrentContext,
+        norm: RMSNorm | None,
+        residual: jax.Array | None,
+    ) -> tuple[jax.Array, States]:
+        wide, narrow = (each(x, *context.tokens, norm=norm) for each in (self.wide, self.narrow))
+        group = self.narrow.outputs // 2 // self.heads
+        wide = self._by_head(wide, () if self.fused else (*self.sections, self.sections[2]))
+        narrow = self._by_head(narrow.astype(jnp.float32), () if self.fused else (group, group))
+        (projected, gates), (rates, steps) = jnp.split(wide, [sum(self.sections)], 2), jnp.split(narrow, 2, 2)
+        speeds, bias = (each[...].reshape(self.heads, group) for each in (self.log_speeds, self.step_bias))
+        mixed, states = gated_delta(
+            projected,
+            -jnp.exp(speeds) * jax.nn.softplus(steps + bias),
+            jax.nn.sigmoid(rates),
+            self._by_head(self.filters[:, 0].T, self.sections),
+            states,
+            context.route,
+            backend=self.backend,
+        )
+        gated = self.norm(mixed) * jax.nn.silu(gates.reshape(mixed.shape).astype(jnp.float32))
+        return self.output(
+            gated.reshape(len(x), -1).astype(x.dtype), *context.tokens, residual=residual
+        ), states
+
+    def _by_head(self, lines: jax.Array, sections: tuple[int, ...]) -> jax.Array:
+        """[lines, heads, width], from lines that have each section of all heads apart."""
+        parts = jnp.split(lines, np.cumsum(sections[:-1], dtype=int) * self.heads, axis=1)
+        return jnp.concatenate([part.reshape(len(lines), self.heads, -1) for part in parts], axis=2)

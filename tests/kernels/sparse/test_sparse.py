@@ -1,0 +1,148 @@
+"""The indexer's picks, and latent attention over only those."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.pallas import tpu as pltpu
+
+from podline.kernels.attention.latent import attend_latent, describe_latent_page
+from podline.kernels.attention.pages import ScaledPages, unpack
+from podline.kernels.backend import Backend
+from podline.kernels.sparse import describe_key_page, pick_positions, reader_of
+from support import tpu
+from support.attention import (
+    MIXED,
+    SCALE,
+    STRICT,
+    abstract_pool,
+    abstract_rows,
+    assert_matches,
+    byte_count,
+    make_case,
+)
+
+COUNT, TOKENS, HEADS, HALF = 24, 80, 20, 64
+FORMS = [(backend, dtype) for backend in Backend for dtype in ("float32", "int8")]
+
+
+def contexts(pages, rows, first_width):
+    """For each live token: the places of the positions that it may see, and their entries."""
+    entries, scales = unpack(pages)
+    wide = entries[:, 0].view(pages.dtype).astype(np.float64)
+    if scales is not None:
+        wide *= scales[:, 0].swapaxes(1, 2).repeat([first_width, wide.shape[2] - first_width], axis=2)
+    count, bounds, lengths, slots, tables = map(np.asarray, rows)
+    for row in range(count[0]):
+        for token in range(bounds[row], bounds[row + 1]):
+            page, offset = np.divmod(np.arange(lengths[row] - bounds[row + 1] + token + 1), entries.shape[2])
+            yield (tables[slots[row], page], offset), wide[tables[slots[row], page], offset]
+
+
+def assert_picks_the_best(backend, page_dtype, spans=MIXED, gain=1):
+    case = make_case(
+        spans, TOKENS, heads=HEADS, head_dim=HALF, rope_dim=HALF, page_size=128, page_dtype=page_dtype
+    )
+    *parts, pages, rows = case.arguments
+    queries, keys = np.concatenate(parts[:2], axis=-1), np.concatenate(parts[2:], axis=-1)
+    weights = gain * np.random.default_rng(0).normal(size=(TOKENS, HEADS)).astype(np.float32)
+    with pltpu.force_tpu_interpret_mode(STRICT):
+        pick = jax.jit(partial(pick_positions, count=COUNT, backend=backend))
+        picks, pages = jax.device_get(pick(queries, weights, keys, pages, rows))
+    assert_matches((0, pages), 0, case.pages, tolerance=0)
+    for token, (_, context) in enumerate(contexts(case.pages, rows, HALF)):
+        scores = weights[token] @ np.maximum(queries[token] @ context.T, 0)
+        best = np.argsort(-scores, kind="stable")[:COUNT]
+        assert sorted(picks[token, : len(best)]) == sorted(best) and (picks[token, len(best) :] == -1).all()
+
+
+@pytest.mark.parametrize(("backend", "page_dtype"), FORMS)
+def test_the_indexer_picks_the_best_positions(backend, page_dtype):
+    assert_picks_the_best(backend, page_dtype)
+
+
+@pytest.mark.parametrize("backend", Backend)
+@pytest.mark.parametrize("gain", [1, 0], ids=["scores", "ties"])
+def test_a_context_of_several_blocks(backend, gain):
+    assert_picks_the_best(backend, "bfloat16", [(4500, 2), (3, 1)], gain)
+
+
+def test_every_instruction_set_picks_alike(instruction_set):
+    assert_picks_the_best(Backend.NATIVE, "float8_e4m3fn")
+
+
+@pytest.mark.parametrize(("backend", "page_dtype"), FORMS)
+def test_attention_reads_only_what_was_picked(backend, page_dtype):
+    case = make_case(
+        MIXED, TOKENS, heads=HEADS, head_dim=128, rope_dim=128, page_size=128, page_dtype=page_dtype
+    )
+    *vectors, pages, rows = case.arguments
+    queries, dice = np.concatenate(vectors[:2], axis=-1), np.random.default_rng(0)
+    picks, expected = np.full((TOKENS, COUNT), -1, np.int32), np.zeros_like(case.result)
+    is_read = np.zeros((len(unpack(pages)[0]), 128), bool)
+    for token, ((page, offset), context) in enumerate(contexts(case.pages, rows, 128)):
+        own = picks[token, : len(context)] = dice.permutation(len(context))[:COUNT]
+        chances = np.exp(SCALE * queries[token] @ context[own].T)
+        expected[token] = chances @ context[own, :128] / chances.sum(1, keepdims=True)
+        is_read[page[own], offset[own]] = True
+    if isinstance(pages, ScaledPages):
+        pages = ScaledPages(
+            pages.entries, np.where(is_read[:, None, None], pages.scales, np.nan), pages.dtype
+        )
+    else:
+        pages = np.where(is_read[:, None, :, None], pages, np.nan)
+    with pltpu.force_tpu_interpret_mode(STRICT):
+        result, _ = jax.jit(
+            partial(attend_latent, scale=SCALE, backend=backend, read=reader_of(picks, backend))
+        )(*vectors, pages, rows)
+    np.testing.assert_allclose(result, expected, atol=2e-5)
+
+
+def lower(mesh, tokens, page_dtype):
+    """One of eight shards of DeepSeek-V3.2, for sequences of 65,536 tokens."""
+
+    def layer(pools, indexing, attending, rows):
+        picks, keys = pick_positions(*indexing, pools[0], rows, count=2048, backend=Backend.PALLAS)
+        result, latents = attend_latent(
+            *attending,
+            pools[1],
+            rows,
+            scale=SCALE,
+            backend=Backend.PALLAS,
+            read=reader_of(picks, Backend.PALLAS),
+        )
+        return result, (keys, latents)
+
+    def vectors(*shapes, dtype=jnp.bfloat16):
+        return [jax.ShapeDtypeStruct((tokens, *shape), dtype) for shape in shapes]
+
+    pages = (
+        describe_key_page(128, 128, page_dtype, Backend.PALLAS),
+        describe_latent_page(128, 512, 64, page_dtype, Backend.PALLAS),
+    )
+    pools = abstract_pool(pages, 10 << 30)
+    indexing = [*vectors((64, 128)), *vectors((64,), dtype=jnp.float32), *vectors((128,))]
+    attending = vectors((16, 512), (16, 64), (512,), (64,))
+    return tpu.lower_for(mesh, layer, pools, indexing, attending, abstract_rows(), donate_argnums=0), pools
+
+
+each_chip_and_step = pytest.mark.parametrize(
+    ("generation", "tokens", "page_dtype"),
+    [("v5e", 4, "int8"), ("v6e", 256, "float8_e4m3fn"), ("7x", 2048, "bfloat16")],
+)
+
+
+@each_chip_and_step
+def test_it_lowers_and_takes_over_both_pools(generation, tokens, page_dtype):
+    lowered, pools = lower(tpu.abstract_mesh(generation), tokens, page_dtype)
+    assert "indexer_scores" in tpu.kernels_in(lowered)
+    assert tpu.donations(lowered) == len(jax.tree.leaves(pools))
+
+
+@pytest.mark.libtpu
+@each_chip_and_step
+def test_it_compiles_without_copying_a_pool(generation, tokens, page_dtype):
+    lowered, pools = lower(tpu.mesh(generation), tokens, page_dtype)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < byte_count(pools[0])
