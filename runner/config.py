@@ -152,8 +152,8 @@ class StageConfig:
         number_bytes = 1 if self.kv_dtype else 4 if self.dtype == "float32" else 2
         page = limits.page_size * groups.numbers(self.tp, recurrent=False) * number_bytes
         even = pages * page // (4 * groups.numbers(self.tp, recurrent=True))
-        least = 1 + limits.states_per_sequence  # with the null state
-        return limits.states or min(max(even, least), least + 3 * limits.slots)
+        spare = 1 + limits.states_per_sequence  # the null state, and what admission leaves free
+        return limits.states or min(max(even, 2 * spare), spare + 3 * limits.slots)
 
 
 def cut_into_layer_runs(stages: Sequence[StageConfig]) -> tuple[LayerRun, ...]:

@@ -115,7 +115,7 @@ def measure(chip: str, model: Model, requests: int, context: int) -> Figures:
         for name, program in programs.items()
     )
 
-    heads = whole.blocks[0].attention
+    heads = whole.attentions[0]
     queries = jax.ShapeDtypeStruct((requests, heads.heads // model.tp, heads.head_dim), config.dtype)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         total += whole.layers * hbm_bytes(queries, stage.layout.entries[0], [(context - 1, 1)] * requests)

@@ -60,15 +60,21 @@ SERVERS = [
     ("deepseek-v3.2", "Eagle3"),
     ("glm-5", "N-gram"),
 ]
+# With random weights they magnify the pages' rounding: by scores that aren't scaled, or by a close choice
+# between experts.
+TOUCHY = {"Gemma4", "Qwen3_5Moe", "deepseek-v3.2"}
 PAGE = Path(__file__).parents[2] / "docs/features.md"
 PATTERN = "[abc]{24}[0-9]{3}"
 ROUNDING = 0.15  # of logprobs, with int8 pages
-PICKS = 64  # of some 70 to 100 positions
+SPARSE = {
+    "deepseek-v3.2": {"index_topk": 64},  # of some 70 to 100 positions
+    # With int8 pages no choice may be close: it has no experts, and its indexer ends up picking all positions.
+    "glm-5": {"index_topk": 128, "first_k_dense_replace": 99},
+}
 
 
 def features_of(family, drafter):
-    # Gemma 4's scores aren't scaled, and with random weights they would magnify the pages' rounding.
-    left_out = {*DRAFTERS, *OF_THE_MODEL, *["8-bit KV"] * (family == "Gemma4")} - {drafter, *FAMILIES[family]}
+    left_out = {*DRAFTERS, *OF_THE_MODEL, *["8-bit KV"] * (family in TOUCHY)} - {drafter, *FAMILIES[family]}
     return [feature for feature in FEATURES if feature not in left_out]
 
 
@@ -113,7 +119,7 @@ def save_model(folder, family, drafter):
     if "Images" in FAMILIES[family]:
         save_tiny_image_model(folder, family)
     else:
-        save_tiny_model(folder, with_tokenizer=True, **TINY_FAMILIES[family] | {"index_topk": PICKS})
+        save_tiny_model(folder, with_tokenizer=True, **TINY_FAMILIES[family] | SPARSE[family])
     if drafter == "MTP":
         DenseMtp(folder).add_to(folder)
     return round_to_int4(folder)
@@ -137,7 +143,7 @@ def settings_for(features, adapter, eagle):
     )
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("family", "drafter"),
     [pytest.param(*each, marks=[pytest.mark.slow] * (place > 1)) for place, each in enumerate(SERVERS)],
@@ -145,9 +151,9 @@ def settings_for(features, adapter, eagle):
 def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path, family, drafter):
     """Each request has an image if it can. They take a grammar, scores and the adapter in every mix."""
     model = save_model(tmp_path / "model", family, drafter)
-    targets = (
-        r"model\.(language_model\.|text_model\.)?layers.*\.((q|q_b|v|down)_proj|in_proj_(qkv|a))|lm_head"
-    )
+    # In the sparse families PEFT takes down_proj for the experts'.
+    matrices = "(q|v|down)_proj|in_proj_(qkv|a)" if "Images" in FAMILIES[family] else "(q_b|o)_proj"
+    targets = rf"model\.(language_model\.|text_model\.)?layers.*\.({matrices})|lm_head"
     adapted = adapt(load_reference(model), tmp_path / "adapter", target_modules=targets)
     extras = {"structured_outputs": {"regex": PATTERN}, "prompt_logprobs": 1, "model": "tuned"}
     mixes = [dict(mix) for count in range(4) for mix in combinations(extras.items(), count)]
@@ -166,6 +172,8 @@ def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path,
     settings = settings_for(features_of(family, drafter), f"{stored}/adapter", f"{stored}/eagle")
     if family == "Gemma4":  # A step must hold a whole image, and a sequence has pages in two groups.
         settings |= {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
+    if family == "deepseek-v3.2":  # vLLM would write its chats in DeepSeek's own way.
+        settings |= {"tokenizer_mode": "hf"}
 
     with start_cluster(model=f"{stored}/model", download_dir=str(tmp_path), **settings) as cluster:
         eventually(lambda: all(replica["adapters"] for replica in cluster.replicas()))

@@ -3,14 +3,14 @@
 
 #include "../simd.h"
 
-#include "../attention.h"
-#include "../attention_store.h"
+#include "../attention/attention.h"
+#include "../attention/attention_store.h"
 #include "../delta_rule.h"
-#include "../latent_attention.h"
+#include "../attention/latent_attention.h"
 #include "../matmul_fusion.h"
 #include "../matmul_nibbles.h"
 
-#include "../indexer.h"
+#include "../attention/indexer.h"
 #include "../matmul.h"
 
 template <typename Stored>

@@ -36,7 +36,7 @@ def deepseek_v2(raw: Json) -> ModelConfig:
         raise SetupError(f"The topk_method {method!r} is not supported.")
     require(raw, scoring_func="softmax")
     mixer, groups = _latent_attention(raw, interleaved=True), {} if method == "greedy" else _groups(raw)
-    return _with_experts(raw, mixer, normalize=False, **groups)
+    return _with_experts(raw, mixer, (), normalize=False, **groups)
 
 
 def deepseek_v3(raw: Json) -> ModelConfig:
@@ -77,7 +77,7 @@ def _groups(raw: Json) -> dict[str, int]:
 
 
 def _with_experts(
-    raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool] = (), **routing: Any
+    raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool], **routing: Any
 ) -> ModelConfig:
     require(raw, moe_layer_freq=1)
     experts = Experts(

@@ -142,7 +142,7 @@ def test_a_plan_needs_a_slice_type(plan, small):
 
 
 def test_the_roofline_is_compute_for_prefill_and_memory_for_a_lone_decode(llama_70b):
-    bound = Roofline.of(pools_of(llama_70b, tpu="v6e-16").generating.last, V6E, kv_tokens=1024)
+    bound = Roofline.of(pools_of(llama_70b, tpu="v6e-16").generating.last, V6E, 1024, sequences=256)
     weight_bytes = flops_per_token = 2 * LLAMA_70B_PARAMETERS / 16
     assert bound.prefill_tokens_per_second == pytest.approx(V6E.flops_per_second / flops_per_token, rel=0.05)
     assert bound.decode_step_seconds == pytest.approx(weight_bytes / V6E.bytes_per_second, rel=0.05)

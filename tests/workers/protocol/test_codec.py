@@ -35,7 +35,7 @@ ADAPTER, WEIGHTS = admin.AdapterTask("a", SOURCE, "digest"), admin.WeightsTask(S
 HOLDER = stage.Holder(stage.HostId(0, 1), "host:1", 2, 0, range(3), 0, 1)
 GEOMETRY = kv.Geometry("model", 0, "int8", "native", "layouts", 16, (LayerRun((0, 1), Reach(), 2, 2),))
 TICKET = kv.KVTicket(GEOMETRY, (HOLDER,), 40)
-TRANSFER = kv.arrange_transfer(TICKET, [HOLDER], 0, [None])
+TRANSFER = kv.arrange_transfer(TICKET, [HOLDER], 0)
 SAMPLING = plan.Sampling(
     0.5, seed=2**64 - 1, controls=plan.Controls(logit_bias={3: 1.0}, bad_words=((1, 2),))
 )
@@ -147,4 +147,4 @@ def test_the_version_rises_when_a_message_changes():
     kinds = [kind for codec, *_ in EXAMPLES.values() for kind in codec.kinds]
     schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
     digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
-    assert (VERSION, digest) == (2, "a8b41c025907"), "Raise VERSION, and note the new digest here."
+    assert (VERSION, digest) == (3, "e22482c8cb1c"), "Raise VERSION, and note the new digest here."

@@ -63,7 +63,6 @@ class PipelineExecutor(Executor):
 
     def _cache_groups(self) -> dict[str, Any]:
         """vLLM is shown one layer for each of our groups, and so keeps a page table for each."""
-
         config = self._pipeline.spec.last
 
         def layer(window: int | None, recurrent: bool) -> Any:
@@ -71,8 +70,8 @@ class PipelineExecutor(Executor):
                 return StateManager.layer_for(self._page(), config, self._pipeline.pages)
             if window is None:
                 return FullAttentionManager.layer_config(self._page())
-            # One more, for the prompt's last token, which is computed again after its pages have moved.
-            return SlidingWindowManager.layer_config(self._page(), sliding_window=window + 1)
+            # A prompt's last token is computed again where its pages go, and reads one position further back.
+            return SlidingWindowManager.layer_config(self._page(), sliding_window=window + config.hands_over)
 
         reaches = config.cache_groups.reaches
         return {f"layers.{group}.attention": layer(*reach) for group, reach in enumerate(reaches)}
