@@ -44,7 +44,7 @@ def assemble(config: ServeConfig, pools: Pools, py_executable: str | None = None
             Replica,
             name=f"{role}-replica",
             ray_actor_options=_actor(py_executable) | lasting_placement(),
-            graceful_shutdown_timeout_s=config.drain_timeout + _CLOSE_SECONDS,
+            graceful_shutdown_timeout_s=config.drain_timeout + config.kv_transfer_timeout + _CLOSE_SECONDS,
             **_deployment_options(pools.scales[role], config),
         ).bind(spec, pools.fingerprint, config.drain_timeout)
         for role, spec in pools.specs.items()

@@ -159,9 +159,9 @@ class StageConfig:
 def cut_into_layer_runs(stages: Sequence[StageConfig]) -> tuple[LayerRun, ...]:
     """For pages that travel between these stages, which are those of several layouts."""
     groups, alike = stages[0].cache_groups, defaultdict(list)
-    for layer, (group, spec, _) in groups.layers.items():
+    for layer in groups.layers:
         holders = tuple(layer in stage.cache_layers for stage in stages)
-        alike[holders, groups.reaches[group], spec].append(layer)
+        alike[holders, *groups.kind_of(layer)].append(layer)
 
     def common_heads(heads: int) -> int:
         return math.gcd(*(len(heads_on(0, stage.tp, heads)) for stage in stages))

@@ -111,6 +111,7 @@ def test_the_tests_folders_mirror_the_source():
     folders = {module.parent.relative_to(ROOT / "tests") for module in modules_under("tests")}
     own = {
         Path("serving"),
+        Path("serving/pages"),
         Path("simulation"),
         Path("support"),
         Path("support/clusters"),

@@ -70,7 +70,7 @@ def latent(heads: int, pages: int, sparse: bool) -> Run:
         if sparse:
             picks, keys = pick_positions(queries, weights, key, keys, rows, count=PICKS, backend=BACKEND)
             read = reader_of(picks, BACKEND)
-        attend = partial(attend_latent, scale=0.07, backend=BACKEND, read=read)
+        attend: Callable[..., Any] = partial(attend_latent, scale=0.07, backend=BACKEND, read=read)
         result, latents = attend(*vectors, latents, rows)
         return result, (latents, keys)
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 import jax
 import numpy as np
 
-from podline.workers.stage.kv_mover import TRANSPORTS
+from podline.workers.stage.kv.mover import TRANSPORTS
 from podline.workers.stage.transport import start_server
 
 

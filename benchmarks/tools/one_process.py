@@ -24,7 +24,7 @@ from podline.workers.engine.core.engine import Engine
 from podline.workers.engine.frontend.app import build_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.protocol.replica_messages import Abort, Job, Outputs, PackedOutputs, Submit, ToIngress
-from podline.workers.protocol.stage_messages import HostId
+from podline.workers.protocol.stage_messages import HostId, HostReport
 from podline.workers.sources.source import ModelSource
 from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.transport import Ring
@@ -36,6 +36,7 @@ class LocalPipeline:
     def __init__(self, spec: ReplicaSpec) -> None:
         self.spec = spec
         self.pages = 1 + spec.limits.slots * spec.pages_per_sequence
+        self.reports: dict[HostId, HostReport] = {}
         self.failure: Future[Any] = Future()
         backend, _ = choose_backend(spec, "cpu")
         mesh = make_mesh(jax.devices()[:1], 1, 1)
@@ -73,8 +74,8 @@ class LocalEngine:
 
     def __init__(self, spec: ReplicaSpec, deliver: Callable[[PackedOutputs], object]) -> None:
         def send(client: int, message: ToIngress) -> None:
-            assert isinstance(message, Outputs)
-            deliver(message.packed)
+            if isinstance(message, Outputs):
+                deliver(message.packed)
 
         self.pipeline = LocalPipeline(spec)
         self.engine = Engine(vllm_settings(spec), self.pipeline, send)  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from podline.workers.config.options import EngineOptions
 from podline.workers.config.replica_spec import (
     ReplicaSpec,
     Role,
-    pair_up,
+    line_up,
     read_hf_config,
     read_model,
     resolve_spec,
@@ -42,10 +42,14 @@ class Pools:
         source, pools = config.find(config.model, config.revision), config.pools()
         if config.max_model_len == "auto":
             return cls.of(config.model_copy(update={"max_model_len": _longest_that_fits(config, source)}))
-        specs = {role: _resolve(options, source, role) for role, (options, _) in pools.items()}
-        if Role.PREFILL in specs:
-            specs = {spec.role: spec for spec in pair_up(*specs.values())}
-        return cls(specs, {role: scale for role, (_, scale) in pools.items()})
+        # On TPUs even a single replica gets a peer, when an update or a preemption replaces it.
+        specs = line_up(
+            *(
+                replace(_resolve(options, source, role), has_peers=scale.most > 1 or bool(options.tpu))
+                for role, (options, scale) in pools.items()
+            )
+        )
+        return cls({spec.role: spec for spec in specs}, {role: scale for role, (_, scale) in pools.items()})
 
     def with_cache_key(self, key: str) -> Self:
         return replace(self, specs={role: replace(spec, cache_key=key) for role, spec in self.specs.items()})

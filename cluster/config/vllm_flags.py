@@ -94,8 +94,8 @@ REFUSED = _by_flag(
             cpu_offload_gb cpu_offload_params offload_backend offload_group_size offload_num_in_group
             offload_prefetch_step offload_params
         """,
-        "Pages stay on the devices. For more room, use --kv-cache-dtype fp8.": """
-            kv_offloading_size kv_offloading_backend
+        "Leave it out. --kv-offloading-size and --kv-offloading-dir need no backend.": """
+            kv_offloading_backend
         """,
         "Start one server for the whole Ray cluster, with --address, --hosts-per-stage and --replicas.": """
             headless headless_client_handshake_address master_addr master_port nnodes node_rank device_ids

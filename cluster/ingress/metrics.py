@@ -14,6 +14,7 @@ from podline.cluster.routing.admission import Admission
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import State
+from podline.workers.protocol.kv_tiers import Tier, hit_counter
 from podline.workers.protocol.replica_messages import Loss
 from podline.workers.protocol.wires import MetricsShare
 
@@ -27,9 +28,18 @@ _COUNTERS = {
     "kv_transfer_bytes": "Bytes of KV pages that decode replicas received.",
     "kv_transfer_seconds": "Time from asking for a prompt's pages to having them, added up.",
     "kv_transfer_fallbacks": "Prompts that a decode replica computed because their pages could not be had.",
+    "requests_moved_with_pages": "Requests that took their pages along from a replica that drained.",
+    "kv_load_failures": "Requests whose pages from a tier, a peer or a drained replica did not arrive.",
+    "kv_store_failures": "Batches of pages that could not be written to a tier.",
 }
 # These describe the replicas, and are the same on every ingress.
-_OF_THE_REPLICAS = ("podline:compiles", "podline:kv_", "podline:slots_used", "podline:replicas")
+_OF_THE_REPLICAS = (
+    "podline:compiles",
+    "podline:kv_",
+    "podline:slots_used",
+    "podline:replicas",
+    "podline:requests_moved",
+)
 _LAG_BUCKETS = 0.005, 0.025, 0.1, 0.25, 1, 5
 _QUEUE_BUCKETS = 0.001, 0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 _LAG_PERIOD = 0.1
@@ -75,9 +85,15 @@ class Metrics(Collector):
         }
         for name, description in _COUNTERS.items():
             yield CounterMetricFamily(f"podline:{name}", description, totals.get(name, 0))
+        hits = CounterMetricFamily(
+            "podline:kv_tier_hit_tokens", "Tokens whose pages came from beyond the devices.", labels=["tier"]
+        )
+        for tier in Tier.HOST, Tier.DIR, Tier.PEER:
+            hits.add_metric([tier], totals.get(hit_counter(tier), 0))
+        yield hits
         statuses = [replica.status for replica in list(self._replicas.connected.values())]
         leases = sum(status.leases for status in statuses)
-        yield GaugeMetricFamily("podline:kv_leases_open", "Prompts whose pages wait to be pulled.", leases)
+        yield GaugeMetricFamily("podline:kv_leases_open", "Sequences whose pages wait to be pulled.", leases)
         slots = sum(status.slots_used for status in statuses)
         yield GaugeMetricFamily("podline:slots_used", "Slots that requests hold on the stages.", slots)
         replicas = GaugeMetricFamily("podline:replicas", "Replicas in each state.", labels=["state"])

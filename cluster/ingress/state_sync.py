@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from podline.cluster.routing.admission import STOPPING, Admission
 from podline.cluster.routing.dispatcher import Dispatcher
@@ -27,7 +27,7 @@ class StateSync:
         replicas: ReplicaSet,
         admission: Admission,
         dispatcher: Dispatcher,
-        offer_adapters: Callable[[Iterable[AdapterTask]], None],
+        offer_adapters: Callable[[Collection[AdapterTask]], None],
     ) -> None:
         self._id = ingress_id
         self._registry = registry

@@ -23,7 +23,7 @@ from podline.cluster.replica.reconciler import Reconciler
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.config.replica_spec import ReplicaSpec, Role
 from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Placement
 from podline.workers.host.background import Background
 from podline.workers.host.heap import lasting_objects
@@ -91,22 +91,28 @@ class Supervisor:
         return self._load
 
     def drain(self, seconds: float) -> None:
-        """Take no new requests, and end when the others have. Those that outlast `seconds` migrate."""
+        """Take no new requests, and end when the others have. Those that outlast `seconds` move."""
         self._leaving.set()
-        self._wind_down(seconds, "the replica is leaving")
+        self._wind_down(seconds, self._spec.options.kv_transfer_timeout, "the replica is leaving")
         self._thread.join(_CLOSE_SECONDS)
         with self._publishing:
             self._gone.set()
             self._registry.remove(self._record.id)
 
-    def _wind_down(self, seconds: float, reason: str) -> None:
-        pipeline, deadline = self._pipeline, time.monotonic() + seconds
+    def _wind_down(self, to_finish: float, to_move: float, reason: str) -> None:
+        pipeline, deadline = self._pipeline, time.monotonic() + to_finish
         self._publish(state=State.DRAINING)
-        time.sleep(min(seconds, 4 * STATUS_SECONDS))  # For requests that are already on their way.
-        while self.status.holds_requests and time.monotonic() < deadline:
-            time.sleep(STATUS_SECONDS)
+        time.sleep(min(to_finish, 4 * STATUS_SECONDS))  # For requests that are already on their way.
+        self._await_idle(deadline)
+        if (link_server := self._link_server) and self._spec.has_peers and self._spec.role != Role.PREFILL:
+            link_server.engine.leave()
+            self._await_idle(deadline + to_move)
         if pipeline:
             pipeline.close(reason)
+
+    def _await_idle(self, deadline: float) -> None:
+        while self.status.holds_requests and time.monotonic() < deadline:
+            time.sleep(STATUS_SECONDS)
 
     def _heed_drain_notices(self, pipeline: Pipeline) -> None:
         """Serve drains a replica when its own node goes, but knows nothing of its stages' nodes."""
@@ -115,8 +121,9 @@ class Supervisor:
             for node_id, deadline_ms in ray._private.state.state.get_draining_nodes().items():
                 if node_id in nodes:
                     left = deadline_ms / 1000 - time.time() - _NOTICE_MARGIN if deadline_ms else math.inf
-                    seconds = max(min(self._drain_seconds, left), 0)
-                    return self._wind_down(seconds, f"Ray is draining its node {nodes[node_id]}")
+                    to_move = max(min(self._spec.options.kv_transfer_timeout, left / 2), 0)
+                    to_finish = max(min(self._drain_seconds, left - to_move), 0)
+                    return self._wind_down(to_finish, to_move, f"Ray is draining its node {nodes[node_id]}")
         return None
 
     def _supervise(self) -> None:

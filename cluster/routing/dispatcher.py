@@ -8,6 +8,7 @@ from collections import Counter
 
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.routing.loans import close_loan, give_up_on_loan
 from podline.cluster.routing.placer import Placer
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import Family, RequestState
@@ -15,10 +16,13 @@ from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
 from podline.workers.protocol.replica_messages import (
     Abandon,
     Abort,
+    CacheNews,
     Declined,
     EngineOutputs,
     Job,
     LeaseEnded,
+    Leaving,
+    Lent,
     Loss,
     Outputs,
     Prefilled,
@@ -88,6 +92,10 @@ class Dispatcher:
             self._deliver(replica, self._sink.unpack(message.packed))
         elif isinstance(message, Status):
             self._replicas.hear(replica, message, now)
+        elif isinstance(message, CacheNews):
+            replica.prefixes.hear(message)
+        elif isinstance(message, Leaving):
+            self._move_from(replica, message, now)
         elif isinstance(message, SeatGranted):
             self.placer.seat(replica, now)
         else:
@@ -103,6 +111,8 @@ class Dispatcher:
         for request in list(culprit.members.values()) if culprit else ():
             self.counters["requests_poisonous"] += 1
             self._fail(request, POISONOUS, retryable=False)
+        for request_id in list(replica.loans):
+            give_up_on_loan(self.requests[request_id])
         requests = [self.requests[request_id] for request_id in replica.backlog]
         if loss.is_suspicious:
             self._count_crash(replica, requests, is_explained=bool(culprit or replica.status.seat_claims))
@@ -114,6 +124,19 @@ class Dispatcher:
                 self._send_back(request, now)
         self._sink.retire(replica.engine_index)
         self.placer.fill(now)
+
+    def _move_from(self, replica: ReplicaHandle, leaving: Leaving, now: float) -> None:
+        """All leave before any is placed, so that the choices of a prompt stay together."""
+        self._replicas.note_leaving(replica)
+        requests = [self.requests[request_id] for request_id in replica.backlog]
+        for request in requests:
+            self._leave(request)
+        for request in requests:
+            self.counters["requests_migrated"] += 1
+            if ticket := leaving.tickets.get(request.job.id):
+                self.placer.enqueue_with_pages(request, replica, ticket, now)
+            else:
+                self.placer.enqueue(request, now)
 
     def _count_crash(self, replica: ReplicaHandle, requests: list[RequestState], is_explained: bool) -> None:
         running = (request for request in requests if request.replica in (replica, None))  # Not mere leases.
@@ -136,24 +159,43 @@ class Dispatcher:
         self._sink.deliver(replica.engine_index, outputs)
 
     def _hear_news(self, replica: ReplicaHandle, message: RequestNews, now: float) -> None:
-        request = self.requests.get(message.request_id)
-        if request is None or replica not in (request.replica, request.prefiller):
+        if (request := self.requests.get(message.request_id)) is None:
             return
+        if replica is request.lender:
+            self._hear_from_lender(request, message)
+        elif replica in (request.replica, request.prefiller):
+            self._hear_from_own(request, replica, message, now)
+
+    def _hear_from_lender(self, request: RequestState, message: RequestNews) -> None:
+        borrower = request.prefiller or request.replica
+        if isinstance(message, Lent) and borrower:
+            borrower.send(message)
+            if message.ticket is None:
+                close_loan(request, received=True)
+        elif isinstance(message, LeaseEnded):
+            give_up_on_loan(request)
+
+    def _hear_from_own(
+        self, request: RequestState, replica: ReplicaHandle, message: RequestNews, now: float
+    ) -> None:
+        from_prefiller = request.prefiller is not None and replica is request.replica
         match message:
             case Prefilled(request_id, ticket):
                 replica.backlog.note_computed(request_id)
                 if ticket is None or not self.placer.hand_over(request, ticket):
                     self._give_up_on_prefill(request, now)
-            case Wanted() if request.prefiller:
-                request.prefiller.send(message)
-            case Received(_, whole):
+            case Wanted() if sender := request.prefiller if from_prefiller else request.lender:
+                sender.send(message)
+            case Received(_, whole) if from_prefiller:
                 self.placer.leave_prefiller(request, received=whole)
+            case Received(_, whole):
+                close_loan(request, received=whole)
             case Uncached():
                 self._leave(request)
                 self.placer.enqueue_for_prefill(request, now)
             case Declined() if replica is request.replica:
                 self._send_back(request, now)
-            case LeaseEnded() | Declined():
+            case LeaseEnded() | Declined() if replica is request.prefiller:
                 self._give_up_on_prefill(request, now)
 
     def _give_up_on_prefill(self, request: RequestState, now: float) -> None:
@@ -177,7 +219,6 @@ class Dispatcher:
         job = request.job
         if still_runs and request.replica:
             request.replica.send(Abort([job.id]))
-        self.placer.note_answer(request)
         self._leave(request)
         del self.requests[job.id], request.family.members[job.id]
         if not request.family.members:

@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable
 
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.routing.loans import close_loan, end_lease, open_loan
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import Needs, RequestState
-from podline.cluster.routing.router import Router, prefix_keys
+from podline.cluster.routing.router import Router
 from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
 from podline.cluster.routing.waiting import Lane, WaitingRequests
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.kv_transfer import KVTicket
-from podline.workers.protocol.replica_messages import Abort, Demand, Prefill, Received, Submit
+from podline.workers.protocol.replica_messages import Demand, Lend, Prefill, Submit
 
 # Slices are preempted in groups. A trial waits for that to be over, or it would be blamed for it.
 _SETTLING_SECONDS = 1
@@ -35,6 +36,7 @@ class Placer:
         limits = pools.generating.limits
         self._config = config
         self._role = pools.generating.role
+        self._specs = pools.specs
         self._replicas = replicas
         self._trials = trials
         self._counters = counters
@@ -50,7 +52,7 @@ class Placer:
         self.note_wait: Callable[[float], None] = lambda seconds: None
 
     def enqueue(self, request: RequestState, now: float) -> None:
-        request.keys, request.waiting_since = self._keys(request), now
+        request.waiting_since = now
         request.may_use_prefill_pool &= (
             self._role == Role.DECODE
             and request.length > self._config.prefill_threshold
@@ -63,6 +65,16 @@ class Placer:
         self.waiting.add(request, needs)
         if not needs.resumes:
             self._join_family(request, now)
+
+    def enqueue_with_pages(
+        self, request: RequestState, holder: ReplicaHandle, ticket: KVTicket, now: float
+    ) -> None:
+        """If no replica could take them, the one that leaves isn't kept waiting."""
+        open_loan(request, holder)
+        request.ticket = ticket
+        if not self._able(self._needs(request)):
+            close_loan(request, received=False)
+        self.enqueue(request, now)
 
     def enqueue_for_prefill(self, request: RequestState, now: float) -> None:
         """The decode replica lacks the prefix that it was thought to have."""
@@ -106,13 +118,14 @@ class Placer:
         replicas = self._suiting(needs, [family_is_on]) if family_is_on else self._able(needs)
         if needs.trial or not replicas:
             return False
-        self._send(request, self._router.choose(replicas, request.length, request.keys), ticket)
+        self._send(request, self._router.choose(replicas, request.length, request.job.keys), ticket)
         return True
 
     def take_back(self, request: RequestState) -> None:
         """From the queue and from its replicas' books."""
         self.waiting.discard(request)
         self.leave_prefiller(request, received=False)
+        close_loan(request, received=False)
         if replica := request.replica:
             request.replica = None
             replica.backlog.remove(request.job.id)
@@ -121,15 +134,11 @@ class Placer:
     def leave_prefiller(self, request: RequestState, received: bool) -> None:
         if prefiller := request.prefiller:
             request.prefiller = None
-            prefiller.send(Received(request.job.id, whole=True) if received else Abort([request.job.id]))
+            close_loan(request, received=False)
+            end_lease(request, prefiller, received)
             prefiller.backlog.remove(request.job.id)
             self._replicas.review(prefiller)
             self._end_reservation(request)
-
-    def note_answer(self, request: RequestState) -> None:
-        """The conversation's next turn begins with it."""
-        if request.replica and self._config.enable_prefix_caching and len(request.output) > 1:
-            request.replica.prefixes.add(self._keys(request))
 
     def find_hopeless(self, now: float) -> list[tuple[RequestState, str]]:
         """Waiting requests that no replica will take, each with the reason."""
@@ -177,13 +186,13 @@ class Placer:
             request = lane.best_for(replicas[0].prefixes, self._router.page_size)
         if self._join_family(request, now):
             return True
-        replica = self._router.choose(replicas, request.length, request.keys)
+        replica = self._router.choose(replicas, request.length, request.job.keys)
         if self._needs(request).trial:  # Another of its family has been in a crash since it came.
             self.waiting.discard(request)
             self.enqueue(request, now)
         elif prefillers:
             self._prefill(
-                request, self._router.choose(prefillers, request.length, request.keys), replica, now
+                request, self._router.choose(prefillers, request.length, request.job.keys), replica, now
             )
         elif request.may_use_prefill_pool and not (needs.prefill or self._has_prefix(replica, request)):
             self.enqueue_for_prefill(request, request.waiting_since)
@@ -218,7 +227,7 @@ class Placer:
             decoder.reserved += 1
             self._replicas.review(decoder)
         self._book(request, prefiller, request.length)
-        prefiller.send(Prefill(request.job.id, request.job.pack()))
+        prefiller.send(Prefill(request.job.id, request.job.pack(), self._borrow(request, prefiller)))
 
     def _submit(self, request: RequestState, replica: ReplicaHandle, now: float) -> None:
         # That the replica has its prefix is a guess, which the replica checks.
@@ -227,7 +236,8 @@ class Placer:
             self._counters["prefills_skipped"] += 1
         self._stop_waiting(request, now)
         request.may_use_prefill_pool = False
-        self._send(request, replica, None, self._config.prefill_threshold if is_guess else None)
+        ticket, request.ticket = request.ticket, None
+        self._send(request, replica, ticket, self._config.prefill_threshold if is_guess else None)
 
     def _send(
         self,
@@ -243,18 +253,32 @@ class Placer:
             len(request.output),
         )
         self._book(request, replica, 0 if ticket else request.length)
-        replica.send(Submit(job.id, job.pack(), tuple(request.output), ticket, version, most_uncached))
+        borrows = ticket is None and most_uncached is None and self._borrow(request, replica)
+        replica.send(
+            Submit(job.id, job.pack(), tuple(request.output), ticket, version, most_uncached, borrows)
+        )
+
+    def _borrow(self, request: RequestState, replica: ReplicaHandle) -> bool:
+        """Whether a peer has been asked for the request's prefix."""
+        job, role, version = request.job, replica.record.role, replica.status.weights_version
+        if job.scores_prompt or request.has_borrowed or not (role and self._specs[role].has_peers):
+            return False
+        peers = (peer for peer in self._replicas.ready(role) if peer.status.weights_version == version)
+        if lender := self._router.choose_lender(replica, peers, job.keys):
+            open_loan(request, lender)
+            request.has_borrowed = True
+            lender.send(Lend(job.id, job.pack()))
+        return lender is not None
 
     def _stop_waiting(self, request: RequestState, now: float) -> None:
         self.waiting.discard(request)
         self.note_wait(now - request.waiting_since)
 
     def _book(self, request: RequestState, replica: ReplicaHandle, tokens: int) -> None:
-        uncached = max(self._router.uncached_tokens(replica, tokens, request.keys), 0)
+        uncached = max(self._router.uncached_tokens(replica, tokens, request.job.keys), 0)
         replica.backlog.add(request.job.id, uncached, resumes=request.has_been_placed)
         request.has_been_placed = True
-        if self._config.enable_prefix_caching:
-            replica.prefixes.add(request.keys)
+        replica.prefixes.promise(request.job.keys)
         self._replicas.review(replica)
 
     def _end_reservation(self, request: RequestState) -> None:
@@ -304,9 +328,5 @@ class Placer:
         return None
 
     def _has_prefix(self, replica: ReplicaHandle, request: RequestState) -> bool:
-        uncached = self._router.uncached_tokens(replica, request.length, request.keys)
+        uncached = self._router.uncached_tokens(replica, request.length, request.job.keys)
         return uncached <= self._config.prefill_threshold
-
-    def _keys(self, request: RequestState) -> list[int]:
-        job = request.job
-        return prefix_keys([*job.prompt, *request.output], job.prefix_salt, self._router.page_size)

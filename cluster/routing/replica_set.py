@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from podline.cluster.config.pools import Pools
-from podline.cluster.routing.router import CROWDED, PrefixIndex
+from podline.cluster.routing.prefixes import PrefixIndex
+from podline.cluster.routing.router import CROWDED
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.workers.config.replica_spec import Role
@@ -56,13 +57,15 @@ class ReplicaHandle:
     send: Callable[[ToReplica], None]  # never waits
     close: Callable[[], None]
     engine_index: int
-    prefixes: PrefixIndex
     last_heard: float
+    prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     status: Status = field(default_factory=Status)
     last_status: float = 0.0  # 0 until it has first been heard
     is_lost: bool = False
+    has_left: bool = False  # It has said so itself, which its record may not show yet.
     turn: int = 0
     backlog: Backlog = field(default_factory=Backlog)
+    loans: dict[str, None] = field(default_factory=dict)  # our requests elsewhere, for which it keeps pages
     reserved: int = 0  # places for our requests whose prompts are in the prefill pool
     allowance: int = 0  # how many requests we may have there
     demand: Demand | None = None  # as we last told it
@@ -71,8 +74,7 @@ class ReplicaHandle:
     others_tokens: int = 0
 
     def hear(self, status: Status, ingresses: int, now: float) -> None:
-        if status.weights_version != self.status.weights_version:
-            self.prefixes.clear()
+        self.prefixes.age(now)
         self.status, self.last_status = status, now
         self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
         self.others_tokens = max(status.waiting_tokens - self.backlog.tokens, 0)
@@ -84,7 +86,11 @@ class ReplicaHandle:
 
     @property
     def is_ready(self) -> bool:
-        return self.record.state == State.READY and bool(self.last_status) and not self.is_lost
+        return (
+            self.record.state == State.READY
+            and bool(self.last_status)
+            and not (self.is_lost or self.has_left)
+        )
 
     @property
     def requests(self) -> int:
@@ -161,8 +167,7 @@ class ReplicaSet:
     ) -> ReplicaHandle:
         taken = {replica.engine_index for replica in self.connected.values()}
         index = next(index for index in itertools.count() if index not in taken)
-        pages = record.kv_tokens // self._pools.generating.limits.page_size
-        replica = ReplicaHandle(record, send, close, index, PrefixIndex(pages), last_heard=now)
+        replica = ReplicaHandle(record, send, close, index, last_heard=now)
         self.connected[record.id] = replica
         return replica
 
@@ -175,6 +180,11 @@ class ReplicaSet:
         self.losses[loss] += 1
         replica.is_lost = True
         replica.close()
+        self._ready.clear()
+        self.review(replica)
+
+    def note_leaving(self, replica: ReplicaHandle) -> None:
+        replica.has_left = True
         self._ready.clear()
         self.review(replica)
 

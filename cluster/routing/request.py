@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from podline.cluster.routing.replica_set import ReplicaHandle
+from podline.workers.protocol.kv_transfer import KVTicket
 from podline.workers.protocol.replica_messages import Job
 
 
@@ -41,11 +42,15 @@ class RequestState:
     family: Family
     rank: tuple[int, int, int]  # in the queue, where the lowest goes first
     output: list[int] = field(default_factory=list)
-    keys: list[int] = field(default_factory=list)
     weights_version: int = 0  # that its output comes from
     may_use_prefill_pool: bool = False
     has_been_placed: bool = False
+    has_borrowed: bool = (
+        False  # It does so once, so that no late answer is taken for that to another question.
+    )
+    lender: ReplicaHandle | None = None  # that keeps pages for it: a peer, or the replica that it has left
     # While it waits in the ingress:
+    ticket: KVTicket | None = None  # for the pages that it has left behind
     needs: Needs | None = None
     waiting_since: float = 0.0
     overtaken: int = 0
@@ -57,7 +62,7 @@ class RequestState:
 
     @property
     def length(self) -> int:
-        return len(self.job.prompt) + len(self.output)
+        return self.job.prompt_length + len(self.output)
 
     @property
     def tokens_made_here(self) -> int:

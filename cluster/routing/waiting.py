@@ -3,8 +3,8 @@
 import bisect
 from operator import attrgetter
 
+from podline.cluster.routing.prefixes import PrefixIndex
 from podline.cluster.routing.request import Needs, RequestState
-from podline.cluster.routing.router import PrefixIndex
 
 # How far down a lane a replica looks for a prompt that it has cached, and how often one may be passed over.
 _LOOKAHEAD = 64
@@ -25,11 +25,15 @@ class Lane:
 
     def best_for(self, prefixes: PrefixIndex, page_size: int) -> RequestState:
         """Under load a request can't choose its replica, so the replica that has room chooses a request."""
-        first, cached = self.requests[0], prefixes.pages_cached
+
+        def cached(request: RequestState) -> int:
+            return prefixes.expected(request.job.keys).at_hand
+
+        first = self.requests[0]
         if first.overtaken < _LOOKAHEAD:
-            enough = cached(first.keys) + _WORTH_OVERTAKING / page_size
+            enough = cached(first) + _WORTH_OVERTAKING / page_size
             for place, request in enumerate(self.requests[:_LOOKAHEAD]):
-                if request.job.priority == first.job.priority and cached(request.keys) >= enough:
+                if request.job.priority == first.job.priority and cached(request) >= enough:
                     for earlier in self.requests[:place]:
                         earlier.overtaken += 1
                     return request

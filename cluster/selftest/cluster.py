@@ -21,6 +21,7 @@ from podline.cluster.selftest.model import POSITIONS, SeededModel
 from podline.cluster.selftest.report import Finding, Report
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
+from podline.runner.kv.spec import Reach
 from podline.workers.config.replica_spec import Role
 from podline.workers.driver.pipeline import Placement
 from podline.workers.host.address import host_and_port
@@ -187,7 +188,8 @@ class _Hosts:
                 tuple(holder for at in places for holder in ends[at][1] if holder.rank == rank)
                 for places, rank in ((senders, source), (receivers, target))
             )
-            transfer = arrange_transfer(KVTicket(geometry, sending, POSITIONS), taking, 0)
+            spans = {Reach(): range(POSITIONS // geometry.page_size)}
+            transfer = arrange_transfer(KVTicket(geometry, sending, POSITIONS), taking, spans)
             transfer, name = (
                 transfer._replace(with_proof=True),
                 f"pages from prefill rank {source} to rank {target}",

@@ -21,10 +21,10 @@ from podline.runner.sharding import BY_RANK_AND_SHARD, make_mesh
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.chips import count_tpu_chips
-from podline.workers.protocol.kv_transfer import DropPages, OfferPages, Pulled, PullPages, Transfer
+from podline.workers.protocol.kv_transfer import Copied, DropPages, OfferPages, PullPages, Transfer
 from podline.workers.protocol.stage_messages import Holder, HostId, RingEnd
 from podline.workers.stage.devices import choose_backend, start_jax
-from podline.workers.stage.kv_mover import KVMover
+from podline.workers.stage.kv.mover import KVMover
 from podline.workers.stage.transport import Ring
 
 _COLLECTED = 1 << 20  # numbers on each device
@@ -39,12 +39,12 @@ class Probe:
         self._backend, self._kernels = choose_backend(spec, self._devices[0].platform)
         bulk = replace(config, limits=replace(config.limits, slots=_BULK_SLOTS))
         self._ring = Ring(bulk, self._mesh, host, ip)
-        self._pulled: queue.SimpleQueue[Pulled] = queue.SimpleQueue()
+        self._pulled: queue.SimpleQueue[Copied] = queue.SimpleQueue()
         self._mover: KVMover | None = None
         if config.layer_runs:
             stage = Stage(config, self._mesh, self._backend, DummyCheckpoint(spec.source.folder()))
             stage.allocate(spec.pages_per_sequence)
-            self._mover = KVMover(stage, host, ip, self._pulled.put)
+            self._mover = KVMover(stage, spec, host, ip, self._pulled.put)
             threading.Thread(target=self._mover.watch, daemon=True).start()
 
     def describe_devices(self) -> Finding:

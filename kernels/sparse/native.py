@@ -1,4 +1,4 @@
-"""The indexer on the CPU. The kernel is in kernels/cpu/indexer.h."""
+"""The indexer on the CPU. The kernel is in kernels/cpu/attention/indexer.h."""
 
 import jax
 import jax.numpy as jnp

@@ -71,6 +71,15 @@ class CacheGroups:
     def has_states(self) -> bool:
         return self.reaches[-1].recurrent
 
+    def kind_of(self, layer: int) -> tuple[Reach, Kept]:
+        """Layers of one kind can share an array on their way."""
+        return self.reaches[self.layers[layer].group], self.layers[layer].spec
+
+    def alike(self, layers: range) -> list[int]:
+        """Those of the first one's kind."""
+        kind = self.kind_of(layers.start)
+        return [layer for layer in self.layers if layer in layers and self.kind_of(layer) == kind]
+
     def numbers(self, shards: int, recurrent: bool) -> int:
         """On one device, over all layers: those of a state, or of a token."""
         specs = (layer.spec for layer in self.layers.values())

@@ -1,4 +1,4 @@
-"""Copies pages out of a stage's pool and into it, in the parts in which they travel between replicas."""
+"""Copies pages out of a stage's pool and into it, in the parts in which they travel."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -67,7 +67,10 @@ class PagePort:
 
     def gather(self, pages: KVCache, page_ids: PageIds) -> Parts:
         """Every rank copies the pages with these ids. Only one rank's are of use."""
-        ids = np.tile(np.array(page_ids, np.int32), (self._config.dp, 1))
+        return self.gather_by_rank(pages, [page_ids] * self._config.dp)
+
+    def gather_by_rank(self, pages: KVCache, page_ids: Sequence[PageIds]) -> Parts:
+        ids = np.concatenate(np.array(page_ids, np.int32))
         return self._run_gather(ids.shape[1], pages, ids)
 
     def scatter(self, pages: KVCache, rank: int, page_ids: PageIds, parts: Parts) -> KVCache:

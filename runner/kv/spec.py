@@ -1,5 +1,6 @@
 """What a layer keeps of a sequence's past. The pool, the planner and transfers know a layer only by this."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,13 @@ class Reach(NamedTuple):
     @property
     def chunks(self) -> tuple[int, ...]:
         return (1,) if self.recurrent else _CHUNKS
+
+    def cut(self, pages: range) -> Iterator[range]:
+        """Into the sizes that are compiled."""
+        for size in self.chunks:
+            while len(pages) >= size:
+                yield pages[:size]
+                pages = pages[size:]
 
 
 def heads_on(shard: int, shards: int, heads: int) -> range:

@@ -140,16 +140,18 @@ def test_an_abort_while_pages_travel(cluster):
     with frozen(pid_of(cluster, "decode")):
         with cluster.abandon(fresh_prompt(100)):
             eventually(
-                lambda: any(lease.offered for lease in list(handoff_of(cluster, "prefill").leases.values()))
+                lambda: any(
+                    lease.offered for lease in list(handoff_of(cluster, "prefill").leases.open.values())
+                )
             )
-        eventually(lambda: not handoff_of(cluster, "prefill").leases, 3)
+        eventually(lambda: not handoff_of(cluster, "prefill").leases.open, 3)
 
 
 def test_an_abort_while_the_lease_waits_for_its_turn(cluster):
     """Only one prompt this long fits the window."""
     with frozen(pid_of(cluster, "decode")):
         with cluster.abandon(fresh_prompt(300)), cluster.abandon(fresh_prompt(300)):
-            leases = handoff_of(cluster, "prefill").leases
+            leases = handoff_of(cluster, "prefill").leases.open
             eventually(lambda: sorted(lease.offered for lease in list(leases.values())) == [False, True])
         eventually(lambda: not leases, 3)
 
@@ -164,7 +166,7 @@ def test_a_prefill_actor_is_lost_during_a_transfer(cluster, tiny_model, number):
     """The decode stage is held still until the pages are on offer."""
     change, prompt = Change(cluster), fresh_prompt(200)
     sender, receiver = pid_of(cluster, "prefill", 1), pid_of(cluster, "decode")
-    leases = handoff_of(cluster, "prefill").leases
+    leases = handoff_of(cluster, "prefill").leases.open
 
     def strike():
         eventually(lambda: any(lease.offered for lease in list(leases.values())))

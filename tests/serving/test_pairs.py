@@ -68,7 +68,7 @@ PATTERN = "[abc]{24}[0-9]{3}"
 ROUNDING = 0.15  # of logprobs, with int8 pages
 SPARSE = {
     "deepseek-v3.2": {"index_topk": 64},  # of some 70 to 100 positions
-    # With int8 pages no choice may be close: it has no experts, and its indexer ends up picking all positions.
+    # With int8 pages no choice may be close: it has no experts, and its indexer picks all positions.
     "glm-5": {"index_topk": 128, "first_k_dense_replace": 99},
 }
 

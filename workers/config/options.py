@@ -1,5 +1,6 @@
 """The options of one replica. Each field is a flag of `podline serve`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -123,6 +124,13 @@ class EngineOptions(VllmOptions):
     num_gpu_states_override: PositiveInt | None = option(
         None, "A hybrid model's recurrent states, for running requests and for the prefix cache."
     )
+    kv_offloading_size: float | None = option(
+        None, "GiB of memory, on each host of each stage, that keeps KV pages after the devices have.", ge=0
+    )
+    kv_offloading_dir: str | None = option(
+        None, "A folder or gs:// address that keeps KV pages for all replicas, and over restarts."
+    )
+    kv_offloading_dir_size: PositiveFloat = option(100, "GiB that --kv-offloading-dir is kept within.")
     pipeline_parallel_size: PositiveInt = option(1, "Stages in a replica.")
     tensor_parallel_size: PositiveInt | None = option(
         None, "Devices that share each weight. Default: 1, or with --tpu a slice's devices divided by dp."
@@ -161,7 +169,8 @@ class EngineOptions(VllmOptions):
     step_timeout: PositiveFloat = option(300, "Seconds after which a step counts as hung.")
     failure_timeout: float = option(10, "Seconds of silence after which a process counts as lost.", ge=1)
     kv_transfer_timeout: PositiveFloat = option(
-        30, "Seconds for a prompt's pages to move between replicas, and for a link to prove itself."
+        30,
+        "Seconds for pages to come from another replica or a tier, and for a link to prove itself.",
     )
 
     @field_validator("compile_cache", "download_dir", "tokenizer")
@@ -170,6 +179,17 @@ class EngineOptions(VllmOptions):
         if value and "://" in value:
             raise ValueError("can't be in an object store")
         return value
+
+    @field_validator("kv_offloading_dir")
+    @classmethod
+    def _make_absolute(cls, value: str | None) -> str | None:
+        """Other processes start in other folders."""
+        return str(Path(value).expanduser().absolute()) if value and "://" not in value else value
+
+    @property
+    def tiers(self) -> int:
+        """Below the devices."""
+        return bool(self.kv_offloading_size) + bool(self.kv_offloading_dir)
 
     def find(self, name: str, revision: str | None = None) -> "ModelSource":
         """A model, a draft model or an adapter."""

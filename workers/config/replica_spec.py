@@ -23,11 +23,13 @@ from podline.workers.config.image_options import image_cache_tokens, whole_image
 from podline.workers.config.options import LORA_RANKS, EngineOptions
 from podline.workers.config.speculation import Speculation
 from podline.workers.protocol.stage_messages import HostId
+from podline.workers.sources.kv_folder import check_folder_name
 from podline.workers.sources.source import ModelSource
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 _AROUND_AN_IMAGE = 2  # tokens that mark its ends
-_STATES_IN_FLIGHT = 8
+STATES_IN_FLIGHT, STATES_IN_A_STORE = 8, 2
+_SEGMENT_TOKENS = 2048
 
 
 class Role(StrEnum):
@@ -47,6 +49,7 @@ class ReplicaSpec:
     draft_source: ModelSource | None = None
     weights_version: int = 0  # rises with each update
     cache_key: str | None = field(default=None, repr=False)  # Without one, each host uses its own.
+    has_peers: bool = False  # in its pool, with which it may exchange pages
 
     @property
     def has_dummy_weights(self) -> bool:
@@ -108,14 +111,42 @@ class ReplicaSpec:
         return pages * self.limits.page_size * self.limits.pages_per_slot // self.pages_per_sequence
 
     @property
-    def transfer_window(self) -> int:
-        """How many pages may be on their way between replicas at once: those of the longest prompt."""
-        return 0 if self.role == Role.BOTH else self.pages_per_sequence
+    def sends_pages(self) -> bool:
+        return self.role == Role.PREFILL or self.has_peers or bool(self.options.tiers)
 
     @property
-    def transfer_states(self) -> int:
-        """The same for recurrent states, of which a prompt of any length has one."""
-        return _STATES_IN_FLIGHT if self.role != Role.BOTH and self.last.cache_groups.has_states else 0
+    def receives_pages(self) -> bool:
+        return self.role == Role.DECODE or self.has_peers or bool(self.options.tiers)
+
+    @property
+    def segment(self) -> int:
+        """How many of a sequence's pages are copied at once, in each cache group."""
+        limits = self.limits
+        return min(-(-max(limits.step_tokens, _SEGMENT_TOKENS) // limits.page_size), limits.pages_per_slot)
+
+    @property
+    def segment_window(self) -> int:
+        """The same over all cache groups."""
+        return self.segment * sum(not reach.recurrent for reach in self.last.cache_groups.reaches)
+
+    @property
+    def transfer_window(self) -> int:
+        """How many pages may be on their way between replicas. A prefilled prompt travels in one piece."""
+        return self.segment_window if self.role == Role.BOTH else self.pages_per_sequence
+
+    @property
+    def stores_in_flight(self) -> int:
+        """For each tier and reach. Each waits behind the steps that are in the pipeline."""
+        return len(self.stages) + 2
+
+    @property
+    def in_flight(self) -> tuple[int, int]:
+        """The pages and the states for whose copies the pool leaves room."""
+        hands_off, tiers, stores = self.role != Role.BOTH, self.options.tiers, self.stores_in_flight
+        return (
+            hands_off * self.transfer_window + tiers * (1 + stores) * self.segment_window,
+            hands_off * STATES_IN_FLIGHT + tiers * (STATES_IN_FLIGHT + stores * STATES_IN_A_STORE),
+        )
 
 
 def read_hf_config(options: EngineOptions, source: ModelSource) -> Json:
@@ -138,6 +169,7 @@ def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
 
 
 def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> ReplicaSpec:
+    _check_tiers(options)
     model = read_model(options, source)
     tp, dp = options.tensor_parallel_size or 1, options.data_parallel_size
     hosts = options.hosts_per_stage or 1
@@ -189,8 +221,10 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
     return spec
 
 
-def pair_up(*pools: ReplicaSpec) -> list[ReplicaSpec]:
-    """Give a prefill and a decode pool the same sizes of page and image, and layer runs that suit both."""
+def line_up(*pools: ReplicaSpec) -> list[ReplicaSpec]:
+    """Give pools whose pages travel the same sizes of page and image, and layer runs that suit all."""
+    if not any(pool.sends_pages for pool in pools):
+        return list(pools)
     layer_runs = cut_into_layer_runs([stage for pool in pools for stage in pool.stages])
     page_size = max(pool.limits.page_size for pool in pools)
     image_tokens = min(pool.limits.image_tokens for pool in pools)
@@ -203,6 +237,17 @@ def pair_up(*pools: ReplicaSpec) -> list[ReplicaSpec]:
         return replace(stage, layer_runs=layer_runs, limits=limits)
 
     return [replace(pool, stages=tuple(map(adapt, pool.stages))) for pool in pools]
+
+
+def _check_tiers(options: EngineOptions) -> None:
+    if options.tiers and not options.enable_prefix_caching:
+        raise SetupError(
+            "KV offloading extends the prefix cache, so it can't go with --no-enable-prefix-caching."
+        )
+    if options.kv_offloading_dir:
+        check_folder_name(options.kv_offloading_dir)
+    elif options.kv_offloading_dir_size != EngineOptions.model_fields["kv_offloading_dir_size"].default:
+        raise SetupError("--kv-offloading-dir-size needs --kv-offloading-dir.")
 
 
 def _check_expert_parallelism(model: ModelConfig, devices: int) -> None:

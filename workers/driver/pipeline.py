@@ -14,8 +14,9 @@ from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.driver.gather import Gather
-from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome
-from podline.workers.protocol.kv_transfer import DropPages, Pulled, PullPages, Transfer
+from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome, WeightsTask
+from podline.workers.protocol.kv_tiers import RestorePages, StorePages
+from podline.workers.protocol.kv_transfer import Copied, DropPages, PullPages, Transfer
 from podline.workers.protocol.link import LinkLost, LinkSilent, Listener
 from podline.workers.protocol.replica_messages import Loss
 from podline.workers.protocol.stage_messages import (
@@ -27,6 +28,7 @@ from podline.workers.protocol.stage_messages import (
     neighbours_of,
 )
 from podline.workers.protocol.wires import DRIVER_END, LinkToStage, ToStage
+from podline.workers.sources.kv_folder import open_folder
 from podline.workers.stage.actor import StageActor
 
 # Not as a decorator, with which Ray would pickle the class by value, and all that its module has with it.
@@ -64,6 +66,9 @@ class Pipeline:
         self.reports: dict[HostId, HostReport] = {}
         self.compile_seconds: dict[HostId, float] = {}
         self.heartbeats = dict.fromkeys(self.hosts, Heartbeat())
+        # Of each version's files, from before they were read, so that later changes can't be taken for them.
+        self.stamps = {spec.weights_version: spec.weights.stamp()}
+        self.draft_stamp = spec.draft_source.stamp() if spec.draft_source else None
         self.failure: Future[PipelineFailed] = Future()
         self._on_progress = on_progress
         self._last_hosts = self.hosts[-spec.hosts_per_stage :]
@@ -71,7 +76,7 @@ class Pipeline:
         self._links: dict[HostId, LinkToStage] = {}
         self._in_flight: deque[_Step] = deque()
         self._outcomes = Gather(len(self.hosts), self._join_outcomes)
-        self._pulls = Gather(len(self.hosts), _join_pulls)
+        self._copies = Gather(len(self.hosts), _join_copies)
         self._lock = threading.RLock()
         self._listener = Listener(ray.util.get_node_ip_address(), DRIVER_END, self._listen)
 
@@ -99,6 +104,7 @@ class Pipeline:
         started = time.monotonic()
         self.reports = self._on_every_host("load", options.startup_timeout, load)
         self.pages = min(report.pages for report in self.reports.values())
+        self._check_folder()
         self._on_every_host("connect", options.kv_transfer_timeout + options.step_timeout, connect)
         left = options.startup_timeout - (time.monotonic() - started)
         self.compile_seconds = self._on_every_host(
@@ -125,6 +131,8 @@ class Pipeline:
 
     def ask(self, task: AdminTask) -> Future[Outcome]:
         """Done when every host has carried the task out, or one has failed to. Steps go on meanwhile."""
+        if isinstance(task, WeightsTask):
+            self.stamps[task.version] = task.source.stamp()
         outcome = self._outcomes.expect(task.id)
         self.broadcast(task)
         return outcome
@@ -133,15 +141,15 @@ class Pipeline:
         self._outcomes.forget(task_id)
         self.broadcast(Discard(task_id))
 
-    def pull_pages(self, transfer: Transfer) -> Future[Pulled]:
-        """Done when every host has its pieces, or one has failed to get them."""
-        pulled = self._pulls.expect(transfer.id)
-        self.broadcast(PullPages(transfer))
-        return pulled
+    def copy_pages(self, job: Transfer | RestorePages | StorePages) -> Future[Copied]:
+        """Done when every host has copied its pieces, or one has failed to."""
+        copied = self._copies.expect(job.id)
+        self.broadcast(PullPages(job) if isinstance(job, Transfer) else job)
+        return copied
 
-    def drop_pages(self, transfer: Transfer) -> None:
-        self._pulls.forget(transfer.id)
-        self.broadcast(DropPages(transfer.id))
+    def drop_pages(self, job: Transfer | RestorePages) -> None:
+        self._copies.forget(job.id)
+        self.broadcast(DropPages(job.id))
 
     def broadcast(self, message: ToStage, hosts: list[HostId] | None = None) -> None:
         """A host that is slow to read isn't lost. Its heartbeats and the step's deadline decide that."""
@@ -156,6 +164,16 @@ class Pipeline:
         self._listener.close()
         for actor in self._actors.values():
             ray.kill(actor)
+
+    def _check_folder(self) -> None:
+        """On a host's own disk no one would find its files, or ever delete them."""
+        if name := self.spec.options.kv_offloading_dir:
+            ours = open_folder(name).identify()
+            if apart := [self._name(host) for host, each in self.reports.items() if each.kv_folder != ours]:
+                raise SetupError(
+                    f"--kv-offloading-dir must be one folder that all hosts share, and {apart[0]} has "
+                    f"another {name} than the replica's own process."
+                )
 
     def _on_every_host(
         self, task: str, seconds: float, call: Callable[[HostId, Any], Any]
@@ -195,8 +213,8 @@ class Pipeline:
                         self._check_deadline()
                     case Outcome(task_id):
                         self._outcomes.add(task_id, host, message)
-                    case Pulled(transfer_id):
-                        self._pulls.add(transfer_id, host, message)
+                    case Copied(transfer_id):
+                        self._copies.add(transfer_id, host, message)
                     case Progress(text):
                         self._on_progress(host, text)
                     case Failure(reason):
@@ -244,5 +262,5 @@ class Pipeline:
         return f"{host} (pid {report.pid} on {report.node})" if report else str(host)
 
 
-def _join_pulls(last: HostId, parts: Mapping[HostId, Pulled]) -> Pulled:
+def _join_copies(last: HostId, parts: Mapping[HostId, Copied]) -> Copied:
     return parts[last]._replace(bytes=sum(part.bytes for part in parts.values()))

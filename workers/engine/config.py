@@ -22,8 +22,8 @@ from podline.runner.models.families import family_of
 from podline.runner.models.hf_config import load_config
 from podline.workers.config.options import VllmOptions
 from podline.workers.config.replica_spec import ReplicaSpec, Role, read_hf_config
-from podline.workers.engine.core.connector import PodlineConnector
 from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.core.kv.connector import PodlineConnector
 from podline.workers.engine.core.ranks import RANKS, RankedScheduler
 from podline.workers.engine.core.scheduler import EvenScheduler
 from podline.workers.engine.hooks import require
@@ -179,11 +179,12 @@ def _command_line(spec: ReplicaSpec) -> list[str]:
         flags |= options.model_dump(include={"limit_mm_per_prompt", "mm_processor_kwargs"}, exclude_none=True)
         # vLLM's cache would leave out pixels that one engine has seen. Here, any replica may get a request.
         flags |= {"mm_processor_cache_gb": 0, "encoder_cache_size": limits.image_tokens or 1}
-    if spec.role != Role.BOTH:
+    if spec.last.layer_runs:
+        roles = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.BOTH: "kv_both"}
         flags["kv_transfer_config"] = {
             "kv_connector": PodlineConnector.__name__,
             "kv_connector_module_path": PodlineConnector.__module__,
-            "kv_role": "kv_producer" if spec.role == Role.PREFILL else "kv_consumer",
+            "kv_role": roles[spec.role],
             "kv_load_failure_policy": "recompute",
         }
     line = ["--served-model-name", *(flags.pop("served_model_name") or [options.model])]

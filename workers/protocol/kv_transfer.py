@@ -1,7 +1,8 @@
-"""Plans how a prompt's pages get from the devices that hold them to devices of another layout."""
+"""Plans how a sequence's pages get from the devices that hold them to devices of another layout."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 from podline.runner.config import LayerRun
@@ -12,6 +13,33 @@ from podline.workers.protocol.stage_messages import Holder
 _PART_BITS = 28
 
 PageTables = Sequence[list[int]]  # a request's page ids, for each cache group
+Spans = Mapping[Reach, range]  # a sequence's pages, by their place in it
+
+
+def new_id() -> int:
+    return secrets.randbits(63 - _PART_BITS) << _PART_BITS
+
+
+def spans_in(tables: PageTables, reaches: Sequence[Reach], pages: range) -> Spans:
+    """Of these pages, the last ones that the tables hold. Windows and states have null pages before them."""
+    return {
+        reach: range(next((page + 1 for page in reversed(pages) if not table[page]), pages.start), pages.stop)
+        for reach, table in zip(reaches, tables, strict=True)
+    }
+
+
+def cut_into_segments(spans: Spans, most: int) -> Iterator[Spans]:
+    """From the end, so that a window's pages lie in as few as can be."""
+    first, stop = min(pages.start for pages in spans.values()), max(pages.stop for pages in spans.values())
+    for end in range(stop, first, -most):
+        cuts = {reach: range(max(pages.start, end - most), end) for reach, pages in spans.items()}
+        yield {reach: pages for reach, pages in cuts.items() if pages}
+
+
+class Purpose(StrEnum):
+    PREFILL = "prefill"  # The prompt was run for the replica that pulls it.
+    MOVE = "move"  # The request has left a replica that drains.
+    LOAN = "loan"  # A peer had the prefix cached.
 
 
 class Geometry(NamedTuple):
@@ -27,12 +55,14 @@ class Geometry(NamedTuple):
 
 
 class KVTicket(NamedTuple):
-    """Where a prompt's pages wait."""
+    """Where a sequence's pages wait."""
 
     geometry: Geometry
     holders: tuple[Holder, ...]
-    tokens: int  # all of the prompt's but the last, which gives the answer's first token where it is run
+    tokens: int  # never the sequence's last, which gives the next token where it is run
     cached_tokens: int = 0  # that the prefill replica found in its prefix cache
+    purpose: Purpose = Purpose.PREFILL
+    lease: int = 0
 
 
 class Piece(NamedTuple):
@@ -45,7 +75,7 @@ class Piece(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The pages, by their place in the prompt, that the layers of one reach need."""
+    """The pages, by their place in the sequence, that the layers of one reach need."""
 
     reach: Reach
     pages: range
@@ -57,20 +87,16 @@ class Chunk(NamedTuple):
     pages: range
     pieces: list[tuple[int, Piece]]  # with their transfer ids
 
-    def ids(self, tables: PageTables) -> list[list[int]]:
-        return [table[self.pages.start : self.pages.stop] for table in tables]
+
+def ids_in(tables: PageTables, pages: range) -> list[list[int]]:
+    return [table[pages.start : pages.stop] for table in tables]
 
 
 class Transfer(NamedTuple):
     id: int
     stretches: tuple[Stretch, ...]
     with_proof: bool = False  # as the first between two replicas is
-
-    def pages(self, reaches: Sequence[Reach]) -> int:
-        """Over all cache groups of one side, whose reaches these are. A state is not among them."""
-        return sum(
-            len(pages) * reaches.count(reach) for reach, pages, _ in self.stretches if not reach.recurrent
-        )
+    lease: int = 0
 
     def proofs(self) -> Iterator[Chunk]:
         """One page of a known pattern, along the way of every piece."""
@@ -83,21 +109,18 @@ class Transfer(NamedTuple):
         """In the sizes that are compiled. Every piece travels once for each."""
         part = self.id
         for reach, pages, pieces in self.stretches:
-            for size in reach.chunks:
-                while len(pages) >= size:
-                    yield Chunk(reach, pages[:size], list(enumerate(pieces, part)))
-                    pages, part = pages[size:], part + len(pieces)
+            for chunk in reach.cut(pages):
+                yield Chunk(reach, chunk, list(enumerate(pieces, part)))
+                part += len(pieces)
 
 
-def arrange_transfer(ticket: KVTicket, receivers: Sequence[Holder], cached: int) -> Transfer:
-    """The receivers have the first `cached` tokens."""
-    size, layer_runs, stretches = ticket.geometry.page_size, ticket.geometry.layer_runs, []
-    for reach in dict.fromkeys(run.reach for run in layer_runs):
-        first = max(cached, reach.first_read(ticket.tokens))
-        alike = (run for run in layer_runs if run.reach == reach)
+def arrange_transfer(ticket: KVTicket, receivers: Sequence[Holder], spans: Spans) -> Transfer:
+    stretches = []
+    for reach, pages in spans.items():
+        alike = (run for run in ticket.geometry.layer_runs if run.reach == reach)
         pieces = tuple(piece for run in alike for piece in _pieces(run, ticket.holders, receivers))
-        stretches.append(Stretch(reach, range(first // size, -(-ticket.tokens // size)), pieces))
-    return Transfer(secrets.randbits(63 - _PART_BITS) << _PART_BITS, tuple(stretches))
+        stretches.append(Stretch(reach, pages, pieces))
+    return Transfer(new_id(), tuple(stretches), lease=ticket.lease)
 
 
 def _pieces(run: LayerRun, senders: Sequence[Holder], receivers: Sequence[Holder]) -> Iterator[Piece]:
@@ -119,6 +142,7 @@ def _pieces(run: LayerRun, senders: Sequence[Holder], receivers: Sequence[Holder
 class OfferPages(NamedTuple):
     transfer: Transfer
     page_ids: PageTables
+    from_host_memory: bool = False  # The ids are then those of slots there.
 
 
 class WithdrawPages(NamedTuple):
@@ -132,7 +156,7 @@ class PullPages(NamedTuple):
 class PlacePages(NamedTuple):
     """Sent once every host has its pieces, so that all of them write at the same point between steps."""
 
-    transfer: Transfer
+    transfer_id: int
     rank: int
     page_ids: PageTables
 
@@ -141,11 +165,8 @@ class DropPages(NamedTuple):
     transfer_id: int
 
 
-PageCommand = OfferPages | WithdrawPages | PullPages | PlacePages | DropPages
-
-
-class Pulled(NamedTuple):
-    """A host's answer to PullPages."""
+class Copied(NamedTuple):
+    """A host's answer to PullPages, RestorePages and StorePages."""
 
     transfer_id: int
     bytes: int

@@ -1,10 +1,11 @@
 """What an ingress and a replica say to each other. vLLM's own objects travel inside, unopened."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, NewType, Protocol
 
+from podline.workers.protocol.kv_tiers import Tier
 from podline.workers.protocol.kv_transfer import KVTicket, Transfer
 
 # vLLM's EngineCoreRequest and EngineCoreOutputs, in its own encoding. Only workers/engine looks inside.
@@ -35,6 +36,7 @@ class Submit(NamedTuple):
     ticket: KVTicket | None = None
     weights_version: int = 0
     most_uncached: int | None = None  # With more tokens than this to compute, it is for the prefill pool.
+    borrows: bool = False  # A peer has been asked for its prefix, and Lent will follow.
 
 
 class Uncached(NamedTuple):
@@ -82,6 +84,21 @@ class Status:
         return bool(self.running or self.waiting or self.leases)
 
 
+class CacheNews(NamedTuple):
+    """The pages that a tier has gained and lost, by their keys. The first tells of all that it holds."""
+
+    tier: Tier
+    stride: int  # Only keys that this divides are told of, which bounds what an ingress has to remember.
+    gained: list[int]
+    lost: list[int]
+
+
+class Leaving(NamedTuple):
+    """The replica has stopped all requests, and takes no more. Those with a ticket can take their pages."""
+
+    tickets: dict[str, KVTicket]
+
+
 class Demand(NamedTuple):
     """The replica's share of what waits in an ingress for its pool. It also shows that the ingress lives."""
 
@@ -121,7 +138,7 @@ class FreeSeat(NamedTuple):
     pass
 
 
-# A prompt's way through the prefill pool. The ingress relays what the two replicas tell each other.
+# Pages on their way between two replicas. The ingress relays what the two replicas tell each other.
 
 
 class Prefill(NamedTuple):
@@ -129,6 +146,7 @@ class Prefill(NamedTuple):
 
     request_id: str
     request: EngineRequest
+    borrows: bool = False
 
 
 class Prefilled(NamedTuple):
@@ -136,36 +154,48 @@ class Prefilled(NamedTuple):
     ticket: KVTicket | None
 
 
+class Lend(NamedTuple):
+    """Keep the pages that are cached of this request's prompt, for a peer."""
+
+    request_id: str
+    request: EngineRequest
+
+
+class Lent(NamedTuple):
+    request_id: str
+    ticket: KVTicket | None
+
+
 class Wanted(NamedTuple):
-    """From the decode replica: it has made room for these pages, and is pulling them."""
+    """From the receiver: it has all that it wanted before, and is pulling these pages."""
 
     request_id: str
     transfer: Transfer
 
 
 class Received(NamedTuple):
-    """From the decode replica: it needs the lease no more."""
+    """From the receiver: it needs the lease no more."""
 
     request_id: str
     whole: bool  # False if offers may be left that nobody will pull
 
 
 class LeaseEnded(NamedTuple):
-    """From the prefill replica: the pages are gone."""
+    """From the sender: the pages are gone."""
 
     request_id: str
 
 
 class Abandon(NamedTuple):
-    """To the decode replica: the pages won't come."""
+    """To the receiver: the pages won't come."""
 
     request_id: str
 
 
-ToEngine = Submit | Prefill | Abort | Wanted | Received | Abandon
+ToEngine = Submit | Prefill | Lend | Lent | Abort | Wanted | Received | Abandon
 ToReplica = ToEngine | Demand | ClaimSeat | FreeSeat
-RequestNews = Declined | Uncached | Prefilled | Wanted | Received | LeaseEnded
-ToIngress = Outputs | Status | SeatGranted | RequestNews
+RequestNews = Declined | Uncached | Prefilled | Lent | Wanted | Received | LeaseEnded
+ToIngress = Outputs | Status | CacheNews | Leaving | SeatGranted | RequestNews
 
 
 # Between the part of an ingress that is vLLM's and the part that is ours.
@@ -174,8 +204,8 @@ ToIngress = Outputs | Status | SeatGranted | RequestNews
 class Job(NamedTuple):
     id: str
     pack: Callable[[], EngineRequest]  # only when it is sent, since many may share large options
-    prompt: Sequence[int]
-    prefix_salt: Hashable  # all but the tokens that decides whether two prompts can share pages
+    prompt_length: int
+    keys: Sequence[int]  # of the prompt's whole pages. Each stands for all that decides what the page holds.
     scores_prompt: bool
     adapter: int | None
     family: str  # the same for choices of one prompt that are to stay together

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from podline.runner.kv.spec import Reach
+
 
 class HostId(NamedTuple):
     stage: int
@@ -68,3 +70,5 @@ class HostReport:
     ring_end: RingEnd
     holders: tuple[Holder, ...] = ()
     page_layouts: str = ""  # a digest of how its devices order the pieces of a page
+    host_slots: tuple[tuple[Reach, int], ...] = ()  # pages that its memory keeps, for each rank
+    kv_folder: str = ""  # tells the folder that it sees from another of the same name

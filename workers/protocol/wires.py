@@ -5,7 +5,15 @@ from typing import NamedTuple
 from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome, SwapWeights
 from podline.workers.protocol.codec import Codec
-from podline.workers.protocol.kv_transfer import PageCommand, Pulled
+from podline.workers.protocol.kv_tiers import RestorePages, StorePages
+from podline.workers.protocol.kv_transfer import (
+    Copied,
+    DropPages,
+    OfferPages,
+    PlacePages,
+    PullPages,
+    WithdrawPages,
+)
 from podline.workers.protocol.link import Link, Wire
 from podline.workers.protocol.replica_messages import Goodbye, ToIngress, ToReplica
 from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, Progress
@@ -17,8 +25,9 @@ class MetricsShare(NamedTuple):
     families: dict[str, list[str]]
 
 
+PageCommand = OfferPages | WithdrawPages | PullPages | RestorePages | PlacePages | DropPages | StorePages
 ToStage = StepPlan | Masks | AdminTask | SwapWeights | Discard | PageCommand
-FromStage = HostId | Progress | Heartbeat | StepResult | Outcome | Pulled | Failure
+FromStage = HostId | Progress | Heartbeat | StepResult | Outcome | Copied | Failure
 
 DRIVER_END = Wire[ToStage, FromStage](Codec(ToStage), Codec(FromStage))
 STAGE_END = DRIVER_END.other_end()

@@ -1,5 +1,7 @@
 """Finds a model's files, and downloads those that this host lacks."""
 
+import contextlib
+import hashlib
 import json
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -89,6 +91,16 @@ class ModelSource:
         if absent := self._download(folder, self.small_files):
             raise SetupError(f"{self.name} no longer has {absent[0]}.")
         return folder
+
+    def stamp(self) -> str:
+        """Changes when the weights may have. A folder's can be overwritten, so its files' times count."""
+        if self.commit:
+            return self.commit
+        facts = []
+        for path in (path for pattern in _WEIGHTS for path in sorted(self.known_folder.glob(pattern))):
+            with contextlib.suppress(OSError):  # Loading will say what is wrong with it.
+                facts.append((path, path.stat().st_size, path.stat().st_mtime_ns))
+        return hashlib.sha256(ascii((self.known_folder, facts)).encode()).hexdigest()
 
     def read_config(self) -> dict[str, Any]:
         config = self._read_json("config.json")

@@ -5,7 +5,6 @@ Ours is keyed by all that the text is made from.
 """
 
 import contextlib
-import hashlib
 import hmac
 import importlib.metadata
 import logging
@@ -22,11 +21,10 @@ from typing import Any
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled
 
-import podline.kernels.backend
-import podline.runner
 from podline.runner.budget import measure_scratch
 from podline.runner.programs import Key
 from podline.runner.stage import Stage
+from podline.workers.host.code import code_digest
 
 logger = logging.getLogger(__name__)
 
@@ -148,13 +146,9 @@ def _survived(task: str) -> Iterator[None]:
 
 @cache
 def _this_install() -> tuple[Any, ...]:
-    code = hashlib.sha256()
-    for module in (podline.kernels.backend, podline.runner):
-        for path in sorted(Path(str(module.__file__)).parent.rglob("*.py")):
-            code.update(path.read_bytes())
     versions = [found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)]
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     instructions = ""  # A CPU program is compiled for the very ones that its machine has.
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         instructions = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return code.hexdigest(), versions, settings, instructions
+    return code_digest(), versions, settings, instructions

@@ -52,7 +52,8 @@ class PoolSize:
             whole = replace(config, layers=range(config.model.layers))
             everywhere = PageLayout.of(whole, abstract.backend).bytes * abstract.mesh.size
             most = max(sequence, min(CPU_POOL_BYTES // everywhere, 2 * config.limits.slots * sequence))
-        in_flight = spec.transfer_window * layout.bytes + spec.transfer_states * layout.state_bytes
+        pages, states = spec.in_flight
+        in_flight = pages * layout.bytes + states * layout.state_bytes
         usable = int(free * spec.options.gpu_memory_utilization) - in_flight
         return cls(
             Budget(usable, abstract.resident_bytes, scratch, abstract.pool_bytes), chosen or sequence, most

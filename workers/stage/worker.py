@@ -25,7 +25,7 @@ from podline.runner.sampling.sampler import PendingResult
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
 from podline.runner.tensors import JaxIntermediateTensors
-from podline.workers.config.replica_spec import ReplicaSpec, Role
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.cache_key import cache_key
 from podline.workers.host.cpus import usable_cpus
 from podline.workers.protocol.admin_tasks import (
@@ -51,7 +51,7 @@ from podline.workers.stage.checkpoints import open_draft, open_initial
 from podline.workers.stage.compile_store import CompileStore, StoredPrograms
 from podline.workers.stage.compiler import Compiler
 from podline.workers.stage.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
-from podline.workers.stage.kv_mover import KVMover
+from podline.workers.stage.kv.mover import KVMover
 from podline.workers.stage.pool import PoolSize
 from podline.workers.stage.profiler import Profiler
 from podline.workers.stage.transport import Ring
@@ -95,7 +95,9 @@ class StageWorker:
         self._pages = pool.beside(self._stage).pages
         self._ring = Ring(config, mesh, host, ip)
         self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, exchange, driver.send)
-        self._mover = KVMover(self._stage, host, ip, driver.send) if config.layer_runs else None
+        self._mover = (
+            KVMover(self._stage, spec, host, ip, driver.send, neighbours) if config.layer_runs else None
+        )
 
     def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> PoolSize:
         self._report_progress("measuring memory")
@@ -131,6 +133,8 @@ class StageWorker:
             ring_end=self._ring.end,
             holders=self._mover.holders if self._mover else (),
             page_layouts=self._mover.page_layouts if self._mover else "",
+            host_slots=tuple(self._mover.store.slots.items()) if self._mover else (),
+            kv_folder=self._mover.store.folder_id if self._mover else "",
         )
 
     def connect(self, upstream: Sequence[RingEnd], downstream: Sequence[RingEnd]) -> None:
@@ -168,7 +172,7 @@ class StageWorker:
         for bucket in self._stage.buckets.all():
             self._stage.rehearse(bucket)
         if self._mover:
-            self._mover.rehearse(sends=self._spec.role == Role.PREFILL)
+            self._mover.rehearse()
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:

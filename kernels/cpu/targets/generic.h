@@ -5,8 +5,8 @@
 
 #include "../attention/attention.h"
 #include "../attention/attention_store.h"
-#include "../delta_rule.h"
 #include "../attention/latent_attention.h"
+#include "../delta_rule.h"
 #include "../matmul_fusion.h"
 #include "../matmul_nibbles.h"
 

@@ -65,7 +65,7 @@ FAULTS = [
     ("wrong kernel", MESHES, "both", "stage 0, host 1 on 127.0.0.1: native attention"),
     ("swapped shards", MESHES, "both", "links: The link from stage 0, host 1 ("),
     ("dead link", MESHES, "both", "links: The link from stage 0, host 1 ("),
-    ("swapped shards", POOLS, "prefill", "the link from prefill stage 0, host 1 ("),
+    ("swapped shards", POOLS, "prefill", "the link from the sender's stage 0, host 1 ("),
     ("dead link", POOLS, "prefill", "The link from prefill stage 0, host 1 carried nothing"),
 ]
 

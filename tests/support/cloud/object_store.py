@@ -1,10 +1,12 @@
-"""An object store on loopback, with as much of Cloud Storage's XML API as reading takes. S3's is the same."""
+"""An object store on loopback, with as much of Cloud Storage's XML API as Podline uses. S3's is the same."""
 
 import contextlib
 import hashlib
 import re
 import threading
+import time
 from collections import Counter
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
@@ -18,6 +20,9 @@ class Store(ThreadingHTTPServer):
         self.objects = {}  # by "bucket/name"
         self.sent = Counter()  # bytes of objects, by the id of the process that asked
         self.cuts = 0  # how many of the next large answers break off half-way
+        self.written_at = {}
+        self.awake = threading.Event()  # Without it, no request is answered.
+        self.awake.set()
 
     def upload(self, folder, prefix):
         self.objects |= {f"{prefix}/{path.name}": path.read_bytes() for path in folder.iterdir()}
@@ -57,14 +62,17 @@ class _Handler(BaseHTTPRequestHandler):
         )
 
     def do_GET(self):
+        self.server.awake.wait()
         url = urlsplit(self.path)
         path, query = unquote(url.path).strip("/"), parse_qs(url.query)
         if "list-type" in query:
-            return self.answer(200, self.listing(path, query.get("prefix", [""])[0]))
+            return self.answer(200, self.listing(path, query.get("prefix", [""])[0], "delimiter" in query))
         if (content := self.server.objects.get(path)) is None:
             return self.answer(404, b"")
         if self.headers.get("If-Match", _etag(content)) != _etag(content):
             return self.answer(412, b"")
+        if "Range" not in self.headers:
+            return self.answer(200, content, {"ETag": _etag(content)})
         first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
         part = content[first : last + 1]
         headers = {"ETag": _etag(content), "Content-Range": f"bytes {first}-{last}/{len(content)}"}
@@ -74,12 +82,24 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.sent[self.caller] += length
         return self.answer(206, part, headers, length)
 
-    def listing(self, bucket, prefix):
+    def do_PUT(self):
+        self.server.awake.wait()
+        path, content = unquote(self.path).strip("/"), self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.objects[path], self.server.written_at[path] = content, time.time()
+        self.answer(200, b"", {"ETag": _etag(content)})
+
+    def do_DELETE(self):
+        self.answer(404 if self.server.objects.pop(unquote(self.path).strip("/"), None) is None else 204, b"")
+
+    def listing(self, bucket, prefix, is_flat):
+        def time_of(key):
+            return datetime.fromtimestamp(self.server.written_at.get(key, 0), UTC).isoformat()
+
         entries = (
             f"<Contents><Key>{escape(key.removeprefix(f'{bucket}/'))}</Key><Size>{len(content)}</Size>"
-            f"<LastModified>2026-01-01T00:00:00Z</LastModified><ETag>{_etag(content)}</ETag></Contents>"
-            for key, content in self.server.objects.items()
-            if re.fullmatch(re.escape(f"{bucket}/{prefix}") + "[^/]+", key)
+            f"<LastModified>{time_of(key)}</LastModified><ETag>{_etag(content)}</ETag></Contents>"
+            for key, content in list(self.server.objects.items())
+            if re.fullmatch(re.escape(f"{bucket}/{prefix}") + ("[^/]+" if is_flat else ".+"), key)
         )
         return f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode()
 

@@ -20,6 +20,7 @@ from podline.runner.kv.spec import Reach
 from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol import admin_tasks as admin
+from podline.workers.protocol import kv_tiers as tiers
 from podline.workers.protocol import kv_transfer as kv
 from podline.workers.protocol import replica_messages as replica
 from podline.workers.protocol import stage_messages as stage
@@ -35,7 +36,8 @@ ADAPTER, WEIGHTS = admin.AdapterTask("a", SOURCE, "digest"), admin.WeightsTask(S
 HOLDER = stage.Holder(stage.HostId(0, 1), "host:1", 2, 0, range(3), 0, 1)
 GEOMETRY = kv.Geometry("model", 0, "int8", "native", "layouts", 16, (LayerRun((0, 1), Reach(), 2, 2),))
 TICKET = kv.KVTicket(GEOMETRY, (HOLDER,), 40)
-TRANSFER = kv.arrange_transfer(TICKET, [HOLDER], 0)
+TRANSFER = kv.arrange_transfer(TICKET, [HOLDER], {Reach(): range(3)})
+FILED = tiers.Filed("a/b/c", (tiers.Tile(range(2), range(1, 2)),))
 SAMPLING = plan.Sampling(
     0.5, seed=2**64 - 1, controls=plan.Controls(logit_bias={3: 1.0}, bad_words=((1, 2),))
 )
@@ -61,7 +63,9 @@ EXAMPLES = {
         kv.OfferPages(TRANSFER, [[1, 2]]),
         kv.WithdrawPages(TRANSFER),
         kv.PullPages(TRANSFER),
-        kv.PlacePages(TRANSFER, 0, [[1, 2]]),
+        tiers.RestorePages(1, 0, (tiers.Kept(Reach(), range(2), [4, FILED]),)),
+        tiers.StorePages(1, Reach(8), [tiers.Outgoing([[1, 2]], [4, 5])]),
+        kv.PlacePages(1, 0, [[1, 2]]),
         kv.DropPages(1),
     ),
     "from a stage": (
@@ -71,13 +75,15 @@ EXAMPLES = {
         stage.Heartbeat(),
         plan.StepResult((plan.Samples(IDS, IDS, IDS, IDS, LOGPROBS),), (plan.Scores(IDS, LOGPROBS),)),
         OUTCOME,
-        kv.Pulled(1, 100),
+        kv.Copied(1, 100),
         stage.Failure("why"),
     ),
     "to a replica": (
         INGRESS_END.sent,
         replica.Submit("id", b"request", (1, 2), TICKET),
         replica.Prefill("id", b"request"),
+        replica.Lend("id", b"request"),
+        replica.Lent("id", None),
         replica.Abort(["id"]),
         replica.Wanted("id", TRANSFER),
         replica.Received("id", True),
@@ -96,6 +102,9 @@ EXAMPLES = {
         replica.Wanted("id", TRANSFER),
         replica.Received("id", False),
         replica.LeaseEnded("id"),
+        replica.Lent("id", TICKET),
+        replica.Leaving({"id": TICKET}),
+        replica.CacheNews(tiers.Tier.HOST, 2, [2**55], [4]),
         replica.Goodbye(replica.Loss.HANG),
         replica.SeatGranted(),
     ),

@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
@@ -19,16 +20,17 @@ from vllm.v1.metrics.stats import PrefixCacheStats, SchedulerStats
 from vllm.v1.request import Request
 
 from podline.workers.config.replica_spec import Role
-from podline.workers.driver.kv_handoff import Handoff
 from podline.workers.driver.pipeline import Pipeline
 from podline.workers.engine.config import VllmSettings
-from podline.workers.engine.core.connector import (
+from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.core.kv.connector import (
     KEEP_PAGES,
     TransferredPrefillStats,
     connectors_use,
     ticket_in,
 )
-from podline.workers.engine.core.executor import PipelineExecutor
+from podline.workers.engine.core.kv.traffic import Traffic
+from podline.workers.engine.core.ranks import RankedScheduler
 from podline.workers.engine.core.states import show_requests_to_states, usage_of
 from podline.workers.engine.core.translate import DeadEnd
 from podline.workers.engine.hooks import hook
@@ -39,6 +41,9 @@ from podline.workers.protocol.replica_messages import (
     Abandon,
     Abort,
     Declined,
+    Leaving,
+    Lend,
+    Lent,
     Outputs,
     Prefill,
     Prefilled,
@@ -117,13 +122,18 @@ class Engine(EngineCore):
         self._applied = AppliedState()
         self._leftovers: set[int] = set()  # tasks that no longer stand, but that the stages still hold
         self.last_turn = time.monotonic()
-        self.handoff = None if self._role == Role.BOTH else Handoff(pipeline, self._tell, self._later)
-        executor = functools.partial(PipelineExecutor, pipeline=pipeline, handoff=self.handoff)
-        with connectors_use(self.handoff):
+        self._is_leaving = self._has_left = False
+        self.traffic = Traffic(pipeline, self._tell, self._later)
+        self.handoff = self.traffic.handoff
+        executor = functools.partial(PipelineExecutor, pipeline=pipeline, loads=self.handoff.loads)
+        with connectors_use(self.traffic):
             super().__init__(settings.config, executor, collect_stats=True)
         # vLLM's own pool has one thread on a small machine, where a slow grammar would hold up the rest.
         self.structured_output_manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self.ranks = getattr(self.scheduler, "ranks", [self.scheduler])
+        self.traffic.start(self.ranks)
+        if isinstance(self.scheduler, RankedScheduler):
+            self.scheduler.tokens_at_hand = self.traffic.tokens_at_hand
         for rank in self.ranks:
             show_requests_to_states(rank)
         if vision := pipeline.spec.last.model.vision:
@@ -134,7 +144,7 @@ class Engine(EngineCore):
         pipeline.failure.add_done_callback(self._wake)
 
     def connect(self, client: int) -> None:
-        self._later(self._clients.add, client)
+        self._later(self._greet, client)
 
     def disconnect(self, client: int) -> None:
         self._later(self._forget, client)
@@ -142,21 +152,27 @@ class Engine(EngineCore):
     def apply(self, applied: AppliedState) -> None:
         self._later(self._note_applied, applied)
 
+    def leave(self) -> None:
+        """Stops all requests, and keeps their pages for the replicas that they move to."""
+        self._later(self._pause)
+
     def receive(self, client: int, message: ToEngine) -> None:
         """Called on the client's own thread, which so does the hashing of its prompts."""
         inner = functools.partial(_inner_id, client)
         match message:
-            case Submit() | Prefill():
+            case Submit() | Prefill() | Lend():
                 self._prepare(client, message)
             case Abort(request_ids):
                 self._later(self._abort, list(map(inner, request_ids)))
-            case Wanted(request_id, transfer) if self.handoff:
-                self._later(self.handoff.offer, inner(request_id), transfer)
-            case Received(request_id, whole) if self.handoff:
-                self._later(self.handoff.release, inner(request_id), whole)
-            case Abandon(request_id) if self.handoff:
+            case Lent(request_id, ticket):
+                self._later(self.handoff.take_loan, inner(request_id), ticket)
+            case Wanted(request_id, transfer):
+                self._later(self.handoff.leases.offer, inner(request_id), transfer)
+            case Received(request_id, whole):
+                self._later(self.handoff.leases.release, inner(request_id), whole)
+            case Abandon(request_id):
                 self._later(
-                    self.handoff.abandon, inner(request_id), "its prefill replica no longer has its pages"
+                    self.handoff.abandon, inner(request_id), "the other replica no longer has its pages"
                 )
 
     def status(self) -> Status:
@@ -170,12 +186,11 @@ class Engine(EngineCore):
             waiting_tokens=sum(max(r.num_prompt_tokens - r.num_computed_tokens, 0) for r in requests),
             kv_usage=sum(map(usage_of, self.ranks)) / len(self.ranks),
             slots_used=len(self.model_executor.translator.slot_states),
-            leases=len(self.handoff.leases) if self.handoff else 0,
+            leases=len(self.handoff.leases.open),
             has_served=self._has_served,
             weights_version=self._weights_version,
             adapters=self._applied.adapters,
-            counters={"compiles_after_warmup": compiles}
-            | dict(self.handoff.counters if self.handoff else {}),
+            counters={"compiles_after_warmup": compiles} | dict(self.handoff.counters),
         )
 
     def run(self) -> None:
@@ -187,23 +202,61 @@ class Engine(EngineCore):
             self._swap_weights_if_due()
             # A few empty steps in a row are only the rhythm of the pipeline, or news working its way through.
             stalled = idle_steps > 2 * self.batch_queue_size
-            if self._read_inbox(_IDLE_SECONDS if not self._busy else _POLL_SECONDS if stalled else 0):
+            if self._read_inbox(self._patience(stalled)):
                 idle_steps = 0
             self.model_executor.check_health()
             self._resume_those_ready()
+            self.handoff.expire()
             outputs, executed = self.step_fn()
             self._hand_over_drafts(outputs or {})
             idle_steps = 0 if executed else idle_steps + 1
             self._publish(outputs or {})
             self._end_dead_ends()
+            # A step that waits for its masks has yet to write the drafter's pages.
+            if self.traffic.tiers and self.deferred_step is None:
+                self.traffic.tiers.flush()
+            if self._is_leaving and not (self._has_left or self.batch_queue or self.deferred_step):
+                self._hand_over_requests()
 
     def close(self) -> None:
         self.structured_output_manager.executor.shutdown(wait=False, cancel_futures=True)
+        self.traffic.close()
 
     @property
     def _busy(self) -> bool:
-        """A lease too counts as one of the scheduler's requests."""
         return bool(self.scheduler.has_requests() or self.batch_queue or self._resuming)
+
+    def _patience(self, is_stalled: bool) -> float:
+        """How long to wait for the inbox."""
+        if self._busy:
+            return _POLL_SECONDS * is_stalled
+        return _POLL_SECONDS if self.traffic.tiers and self.traffic.tiers.has_work else _IDLE_SECONDS
+
+    def _greet(self, client: int) -> None:
+        self._clients.add(client)
+        for news in self.traffic.holdings():
+            self._send(client, news)
+
+    def _pause(self) -> None:
+        self._is_leaving = True
+        for rank in self.ranks:
+            rank.set_pause_state(PauseState.PAUSED_ALL)
+
+    def _hand_over_requests(self) -> None:
+        """Every token that has been made has gone out."""
+        leaving, slot_states = (
+            {client: Leaving({}) for client in self._clients},
+            self.model_executor.translator.slot_states,
+        )
+        running = [(number, request) for number, rank in enumerate(self.ranks) for request in rank.running]
+        for rank, request in running:
+            if ticket := self.traffic.keep_for_move(rank, request, slot_states[request.request_id].accepted):
+                client, request_id = _outer_id(request.request_id)
+                leaving[client].tickets[request_id] = ticket
+        self._stop([request.request_id for request in self._requests()])
+        self._has_left = True
+        for client, message in leaving.items():
+            self._send(client, message)
 
     def _note_applied(self, applied: AppliedState) -> None:
         self._leftovers |= self._applied.task_ids - applied.task_ids
@@ -219,15 +272,19 @@ class Engine(EngineCore):
     def _swap_weights_if_due(self) -> None:
         """Ingresses send no new request to a replica whose weights are old, so it does become idle."""
         weights = self._applied.weights
-        if weights is None or weights.version <= self._weights_version or self._busy:
+        if (
+            weights is None
+            or weights.version <= self._weights_version
+            or self._busy
+            or self.handoff.leases.open
+        ):
             return
         for rank in self.ranks:
             rank.reset_encoder_cache()
             if not rank.reset_prefix_cache():
                 raise RuntimeError("pages of the old weights are still in use")
         self._pipeline.broadcast(SwapWeights(weights.id))
-        if self.handoff:
-            self.handoff.adopt_version(weights.version)
+        self.traffic.adopt_version(weights.version)
         self._weights_version = weights.version
 
     def _hand_over_drafts(self, outputs: dict[int, EngineCoreOutputs]) -> None:
@@ -254,7 +311,7 @@ class Engine(EngineCore):
     @hook(EngineCore)
     def _handle_inputs_while_waiting(self, future: Future[Any], stop_on_add: bool = False) -> bool:
         """vLLM's hook. Pages move while a step runs, and a new request can enter a stage that is free."""
-        if future.done() or not (stop_on_add or self.handoff):
+        if future.done() or not (stop_on_add or self._pipeline.spec.last.layer_runs):
             return False
         future.add_done_callback(self._wake)
         known = self.scheduler.get_num_unfinished_requests()
@@ -276,7 +333,7 @@ class Engine(EngineCore):
     def _find(self, request_id: str) -> Request | None:
         return next(filter(None, (rank.requests.get(request_id) for rank in self.ranks)), None)
 
-    def _prepare(self, client: int, message: Submit | Prefill) -> None:
+    def _prepare(self, client: int, message: Submit | Prefill | Lend) -> None:
         request_id = _inner_id(client, message.request_id)
         try:
             sent = self._packers.own.unpack_request(message.request)
@@ -286,26 +343,36 @@ class Engine(EngineCore):
             )
         except Exception as error:
             logger.exception("A request could not be admitted")
-            self._refuse(request_id, f"{type(error).__name__}: {error}")
+            if isinstance(message, Lend):
+                self._tell(Lent(request_id, None))
+            else:
+                self._refuse(request_id, f"{type(error).__name__}: {error}")
+            return
+        if isinstance(message, Lend):
+            self._later(lambda: self._tell(Lent(request_id, self.traffic.lend(request))))
             return
         if isinstance(message, Submit) and message.earlier_output:
             request.append_output_token_ids(list(message.earlier_output))
             request.prefill_stats = None  # The ingress has counted this prompt already.
-        self._later(self._admit, request, message if isinstance(message, Submit) else None)
+            request.prefix_cache_hit_limit = None  # And it has its scores.
+        self._later(self._admit, request, message)
 
-    def _admit(self, request: Request, submit: Submit | None) -> None:
+    def _admit(self, request: Request, message: Submit | Prefill) -> None:
         """Any version may run a prompt for another replica, since its ticket says which one did."""
+        submit = message if isinstance(message, Submit) else None
         lacks_adapter = (
             request.lora_request and request.lora_request.lora_int_id not in self._applied.adapters
         )
-        if lacks_adapter or (submit and submit.weights_version != self._weights_version):
+        if self._is_leaving or lacks_adapter or (submit and submit.weights_version != self._weights_version):
             self._tell(Declined(request.request_id))
             return
         if submit and submit.most_uncached is not None and self._uncached(request) > submit.most_uncached:
             self._tell(Uncached(request.request_id))
             return
         self._has_served = True
-        if submit and submit.ticket and self.handoff:
+        if message.borrows and self._pipeline.spec.has_peers:
+            self.handoff.await_loan(request.request_id)
+        if submit and submit.ticket:
             self.handoff.expect(request.request_id, submit.ticket)
             if request.prefill_stats:
                 request.prefill_stats = TransferredPrefillStats(
@@ -317,7 +384,7 @@ class Engine(EngineCore):
             self.add_request(request)
 
     def _uncached(self, request: Request) -> int:
-        cached = (rank.kv_cache_manager.get_computed_blocks(request)[1] for rank in self.ranks)
+        cached = (self.traffic.tokens_at_hand(rank, request) for rank in range(len(self.ranks)))
         return request.num_tokens - max(cached)
 
     def _resume_those_ready(self) -> None:
@@ -330,19 +397,25 @@ class Engine(EngineCore):
             if not isinstance(grammar, Exception) and accept(request, list(request.output_token_ids)):
                 self.add_request(request)
             else:
+                self.handoff.abandon(request.request_id, reason=None)
                 self._refuse(request.request_id, "its grammar could not be resumed")
 
     def _abort(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
+            self.handoff.leases.release(request_id, received=False)
+        self._stop(request_ids)
+
+    def _stop(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
             if request := self._resuming.pop(request_id, None) or self._find(request_id):
                 _cancel_grammar(request)
-            if self.handoff:
-                self.handoff.release(request_id, received=False)
+            self.handoff.abandon(request_id, reason=None)
         self.abort_requests(request_ids)
 
     def _forget(self, client: int) -> None:
         self._clients.discard(client)
-        self._abort([request.request_id for request in self._requests() if request.client_index == client])
+        ids = {*(request.request_id for request in self._requests()), *self.handoff.leases.open}
+        self._abort([request_id for request_id in ids if _outer_id(request_id)[0] == client])
 
     def _tell(self, message: RequestNews) -> None:
         client, request_id = _outer_id(message.request_id)
@@ -377,7 +450,14 @@ class Engine(EngineCore):
         if stats and stats == self._last_stats and not _counts_events(stats):
             stats = None
         self._last_stats = stats or self._last_stats
+        # A conversation's next turn is routed by what its last one has left here.
+        has_ended = any(
+            output.finish_reason is not None for part in by_client.values() for output in part.outputs
+        )
+        changes = self.traffic.take_news(is_urgent=has_ended)
         for client in sorted(self._clients):
+            for news in changes:
+                self._send(client, news)
             part = by_client.get(client) or EngineCoreOutputs()
             part.scheduler_stats, stats = stats, None
             if self._role == Role.PREFILL:

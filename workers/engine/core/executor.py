@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
 from podline.runner.batching.plan import StepResult
-from podline.workers.driver.kv_handoff import Handoff
+from podline.workers.driver.kv.loads import Loads
 from podline.workers.driver.pipeline import Pipeline
 from podline.workers.engine.core.states import StateManager
 from podline.workers.engine.core.translate import Translator
@@ -22,8 +22,8 @@ from podline.workers.engine.core.translate import Translator
 class PipelineExecutor(Executor):
     supports_pp = True
 
-    def __init__(self, vllm_config: VllmConfig, pipeline: Pipeline, handoff: Handoff | None) -> None:
-        self._handoff = handoff
+    def __init__(self, vllm_config: VllmConfig, pipeline: Pipeline, loads: Loads) -> None:
+        self._loads = loads
         self._pipeline = pipeline
         self.translator = Translator(pipeline.spec.last, vllm_config.max_concurrent_batches)
         self._sampled: Future[ModelRunnerOutput] = Future()
@@ -102,13 +102,11 @@ class PipelineExecutor(Executor):
         return _finished(None)
 
     def _transfer_news(self) -> KVConnectorOutput | None:
-        if self._handoff is None:
-            return None
-        released, loaded, failed = self._handoff.take_news()
-        return KVConnectorOutput(finished_sending=released, finished_recving=loaded, failed_recving=failed)
+        ended, failed = self._loads.take_news()
+        return KVConnectorOutput(finished_recving=ended, failed_recving=failed) if ended else None
 
     def init_kv_output_aggregator(self, connector: Any) -> None:
-        """The handoff has already heard from every host."""
+        """The driver has already heard from every host."""
 
     def sample_tokens(self, grammar_output: GrammarOutput | None, non_block: bool = False) -> Any:
         if self._owes_masks:

@@ -5,7 +5,7 @@ vLLM's own data parallelism means separate engines, and a scheduler has only one
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,17 +44,19 @@ class RankedOutput:
 class RankedScheduler:
     """The part of vLLM's SchedulerInterface that our engine uses."""
 
+    tokens_at_hand: Callable[[int, Request], int]  # of a request's, on a rank. The engine sets it.
+
     def __init__(self, vllm_config: VllmConfig, **options: Any) -> None:
         kind = EvenScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
         self.ranks = [kind(vllm_config, **options) for _ in range(vllm_config.additional_config[RANKS])]
         self.connector, self.ec_connector = self.ranks[0].connector, None
 
     def add_request(self, request: Request) -> None:
-        def cost(rank: Scheduler) -> float:
-            _, cached, _ = rank.kv_cache_manager.get_computed_blocks(request)
+        def cost(number: int) -> float:
+            rank, cached = self.ranks[number], self.tokens_at_hand(number, request)
             return rank.get_num_unfinished_requests() + usage_of(rank) - cached / _TOKENS_PER_REQUEST
 
-        min(self.ranks, key=cost).add_request(request)
+        self.ranks[min(range(len(self.ranks)), key=cost)].add_request(request)
 
     def schedule(self, throttle_prefills: bool = False) -> RankedOutput:
         return RankedOutput([rank.schedule(throttle_prefills) for rank in self.ranks])
@@ -108,7 +110,6 @@ class RankedScheduler:
 
 def _news_for(rank: Scheduler, news: KVConnectorOutput | None) -> KVConnectorOutput | None:
     return news and KVConnectorOutput(
-        finished_sending=news.finished_sending & rank.requests.keys(),
         finished_recving=news.finished_recving & rank.requests.keys(),
         failed_recving=news.failed_recving & rank.requests.keys(),
     )

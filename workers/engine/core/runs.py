@@ -10,6 +10,7 @@ new requests join any step.
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
@@ -35,7 +36,7 @@ class RunScheduler(AsyncScheduler):
             for request in self.running
             if request.num_computed_tokens <= last_starts[request.request_id]
             and request.next_decode_eligible_step <= step
-        ][: budget // self._window]
+        ][: 0 if self.pause_state == PauseState.PAUSED_ALL else budget // self._window]
         for request in self._repeated:
             request.next_decode_eligible_step = step + self.decode_stagger  # vLLM then passes over it.
         self.max_num_scheduled_tokens -= len(self._repeated) * self._window

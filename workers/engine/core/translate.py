@@ -44,6 +44,7 @@ class _SlotState:
     last_sampled_step: int = -1
     scores: list[Logprobs[np.ndarray]] | None = None
     drafts: list[int] = field(default_factory=list)
+    accepted: int = 0  # drafts, in its last step
     at_dead_end: bool = False
 
 
@@ -145,6 +146,7 @@ class Translator:
                 request_ids.append(state.request_id)
                 tokens.append(self._possible(state, window[:count]))
                 verified.append(min(len(state.drafts), room_for_drafts.get(slot, 0)))
+                state.accepted = count - 1
                 state.drafts = [token for token in drafts if token >= 0]
                 if state.scores is not None and tokens[-1]:  # vLLM takes them only with a token.
                     prompt_logprobs[state.request_id] = _take_prompt_logprobs(state)

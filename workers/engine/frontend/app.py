@@ -1,7 +1,7 @@
 """vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, get_args
@@ -23,6 +23,7 @@ from podline.workers.engine.frontend.client import TASKS, ClusterCore, ClusterLL
 from podline.workers.engine.frontend.exchange import Exchanges
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.oversize import count_long_texts_first
+from podline.workers.engine.frontend.page_keys import PageKeys
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
 from podline.workers.engine.frontend.shortcuts import (
     copy_stats_quickly,
@@ -55,8 +56,9 @@ class FrontEnd:
         router: Any = self.app.router
         router.middleware_stack = wrap(router.middleware_stack)
 
-    def offer_adapters(self, adapters: Iterable[AdapterTask]) -> None:
+    def offer_adapters(self, adapters: Collection[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
+        self.llm.engine_core.adapter_digests = {each.id: each.digest for each in adapters}
         models = self.app.state.openai_serving_models
         models.lora_requests = models.registry.lora_requests = {
             each.name: LoRARequest(each.name, each.id, each.source.name, each.base_model_name)
@@ -66,7 +68,7 @@ class FrontEnd:
 
 async def build_front_end(spec: ReplicaSpec, source: Source, outputs: OutputQueue) -> FrontEnd:
     arguments, config = vllm_settings(spec)
-    llm = ClusterLLM(config, ClusterCore(source, outputs, spec.options.seed))
+    llm = ClusterLLM(config, ClusterCore(source, outputs, PageKeys(config), spec.options.seed))
     app = build_app(arguments, TASKS, config.model_config)
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
     app.add_api_route("/v1/models/{name:path}", _show_model, methods=["GET"])

@@ -23,9 +23,9 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from podline.workers.engine.core.executor import PipelineExecutor
 from podline.workers.engine.frontend.exchange import current_exchange
 from podline.workers.engine.frontend.outputs import OutputQueue
+from podline.workers.engine.frontend.page_keys import PageKeys
 from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.hooks import hook, require
-from podline.workers.engine.multimodal.images import media_keys
 from podline.workers.engine.packing import Packer
 from podline.workers.protocol.replica_messages import EngineRequest, Job, Source
 
@@ -38,7 +38,9 @@ _GRAMMAR_CHECKERS = ThreadPoolExecutor(8, "grammar")
 class ClusterCore:
     """What AsyncLLM needs of an engine core."""
 
-    def __init__(self, source: Source, outputs: OutputQueue, seed: int | None) -> None:
+    def __init__(self, source: Source, outputs: OutputQueue, keys: PageKeys, seed: int | None) -> None:
+        self._keys = keys
+        self.adapter_digests: dict[int, str] = {}
         self._source = source
         self._outputs = outputs
         self._packer = Packer()
@@ -59,8 +61,8 @@ class ClusterCore:
         if lora := request.lora_request:
             # vLLM's prefix cache goes by name and path, which can both come back with other weights.
             adapter = lora.lora_int_id
-            request.lora_request = LoRARequest(lora.lora_name, adapter, lora_path=str(adapter))
-        salt, scores = (request.cache_salt, adapter, media_keys(request)), params.prompt_logprobs is not None
+            digest = self.adapter_digests.get(adapter, str(adapter))
+            request.lora_request = LoRARequest(lora.lora_name, adapter, lora_path=digest)
         place = 0
         if exchange := current_exchange.get():
             place, exchange.sequences = exchange.sequences, exchange.sequences + 1
@@ -76,9 +78,9 @@ class ClusterCore:
             Job(
                 request.request_id,
                 pack,
-                request.prompt_token_ids,
-                salt,
-                scores,
+                len(request.prompt_token_ids),
+                self._keys.of(request),
+                params.prompt_logprobs is not None,
                 adapter,
                 family,
                 request.priority,

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine import EngineCoreRequest
 
 from podline.runner.vision.plan import EncoderWork, Encoding, Grid, PlacedImage
 from podline.workers.protocol.replica_messages import Refusal
@@ -28,11 +27,6 @@ _REFUSED_PARTS = (
     "video_embeds",
     "video_url",
 )
-
-
-def media_keys(request: EngineCoreRequest) -> tuple[str, ...]:
-    """The hashes of a request's images, in the prompt's order."""
-    return tuple(feature.identifier for feature in request.mm_features or ())
 
 
 def check_media_parts(body: dict[str, Any], takes_images: bool) -> None:

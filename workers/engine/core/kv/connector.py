@@ -1,4 +1,4 @@
-"""vLLM's KV connector: the scheduler's side of the handoff of pages between replicas."""
+"""vLLM's KV connector: asks for a request's pages from another replica, or else from the tiers."""
 
 import contextlib
 import itertools
@@ -18,9 +18,9 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request, RequestStatus
 
-from podline.workers.driver.kv_handoff import Handoff
+from podline.workers.engine.core.kv.traffic import Traffic
 from podline.workers.engine.hooks import hook
-from podline.workers.protocol.kv_transfer import KVTicket
+from podline.workers.protocol.kv_transfer import KVTicket, Purpose
 
 # In a request's kv_transfer_params, which only the engine sets: keep its pages when it has ended.
 KEEP_PAGES = "podline_keep_pages"
@@ -49,16 +49,16 @@ class TransferredPrefillStats(PrefillStats):
 
 
 class _Nothing(KVConnectorMetadata):
-    """The handoff speaks to the stages itself, so that pages don't have to wait for a step."""
+    """The driver speaks to the stages itself, so that pages don't have to wait for a step."""
 
 
-_RANKS: ContextVar[Iterator[tuple[int, Handoff | None]]] = ContextVar("ranks")
+_RANKS: ContextVar[Iterator[tuple[int, Traffic]]] = ContextVar("ranks")
 
 
 @contextlib.contextmanager
-def connectors_use(handoff: Handoff | None) -> Iterator[None]:
+def connectors_use(traffic: Traffic) -> Iterator[None]:
     """vLLM makes a connector for each rank's scheduler, in their order, and from its config alone."""
-    outer = _RANKS.set(enumerate(itertools.repeat(handoff)))
+    outer = _RANKS.set(enumerate(itertools.repeat(traffic)))
     try:
         yield
     finally:
@@ -68,30 +68,43 @@ def connectors_use(handoff: Handoff | None) -> Iterator[None]:
 class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._rank, handoff = next(_RANKS.get())
-        assert handoff is not None
-        self._handoff = handoff
+        self._rank, self._traffic = next(_RANKS.get())
+        self._handoff = self._traffic.handoff
 
-    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = self._handoff.tokens_to_load(request.request_id, num_computed_tokens)
-        return tokens, tokens > 0
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens: int | None = 0
+        if self._handoff.expects(request.request_id):
+            tokens = self._handoff.tokens_to_load(request.request_id, num_computed_tokens)
+        elif (tiers := self._traffic.tiers) and not request.skip_reading_external_kv:
+            tokens = tiers.tokens_to_load(self._rank, request, num_computed_tokens)
+        return tokens, bool(tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._handoff.load(request.request_id, self._rank, blocks.get_block_ids(), num_external_tokens)
+        if self._handoff.expects(request.request_id):
+            self._handoff.load(request.request_id, self._rank, blocks.get_block_ids(), num_external_tokens)
+        elif tiers := self._traffic.tiers:
+            tiers.load(self._rank, request, blocks.get_block_ids(), num_external_tokens)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
+        """A lease pins its own pages, so vLLM may always free the request's."""
         self._handoff.abandon(request.request_id, reason=None)
+        if tiers := self._traffic.tiers:
+            tiers.note_end(self._rank, request)
         computed = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
         # A request that was preempted while its last step ran has its token, but no pages.
         whole = request.num_computed_tokens >= request.num_prompt_tokens
         if not (computed and whole and (request.kv_transfer_params or {}).get(KEEP_PAGES)):
             return False, None
-        ticket = self._handoff.lease(request.request_id, self._rank, block_ids, request.num_prompt_tokens - 1)
-        return True, {_TICKET: ticket}
+        tokens = request.num_prompt_tokens - 1
+        return False, {
+            _TICKET: self._traffic.keep(self._rank, request.request_id, block_ids, tokens, Purpose.PREFILL)
+        }
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
         return _Nothing()

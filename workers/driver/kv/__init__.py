@@ -1,0 +1,1 @@
+"""A driver's books on the pages that leave its devices or come to them."""
