@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from support.adapters import adapt
 from support.clusters.client import DEFAULTS, eventually, together
+from support.clusters.pages import empty_the_devices, settle
 from support.families import TINY_FAMILIES
 from support.four_bits import round_to_int4
 from support.heads.mtp import DenseMtp
@@ -33,6 +34,7 @@ FEATURES = (
     "8-bit KV",
     "4-bit weights",
     "Object store",
+    "Offloading",
     "Recurrent layers",
     "Sparse attention",
 )
@@ -125,17 +127,18 @@ def save_model(folder, family, drafter):
     return round_to_int4(folder)
 
 
-def settings_for(features, adapter, eagle):
+def settings_for(features, stored):
     (drafter,) = (DRAFTERS[feature] for feature in features if feature in DRAFTERS)
-    drafter = drafter | {"model": eagle} if "Eagle3" in features else drafter
+    drafter = drafter | {"model": f"{stored}/eagle"} if "Eagle3" in features else drafter
     settings = {
         "Stages": {"pipeline_parallel_size": 2},
         "tp": {"tensor_parallel_size": 2},
         "dp": {"data_parallel_size": 2},
         "Prefill/decode": {"prefill": "pp=1,tp=1", "decode": "replicas=1", "prefill_threshold": 8},
-        "LoRA": {"enable_lora": True, "max_lora_rank": 8, "lora_modules": [f"tuned={adapter}"]},
+        "LoRA": {"enable_lora": True, "max_lora_rank": 8, "lora_modules": [f"tuned={stored}/adapter"]},
         "8-bit KV": {"kv_cache_dtype": "int8"},
         "4-bit weights": {"quantization": "int4"},
+        "Offloading": {"kv_offloading_size": 0.1, "kv_offloading_dir": f"{stored}/pages"},
     }
     chosen = [settings[feature] for feature in features if feature in settings]
     return functools.reduce(
@@ -169,7 +172,7 @@ def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path,
     for name, folder in {"model": model, "adapter": tmp_path / "adapter", "eagle": tiny_eagle}.items():
         object_store.upload(folder, f"bucket/{family}-{drafter}/{name}")
     stored = f"gs://bucket/{family}-{drafter}"
-    settings = settings_for(features_of(family, drafter), f"{stored}/adapter", f"{stored}/eagle")
+    settings = settings_for(features_of(family, drafter), stored)
     if family == "Gemma4":  # A step must hold a whole image, and a sequence has pages in two groups.
         settings |= {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
     if family == "deepseek-v3.2":  # vLLM would write its chats in DeepSeek's own way.
@@ -195,7 +198,16 @@ def test_all_features_at_once(start_cluster, object_store, tiny_eagle, tmp_path,
         assert cluster.metric("podline:kv_transfer_fallbacks_total") == 0
         assert cluster.metric("vllm:spec_decode_num_draft_tokens_total") > 0
 
-    for shown, mix, answer in zip(asked, mixes, answers, strict=True):
+        # Once more, with nothing cached on the devices.
+        settle(cluster)
+        for name in cluster.supervisors:
+            empty_the_devices(cluster, name)
+        answers += together([functools.partial(ask, *each) for each in zip(asked, mixes, strict=True)])
+        cluster.assert_clean()
+        assert cluster.metric("podline:kv_tier_hit_tokens_total") >= 32 * len(mixes) // 2
+        assert cluster.metric("podline:kv_load_failures_total") == 0
+
+    for shown, mix, answer in zip(2 * asked, 2 * mixes, answers, strict=True):
         (choice,), reference = answer["choices"], adapted if "model" in mix else None
         sequence = shown.prompt + choice["token_ids"]
         expected, other = (

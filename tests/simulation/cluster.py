@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from podline.cluster.replica.link_server import INGRESS_PATIENCE
 from podline.cluster.state.desired import DesiredState
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
+from simulation.cache import PAGE
 from simulation.ingress import Ingress, Prompt, Request, Sequence
 from simulation.replica import STEP_TOKENS, Replica
 from simulation.world import FAILURE_TIMEOUT, PERIOD, World
@@ -25,8 +27,12 @@ _SETTLING_SECONDS = 600
 def _settings(is_disaggregated):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_MODEL))
-        pools = {"prefill": "pp=1", "decode": "pp=1"} if is_disaggregated else {}
-        limits = {"failure_timeout": FAILURE_TIMEOUT, "max_num_batched_tokens": STEP_TOKENS, "block_size": 64}
+        pools = {"prefill": "replicas=2", "decode": "replicas=2"} if is_disaggregated else {"replicas": 2}
+        limits = {
+            "failure_timeout": FAILURE_TIMEOUT,
+            "max_num_batched_tokens": STEP_TOKENS,
+            "block_size": PAGE,
+        }
         config = parse_config(
             {"model": folder, "load_format": "dummy", "prefill_threshold": 64, **pools, **limits}
         )
@@ -44,7 +50,7 @@ class Cluster:
         self.is_holding = self.has_forced_an_update = False
         self.updated_at, self.restart_seconds = 0.0, 2.0
         self.replicas, self.requests, self.retired = {}, [], set()
-        self._numbers = itertools.count()
+        self.events, self._numbers = Counter(), itertools.count()
         for role, count in sizes.items():
             for _ in range(count):
                 self.add_replica(role)
@@ -115,9 +121,11 @@ class Cluster:
                     "requests": dispatcher.requests or dispatcher.families or dispatcher.placer.waiting.lanes,
                     "adapters": dispatcher.adapters_in_use,
                     "trials": dispatcher.trials.claimed or dispatcher.trials.seated,
+                    "false beliefs about caches": not ingress.knows_all_caches(),
                     "tickets": ingress.admission.sequences,
                     "books": any(
-                        len(each.backlog) or each.backlog.tokens or each.reserved for each in handles
+                        len(each.backlog) or each.backlog.tokens or each.reserved or each.loans
+                        for each in handles
                     ),
                 }.items()
             }

@@ -7,7 +7,9 @@ from podline.cluster.routing.dispatcher import POISONOUS, Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.kv_tiers import Tier
 from podline.workers.protocol.replica_messages import Goodbye, Job, Loss, Refusal
+from simulation.cache import keys_of
 from simulation.replica import token_of
 from simulation.world import FAILURE_TIMEOUT, PERIOD, Link, Process
 
@@ -134,9 +136,8 @@ class Ingress(Process):
             prompt, self.sequences[sequence.id] = sequence.prompt, sequence
             family = str(next(each.number for each in request.sequences if each.prompt is prompt))
             pack = lambda sequence=sequence: sequence  # noqa: E731
-            job = Job(
-                sequence.id, pack, prompt.tokens, 0, False, prompt.adapter, family, request.priority, place
-            )
+            length, keys = len(prompt.tokens), keys_of(prompt.topic, prompt.shared_tokens)
+            job = Job(sequence.id, pack, length, keys, False, prompt.adapter, family, request.priority, place)
             self.dispatcher.submit(job, self.world.now)
 
     def _lose(self, link, loss):
@@ -175,13 +176,24 @@ class Ingress(Process):
 
     def _connect(self, record, replica):
         link = self.links[record.id] = Link(self.world, self, replica)
-        replica.links[link] = None
+        replica.greet(link)
 
         def close():
             del self.links[record.id]
             link.to_replica(None)
 
         link.handle = self.replicas.connect(record, link.to_replica, close, self.world.now)
+
+    def knows_all_caches(self):
+        """Of the replicas that it still hears."""
+        return all(
+            link.handle.prefixes._held.get(tier, (1, None))[1] == link.replica.cache.keys(tier)
+            for link in self.links.values()
+            if link.handle.last_status
+            and link in link.replica.links
+            and not (link.is_cut or link.replica.is_dead)
+            for tier in (Tier.DEVICE, Tier.HOST)
+        )
 
     def _check_flow(self):
         """No request that is under no suspicion waits while a healthy replica has nothing to do."""

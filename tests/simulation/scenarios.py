@@ -1,7 +1,6 @@
 """What a seed draws: a cluster, its traffic and its faults."""
 
 import random
-from collections import Counter
 
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Loss
@@ -36,7 +35,7 @@ class Scenario:
             routing=dice.choice(["prefix", "prefix", "round-robin"]),
         )
         cluster.restart_seconds = dice.uniform(0.5, 4)
-        self.roles, self.events = list(sizes), Counter()
+        self.roles, self.events = list(sizes), cluster.events
         # Requests come in bursts, so that replicas are full for a time although there are few in all.
         for _ in range(dice.randint(1, 4)):
             start, spread = _START + dice.uniform(0, _SECONDS - 1), dice.choice([0.01, 1, 3])

@@ -1,6 +1,8 @@
 import pytest
 
 from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.kv_tiers import Tier
+from podline.workers.protocol.kv_transfer import Purpose
 from podline.workers.protocol.replica_messages import Loss
 from simulation.cluster import Cluster
 from simulation.scenarios import FAULTS, POISONS, Scenario
@@ -34,8 +36,9 @@ def test_seeds_pass_and_between_them_meet_every_fault():
     events = set()
     for seed in range(60):
         print("seed", seed)
-        events |= Scenario(seed).run().keys()
+        events |= (+Scenario(seed).run()).keys()
     assert events >= {fault.__name__ for fault in FAULTS} | {"answered", "refused", "poisonous", "abandoned"}
+    assert events >= {"hits in host memory", *(f"pages of a {purpose}" for purpose in Purpose)}
 
 
 def test_a_seed_replays():
@@ -78,6 +81,27 @@ def test_a_poison_that_strikes_later_each_time_is_found_too():
     poisonous = send(cluster, 1, 500, poison=lambda row, role: row.position in (2, 5, 100) and row.made_here)
     cluster.settle()
     assert (outcomes(poisonous), outcomes(others)) == ({"poisonous"}, {"answered"})
+
+
+@pytest.mark.slow
+def test_a_drained_replicas_requests_all_take_their_pages_along():
+    cluster = started(50, ingresses=2, slots=256)
+    requests = send(cluster, 10_000, 40)
+    run(cluster, 1)
+    running = len(cluster.replicas["both-0"].rows)
+    cluster.replicas["both-0"].drain(0)
+    cluster.settle()
+    assert outcomes(requests) == {"answered"} and cluster.events["pages of a move"] == running > 100
+
+
+def test_an_ingress_routes_by_what_another_one_has_had_cached():
+    cluster = started(20, ingresses=2)
+    for ingress, length in zip(cluster.ingresses, (1, 500), strict=True):
+        cluster.send(ingress, [cluster.prompt(1, 640, 20)], length)
+        run(cluster, 5)
+    (busy,) = (replica for replica in cluster.replicas.values() if replica.rows)
+    assert [each for each in cluster.replicas.values() if each.cache.keys(Tier.HOST)] == [busy]
+    assert not cluster.events["pages of a loan"]
 
 
 def test_a_replica_that_joins_takes_its_share_of_the_queue():

@@ -38,7 +38,9 @@ class Ingress:
         return gone
 
     def submit(self, request_id, now, prompt=(1, 2, 3), priority=0):
-        self.dispatcher.submit(Job(request_id, bytes, prompt, None, False, None, request_id, priority), now)
+        self.dispatcher.submit(
+            Job(request_id, bytes, len(prompt), prompt[15::16], False, None, request_id, priority), now
+        )
 
     def hear(self, name, now):
         self.dispatcher.receive(self.replicas.connected[name], Status(), now)

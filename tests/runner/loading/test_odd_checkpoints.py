@@ -111,9 +111,9 @@ def test_any_added_tensor_is_named_or_changes_nothing(name, tmp_path):
         except SetupError as error:
             assert extra in str(error)
     assert 0 < len(accepted) < len(added)
-    np.testing.assert_allclose(
-        question.reference_logits(edit(folder, lambda found: found | accepted)), before
-    )
+    # In transformers' recurrent layers, the last bit depends on where a tensor lies in its file.
+    after = question.reference_logits(edit(folder, lambda found: found | accepted))
+    np.testing.assert_allclose(after, before, atol=2e-6)
 
 
 def test_a_stage_refuses_a_tensor_that_only_the_index_shows_it(tmp_path):

@@ -15,7 +15,15 @@ from podline.cluster.training import update_weights
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import eventually, stage_pid, together
 from support.clusters.local import frozen
-from support.clusters.pages import ask, engine_of, fresh_prompt, only_on, push_off_the_devices, settle
+from support.clusters.pages import (
+    ask,
+    empty_the_devices,
+    engine_of,
+    fresh_prompt,
+    only_on,
+    push_off_the_devices,
+    settle,
+)
 from support.clusters.streams import run_streams
 from support.models import save_tiny_model
 
@@ -132,13 +140,10 @@ def test_two_writers_of_the_same_pages(cluster, folder, tiny_model):
             assert b"200 OK" in stream.recv(100)
     settle(cluster)
     assert len(files_in(folder) - before) == 12
-    forget_host_memory(cluster, SECOND)
+    empty_the_devices(cluster, SECOND)
+    engine = engine_of(cluster, SECOND)
+    engine._later(engine.traffic.adopt_version, 0)  # That empties its host memory.
     assert ask_second(cluster, prompt, tiny_model) == {"dir": 192}
-
-
-def forget_host_memory(cluster, name):
-    engine = engine_of(cluster, name)
-    engine._later(lambda: engine.ranks[0].reset_prefix_cache() and engine.traffic.adopt_version(0))
 
 
 def test_a_full_disk_stops_only_the_writing(cluster, folder, tiny_model):

@@ -32,6 +32,9 @@ class Store(ThreadingHTTPServer):
         """With it, obstore looks for no credentials, and so asks no metadata service."""
         url = f"http://127.0.0.1:{self.server_port}"
         google = {"GOOGLE_BASE_URL": url, "GOOGLE_SKIP_SIGNATURE": "true", "GOOGLE_ALLOW_HTTP": "true"}
+        # Writes are signed in any case. Should it ask for a token after all, it is to ask here.
+        here = url.removeprefix("http://")
+        google |= {"GOOGLE_BEARER_TOKEN": "none", "GCE_METADATA_HOST": here, "GCE_METADATA_IP": here}
         return google | {"AWS_ENDPOINT": url, "AWS_SKIP_SIGNATURE": "true", "AWS_ALLOW_HTTP": "true"}
 
 

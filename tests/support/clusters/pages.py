@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -48,6 +49,12 @@ def settle(cluster):
     offloaders = [each for engine in engines for each in engine.traffic.tiers._offloaders]
     eventually(lambda: not any(each.has_work or each._in_flight.total() for each in offloaders))
     cluster.await_statuses()
+
+
+def empty_the_devices(cluster, name):
+    engine, done = engine_of(cluster, name), Future()
+    engine._later(lambda: done.set_result([rank.reset_prefix_cache() for rank in engine.ranks]))
+    assert all(done.result(10))
 
 
 def push_off_the_devices(cluster, prompts=3, length=250):

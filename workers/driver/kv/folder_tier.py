@@ -26,7 +26,6 @@ logger = logging.getLogger("ray.serve")
 _SEARCH_SECONDS = 2
 _LISTINGS_AT_ONCE = 32
 _PAUSE_SECONDS = 5  # after a write has failed
-_REMEMBERED_PAGES = 1 << 18
 
 Page = tuple[Reach, bytes]
 
@@ -46,9 +45,9 @@ class Search:
 
 
 class FolderTier:
-    """`wake()` tells the engine that a search has ended."""
+    """The replica itself can hold `at_hand` pages. `wake()` tells the engine that a search has ended."""
 
-    def __init__(self, pipeline: Pipeline, version: int, wake: Callable[[], None]) -> None:
+    def __init__(self, pipeline: Pipeline, version: int, at_hand: int, wake: Callable[[], None]) -> None:
         options, config = pipeline.spec.options, pipeline.spec.last
         assert options.kv_offloading_dir
         self._folder = open_folder(options.kv_offloading_dir)
@@ -61,6 +60,7 @@ class FolderTier:
         self._listers = ThreadPoolExecutor(_LISTINGS_AT_ONCE, "kv-list")
         self._searches: dict[int, Search] = {}  # that a thread has yet to end
         self._written: OrderedDict[Page, float] = OrderedDict()
+        self._most_remembered = 2 * at_hand
         self._paused_until = 0.0
         self._cover = lru_cache(256)(self._choose_tiles)
 
@@ -117,7 +117,7 @@ class FolderTier:
         for page in pages:
             self._written[page] = written_at
             self._written.move_to_end(page)
-        while len(self._written) > _REMEMBERED_PAGES:
+        while len(self._written) > self._most_remembered:
             self._written.popitem(last=False)
 
     def _run(self, search: Search) -> None:

@@ -43,7 +43,7 @@ from podline.workers.stage.transport import start_server
 TRANSPORTS = 4
 _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1
-_SPARE_JOBS = 64  # beyond those that a driver waits for: offers, and what it has given up on
+_SPARE_JOBS = 64  # that a driver has given up on, beyond those that it waits for
 _WITHDRAWN = datetime.timedelta(seconds=10)
 
 _PartAt = Callable[[int, tuple[int, int]], Any]  # a chunk's, by device and key

@@ -29,7 +29,7 @@ class _Lane:
     """Runs jobs in order. Each tier has one for either direction, so that none waits for a slow folder."""
 
     def __init__(self, name: str, most: int, files: int = 0) -> None:
-        self._thread = ThreadPoolExecutor(1, name)
+        self.thread = ThreadPoolExecutor(1, name)
         self._room = threading.Semaphore(most)
         self.map: Callable[..., Any] = ThreadPoolExecutor(files, name).map if files else map
 
@@ -41,7 +41,7 @@ class _Lane:
                 self._room.release()
 
         if self._room.acquire(blocking=False):
-            return self._thread.submit(run)
+            return self.thread.submit(run)
         refused: Future[Result] = Future()
         refused.set_exception(OSError("earlier copies have not ended"))
         return refused
@@ -111,7 +111,8 @@ class KVStore:
         return share.to_part([self._read(share, slot) for slot in slots])
 
     def after_stores(self, job: Callable[[], None]) -> None:
-        self._out[Tier.HOST].submit(job)
+        """It is never refused, since it may be what frees an offer. Leases bound their number."""
+        self._out[Tier.HOST].thread.submit(job).add_done_callback(Future.result)  # That logs an error.
 
     def _answer(self, job_id: int, size_of: Callable[[Any], int], job: Future[Any]) -> None:
         error = job.exception()

@@ -49,10 +49,12 @@ class Tiers:
         self._size = config.limits.page_size
         self._handoff = handoff
         self._host = self._folder = None
+        slots = host_slots(pipeline)
         if options.kv_offloading_size:
-            self._host = HostTier(config.dp, config.cache_groups.reaches, host_slots(pipeline), watch_host)
+            self._host = HostTier(config.dp, config.cache_groups.reaches, slots, watch_host)
         if options.kv_offloading_dir:
-            self._folder = FolderTier(pipeline, version, wake=partial(later, lambda: None))
+            at_hand = config.dp * (pipeline.pages + sum(slots.values()))
+            self._folder = FolderTier(pipeline, version, at_hand, wake=partial(later, lambda: None))
         self._offloaders = [
             Offloader(pipeline, caches, tier, later, handoff.counters)
             for tier in (self._host, self._folder)

@@ -1,0 +1,1 @@
+"""What KV tiers and moving with pages save, and what they cost."""
