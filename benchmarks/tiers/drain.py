@@ -15,7 +15,7 @@ os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT  # Ray and vLLM read i
 
 from benchmarks.resilience.crash import wait_for
 from benchmarks.tools.in_process import InProcessCluster
-from benchmarks.tools.load import Answer, Target, random_prompt
+from benchmarks.tools.load import Answer, Target, at_once, random_prompt
 from benchmarks.tools.server import MODEL
 from podline.cluster.cli.embedded import embedded_ray
 from podline.workers.config.replica_spec import Role
@@ -25,14 +25,23 @@ SETTINGS = {"replicas": "1:2", "max_num_seqs": STREAMS, "max_model_len": 1152}
 PROMPTS = [random_prompt(CONTEXT_TOKENS, random.Random(seed)) for seed in range(STREAMS)]
 
 
-def stream(target: Target, holder: str, disturb: Callable[[], object] | None = None) -> list[Answer]:
-    """Once the holder has the prompts cached, all go there."""
+def stream(cluster: InProcessCluster, holder: str, disturb: Callable[[], object]) -> list[Answer]:
+    """The ingress takes the other replica for full until all streams run on the holder."""
+    assert cluster.ingress
+    target, replicas = Target(cluster.url), cluster.ingress.replicas
+
+    def reserve(places: int) -> None:
+        for other in (each for name, each in replicas.connected.items() if name != holder):
+            other.reserved += places
+            replicas.review(other)
+
     with ThreadPoolExecutor(STREAMS) as pool:
+        reserve(2 * STREAMS)
         answers = [pool.submit(target.generate, prompt, ANSWER_TOKENS) for prompt in PROMPTS]
-        if disturb:
-            wait_for(lambda: [r for r in target.replicas() if (r["id"], r["running"]) == (holder, STREAMS)])
-            time.sleep(1)
-            disturb()
+        wait_for(lambda: replicas.connected[holder].status.running == STREAMS)
+        reserve(-2 * STREAMS)
+        time.sleep(1)
+        disturb()
     return [answer.result() for answer in answers]
 
 
@@ -64,15 +73,15 @@ def main() -> None:
             os.kill(replica["stages"][0]["hosts"][0]["pid"], signal.SIGKILL)
             cluster.supervisors[second].drain(0)  # Or its rebuilding would take the cores.
 
-        stream(target, first)
-        expected, second = stream(target, first), add_replica()
+        at_once(lambda prompt: target.generate(prompt, 1), PROMPTS)  # From here on they are cached.
+        expected, second = stream(cluster, first, lambda: None), add_replica()
         report("undisturbed", expected, expected)
         moved = report(
-            "drained", stream(target, first, lambda: cluster.supervisors[first].drain(0)), expected
+            "drained", stream(cluster, first, lambda: cluster.supervisors[first].drain(0)), expected
         )
         add_replica()
         count = target.metric("podline:requests_moved_with_pages_total")
-        recomputed = report("killed", stream(target, second, kill_second), expected)
+        recomputed = report("killed", stream(cluster, second, kill_second), expected)
         print(f"ratio {moved / recomputed:.3f}; {count:.0f} moved with their pages")
 
 

@@ -44,29 +44,32 @@ def first_tokens(target: Target, dice: random.Random) -> tuple[float, float]:
     return computed, hit
 
 
-def seconds_without_hits(target: Target, seed: int) -> float:
-    dice, start = random.Random(seed), time.perf_counter()
-    at_once(lambda prompt: target.generate(prompt, 32), [random_prompt(512, dice) for _ in range(4)])
-    return time.perf_counter() - start
+def cost_without_hits(without: Target, with_tiers: Target, seed: int) -> float:
+    """In the order A, B, B, A, which cancels a drift in the machine's speed."""
+    dice = random.Random(100 + seed)
+
+    def seconds(target: Target) -> float:
+        prompts, start = [random_prompt(256, dice) for _ in range(4)], time.perf_counter()
+        at_once(lambda prompt: target.generate(prompt, 24), prompts)
+        return time.perf_counter() - start
+
+    first, second, third, fourth = map(seconds, (without, with_tiers, with_tiers, without))
+    return (second + third) / (first + fourth)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     model, rounds = (arguments := parser.parse_args()).model, arguments.rounds
     with (
         tempfile.TemporaryDirectory() as folder,
         podline_serve(model, *FLAGS) as bare,
         podline_serve(model, *FLAGS, "--kv-offloading-size=2", f"--kv-offloading-dir={folder}") as tiered,
     ):
-        without, with_tiers = targets = Target(bare.url), Target(tiered.url)
-        pairs = [[seconds_without_hits(each, 100 + seed) for each in targets] for seed in range(1 + rounds)]
-        ratios = sorted(second / first for first, second in pairs[1:])
-        print(
-            f"no hits: {statistics.median(ratios):.3f} times as long, {ratios[0]:.2f} to {ratios[-1]:.2f}",
-            flush=True,
-        )
+        without, with_tiers = Target(bare.url), Target(tiered.url)
+        ratios = sorted([cost_without_hits(without, with_tiers, seed) for seed in range(1 + rounds)][1:])
+        print(f"no hits: {statistics.median(ratios):.3f} times as long, {ratios[0]:.2f} to {ratios[-1]:.2f}")
         for seed in range(3):
             computed, hit = first_tokens(with_tiers, random.Random(50 + seed))
             print(

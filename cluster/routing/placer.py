@@ -261,12 +261,12 @@ class Placer:
     def _borrow(self, request: RequestState, replica: ReplicaHandle) -> bool:
         """Whether a peer has been asked for the request's prefix."""
         job, role, version = request.job, replica.record.role, replica.status.weights_version
-        if job.scores_prompt or request.has_borrowed or not (role and self._specs[role].has_peers):
+        if job.scores_prompt or request.family.has_borrowed or not (role and self._specs[role].has_peers):
             return False
         peers = (peer for peer in self._replicas.ready(role) if peer.status.weights_version == version)
         if lender := self._router.choose_lender(replica, peers, job.keys):
             open_loan(request, lender)
-            request.has_borrowed = True
+            request.family.has_borrowed = True
             lender.send(Lend(job.id, job.pack()))
         return lender is not None
 

@@ -26,6 +26,7 @@ class Family:
     members: dict[str, "RequestState"] = field(default_factory=dict)
     crashes: int = 0  # in its whole life
     tokens_to_crash: int = 0  # the most that a member had made on a replica that it may have crashed
+    has_borrowed: bool = False  # One does, once. The others share its pages, and no late answer is mistaken.
 
     @property
     def replica(self) -> ReplicaHandle | None:
@@ -45,9 +46,6 @@ class RequestState:
     weights_version: int = 0  # that its output comes from
     may_use_prefill_pool: bool = False
     has_been_placed: bool = False
-    has_borrowed: bool = (
-        False  # It does so once, so that no late answer is taken for that to another question.
-    )
     lender: ReplicaHandle | None = None  # that keeps pages for it: a peer, or the replica that it has left
     # While it waits in the ingress:
     ticket: KVTicket | None = None  # for the pages that it has left behind

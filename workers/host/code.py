@@ -4,14 +4,14 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-import podline.kernels.backend
-import podline.runner
+_ROOT = Path(__file__).parents[2]
 
 
 @cache
-def code_digest() -> str:
+def code_digest(*other_folders: str) -> str:
     code = hashlib.sha256()
-    for module in (podline.kernels.backend, podline.runner):
-        for path in sorted(Path(str(module.__file__)).parent.rglob("*.py")):
-            code.update(path.read_bytes())
+    for folder in "kernels", "runner", *other_folders:
+        for path in sorted((_ROOT / folder).rglob("*")):
+            if path.suffix in (".py", ".h", ".cc"):
+                code.update(path.read_bytes())
     return code.hexdigest()

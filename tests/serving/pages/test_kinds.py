@@ -6,12 +6,21 @@ import time
 
 import pytest
 
-from support.clusters.pages import ask, counts, fresh_prompt, only_on, push_off_the_devices, settle
+from support.clusters.client import events, together
+from support.clusters.pages import (
+    ask,
+    counts,
+    empty_the_devices,
+    fresh_prompt,
+    only_on,
+    push_off_the_devices,
+    settle,
+)
 from support.clusters.streams import run_streams
 from support.families import TINY_FAMILIES
 from support.heads.mtp import with_mtp_head
 from support.images import Shown, picture, save_tiny_image_model
-from support.models import save_tiny_model
+from support.models import assert_greedy, save_tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -150,3 +159,42 @@ def test_an_object_store_stays_within_its_size_and_stalls_no_one_when_it_hangs(
         settle(cluster)
         push_off_the_devices(cluster)
         assert ask(cluster, prompt, tiny_model)[1] == {"dir": 192}
+
+
+def test_long_sequences_move_and_come_back_in_many_segments(start_cluster, tmp_path):
+    model = save_tiny_model(tmp_path, with_tokenizer=True, max_position_embeddings=8704)
+    limits = {"max_num_batched_tokens": 256, "num_gpu_blocks_override": 1200, "kv_offloading_size": 0.1}
+    prompts = [fresh_prompt(length) for length in (8200, 4200, 4300)]
+    with start_cluster(model=str(model), replicas=2, **limits) as cluster:
+        with only_on(cluster, "both-0"):
+            cold = [cluster.tokens(prompt, max_tokens=300) for prompt in prompts]
+            settle(cluster)
+            empty_the_devices(cluster, "both-0")
+            streams = [events(cluster.stream(prompt, max_tokens=300)) for prompt in prompts]
+            firsts = list(map(next, streams))
+        cluster.supervisors["both-0"].drain(0)
+        for first, rest, expected in zip(firsts, streams, cold, strict=True):
+            assert [token for each in (first, *rest) for token in each["choices"][0]["token_ids"]] == expected
+        assert counts(cluster) == {"host": 8192 + 4192 + 4288, "dir": 0, "peer": 0, "failures": 0}
+        assert cluster.metric("podline:requests_moved_with_pages_total") == len(prompts)
+        cluster.assert_clean()
+
+
+def test_a_prompt_that_is_preempted_out_of_its_step_leaves_no_unwritten_pages(start_cluster, tiny_model):
+    """A chunk with low priority is scheduled first, and then loses its pages to a running answer."""
+    settings = {
+        "scheduling_policy": "priority",
+        "async_scheduling": False,
+        "long_prefill_token_threshold": 16,
+    }
+    with start_cluster(kv_offloading_size=0.05, **settings) as cluster:
+        for turn in range(6):
+            prompt = fresh_prompt(400)
+            low = functools.partial(cluster.tokens, prompt, priority=5)
+            urgent = [
+                functools.partial(cluster.tokens, fresh_prompt(70 + turn), max_tokens=60) for _ in range(3)
+            ]
+            assert_greedy(tiny_model, prompt, together([low, *urgent])[0])
+            empty_the_devices(cluster, "both-0")
+            assert "host" in ask(cluster, prompt, tiny_model)[1]
+        assert cluster.metric("vllm:num_preemptions_total") > 0

@@ -66,6 +66,11 @@ def compute_on_first(cluster, folder, length=100, **options):
     return prompt, sorted(files_in(folder) - before)
 
 
+def empty_host_memory(cluster, name):
+    engine = engine_of(cluster, name)
+    engine._later(engine.traffic.adopt_version, engine.status().weights_version)
+
+
 def ask_second(cluster, prompt, reference=None, peers_lend=False, **options):
     with only_on(cluster, SECOND, peers_lend):
         return ask(cluster, prompt, reference, **options)[1]
@@ -98,8 +103,26 @@ def test_a_busy_peer_lends_its_prefix(cluster, folder, tiny_model, is_on_devices
     assert ask_second(cluster, prompt, tiny_model, peers_lend=True) == {"peer": 384}
 
 
+@pytest.mark.slow
 def test_a_short_prefix_is_not_worth_a_peers_while(cluster, folder):
     assert "peer" not in ask_second(cluster, compute_on_first(cluster, folder)[0], peers_lend=True)
+
+
+@pytest.mark.slow
+def test_the_folders_long_prefix_beats_a_peers_shorter_one(cluster, folder, tiny_model):
+    prompt, _ = compute_on_first(cluster, folder, 480)
+    empty_the_devices(cluster, FIRST)
+    empty_host_memory(cluster, FIRST)
+    with only_on(cluster, FIRST):
+        assert ask(cluster, prompt[:300], max_tokens=1)[1] == {"dir": 288}
+    assert ask_second(cluster, prompt, tiny_model, peers_lend=True) == {"dir": 464}
+
+
+@pytest.mark.parametrize("tier", ["dir", "peer"])
+@pytest.mark.slow
+def test_the_choices_of_a_prompt_fetch_it_once(cluster, folder, tier):
+    prompt, _ = compute_on_first(cluster, folder, 300)
+    assert ask_second(cluster, prompt, peers_lend=tier == "peer", n=3, temperature=1) == {tier: 288}
 
 
 def truncate(path, other):
@@ -116,7 +139,13 @@ def put_another_in_its_place(path, other):
     shutil.copy(other, path)
 
 
-@pytest.mark.parametrize("damage", [truncate, flip_a_bit, put_another_in_its_place])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_bit,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (truncate, put_another_in_its_place)),
+    ],
+)
 def test_a_damaged_file_is_a_miss_and_is_written_again(cluster, folder, tiny_model, damage):
     prompt, files = compute_on_first(cluster, folder)
     damage(files[2], files[3])
@@ -125,6 +154,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(cluster, folder, tiny_mod
     eventually(lambda: files[2].exists() and files[2].read_bytes() != damaged)
 
 
+@pytest.mark.slow
 def test_two_writers_of_the_same_pages(cluster, folder, tiny_model):
     """The second is held still between its search and its step, until the first is computing too."""
     prompt, before = fresh_prompt(200), files_in(folder)
@@ -141,11 +171,11 @@ def test_two_writers_of_the_same_pages(cluster, folder, tiny_model):
     settle(cluster)
     assert len(files_in(folder) - before) == 12
     empty_the_devices(cluster, SECOND)
-    engine = engine_of(cluster, SECOND)
-    engine._later(engine.traffic.adopt_version, 0)  # That empties its host memory.
+    empty_host_memory(cluster, SECOND)
     assert ask_second(cluster, prompt, tiny_model) == {"dir": 192}
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_only_the_writing(cluster, folder, tiny_model):
     """The kernel refuses to make the stage's files any larger than a part of a page."""
     pid, before = stage_pid(cluster.replicas(id=FIRST)[0], 0), files_in(folder)
@@ -164,6 +194,7 @@ def test_a_full_disk_stops_only_the_writing(cluster, folder, tiny_model):
     )
 
 
+@pytest.mark.slow
 def test_another_cache_salt_never_hits(cluster, folder, tiny_model):
     prompt, _ = compute_on_first(cluster, folder, 400, cache_salt="ours")
     assert ask_second(cluster, prompt, tiny_model, peers_lend=True, cache_salt="theirs") == {}
@@ -171,6 +202,7 @@ def test_another_cache_salt_never_hits(cluster, folder, tiny_model):
     assert ask_second(cluster, prompt, tiny_model, cache_salt="ours") == {"dir": 384}
 
 
+@pytest.mark.slow
 def test_an_adapter_is_known_by_its_weights(cluster, folder, tiny_model, tmp_path):
     @contextlib.contextmanager
     def loaded(seed):
@@ -189,6 +221,7 @@ def test_an_adapter_is_known_by_its_weights(cluster, folder, tiny_model, tmp_pat
             assert found == hits and comes_from(prompt, choice, tiny_model, adapter)
 
 
+@pytest.mark.slow
 def test_a_peer_dies_during_a_pull(cluster, folder, tiny_model):
     prompt, files = compute_on_first(cluster, folder, 400)
     for path in files:
@@ -207,6 +240,7 @@ def test_a_peer_dies_during_a_pull(cluster, folder, tiny_model):
     assert found == {"failures": 1}
 
 
+@pytest.mark.slow
 def test_other_weights_never_hit(cluster, folder, tiny_model, tmp_path):
     prompt, _ = compute_on_first(cluster, folder, 400)
     other = save_tiny_model(tmp_path, seed=9)

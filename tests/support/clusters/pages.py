@@ -73,7 +73,7 @@ def ask(cluster, prompt, reference=None, tolerance=2e-3, **options):
     before = counts(cluster)
     response = cluster.post("/v1/completions", prompt=prompt, logprobs=0, **DEFAULTS | options)
     assert response.ok, response.text
-    (choice,) = response.json()["choices"]
+    choice = response.json()["choices"][0]
     if reference:
         output = choice["token_ids"]
         expected = reference_logprobs(reference, prompt + output[:-1])[len(prompt) - 1 :]

@@ -107,7 +107,7 @@ class FolderTier:
     def settle(self, reach: Reach, hashes: Sequence[Sequence[bytes]], copied: Copied) -> None:
         self._sweeper.debt += copied.bytes
         self._sweeper.keeps_up()
-        if copied.error is not None:
+        if copied.error:
             if time.monotonic() > self._paused_until:
                 logger.warning("Pages could not be written to --kv-offloading-dir: %s", copied.error)
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
@@ -175,5 +175,5 @@ def _namespace(pipeline: Pipeline, version: int) -> bytes:
     form = config.dtype, config.kv_dtype, config.limits.page_size, pipeline.reports[pipeline.hosts[0]].backend
     drafts = config.drafts * config.cache_groups.has_states  # A state has room for their inputs.
     return hashlib.sha256(
-        repr((FORMAT, code_digest(), config.model, weights, drafter, form, drafts)).encode()
+        repr((FORMAT, code_digest("workers/stage/kv"), config.model, weights, drafter, form, drafts)).encode()
     ).digest()

@@ -1,6 +1,7 @@
 """Gives out tickets for this replica's pages, and redeems those of others. It runs on the engine's thread."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from podline.workers.protocol.stage_messages import Holder
 logger = logging.getLogger("ray.serve")
 
 _MOST_PROVEN = 10_000  # Replicas come and go, so at this many the books start afresh.
-_LOAN_SECONDS = 2  # for a peer to say what it has
+_LOAN_SECONDS = 2  # for a peer to say what it has, and for each segment. It is busy, and may be stuck.
 
 
 class Handoff:
@@ -90,10 +91,15 @@ class Handoff:
     def expects(self, request_id: str) -> bool:
         return request_id in self._tickets or request_id in self._awaited
 
+    def has_own_pages_coming(self, request_id: str) -> bool:
+        """From the prefill pool, or from the replica that it has left."""
+        return request_id in self._tickets and self._tickets[request_id].purpose != Purpose.LOAN
+
     def tokens_to_load(self, request_id: str, cached: int) -> int | None:
-        """None until the ticket has come."""
-        ticket = self._tickets.get(request_id)
-        return max(ticket.tokens - cached, 0) if ticket else None
+        """None while a ticket is awaited."""
+        if ticket := self._tickets.get(request_id):
+            return max(ticket.tokens - cached, 0)
+        return None if request_id in self._awaited else 0
 
     def load(self, request_id: str, rank: int, page_ids: PageTables, tokens: int) -> None:
         """Called once the request has its pages. `tokens` is what `tokens_to_load` said."""
@@ -113,7 +119,8 @@ class Handoff:
         link = hash((ticket.holders, rank))  # It stands for the devices at both ends.
         fetches: list[Fetch] = [first._replace(with_proof=link not in self._proven), *others]
         on_end = partial(self._note_end, request_id, ticket.purpose, tokens, link)
-        self.loads.start(request_id, Load(rank, page_ids, Tier.PEER, fetches, on_end))
+        seconds = _LOAN_SECONDS * (1 + len(fetches)) if ticket.purpose == Purpose.LOAN else math.inf
+        self.loads.start(request_id, Load(rank, page_ids, Tier.PEER, fetches, on_end), seconds)
 
     def abandon(self, request_id: str, reason: str | None) -> None:
         """Without a reason the request itself has ended. With one, it computes its own prompt."""

@@ -1,6 +1,7 @@
 """Pages on their way into the pool, from another replica or from a tier, a segment at a time."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,7 +22,7 @@ class Load:
     rank: int
     page_ids: PageTables
     source: Tier  # Each has a window of its own, so that one that hangs holds up no other.
-    fetches: list[Fetch]  # those that are still to come
+    fetches: list[Fetch]  # those that are still to come, the largest first
     on_end: Callable[["Load"], None]
     failure: str | None = None
     deadline: float = 0.0
@@ -44,8 +45,8 @@ class Loads:
         self._ended: set[str] = set()
         self._failed: set[str] = set()
 
-    def start(self, request_id: str, load: Load) -> None:
-        load.deadline, self._open[request_id] = time.monotonic() + self._seconds, load
+    def start(self, request_id: str, load: Load, seconds: float = math.inf) -> None:
+        load.deadline, self._open[request_id] = time.monotonic() + min(seconds, self._seconds), load
         self._fetch_what_fits(load.source)
 
     def abandon(self, request_id: str, reason: str | None) -> None:
@@ -59,9 +60,14 @@ class Loads:
             self._failed.add(request_id)
             self._end(request_id)
 
+    def refuse(self, request_id: str) -> None:
+        """Its pages are gone before they were asked for, and vLLM is to look again."""
+        self._ended.add(request_id)
+        self._failed.add(request_id)
+
     def expire(self, now: float) -> None:
         for request_id in [key for key, load in self._open.items() if load.deadline < now]:
-            self.abandon(request_id, f"its pages did not arrive within {self._seconds:g} s")
+            self.abandon(request_id, "its pages did not arrive in time")
 
     def take_news(self) -> tuple[set[str], set[str]]:
         """Since the last call: the loads that have ended, and those of them that failed."""
@@ -72,15 +78,14 @@ class Loads:
         load, (fetch_id, size, error), now = self._open.get(request_id), copying.result(), time.monotonic()
         if load is None or load.fetches[0].id != fetch_id:
             return
-        if error is not None:
-            self.abandon(request_id, error or "a copy failed")
+        if error:
+            self.abandon(request_id, error)
             return
         # Stages run what they are sent in order, so any later step finds the pages in place.
         self._pipeline.broadcast(PlacePages(load.fetches.pop(0).id, load.rank, load.page_ids))
         load.bytes, load.seconds = load.bytes + size, load.seconds + now - (load.asked_at or now)
-        if load.fetches:  # Others get their turn before its next segment does.
-            load.asked_at = None
-            self.start(request_id, self._open.pop(request_id))
+        if load.fetches:  # At once, since asking for the next is what frees the last in the sender's window.
+            self._ask(request_id, load)
         else:
             self._end(request_id)
 
@@ -96,8 +101,11 @@ class Loads:
         size = spec.transfer_window if source == Tier.PEER else spec.segment_window
         for request_id in within_window(spec, size, queue):
             if (load := self._open[request_id]).asked_at is None:
-                load.asked_at = time.monotonic()
-                if isinstance(fetch := load.fetches[0], Transfer):
-                    self._tell(Wanted(request_id, fetch))
-                copying = self._pipeline.copy_pages(fetch)
-                copying.add_done_callback(partial(self._later, self._note_copied, request_id))
+                self._ask(request_id, load)
+
+    def _ask(self, request_id: str, load: Load) -> None:
+        load.asked_at = time.monotonic()
+        if isinstance(fetch := load.fetches[0], Transfer):
+            self._tell(Wanted(request_id, fetch))
+        copying = self._pipeline.copy_pages(fetch)
+        copying.add_done_callback(partial(self._later, self._note_copied, request_id))

@@ -56,8 +56,6 @@ class RunScheduler(AsyncScheduler):
 
     def _add_rows(self, step: SchedulerOutput, requests: list[Request]) -> None:
         step.repeated = requests
-        if requests and self.defer_block_free and not step.total_num_scheduled_tokens:
-            self.sched_step_seq += 1  # vLLM took the step for empty.
         ids, rows = [request.request_id for request in requests], step.scheduled_cached_reqs
         rows.req_ids += ids
         rows.num_computed_tokens += [request.num_computed_tokens for request in requests]

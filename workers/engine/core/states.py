@@ -162,13 +162,6 @@ class StateManager(SlidingWindowManager):
         sequence.latest = state, state.block_hash
 
     @hook(SlidingWindowManager)
-    def cache_blocks_on_free(self, request: Request) -> None:
-        """A request can be preempted out of the very step that was to store its snapshots."""
-        if not request.is_finished():
-            held = {state.block_id for state in self.req_to_blocks.get(request.request_id, ())}
-            self.block_pool.evict_blocks(held & self._unwritten)
-
-    @hook(SlidingWindowManager)
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
         self._sequences.pop(request_id, None)
         return super().pop_blocks_for_free(request_id)

@@ -149,7 +149,8 @@ class KVMover:
                     self._place(chunk, rank, page_ids)
             case DropPages(transfer_id):
                 self._arriving.pop(transfer_id, None)
-                self._fetched.pop(transfer_id, None)
+                if isinstance(dropped := self._fetched.pop(transfer_id, None), Future):
+                    dropped.cancel()
                 self._connections.clear()  # Its sender may be dead, and another may get the same address.
 
     def _own(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -47,7 +47,7 @@ class Share(NamedTuple):
         layers, heads, _ = self.shape
         leaves = [np.ascontiguousarray(leaf).view(np.uint8) for leaf in jax.tree.leaves(part)]
         by_page = [leaf.reshape(layers, leaf.shape[1], heads, -1).swapaxes(0, 1) for leaf in leaves]
-        return np.concatenate(by_page, axis=-1)
+        return by_page[0] if len(by_page) == 1 else np.concatenate(by_page, axis=-1)
 
     def to_part(self, pages: Sequence[np.ndarray]) -> Any:
         specs, tree = jax.tree.flatten(self.spec)

@@ -34,14 +34,10 @@ class _Lane:
         self.map: Callable[..., Any] = ThreadPoolExecutor(files, name).map if files else map
 
     def submit[Result](self, job: Callable[[], Result]) -> Future[Result]:
-        def run() -> Result:
-            try:
-                return job()
-            finally:
-                self._room.release()
-
         if self._room.acquire(blocking=False):
-            return self.thread.submit(run)
+            running = self.thread.submit(job)
+            running.add_done_callback(lambda _: self._room.release())
+            return running
         refused: Future[Result] = Future()
         refused.set_exception(OSError("earlier copies have not ended"))
         return refused
@@ -115,8 +111,10 @@ class KVStore:
         self._out[Tier.HOST].thread.submit(job).add_done_callback(Future.result)  # That logs an error.
 
     def _answer(self, job_id: int, size_of: Callable[[Any], int], job: Future[Any]) -> None:
+        if job.cancelled():
+            return
         error = job.exception()
-        self._report(Copied(job_id, 0, str(error)) if error else Copied(job_id, size_of(job.result())))
+        self._report(Copied(job_id, 0, repr(error)) if error else Copied(job_id, size_of(job.result())))
 
     def _write_all(self, message: StorePages, chunks: list[tuple[range, Parts]], tier: Tier) -> int:
         shares = self._distinct.values() if tier == Tier.HOST else [s for s in self._shares if s.is_first]

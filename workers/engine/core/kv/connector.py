@@ -70,20 +70,35 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(*arguments, **options)
         self._rank, self._traffic = next(_RANKS.get())
         self._handoff = self._traffic.handoff
+        self._being_fetched: set[bytes] = set()  # prefixes, by their first lacking page
+        self._leads: dict[str, bytes] = {}  # the one that each request is fetching
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens: int | None = 0
-        if self._handoff.expects(request.request_id):
-            tokens = self._handoff.tokens_to_load(request.request_id, num_computed_tokens)
-        elif (tiers := self._traffic.tiers) and not request.skip_reading_external_kv:
-            tokens = tiers.tokens_to_load(self._rank, request, num_computed_tokens)
+        """None has vLLM ask again. Requests with one prefix wait to share the first one's pages."""
+        request_id, page = request.request_id, num_computed_tokens // self._traffic.page_size
+        self._stop_leading(request_id)
+        if self._handoff.has_own_pages_coming(request_id):
+            tokens = self._handoff.tokens_to_load(request_id, num_computed_tokens)
+        elif request.skip_reading_external_kv or page >= len(request.block_hashes):
+            tokens = 0
+        elif (lacking := request.block_hashes[page]) in self._being_fetched:
+            tokens = None
+        elif (tokens := self._traffic.tokens_elsewhere(self._rank, request, num_computed_tokens)) != 0:
+            self._being_fetched.add(lacking)
+            self._leads[request_id] = lacking
         return tokens, bool(tokens)
+
+    def _stop_leading(self, request_id: str) -> None:
+        if lacking := self._leads.pop(request_id, None):
+            self._being_fetched.remove(lacking)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
+        if not num_external_tokens:  # vLLM calls again once they have arrived, and are in its prefix cache.
+            self._stop_leading(request.request_id)
         if self._handoff.expects(request.request_id):
             self._handoff.load(request.request_id, self._rank, blocks.get_block_ids(), num_external_tokens)
         elif tiers := self._traffic.tiers:
@@ -93,6 +108,7 @@ class PodlineConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         """A lease pins its own pages, so vLLM may always free the request's."""
+        self._stop_leading(request.request_id)
         self._handoff.abandon(request.request_id, reason=None)
         if tiers := self._traffic.tiers:
             tiers.note_end(self._rank, request)

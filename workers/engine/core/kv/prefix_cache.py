@@ -6,11 +6,12 @@ from typing import Any
 from vllm.v1.core.block_pool import BlockHashToBlockMap
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash, get_group_id
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 
 from podline.runner.config import StageConfig
 from podline.runner.kv.spec import Reach
 from podline.workers.driver.kv.leases import Pinned
-from podline.workers.engine.hooks import hook, require
+from podline.workers.engine.hooks import hook, require, wrap
 from podline.workers.protocol.kv_transfer import PageTables, Spans, spans_in
 
 Watcher = Callable[[int, bytes, bool], None]  # of a cache group, a page's hash, and whether it has come
@@ -51,14 +52,24 @@ class PrefixCache:
         self._config = config
         self._reaches = reaches = config.cache_groups.reaches
         self._groups = {reach: [g for g, each in enumerate(reaches) if each == reach] for reach in reaches}
-        self._pools = [
-            each.block_pool for each in scheduler.kv_cache_manager.coordinator.single_type_managers
-        ]
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._pools = [each.block_pool for each in managers]
         for pool in dict.fromkeys(self._pools):
             require(
                 type(pool.cached_block_hash_to_block) is BlockHashToBlockMap, "cached_block_hash_to_block"
             )
             pool.cached_block_hash_to_block = _WatchedMap(pool.blocks, self.watchers)
+        self._tables = [each.req_to_blocks for each in managers]
+        wrap(scheduler, "_preempt_request")(self._preempt)
+
+    def _preempt(
+        self, preempt: Callable[..., None], request: Request, *arguments: Any, **options: Any
+    ) -> None:
+        """vLLM hashes pages as it schedules them, and can then take the request out of that very step."""
+        computed = request.num_computed_tokens // self._config.limits.page_size
+        for pool, tables in zip(self._pools, self._tables, strict=True):
+            pool.evict_blocks({block.block_id for block in tables.get(request.request_id, [])[computed:]})
+        preempt(request, *arguments, **options)
 
     def has(self, reach: Reach, block_hash: bytes) -> bool:
         return self._find(reach, block_hash) is not None

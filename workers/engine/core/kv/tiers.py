@@ -1,6 +1,8 @@
 """Host memory and the folder, as more of the prefix cache. It serves one version of the weights."""
 
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from vllm.v1.request import Request
@@ -19,6 +21,16 @@ from podline.workers.protocol.kv_tiers import Kept, Location, RestorePages, Tier
 from podline.workers.protocol.kv_transfer import PageTables, cut_into_segments, new_id, spans_in
 
 _LEAST_TOKENS = 32  # Fewer are computed sooner than they are fetched.
+_LOOKUP_SECONDS = 0.25
+
+
+@dataclass
+class _Lookup:
+    search: Search | None = None
+    has_failed: bool = False  # A load has, so the request computes its prompt.
+    cached: int = 0
+    tokens: int = 0  # that the tiers have beyond those
+    good_until: float = 0.0
 
 
 def host_slots(pipeline: Pipeline) -> dict[Reach, int]:
@@ -60,8 +72,7 @@ class Tiers:
             for tier in (self._host, self._folder)
             if tier
         ]
-        self._searches: dict[str, Search] = {}
-        self._failed: set[str] = set()  # requests that compute what is left
+        self._lookups: dict[str, _Lookup] = {}
 
     def close(self) -> None:
         for offloader in self._offloaders:
@@ -83,8 +94,7 @@ class Tiers:
 
     def note_end(self, rank: int, request: Request) -> None:
         """Its pages are now the latest used, in every tier."""
-        self._searches.pop(request.request_id, None)
-        self._failed.discard(request.request_id)
+        self._lookups.pop(request.request_id, None)
         for reach in set(self._config.cache_groups.reaches):
             if self._host:
                 self._host.touch(rank, reach, request.block_hashes)
@@ -105,48 +115,56 @@ class Tiers:
         tables = [slots[reach] for reach in self._config.cache_groups.reaches]
         return Pinned(rank, len(hashes) * self._size, tables, spans, partial(_call_all, unpins), True)
 
-    def tokens_to_load(self, rank: int, request: Request, cached_tokens: int) -> int | None:
-        """None while the folder is being searched."""
-        hashes, cached, request_id = (
-            usable_hashes(request, self._size),
-            cached_tokens // self._size,
-            request.request_id,
-        )
-        if request_id in self._failed:
+    def tokens_to_load(self, rank: int, request: Request, cached: int) -> int | None:
+        """None while the folder is being searched. vLLM asks in every step while the request lacks room."""
+        lookup, now = self._lookups.setdefault(request.request_id, _Lookup()), time.monotonic()
+        if lookup.has_failed:
             return 0
-        pages = self.pages_in_memory(rank, hashes, cached)
-        if self._folder and (len(hashes) - pages) * self._size >= _LEAST_TOKENS:
-            if request_id not in self._searches:
-                self._searches[request_id] = self._folder.search(hashes[pages:])
-            if not self._searches[request_id].is_over:
-                return None
-        if (search := self._searches.get(request_id)) and (found := search.found):
+        if lookup.search and not lookup.search.is_over:
+            return None
+        if lookup.cached != cached or now > lookup.good_until:
+            hashes, found = usable_hashes(request, self._size), lookup.search.found if lookup.search else {}
             pages = longest_hit(
-                self._config, hashes, cached, lambda *page: page in found or self._in_memory(rank, *page)
+                self._config,
+                hashes,
+                cached // self._size,
+                lambda *page: page in found or self._in_memory(rank, *page),
             )
-        tokens = (pages - cached) * self._size
-        return tokens if tokens >= _LEAST_TOKENS else 0
+            if self._folder and not lookup.search and (len(hashes) - pages) * self._size >= _LEAST_TOKENS:
+                lookup.search = self._folder.search(hashes[pages:])
+                return None
+            lookup.cached, lookup.tokens, lookup.good_until = (
+                cached,
+                pages * self._size - cached,
+                now + _LOOKUP_SECONDS,
+            )
+        return lookup.tokens if lookup.tokens >= _LEAST_TOKENS else 0
 
     def load(self, rank: int, request: Request, page_ids: PageTables, tokens: int) -> None:
         """Called once the request has its pages. `tokens` is what `tokens_to_load` has just said."""
-        if (search := self._searches.pop(request.request_id, None)) and self._folder:
+        search = self._lookups.pop(request.request_id, _Lookup()).search
+        if search and self._folder:
             self._folder.learn(search)
         if not tokens:
             return
-        stop, hashes = len(page_ids[0]), request.block_hashes
+        stop, hashes, found = len(page_ids[0]), request.block_hashes, search.found if search else {}
         spans = spans_in(
             page_ids, self._config.cache_groups.reaches, range(stop - tokens // self._size, stop)
         )
-        locations: dict[Page, Location] = {}
-        filed, unpins = [], []
-        for reach, pages in spans.items():
-            held = [hashes[page] for page in pages if self._in_memory(rank, reach, hashes[page])]
-            if self._host:
-                slots, unpin = self._host.pin(rank, reach, held)
-                locations |= {(reach, each): slot for each, slot in zip(held, slots, strict=True)}
+        wanted = [(reach, hashes[page]) for reach, pages in spans.items() for page in pages]
+        filed = [page for page in wanted if not self._in_memory(rank, *page)]
+        if not all(page in found for page in filed):  # Evicted since the look-up
+            self._handoff.loads.refuse(request.request_id)
+            return
+        locations: dict[Page, Location] = {page: found[page][0] for page in filed}
+        unpins = []
+        for reach in spans:
+            if self._host and (
+                held := [page for page in wanted if page[0] == reach and page not in locations]
+            ):
+                slots, unpin = self._host.pin(rank, reach, [block_hash for _, block_hash in held])
+                locations |= dict(zip(held, slots, strict=True))
                 unpins.append(unpin)
-            filed += [(reach, hashes[page]) for page in pages if (reach, hashes[page]) not in locations]
-        locations |= {page: search.found[page][0] for page in filed if search}
 
         def kept(reach: Reach, pages: range) -> Kept:
             return Kept(reach, pages, [locations[reach, hashes[page]] for page in pages])
@@ -174,7 +192,7 @@ class Tiers:
             counters[hit_counter(Tier.HOST)] += tokens - from_folder
         elif load.failure:
             counters["kv_load_failures"] += 1
-            self._failed.add(request.request_id)
+            self._lookups[request.request_id] = _Lookup(has_failed=True)
             if self._folder:
                 self._folder.forget(filed)
 

@@ -29,6 +29,7 @@ class Traffic:
         self._pipeline = pipeline
         self._config = config = pipeline.spec.last
         self._later = later
+        self.page_size = config.limits.page_size
         self.handoff = Handoff(pipeline, tell, later)
         self.tiers: Tiers | None = None
         self.caches: list[PrefixCache] = []
@@ -40,6 +41,10 @@ class Traffic:
 
     def start(self, schedulers: Sequence[Scheduler]) -> None:
         self._schedulers = schedulers
+        for (
+            scheduler
+        ) in schedulers:  # vLLM fears a load into pages that a step still writes. Ours wait their turn.
+            scheduler.defer_block_free = False
         self.caches = [PrefixCache(rank, each, self._config) for rank, each in enumerate(schedulers)]
         self._watch_caches(self._pipeline.spec.weights_version)
 
@@ -76,16 +81,26 @@ class Traffic:
     def tokens_at_hand(self, rank: int, request: Request) -> int:
         """On the rank's devices, or in their hosts' memory."""
         size, (_, tokens, _) = (
-            self._page_size,
+            self.page_size,
             self._schedulers[rank].kv_cache_manager.get_computed_blocks(request),
         )
         if self.tiers is None or request.skip_reading_external_kv:
             return tokens
         return size * self.tiers.pages_in_memory(rank, usable_hashes(request, size), tokens // size)
 
+    def tokens_elsewhere(self, rank: int, request: Request, cached: int) -> int | None:
+        """Beyond the cached ones, from a peer or from the tiers. None until both have answered."""
+        lent = self.handoff.tokens_to_load(request.request_id, cached)
+        kept = self.tiers.tokens_to_load(rank, request, cached) if self.tiers else 0
+        if lent is None or kept is None:
+            return None
+        if kept > lent:
+            self.handoff.abandon(request.request_id, reason=None)
+        return max(kept, lent)
+
     def lend(self, request: Request) -> KVTicket | None:
         """The longest prefix that any rank has, on its devices or else in host memory."""
-        leases, hashes = self.handoff.leases.open.values(), usable_hashes(request, self._page_size)
+        leases, hashes = self.handoff.leases.open.values(), usable_hashes(request, self.page_size)
         if not self._pipeline.spec.has_peers or sum(e.purpose == Purpose.LOAN for e in leases) >= _MOST_LOANS:
             return None
         hits = [(longest_hit(self._config, hashes, 0, each.has), each.pin_prefix) for each in self.caches]
@@ -108,7 +123,3 @@ class Traffic:
             return None
         page_ids = self._schedulers[rank].kv_cache_manager.get_block_ids(request.request_id)
         return self.keep(rank, request.request_id, page_ids, tokens, Purpose.MOVE)
-
-    @property
-    def _page_size(self) -> int:
-        return self._config.limits.page_size
