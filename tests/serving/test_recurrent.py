@@ -152,6 +152,7 @@ def test_a_common_beginning_gets_a_snapshot_that_a_long_answer_does_not_evict(pl
     assert_greedy(model, prompt, tokens)
 
 
+@pytest.mark.slow
 def test_streams_survive_a_lost_stage(cluster, plain):
     victim = stage_pid(cluster.replicas(role=cluster.pools.generating.role)[0], 0)
     assert run_streams(cluster, lambda: os.kill(victim, signal.SIGKILL)) == run_streams(plain)

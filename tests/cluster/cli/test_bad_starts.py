@@ -47,7 +47,7 @@ def model(tiny_model, tmp_path):
         ("--max-model-len 513", "512 positions"),
         ("--num-gpu-blocks-override 8", "too few pages"),
         ("--prefill replicas=1", "--decode"),
-        ('--speculative-config {"method":"medusa","num_speculative_tokens":2}', "'ngram' or 'eagle3'"),
+        ('--speculative-config {"method":"medusa","num_speculative_tokens":2}', "'eagle3' or 'mtp'"),
     ],
 )
 def test_bad_flags(refusal, tiny_model, flags, cause):

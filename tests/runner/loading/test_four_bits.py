@@ -108,7 +108,7 @@ def quantized(raw, name):
 def test_a_device_holds_at_most_three_tenths_of_bfloat16s_bytes(raw, tp, spread, backend):
     def held(model):
         weights = Weights(AbstractMesh((1, tp), (DATA, MODEL)), "bfloat16", backend, None, model, spread)
-        mlp = Block(weights, model, 1).mlp
+        mlp = Block(weights, model, f"{model.prefix}.layers.1", model.blocks[1]).mlp
         leaves = jax.tree.leaves(getattr(mlp, "experts", mlp))
         return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 

@@ -11,6 +11,7 @@ from support.stages import Ring
 
 THETA = {"rope_theta": 500.0}
 STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
+LIKE_ANOTHER = ("qwen3.5-moe", "glm-5", "gemma4-moe")  # which is among the quick ones
 FAMILIES = {
     "llama-tied": {"tie_word_embeddings": True},
     "llama-biases-sharded-files": {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
@@ -43,7 +44,10 @@ def test_layouts_give_the_same_logits(tmp_path, options):
     assert_matches_transformers(folder, Ring(folder, **options), slot=last_slot)
 
 
-@pytest.mark.parametrize("family", TINY_FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in LIKE_ANOTHER)) for name in TINY_FAMILIES],
+)
 def test_experts_latents_and_windows_on_two_stages_with_tp(tmp_path, family):
     folder = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
     audit(Checkpoint(folder), config_of(folder))

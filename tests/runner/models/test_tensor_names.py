@@ -33,7 +33,7 @@ DTYPES = {
     torch.int32: "I32",
     torch.int64: "I64",
 }
-QUICK = ("mixtral-8x7b", "gemma-3-27b", "gemma-4-e2b", "gemma-4-26b", "qwen3-vl-32b", "mistral-small-3.2")
+QUICK = ("mixtral-8x7b", "gemma-3-27b", "gemma-4-e2b", "gemma-4-26b", "mistral-small-3.2")
 
 
 def as_saved(raw):

@@ -244,10 +244,8 @@ class Engine(EngineCore):
 
     def _hand_over_requests(self) -> None:
         """Every token that has been made has gone out."""
-        leaving, slot_states = (
-            {client: Leaving({}) for client in self._clients},
-            self.model_executor.translator.slot_states,
-        )
+        leaving = {client: Leaving({}) for client in self._clients}
+        slot_states = self.model_executor.translator.slot_states
         running = [(number, request) for number, rank in enumerate(self.ranks) for request in rank.running]
         for rank, request in running:
             if ticket := self.traffic.keep_for_move(rank, request, slot_states[request.request_id].accepted):

@@ -73,8 +73,8 @@ class HostTier:
         return dict(zip(stored, map(int, room.store_spec.block_ids), strict=True))
 
     def settle(self, reach: Reach, hashes: Sequence[Sequence[bytes]], copied: Copied) -> None:
+        is_stored = copied.error is None
         for books, of_rank in zip(self._books, hashes, strict=True):
-            is_stored = copied.error is None
             books[reach].complete_store(
                 _keys(of_rank), _NO_REQUEST, trigger=StoreTrigger.ON_COMPUTE, success=is_stored
             )

@@ -133,11 +133,8 @@ class Tiers:
             if self._folder and not lookup.search and (len(hashes) - pages) * self._size >= _LEAST_TOKENS:
                 lookup.search = self._folder.search(hashes[pages:])
                 return None
-            lookup.cached, lookup.tokens, lookup.good_until = (
-                cached,
-                pages * self._size - cached,
-                now + _LOOKUP_SECONDS,
-            )
+            lookup.cached, lookup.tokens = cached, pages * self._size - cached
+            lookup.good_until = now + _LOOKUP_SECONDS
         return lookup.tokens if lookup.tokens >= _LEAST_TOKENS else 0
 
     def load(self, rank: int, request: Request, page_ids: PageTables, tokens: int) -> None:

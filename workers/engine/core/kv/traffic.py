@@ -80,13 +80,11 @@ class Traffic:
 
     def tokens_at_hand(self, rank: int, request: Request) -> int:
         """On the rank's devices, or in their hosts' memory."""
-        size, (_, tokens, _) = (
-            self.page_size,
-            self._schedulers[rank].kv_cache_manager.get_computed_blocks(request),
-        )
+        _, tokens, _ = self._schedulers[rank].kv_cache_manager.get_computed_blocks(request)
         if self.tiers is None or request.skip_reading_external_kv:
             return tokens
-        return size * self.tiers.pages_in_memory(rank, usable_hashes(request, size), tokens // size)
+        hashes = usable_hashes(request, self.page_size)
+        return self.page_size * self.tiers.pages_in_memory(rank, hashes, tokens // self.page_size)
 
     def tokens_elsewhere(self, rank: int, request: Request, cached: int) -> int | None:
         """Beyond the cached ones, from a peer or from the tiers. None until both have answered."""
