@@ -111,8 +111,9 @@ def free_slices_while_waiting(spec):
     """How many of them the autoscaler takes to be free, at the least, while a reservation waits in vain."""
     counts = []
     head = f"TPU-{spec.options.tpu}-head"
-    # Ray learns late that an earlier reservation is gone.
+    # Ray learns late that an earlier reservation is gone, and of each host by itself.
     _wait_until(lambda: ray.available_resources().get(head) == ray.cluster_resources()[head])
+    _wait_until(lambda: ray.available_resources().get("TPU") == ray.cluster_resources()["TPU"])
     with ThreadPoolExecutor(1) as thread:
         nodes = thread.submit(nodes_of, spec)
         while not nodes.done():
