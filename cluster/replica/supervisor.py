@@ -227,8 +227,11 @@ class Supervisor:
                 link_server.engine.run()
         finally:
             self._link_server = self._reconciler = None
-            link_server.close(pipeline.failure.result().loss if pipeline.failure.done() else Loss.CRASH)
+            loss = pipeline.failure.result().loss if pipeline.failure.done() else Loss.CRASH
+            link_server.close(loss)
             link_server.engine.close()
+            if loss.is_suspicious:
+                self._publish(last_crash=link_server.endpoint)
 
     def _start_reconciler(self, pipeline: Pipeline, engine: Engine) -> None:
         """Until an adapter is loaded, ingresses send only the requests that don't need it."""

@@ -97,7 +97,9 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         for replica in self._replicas.find_silent(now):
-            self.lose(replica, Loss.SILENCE, f"was silent for {self._replicas.timeout:g} s", now)
+            # A culprit whose crash went uncounted would later strike beside a bystander that is on trial.
+            loss = Loss.CRASH if self._replicas.has_crashed(replica) else Loss.SILENCE
+            self.lose(replica, loss, f"was silent for {self._replicas.timeout:g} s", now)
         self.trials.review()
         self.placer.fill(now)
         for request, obstacle in self.placer.find_hopeless(now):

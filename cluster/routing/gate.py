@@ -56,19 +56,19 @@ class Gate:
         self.sequences += call.weight
         self._inside[call.number] = call
         bisect.insort(self._unanswered, call, key=_seniority)
-        self._unstarted[call] = None
-        self.pause(self._is_paused)
+        if self._is_paused:
+            self._unstarted[call] = None
+        else:
+            call.proceed()
 
     def note_answer(self, number: int) -> None:
         """The call has a token, so it is never displaced."""
         if call := self._inside.get(number):
-            place = bisect.bisect_left(self._unanswered, _seniority(call), key=_seniority)
-            if self._unanswered[place : place + 1] == [call]:
-                del self._unanswered[place]
+            self._strike_from_unanswered(call)
 
     def leave(self, call: Call) -> None:
-        self.note_answer(call.number)
         if self._inside.pop(call.number, None):
+            self._strike_from_unanswered(call)
             self.sequences -= call.weight
             self._unstarted.pop(call, None)
 
@@ -84,6 +84,11 @@ class Gate:
     def started(self) -> int:
         """How many calls are under way."""
         return len(self._inside) - len(self._unstarted)
+
+    def _strike_from_unanswered(self, call: Call) -> None:
+        place = bisect.bisect_left(self._unanswered, _seniority(call), key=_seniority)
+        if self._unanswered[place : place + 1] == [call]:
+            del self._unanswered[place]
 
     def _find_room(self, sequences: int, priority: int) -> tuple[int, list[Call]]:
         """How much of the room a call takes, and which calls have to go for it.

@@ -206,6 +206,11 @@ class ReplicaSet:
         self._forgive_own_stall(now)
         return [replica for replica in self.connected.values() if now - replica.last_heard > self.timeout]
 
+    def has_crashed(self, replica: ReplicaHandle) -> bool:
+        """By its record, which tells an ingress what a broken link did not."""
+        record = self.records.get(replica.record.id)
+        return record is not None and record.last_crash == replica.record.endpoint
+
     def _forgive_own_stall(self, now: float) -> None:
         """Silence is judged only against the time in which this process was listening."""
         last, self._last_look = self._last_look, now

@@ -51,6 +51,7 @@ class Record:
     epoch: int = 0  # how often its pipeline has been rebuilt
     last_failure: str = ""
     failed_at: float = 0.0  # by the wall clock
+    last_crash: Endpoint | None = None  # of the last pipeline that crashed or hung
     beat: int = 0  # rises for as long as the process lives
     pid: int = 0
     endpoint: Endpoint | None = None

@@ -24,7 +24,6 @@ class Prompt:
     choices: int = 1
     poison: object = None  # says whether a row of it crashes its replica now
     crashes: list = field(default_factory=list)  # the causes of those that its ingress saw it in
-    has_struck_unseen: bool = False  # over a broken link, so that its own ingress may not have counted it
 
 
 class Sequence(Answer):
@@ -44,12 +43,19 @@ class Request:
     outcome: str | None = None
 
 
+class WatchedDispatcher(Dispatcher):
+    def lose(self, replica, loss, reason, now):
+        if loss.is_suspicious and not replica.is_lost:
+            self._sink.note_crash(replica)
+        super().lose(replica, loss, reason, now)
+
+
 class Ingress(Process):
     def __init__(self, cluster, name):
         super().__init__(cluster.world)
         self.cluster, self.name, self.sequences, self.links = cluster, name, {}, {}
         self.replicas = ReplicaSet(cluster.pools)
-        self.dispatcher = Dispatcher(cluster.config, cluster.pools, self.replicas, self)
+        self.dispatcher = WatchedDispatcher(cluster.config, cluster.pools, self.replicas, self)
         self.gate = self.dispatcher.gate
         self._record = Record(
             name, None, State.READY, sync_status=SyncStatus(0, False, frozenset(), False, {})
@@ -82,7 +88,9 @@ class Ingress(Process):
 
     def receive(self, link, message):
         if message is None or isinstance(message, Goodbye):
-            self._lose(link, message.loss if message else Loss.CRASH)
+            self.dispatcher.lose(
+                link.handle, message.loss if message else Loss.CRASH, "was lost", self.world.now
+            )
         else:
             self.dispatcher.receive(link.handle, message, self.world.now)
         self._let_leave()
@@ -117,9 +125,7 @@ class Ingress(Process):
         if message == POISONOUS:
             crashes = sequence.prompt.crashes
             assert len(crashes) >= 3, "a request was failed before its third crash"
-            # Each ingress counts crashes by itself, so a bystander can then come to its trial first.
-            is_ahead = getattr(crashes[0], "has_struck_unseen", False)
-            assert sequence.prompt.poison or len(set(crashes)) > 1 or is_ahead, (
+            assert sequence.prompt.poison or len(set(crashes)) > 1, (
                 "a bystander was failed for another's crashes"
             )
         else:
@@ -161,17 +167,12 @@ class Ingress(Process):
             )
             self.dispatcher.submit(job, self.world.now)
 
-    def _lose(self, link, loss):
-        if link.handle.is_lost:
-            return
-        sequences = [self.sequences[request_id] for request_id in link.handle.backlog]
-        running = [
-            each for each in sequences if self.dispatcher.requests[each.id].replica in (link.handle, None)
-        ]
-        for prompt in dict.fromkeys(each.prompt for each in running) if loss.is_suspicious else ():
-            prompt.crashes.append(link.broken_by)
+    def note_crash(self, handle):
+        sequences = [self.sequences[request_id] for request_id in handle.backlog]
+        running = [each for each in sequences if self.dispatcher.requests[each.id].replica in (handle, None)]
+        for prompt in dict.fromkeys(each.prompt for each in running):
+            prompt.crashes.append(self.links[handle.record.id].broken_by)
             assert prompt.crashes.count(prompt) <= 3, "a poisonous request has cost more than three restarts"
-        self.dispatcher.lose(link.handle, loss, "was lost", self.world.now)
 
     def _tick(self):
         now, cluster = self.world.now, self.cluster

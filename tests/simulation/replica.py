@@ -29,7 +29,8 @@ class Replica(Engine):
         self._has_adapters_at = self.world.now + self.world.dice.uniform(0, 2)
         endpoint = Endpoint(name, epoch, "")
         self.record = Record(name, role, State.READY, epoch=epoch, endpoint=endpoint, slots=self.slots)
-        self.publish(kv_tokens=spec.tokens_in(pages))
+        earlier = self.world.records.get(name, self.record)
+        self.publish(kv_tokens=spec.tokens_in(pages), last_crash=earlier.last_crash)
         self.later(self.world.dice.uniform(0, PERIOD), self._report)
 
     @property
@@ -69,7 +70,8 @@ class Replica(Engine):
             else:
                 link.cut()
         if loss:
-            self.publish(state=State.FAILED, endpoint=None)
+            last_crash = self.record.endpoint if loss.is_suspicious else self.record.last_crash
+            self.publish(state=State.FAILED, endpoint=None, last_crash=last_crash)
         self.cluster.note_end(self)
 
     def drain(self, seconds, to_move=2):
@@ -157,10 +159,6 @@ class Replica(Engine):
                 position -= len(request.work.prompt)
                 made_here = position - len(getattr(request.message, "earlier_output", ()))
                 if prompt.poison and prompt.poison(self.role, position, made_here):
-                    link = self._by_client.get(request.key.client)
-                    prompt.has_struck_unseen |= (
-                        not link or link.handle.is_lost or link.calm_from > self.world.now
-                    )
                     return prompt
         return None
 

@@ -1,5 +1,7 @@
 """The dispatcher by itself: messages and times go in, and messages come out."""
 
+from dataclasses import replace
+
 import pytest
 
 from podline.cluster.state.records import State
@@ -39,6 +41,20 @@ def fill(ingress, length=3):
     """Each replica has four slots, and takes two requests more."""
     for number in range(12):
         ingress.submit(f"early-{number}", now=1, length=length)
+
+
+@pytest.mark.parametrize("has_crashed", [False, True])
+def test_silence_counts_as_a_crash_only_if_the_replicas_record_says_so(tiny_model, has_crashed):
+    ingress = Ingress(tiny_model).with_one_replica()
+    ingress.submit("r")
+    record = ingress.replicas.records["a"]
+    if has_crashed:
+        failed = replace(record, state=State.FAILED, endpoint=None, last_crash=record.endpoint)
+        ingress.replicas.update_records([failed], 1)
+    for now in range(2, 3 + int(ingress.replicas.timeout)):
+        ingress.dispatcher.tick(now)
+    assert not ingress.replicas.connected
+    assert ingress.dispatcher.requests["r"].group.crashes == has_crashed
 
 
 def test_waiting_requests_go_by_priority_and_count_for_the_autoscaler(ingress):
