@@ -147,8 +147,6 @@ class Search:
 class Folder:
     """The scheduler's `Folder`, for one version of the weights."""
 
-    is_open = True
-
     def __init__(self, engine, version):
         self._engine, self._files, self._version = engine, engine.network.files, version
         self._written = set()
@@ -173,6 +171,9 @@ class Folder:
 
     def forget(self, pages):
         self._written.difference_update(pages)
+
+    def room_for(self, reach):
+        return 1 << 30
 
     def lacks(self, rank, reach, block_hash):
         return (reach, block_hash) not in self._written

@@ -34,6 +34,7 @@ Page = tuple[Reach, bytes]
 
 # A bucket is trimmed to the first share of its room, about each time that the second has been added.
 _KEPT, _BETWEEN_SWEEPS = 0.8, 0.1
+_FULL = 0.98  # The rest of the size is left for the files' headers.
 _LEAST_PAGES_IN_A_BUCKET = 64
 
 
@@ -61,8 +62,12 @@ class FolderTier:
         self._namespace = _namespace(pipeline, version)
         self._groups = config.cache_groups
         self._wake = wake
-        page_bytes = 2 * config.limits.page_size * self._groups.numbers(1, recurrent=False)
-        self._sweeper = Sweeper(self._folder, options.kv_offloading_dir_size * 2**30, page_bytes)
+        in_a_page = config.limits.page_size * self._groups.numbers(1, recurrent=False)
+        in_a_state = self._groups.numbers(1, recurrent=True)
+        self._most_bytes = {  # that a page can have, which is in float32
+            reach: 4 * (in_a_state if reach.recurrent else in_a_page) for reach in self._groups.reaches
+        }
+        self._sweeper = Sweeper(self._folder, options.kv_offloading_dir_size * 2**30, 2 * in_a_page)
         self._searchers = ThreadPoolExecutor(4, "kv-search")
         self._listers = ThreadPoolExecutor(_LISTINGS_AT_ONCE, "kv-list")
         self._searches: dict[int, Search] = {}  # that a thread has yet to end
@@ -99,9 +104,9 @@ class FolderTier:
 
     # For the offloader.
 
-    @property
-    def is_open(self) -> bool:
-        return time.monotonic() > self._paused_until and self._sweeper.keeps_up()
+    def room_for(self, reach: Reach) -> int:
+        is_paused = time.monotonic() <= self._paused_until
+        return 0 if is_paused else self._sweeper.room_for(self._most_bytes[reach])
 
     def lacks(self, rank: int, reach: Reach, block_hash: bytes) -> bool:
         """A page that is in use is written again before it is old enough to be deleted."""
@@ -109,9 +114,13 @@ class FolderTier:
 
     def reserve(self, rank: int, reach: Reach, hashes: Sequence[bytes]) -> dict[bytes, Location]:
         self._remember(((reach, each) for each in hashes), time.time())
+        self._sweeper.arriving += len(hashes) * self._most_bytes[reach]
         return {each: Filed(page_name(self._namespace, each)) for each in hashes}
 
     def settle(self, reach: Reach, hashes: Sequence[Sequence[bytes]], copied: Copied) -> None:
+        # A store may have begun under the tier of the weights before.
+        reserved = sum(map(len, hashes)) * self._most_bytes[reach]
+        self._sweeper.arriving -= min(reserved, self._sweeper.arriving)
         self._sweeper.debt += copied.bytes
         self._sweeper.keeps_up()
         if copied.error:
@@ -190,6 +199,7 @@ class Sweeper:
     """Keeps the folder within its size, by deleting the oldest pages of one bucket of names at a time.
 
     Its work is in proportion to what this replica writes, however large the folder or many the replicas.
+    Writes go on during a sweep, but only as far as the room that the sweeps before it have left.
     """
 
     def __init__(self, folder: KVFolder, size: float, page_bytes: int) -> None:
@@ -199,18 +209,31 @@ class Sweeper:
         self._buckets = itertools.cycle(random.sample(buckets, len(buckets)))
         self._room = size / len(buckets)
         self.thread = ThreadPoolExecutor(1, "kv-sweep")
+        self._share = _BETWEEN_SWEEPS * self._room
+        # Each of the other buckets may have gained a share since its last sweep.
+        self._headroom = (_FULL - _KEPT) * size - (len(buckets) - 1) * self._share
         self._sweeping: Future[None] | None = None
-        self.debt = _BETWEEN_SWEEPS * self._room  # bytes written and not yet swept for
+        # Bytes go from `arriving` to `debt` when they are written, and then to the sweep that pays for them.
+        self.arriving = 0
+        self.debt = 2 * self._share  # The folder may be full at first.
+        self._paying = 0.0
         self.horizon = 0.0  # Pages that were written before it are soon to go.
+
+    def room_for(self, page_bytes: int) -> int:
+        """How many such pages may set out now. One that is larger than the headroom goes alone."""
+        if not self.keeps_up():
+            return 0
+        busy = self.arriving + self._paying
+        return max(int((self._headroom - self.debt - busy) // page_bytes), 0 if busy else 1)
 
     def keeps_up(self) -> bool:
         """Starts a sweep if one is due."""
-        share = _BETWEEN_SWEEPS * self._room
-        if self.debt >= share and (self._sweeping is None or self._sweeping.done()):
-            buckets = [next(self._buckets) for _ in range(int(self.debt // share))]
-            self.debt %= share
-            self._sweeping = self.thread.submit(self._sweep_all, set(buckets))
-        return self.debt < share
+        if self._sweeping is None or self._sweeping.done():
+            shares, self.debt = divmod(self.debt, self._share)
+            self._paying = shares * self._share
+            if buckets := set(itertools.islice(self._buckets, int(shares))):
+                self._sweeping = self.thread.submit(self._sweep_all, buckets)
+        return self.debt < self._share
 
     def _sweep_all(self, buckets: set[str]) -> None:
         try:

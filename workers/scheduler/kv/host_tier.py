@@ -1,5 +1,6 @@
 """Which page is in which slot of the hosts' memory. It is a pool like the devices', with slots as its ids."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -11,8 +12,6 @@ from podline.workers.scheduler.kv.pool import Pool, Watcher
 
 class HostTier:
     """A slot holds one page of all groups with the same reach. Pools count from 1, and slots from 0."""
-
-    is_open = True
 
     def __init__(
         self, ranks: int, reaches: Sequence[Reach], slots: Mapping[Reach, int], watcher: Watcher
@@ -43,6 +42,10 @@ class HostTier:
                 pool.forget_all()
 
     # As a `Destination`:
+
+    def room_for(self, reach: Reach) -> int:
+        """It evicts as it reserves, so no page has to wait."""
+        return sys.maxsize
 
     def lacks(self, rank: int, reach: Reach, block_hash: bytes) -> bool:
         return not self.has(rank, reach, block_hash) and (rank, reach, block_hash) not in self._arriving

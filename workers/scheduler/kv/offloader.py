@@ -18,8 +18,9 @@ from podline.workers.scheduler.outbox import Outbox
 
 
 class Destination(Protocol):
-    @property
-    def is_open(self) -> bool: ...
+    def room_for(self, reach: Reach) -> int:
+        """How many pages it would take now. The others wait."""
+
     def lacks(self, rank: int, reach: Reach, block_hash: bytes) -> bool: ...
     def reserve(self, rank: int, reach: Reach, hashes: Sequence[bytes]) -> dict[bytes, Location]: ...
     def settle(self, reach: Reach, hashes: Sequence[Sequence[bytes]], copied: Copied) -> None: ...
@@ -59,14 +60,15 @@ class Offloader:
     def flush(self) -> None:
         most = self._spec.stores_in_flight
         for reach, waiting in self._waiting.items():
-            while any(waiting) and self._in_flight[reach] < most and self.tier.is_open:
+            while any(waiting) and self._in_flight[reach] < most and self.tier.room_for(reach):
                 self._store(reach, [self._reserve(rank, reach, each) for rank, each in enumerate(waiting)])
 
     def _is_wanted(self, rank: int, reach: Reach, block_hash: bytes) -> bool:
         return self.tier.lacks(rank, reach, block_hash) and self._caches[rank].has(reach, block_hash)
 
     def _reserve(self, rank: int, reach: Reach, waiting: OrderedDict[bytes, None]) -> dict[bytes, Location]:
-        count = min(STATES_IN_A_STORE if reach.recurrent else self._spec.segment, len(waiting))
+        most = STATES_IN_A_STORE if reach.recurrent else self._spec.segment
+        count = min(most, len(waiting), self.tier.room_for(reach))
         hashes = [waiting.popitem(last=False)[0] for _ in range(count)]
         return self.tier.reserve(rank, reach, [each for each in hashes if self._is_wanted(rank, reach, each)])
 
