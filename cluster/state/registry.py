@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ray.experimental import internal_kv
 
@@ -19,6 +20,11 @@ _RECORDS, _DESIRED = Codec[Record](Record), Codec[DesiredState](DesiredState)
 _HISTORY = Codec[History](History)
 _HEADER = b"podline %d\n" % VERSION
 
+_get = partial(internal_kv._internal_kv_get, namespace=_NAMESPACE)
+_put = partial(internal_kv._internal_kv_put, namespace=_NAMESPACE)
+_list = partial(internal_kv._internal_kv_list, namespace=_NAMESPACE)
+_delete = partial(internal_kv._internal_kv_del, namespace=_NAMESPACE)
+
 
 class Registry:
     """During an update, two releases may share it. Each sees only the records of its own version."""
@@ -33,25 +39,23 @@ class Registry:
         self._last_history = History()
 
     def publish(self, record: Record) -> None:
-        internal_kv._internal_kv_put(
-            self._records + record.id.encode(), _RECORDS.encode(record), namespace=_NAMESPACE
-        )
+        _put(self._records + record.id.encode(), _RECORDS.encode(record))
 
     def remove(self, record_id: str) -> None:
-        internal_kv._internal_kv_del(self._records + record_id.encode(), namespace=_NAMESPACE)
+        _delete(self._records + record_id.encode())
 
     def clear(self) -> None:
-        internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=_NAMESPACE)
+        _delete(self._prefix, del_by_prefix=True)
         self.clear_desired()
 
     def clear_desired(self) -> None:
         """Forgets the desired state of every model that the application has had, and its history."""
-        for key in internal_kv._internal_kv_list(self._application, namespace=_NAMESPACE):
+        for key in _list(self._application):
             if any(part in key.removeprefix(self._application) for part in (b"/orders/", b"/history-")):
-                internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+                _delete(key)
 
     def read(self) -> list[Record]:
-        keys = internal_kv._internal_kv_list(self._records, namespace=_NAMESPACE)
+        keys = _list(self._records)
         values = internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, _NAMESPACE)
         records = []
         for _, value in sorted(values.items()):
@@ -61,33 +65,31 @@ class Registry:
 
     def require_own_release(self) -> None:
         """An upgrade in place would otherwise serve the first weights again, and look healthy."""
-        for key in internal_kv._internal_kv_list(self._application, namespace=_NAMESPACE):
-            if b"/orders/" in key and (stored := internal_kv._internal_kv_get(key, namespace=_NAMESPACE)):
+        for key in _list(self._application):
+            if b"/orders/" in key and (stored := _get(key)):
                 _read_desired(stored)
 
     def desired(self) -> DesiredState:
-        desired = self._last_desired
-        if not (keys := internal_kv._internal_kv_list(self._revisions, namespace=_NAMESPACE)):
-            return DesiredState()
-        if (latest := max(keys)) != _key(self._revisions, desired.revision):
-            desired = _read_desired(internal_kv._internal_kv_get(latest, namespace=_NAMESPACE))
-            self._last_desired = desired
+        self._last_desired = desired = _latest(self._revisions, self._last_desired, _read_desired)
         return desired
 
     def amend(self, change: Callable[[DesiredState], DesiredState]) -> DesiredState:
         return _amend(self._revisions, self.desired, change, lambda each: _HEADER + _DESIRED.encode(each))
 
     def history(self) -> History:
-        history = self._last_history
-        if not (keys := internal_kv._internal_kv_list(self._history, namespace=_NAMESPACE)):
-            return History()
-        if (latest := max(keys)) != _key(self._history, history.revision):
-            history = _HISTORY.decode(internal_kv._internal_kv_get(latest, namespace=_NAMESPACE))
-            self._last_history = history
+        self._last_history = history = _latest(self._history, self._last_history, _HISTORY.decode)
         return history
 
     def amend_history(self, change: Callable[[History], History]) -> History:
         return _amend(self._history, self.history, change, _HISTORY.encode)
+
+
+def _latest[Value: (DesiredState, History)](
+    prefix: bytes, known: Value, decode: Callable[[bytes], Value]
+) -> Value:
+    if not (keys := _list(prefix)):
+        return type(known)()
+    return known if max(keys) == _key(prefix, known.revision) else decode(_get(max(keys)))
 
 
 def _amend[Value: (DesiredState, History)](
@@ -102,11 +104,10 @@ def _amend[Value: (DesiredState, History)](
     """
     while (changed := change(current := read())) != current:
         changed = replace(changed, revision=current.revision + 1)
-        key = _key(prefix, changed.revision)
-        taken = internal_kv._internal_kv_put(key, encode(changed), overwrite=False, namespace=_NAMESPACE)
+        taken = _put(_key(prefix, changed.revision), encode(changed), overwrite=False)
         if not taken:
             if (old := changed.revision - _REVISIONS_KEPT) > 0:
-                internal_kv._internal_kv_del(_key(prefix, old), namespace=_NAMESPACE)
+                _delete(_key(prefix, old))
             return changed
     return current
 
