@@ -3,9 +3,8 @@
 import codecs
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -15,12 +14,14 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from podline.cluster.config.serve import AdapterName, LoraModule, PathText
 from podline.cluster.ingress.admin import Admin
-from podline.cluster.ingress.controls import RolloutControls
 from podline.cluster.ingress.guard import offered_key
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.state.desired import PauseMode
 from podline.workers.protocol.admin_tasks import ProfileTask, StepKind
 from podline.workers.protocol.replica_messages import Refusal
+
+_Json = dict[str, Any]
+_Handler = Callable[[Any], Awaitable[str | _Json]]
 
 
 def _absolute(path: str) -> str:
@@ -63,7 +64,7 @@ class Profile(_Body):
     seconds: float = Field(30, gt=0, le=3600)
 
 
-class Pause(_Query):
+class PauseOptions(_Query):
     mode: PauseMode = PauseMode.ABORT
     clear_cache: bool = True
     timeout: float = Field(600, gt=0)
@@ -78,37 +79,68 @@ class ResetPrefixCache(_Query):
     reset_external: bool = False
 
 
-class _Route(NamedTuple):
-    options: type[_Body]
-    act: Callable[[Any], Awaitable[Response]]
-    method: str = "POST"
+def mount_admin_routes(app: FastAPI, admin: Admin, keys: Keys) -> None:
+    def route(path: str, options: type[_Body], method: str = "POST") -> Callable[[_Handler], None]:
+        def mount(handle: _Handler) -> None:
+            async def endpoint(request: Request) -> Response:
+                keys.check_admin_key(offered_key(dict(request.scope["headers"])))
+                answer = await handle(_parse(options, await request.body(), request.query_params))
+                return PlainTextResponse(answer) if isinstance(answer, str) else JSONResponse(answer)
 
+            name = path.rpartition("/")[2]
+            app.add_api_route(path, endpoint, methods=[method], name=name, openapi_extra=_openapi(options))
 
-def mount_admin_routes(app: FastAPI, admin: Admin, controls: RolloutControls, keys: Keys) -> None:
-    routes = {
-        "/v1/load_lora_adapter": _Route(LoadAdapter, partial(_load_adapter, admin)),
-        "/v1/unload_lora_adapter": _Route(UnloadAdapter, partial(_unload_adapter, admin)),
-        "/admin/weights": _Route(UpdateWeights, partial(_update_weights, admin)),
-        "/admin/profile": _Route(Profile, partial(_profile, admin)),
-        "/pause": _Route(Pause, partial(_pause, controls)),
-        "/resume": _Route(_Query, partial(_resume, controls)),
-        "/is_paused": _Route(_Query, partial(_is_paused, controls), "GET"),
-        "/abort_requests": _Route(AbortRequests, partial(_abort_requests, controls)),
-        "/reset_prefix_cache": _Route(ResetPrefixCache, partial(_reset_prefix_cache, controls)),
-    }
-    for path, route in routes.items():
-        endpoint, name = _endpoint(keys, route), path.rpartition("/")[2]
-        app.add_api_route(
-            path, endpoint, methods=[route.method], name=name, openapi_extra=_openapi(route.options)
-        )
+        return mount
 
+    @route("/v1/load_lora_adapter", LoadAdapter)
+    async def load_adapter(body: LoadAdapter) -> str:
+        await admin.load_adapter(LoraModule(name=body.lora_name, path=body.lora_path), body.load_inplace)
+        return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
-def _endpoint(keys: Keys, route: _Route) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        keys.check_admin_key(offered_key(dict(request.scope["headers"])))
-        return await route.act(_parse(route.options, await request.body(), request.query_params))
+    @route("/v1/unload_lora_adapter", UnloadAdapter)
+    async def unload_adapter(body: UnloadAdapter) -> str:
+        await admin.unload_adapter(body.lora_name)
+        return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
-    return endpoint
+    @route("/admin/weights", UpdateWeights)
+    async def update_weights(body: UpdateWeights) -> _Json:
+        version, late = await admin.update_weights(body.path, body.revision, body.timeout, body.hold_timeout)
+        return {"weights_version": version, "replicas_behind": late}
+
+    @route("/admin/profile", Profile)
+    async def profile(body: Profile) -> _Json:
+        folder = Path(body.folder) / time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        outcomes = await admin.profile(ProfileTask(folder, body.phases, body.steps, body.seconds))
+        traces = [
+            {"replica": name} | trace._asdict() for name, each in outcomes.items() for trace in each.traces
+        ]
+        errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
+        if errors and not traces:
+            replica, error = min(errors.items())
+            raise Refusal(f"Replica {replica} can't be profiled: {error}")
+        return {"folder": str(folder), "traces": traces, "errors": errors}
+
+    @route("/pause", PauseOptions)
+    async def pause(query: PauseOptions) -> _Json:
+        await admin.pause(query.mode, query.clear_cache, query.timeout)
+        return {"status": "paused"}
+
+    @route("/resume", _Query)
+    async def resume(_: _Query) -> _Json:
+        await admin.resume()
+        return {"status": "resumed"}
+
+    @route("/is_paused", _Query, "GET")
+    async def is_paused(_: _Query) -> _Json:
+        return {"is_paused": await admin.is_paused()}
+
+    @route("/abort_requests", AbortRequests)
+    async def abort_requests(body: AbortRequests) -> _Json:
+        return {"status": "aborted", "aborted": await admin.abort(body.request_ids)}
+
+    @route("/reset_prefix_cache", ResetPrefixCache)
+    async def reset_prefix_cache(query: ResetPrefixCache) -> _Json:
+        return {"success": await admin.reset_caches(query.reset_running_requests, query.reset_external)}
 
 
 def _parse(options: type[_Body], raw: bytes, query: QueryParams) -> _Body:
@@ -150,53 +182,3 @@ def _flat_schema(body: type[_Body]) -> dict[str, Any]:
             if reference := part.pop("$ref", None):
                 part.update(definitions[reference.rpartition("/")[2]])
     return schema
-
-
-async def _load_adapter(admin: Admin, body: LoadAdapter) -> Response:
-    await admin.load_adapter(LoraModule(name=body.lora_name, path=body.lora_path), body.load_inplace)
-    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
-
-
-async def _unload_adapter(admin: Admin, body: UnloadAdapter) -> Response:
-    await admin.unload_adapter(body.lora_name)
-    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
-
-
-async def _update_weights(admin: Admin, body: UpdateWeights) -> Response:
-    version, behind = await admin.update_weights(body.path, body.revision, body.timeout, body.hold_timeout)
-    return JSONResponse({"weights_version": version, "replicas_behind": behind})
-
-
-async def _profile(admin: Admin, body: Profile) -> Response:
-    folder = Path(body.folder) / time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-    outcomes = await admin.profile(ProfileTask(folder, body.phases, body.steps, body.seconds))
-    traces = [{"replica": name} | trace._asdict() for name, each in outcomes.items() for trace in each.traces]
-    errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
-    if errors and not traces:
-        replica, error = min(errors.items())
-        raise Refusal(f"Replica {replica} can't be profiled: {error}")
-    return JSONResponse({"folder": str(folder), "traces": traces, "errors": errors})
-
-
-async def _pause(controls: RolloutControls, query: Pause) -> Response:
-    await controls.pause(query.mode, query.clear_cache, query.timeout)
-    return JSONResponse({"status": "paused"})
-
-
-async def _resume(controls: RolloutControls, _: _Query) -> Response:
-    await controls.resume()
-    return JSONResponse({"status": "resumed"})
-
-
-async def _is_paused(controls: RolloutControls, _: _Query) -> Response:
-    return JSONResponse({"is_paused": await controls.is_paused()})
-
-
-async def _abort_requests(controls: RolloutControls, body: AbortRequests) -> Response:
-    return JSONResponse({"status": "aborted", "aborted": await controls.abort(body.request_ids)})
-
-
-async def _reset_prefix_cache(controls: RolloutControls, query: ResetPrefixCache) -> Response:
-    return JSONResponse(
-        {"success": await controls.reset_caches(query.reset_running_requests, query.reset_external)}
-    )

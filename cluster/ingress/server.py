@@ -18,7 +18,6 @@ from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress.admin import Admin
 from podline.cluster.ingress.admin_api import mount_admin_routes
-from podline.cluster.ingress.controls import RolloutControls
 from podline.cluster.ingress.guard import Guard
 from podline.cluster.ingress.history_sync import HistorySync
 from podline.cluster.ingress.keys import Keys
@@ -76,7 +75,7 @@ class IngressServer:
         self.app.add_api_route("/metrics", self._page, methods=["GET"])
         mount_status_page(self.app)
         if keys.has_admin_key:
-            mount_admin_routes(self.app, self._admin, RolloutControls(replicas, self._sync), keys)
+            mount_admin_routes(self.app, self._admin, keys)
 
     @classmethod
     async def start(cls, ingress_id: str, config: ServeConfig, pools: Pools, registry: Registry) -> Self:
