@@ -8,10 +8,9 @@ from typing import Any
 from ray import serve
 
 from podline.cluster.config.autoscaling import scaling_options
-from podline.cluster.config.parsing import parse_config
+from podline.cluster.config.parsing import parse_config, refuse_misread_ranges
 from podline.cluster.config.placement import ingress_placement, lasting_placement
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.ranges import refuse_misread_ranges
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.ingress.deployment import Ingress
 from podline.cluster.replica.deployment import Replica
@@ -41,18 +40,17 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
 def assemble(config: ServeConfig, pools: Pools, py_executable: str | None = None) -> serve.Application:
     """`py_executable` is the command that starts an ingress's or an engine's process."""
     pools = pools.with_cache_key(cache_key())  # All hosts then read each other's compiled programs.
-    deployments = [
-        serve.deployment(
+    deployments = []
+    for role, spec in pools.specs.items():
+        scale = pools.scales[role]
+        pool = serve.deployment(
             Replica,
             name=f"{role}-replica",
             ray_actor_options=actor_options(py_executable) | lasting_placement(),
             graceful_shutdown_timeout_s=config.drain_timeout + config.kv_transfer_timeout + _CLOSE_SECONDS,
-            **_deployment_options(pools.scales[role], config),
-        ).bind(
-            spec, pools.fingerprint, config.drain_timeout, pools.scales[role].least < pools.scales[role].most
+            **_deployment_options(scale, config),
         )
-        for role, spec in pools.specs.items()
-    ]
+        deployments.append(pool.bind(spec, pools.fingerprint, config.drain_timeout, scale.least < scale.most))
     return bind_ingress(config, pools, *deployments, py_executable=py_executable)
 
 
@@ -68,8 +66,7 @@ def bind_ingress(
         graceful_shutdown_timeout_s=config.drain_timeout + config.recovery_timeout,
         **_deployment_options(config.ingress_replicas, config),
     )
-    modules = [module.anchored() for module in config.lora_modules]
-    return ingress.bind(config.model_copy(update={"lora_modules": modules}), pools, *deployments)
+    return ingress.bind(config.anchored(), pools, *deployments)
 
 
 def actor_options(py_executable: str | None) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import itertools
 import signal
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import IO, Protocol
 
 from podline.cluster.batch.files import FileOutput, is_same_file, open_input
 from podline.cluster.batch.ledger import Ledger
@@ -13,26 +12,17 @@ from podline.cluster.batch.lines import BatchRequest, Fault, Line
 from podline.cluster.batch.object_output import ObjectOutput
 from podline.cluster.batch.objects import open_object
 from podline.cluster.batch.progress import say, showing_progress
-from podline.cluster.batch.provenance import differences
-from podline.cluster.batch.rows import Row, answer_row, fault_row
+from podline.cluster.batch.rows import Row, answer_row, differences, fault_row
 from podline.cluster.offline.client import Client, ServerLost
-from podline.cluster.offline.messages import Start
+from podline.cluster.offline.messages import Launch
 from podline.cluster.offline.process import ServerProcess
 from podline.runner.errors import SetupError
 from podline.workers.sources.source import is_url
 
 SOME_FAILED = 2
 
-
-class Output(Protocol):
-    def earlier_rows(self) -> Iterator[bytes]:
-        """Read it to its end before the first `write`."""
-
-    def write(self, row: bytes) -> None: ...
-    def finish(self) -> None:
-        """Every line has its row."""
-
-    def close(self) -> None: ...
+# Read `earlier_rows` to its end before the first `write`, and `finish` once every line has its row.
+Output = FileOutput | ObjectOutput
 
 
 class _Stopped(KeyboardInterrupt):
@@ -48,7 +38,10 @@ def run_batch(
 ) -> int:
     if source == target or is_same_file(source, target):
         raise SetupError(f"The output {target} is the input itself. Choose another output.")
-    with _stopping_on_signals(), _open_input(source, spool_folder) as file:
+    with (
+        _stopping_on_signals(),
+        open_object(source) if is_url(source) else open_input(source, spool_folder) as file,
+    ):
         ledger = Ledger(file, source)
         with contextlib.closing(ObjectOutput(target) if is_url(target) else FileOutput(target)) as output:
             kept_in = f"{target} (with {target}.parts/)" if is_url(target) else target
@@ -74,8 +67,8 @@ def _fill(ledger: Ledger, output: Output, name: str, flags: Sequence[str], max_i
     lines = ledger.remaining() if ledger.done < ledger.total else iter(())
     lines = itertools.chain(list(itertools.islice(lines, 1)), lines)  # No chip waits while rows are skipped.
     if ledger.needs_model or ledger.made_with:  # Even a finished output mustn't pass for another model's.
-        start = Start(words=list(flags), describe_only=not ledger.needs_model)
-        with contextlib.closing(ServerProcess(start, say)) as server:
+        launch = Launch(words=list(flags), describe_only=not ledger.needs_model)
+        with contextlib.closing(ServerProcess(launch, say)) as server:
             if ledger.made_with and (changes := differences(ledger.made_with, server.made_with)):
                 raise _Mismatch(
                     f"The rows in {name} were made with other settings: {'; '.join(changes)}. "
@@ -108,10 +101,6 @@ def answer_lines(
 def _keep(row: Row, ledger: Ledger, output: Output) -> None:
     output.write(row.text)
     ledger.enter(row.position, row.has_failed)
-
-
-def _open_input(source: str, spool_folder: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:
-    return open_object(source) if is_url(source) else open_input(source, spool_folder)
 
 
 def _unfinished(ledger: Ledger) -> str:

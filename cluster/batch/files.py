@@ -21,10 +21,10 @@ _LONGEST_ROW = 1 << 31
 def open_input(path: str, spool_folder: str | None) -> Iterator[IO[bytes]]:
     """It is read twice, so a pipe is first copied to a file that has no name."""
     with contextlib.ExitStack() as held:
-        with _explained(f"read {path}"):
+        with explained(f"read {path}"):
             file: IO[bytes] = held.enter_context(open(path, "rb"))
         if not file.seekable():
-            with _explained(f"keep {path} in {spool_folder or tempfile.gettempdir()}"):
+            with explained(f"keep {path} in {spool_folder or tempfile.gettempdir()}"):
                 pipe, file = file, held.enter_context(tempfile.TemporaryFile(dir=spool_folder))
                 shutil.copyfileobj(pipe, file)
         yield file
@@ -45,7 +45,7 @@ class FileOutput:
         self._synced_at = time.monotonic()
         self._rows_end: int | None = None  # if a torn row follows
         self._lacks_newline = False
-        with _explained(f"write {path}"):
+        with explained(f"write {path}"):
             if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
                 raise SetupError(f"The output must be a file, from which a batch can resume. {path} is not.")
             if any(is_same_file(path, f"/dev/fd/{stream}") for stream in (1, 2)):
@@ -61,7 +61,7 @@ class FileOutput:
 
     def earlier_rows(self) -> Iterator[bytes]:
         """It changes nothing, since the caller may yet refuse the file."""
-        with _explained(f"resume {self._path}"), open(self._descriptor, "rb", closefd=False) as file:
+        with explained(f"resume {self._path}"), open(self._descriptor, "rb", closefd=False) as file:
             end = 0
             for text in iter(lambda: file.readline(_LONGEST_ROW), b""):
                 if is_torn(text):
@@ -71,7 +71,7 @@ class FileOutput:
                 yield text
 
     def write(self, row: bytes) -> None:
-        with _explained(f"write {self._path}"):
+        with explained(f"write {self._path}"):
             self._mend_end()
             while row:
                 row = row[os.write(self._descriptor, row) :]
@@ -79,7 +79,7 @@ class FileOutput:
                 self._sync()
 
     def finish(self) -> None:
-        with _explained(f"write {self._path}"):
+        with explained(f"write {self._path}"):
             self._mend_end()
             self._sync()
 
@@ -101,7 +101,7 @@ class FileOutput:
 
 
 @contextlib.contextmanager
-def _explained(task: str) -> Iterator[None]:
+def explained(task: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

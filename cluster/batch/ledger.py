@@ -4,9 +4,9 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+from podline.cluster.batch.files import explained
 from podline.cluster.batch.lines import BatchRequest, Fault, Line, Parser, read_lines
-from podline.cluster.batch.provenance import differences
-from podline.cluster.batch.rows import read_receipt
+from podline.cluster.batch.rows import differences, read_receipt
 from podline.runner.errors import SetupError
 
 _ADVICE = "A batch file is UTF-8 text with one JSON object on each line."
@@ -80,11 +80,9 @@ class Ledger:
                 yield line, parsed
 
     def _lines(self) -> Iterator[Line]:
-        try:
+        with explained(f"read {self._name}"):
             self._file.seek(0)
             yield from read_lines(self._file)
-        except OSError as error:
-            raise SetupError(f"Could not read {self._name}: {error.strerror}.") from None
 
     def _survey(self) -> None:
         parser = Parser()

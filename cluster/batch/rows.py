@@ -3,17 +3,21 @@
 import codecs
 import re
 import uuid
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import msgspec
 
 from podline.cluster.batch.lines import BatchRequest, Fault, Line
-from podline.cluster.batch.provenance import MadeWith, for_model
 from podline.cluster.offline.client import HttpAnswer
 
 _START = b'{"id":"batch_req_'
 _ID = re.compile(r"batch_req_([0-9]{1,18})_([0-9a-f]{16})")
+_ADAPTER = "--lora-modules "
+_NAMES = {"weights": "the model's weights", "configs": "the model's config and tokenizer files"}
+
+MadeWith = Mapping[str, str]  # All rows of one output have to agree in it.
 
 
 class Row(NamedTuple):
@@ -56,7 +60,7 @@ def answer_row(line: Line, request: BatchRequest, answer: HttpAnswer, made_with:
     if body is None:
         message = "Its answer is not JSON, and so can't be part of a row."
         return fault_row(line, Fault(request.custom_id, "invalid_response", message))
-    return _row(line, request.custom_id, response, None, made_with=for_model(made_with, request.model))
+    return _row(line, request.custom_id, response, None, made_with=_for_model(made_with, request.model))
 
 
 def read_receipt(text: bytes) -> Receipt | None:
@@ -79,6 +83,30 @@ def is_torn(text: bytes) -> bool:
     except (ValueError, RecursionError):
         return True
     return False
+
+
+def differences(earlier: MadeWith, later: MadeWith) -> list[str]:
+    """An adapter that only one side has made no row of the other."""
+    keys = [
+        key
+        for key in {**earlier, **later}
+        if (key in earlier and key in later) or not key.startswith(_ADAPTER)
+    ]
+    return [
+        f"{_NAMES.get(key, key)} (then {_shown(earlier.get(key))}, now {_shown(later.get(key))})"
+        for key in keys
+        if earlier.get(key) != later.get(key)
+    ]
+
+
+def _shown(value: str | None) -> str:
+    return "the default" if value is None else repr(value)
+
+
+def _for_model(made_with: MadeWith, model: object) -> dict[str, str]:
+    """Without the adapters that a request for `model` doesn't use."""
+    own = f"{_ADAPTER}{model}"
+    return {key: value for key, value in made_with.items() if key == own or not key.startswith(_ADAPTER)}
 
 
 def _row(line: Line, custom_id: str | None, response: Any, error: Any, **more: Any) -> Row:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from podline.cluster.cli.embedded import embedded_ray, prepare_environment
+from podline.cluster.cli.embedded import embedded_ray
 from podline.cluster.cli.fork_server import start_fork_server
 from podline.cluster.cli.progress import say
 from podline.cluster.cli.reaper import reaped_folder
@@ -18,7 +18,7 @@ from podline.cluster.ingress.vetting import vet_adapter
 from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
-from podline.workers.host.environment import VLLM_ENVIRONMENT
+from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
 from podline.workers.sources.source import ModelSource
@@ -52,7 +52,7 @@ def run_on_ray(
 ) -> None:
     """Until a signal. `run` gets the pools, and the command that starts an ingress or an engine."""
     if config.address is None:
-        prepare_environment()
+        os.environ.update(EMBEDDED_RAY_ENVIRONMENT)  # Ray reads it when it is first imported.
     _stop_on_signals()
     with contextlib.suppress(_Stop), reaped_folder() as folder:
         py_executable = start_fork_server(folder, VLLM_ENVIRONMENT) if config.address is None else None

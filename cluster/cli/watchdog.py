@@ -7,7 +7,7 @@ job, which also ends if the command is killed or its machine is lost.
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import ray
@@ -91,16 +91,10 @@ class _Watchdog:
 
 def end_requests(registry: Registry, seconds: float) -> None:
     """Serve would answer new requests with 404, and cut running streams with no word."""
-
-    def have_ended() -> bool:
-        return all(record.sync_status.stopped for record in registry.read() if record.sync_status)
-
     registry.amend(lambda desired: replace(desired, stop_at=time.time() + seconds))
-    _wait_for(have_ended, seconds + CLOSE_SECONDS)
-    time.sleep(_POLL_SECONDS)  # Their last events are still on their way through the proxy.
-
-
-def _wait_for(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not condition():
+    deadline = time.monotonic() + seconds + CLOSE_SECONDS
+    while time.monotonic() < deadline:
+        if all(record.sync_status.stopped for record in registry.read() if record.sync_status):
+            break
         time.sleep(_POLL_SECONDS)
+    time.sleep(_POLL_SECONDS)  # Their last events are still on their way through the proxy.

@@ -24,14 +24,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ray.serve")
 
 FIELDS = ServeConfig.model_fields
+YAML_BASE = 60
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # which may be written as 2k
-_NEVER_UNSET = (
-    "admin_key",
-    "address",
-    "prefill",
-    "decode",
-    "tpu",
-)  # An empty variable must not pass for these.
+# An empty variable must not pass for these.
+_NEVER_UNSET = ("admin_key", "address", "prefill", "decode", "tpu")
 _SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
@@ -165,6 +161,23 @@ def _as_words(flag: str, value: Any) -> list[str]:
         raise SetupError(f"{flag[2:]} must be true or false, not {value!r}.")
     opposite = flag.replace("--no-", "--") if flag.startswith("--no-") else f"--no-{flag[2:]}"
     return [flag] if value else [opposite] * serve_parser().is_switch(opposite)
+
+
+def refuse_misread_ranges(settings: Mapping[str, Any]) -> None:
+    """Ray reads `replicas: 1:4` in a Serve config as 64 replicas, by YAML's base 60.
+
+    Only the number arrives here, so one that may have been a range has to come as text.
+    """
+    for key, value in settings.items():
+        name = str(key).replace("_", "-")
+        if name in ("prefill", "decode") and isinstance(value, Mapping):
+            refuse_misread_ranges(value)
+        elif name in ("replicas", "ingress-replicas") and isinstance(value, int) and value >= YAML_BASE:
+            least, most = divmod(value, YAML_BASE)
+            raise SetupError(
+                f"{name} is {value}, which is also how YAML reads the range {least}:{most}. "
+                f'Write "{least}:{most}" or "{value}", with the quotes.'
+            )
 
 
 def parse_config(keys: Mapping[str, Any], say: Callable[[str], None] = logger.warning) -> ServeConfig:

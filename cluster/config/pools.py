@@ -74,9 +74,8 @@ class Pools:
         """What start-up says about the model."""
         raw = read_hf_config(self.generating.options, self.generating.source)
         keys = ", ".join(unknown_keys(raw, family_of(raw).model_type))
-        return [f"These keys of the model's config mean nothing to transformers, nor here: {keys}"] * bool(
-            keys
-        )
+        note = f"These keys of the model's config mean nothing to transformers, nor here: {keys}"
+        return [note] if keys else []
 
     @property
     def generating(self) -> ReplicaSpec:
@@ -114,12 +113,11 @@ class Pools:
     def fingerprint(self) -> Fingerprint:
         spec, limits = self.generating, self.generating.limits
         facts = spec.model_id, limits.max_model_len, limits.max_logprobs, spec.last.logprobs_mode
-        return Fingerprint(
-            *(
-                hashlib.sha256(repr(each).encode()).hexdigest()[:12]
-                for each in (spec.source.weights_identity, facts)
-            )
-        )
+        return Fingerprint(_digest(spec.source.weights_identity), _digest(facts))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def _template_text(template: str | None) -> str | None:

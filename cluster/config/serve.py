@@ -76,7 +76,6 @@ class LoraModule(BaseModel):
         return known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
 
     def anchored(self) -> Self:
-        """For other processes, which have a working directory and a home of their own."""
         folder = Path(self.path).expanduser()
         return self.model_copy(update={"path": str(folder.resolve())}) if folder.is_dir() else self
 
@@ -227,6 +226,10 @@ class ServeConfig(EngineOptions):
         if admin_key in api_keys:
             raise SetupError("The admin key must differ from every API key.")
         return self.model_copy(update={"api_key": api_keys, "admin_key": admin_key})
+
+    def anchored(self) -> Self:
+        """For other processes, which have a working directory and a home of their own."""
+        return self.model_copy(update={"lora_modules": [module.anchored() for module in self.lora_modules]})
 
     def with_private_keys(self) -> Self:
         """For a server whose only client is the process that starts it."""

@@ -111,7 +111,7 @@ class Client:
             if answer.status not in (429, 503):
                 self._answered_at = now
                 return answer
-            if not self._news.capacity.sockets:
+            if not self._news.availability.sockets:
                 if now > self._news.changed_at + (seconds := self._ready.recovery_timeout):
                     raise ServerLost(f"No replica has been ready for {seconds:g} s (--recovery-timeout).")
             elif answer.status == 429:  # The queue is full of our own requests, so its turn will come.
@@ -123,7 +123,7 @@ class Client:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _post_once(self, path: str, body: bytes) -> HttpAnswer:
-        if not (sockets := self._news.capacity.sockets):
+        if not (sockets := self._news.availability.sockets):
             return HttpAnswer(503, b"No replica is ready.")
         socket = min(sockets, key=self._open.__getitem__)
         self._open[socket] += 1
@@ -148,7 +148,7 @@ class Client:
 
     def _window(self) -> int:
         """Each request holds a connection."""
-        wanted, calls = self._most_at_once or self._news.capacity.requests, len(self._calls) or 1
+        wanted, calls = self._most_at_once or self._news.availability.requests, len(self._calls) or 1
         return max((allow_open_files(calls * wanted + _OTHER_FILES) - _OTHER_FILES) // calls, 1)
 
     async def _attend[Result](

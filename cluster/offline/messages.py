@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Start(Struct):
+class Launch(Struct):
     """The caller's one message. It has either the words of a command line or the keys of a config."""
 
     words: list[str] | None = None
@@ -17,7 +17,7 @@ class Note(Struct, tag=True):
     text: str
 
 
-class Failed(Struct, tag=True):
+class LaunchFailed(Struct, tag=True):
     cause: str
 
 
@@ -27,7 +27,7 @@ class Description(Struct, tag=True):
     made_with: dict[str, str]
 
 
-class Capacity(Struct, tag=True):
+class Availability(Struct, tag=True):
     sockets: list[str]  # of the ingresses that can answer now
     requests: int  # under way at once, to keep the ready replicas full
 
@@ -39,4 +39,4 @@ class Ready(Struct, tag=True):
     default_max_tokens: int | None
 
 
-Event = Note | Failed | Description | Capacity | Ready
+Event = Note | LaunchFailed | Description | Availability | Ready

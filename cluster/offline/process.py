@@ -13,28 +13,30 @@ from concurrent.futures import Future
 
 import msgspec
 
-from podline.cluster.offline.messages import Capacity, Description, Event, Failed, Note, Ready, Start
+from podline.cluster.offline.messages import (
+    Availability,
+    Description,
+    Event,
+    Launch,
+    LaunchFailed,
+    Note,
+    Ready,
+)
 from podline.runner.errors import SetupError
 
 STOP_SECONDS = 30
+_COMMAND = sys.executable, "-P", "-m", "podline.cluster.offline.server"
 
 
 class ServerProcess:
     """It ends with `close`, with this object, or with this process."""
 
-    def __init__(self, start: Start, say: Callable[[str], None]) -> None:
-        message = msgspec.json.encode(start) + b"\n"
+    def __init__(self, launch: Launch, say: Callable[[str], None]) -> None:
+        message = msgspec.json.encode(launch) + b"\n"
         reading, writing = os.pipe()
         try:
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "podline.cluster.offline.server",
-                    str(writing),
-                    str(os.getpid()),
-                ],
+                [*_COMMAND, str(writing), str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[writing],
@@ -79,7 +81,7 @@ class News:
     def __init__(self, pipe: int, process: subprocess.Popen[bytes], say: Callable[[str], None]) -> None:
         self.description: Future[Description] = Future()
         self.ready: Future[Ready] = Future()
-        self.capacity = Capacity([], 0)
+        self.availability = Availability([], 0)
         self.changed_at = time.monotonic()  # when it last began or ceased to answer
         self.end: str | None = None  # why it has ended
         threading.Thread(target=self._listen, args=(pipe, process, say), name="podline", daemon=True).start()
@@ -92,15 +94,15 @@ class News:
                     case Note():
                         with contextlib.suppress(OSError, ValueError):  # Nobody reads stderr any more.
                             say(event.text)
-                    case Capacity():
-                        if bool(event.sockets) != bool(self.capacity.sockets):
+                    case Availability():
+                        if bool(event.sockets) != bool(self.availability.sockets):
                             self.changed_at = time.monotonic()
-                        self.capacity = event
+                        self.availability = event
                     case Description():
                         self.description.set_result(event)
                     case Ready():
                         self.ready.set_result(event)
-                    case Failed():
+                    case LaunchFailed():
                         cause = event.cause
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(STOP_SECONDS)

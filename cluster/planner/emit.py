@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from podline.cluster.config.parsing import YAML_BASE
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.ranges import BASE
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.planner.emit_templates import CACHE, CLUSTER, FOLDER_NOTE, KEY_CHECK, SERVE, SLICES
 from podline.cluster.tpu.slices import Footprint, SliceType
@@ -163,7 +163,7 @@ def _as_typed(value: Any) -> Any:
     if isinstance(value, Scale):
         if value.least < value.most:
             return f"{value.least}:{value.most}"
-        return value.least if value.least < BASE else str(value.least)
+        return value.least if value.least < YAML_BASE else str(value.least)
     if isinstance(value, list):
         return list(map(_as_typed, value))
     if not isinstance(value, BaseModel):

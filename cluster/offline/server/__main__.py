@@ -12,9 +12,10 @@ import msgspec
 
 from podline.cluster.cli.flags import config_from
 from podline.cluster.cli.main import do_without_torch
+from podline.cluster.cli.reaper import reaped_folder
 from podline.cluster.config.parsing import flag_of, parse_config
 from podline.cluster.config.serve import ServeConfig
-from podline.cluster.offline.messages import Description, Event, Failed, Note, Start
+from podline.cluster.offline.messages import Description, Event, Launch, LaunchFailed, Note
 from podline.runner.errors import SetupError
 
 _POLL_SECONDS = 0.2
@@ -32,30 +33,31 @@ def main(pipe: int, caller: int) -> int:
     os.set_inheritable(pipe, False)
     if not (line := sys.stdin.buffer.readline()):
         return 1
-    start = msgspec.json.decode(line, type=Start)
+    launch = msgspec.json.decode(line, type=Launch)
     threading.Thread(target=_end_with, args=(caller,), name="caller", daemon=True).start()
     try:
-        config = config_from(start.words or [], say) if start.keys is None else parse_config(start.keys, say)
-        config = _made_private(config)
+        words, keys = launch.words or [], launch.keys
+        config = _made_private(config_from(words, say) if keys is None else parse_config(keys, say))
         do_without_torch()
         from podline.cluster.cli.launch import run_on_ray
         from podline.cluster.config.made_with import made_with
         from podline.cluster.config.pools import Pools
 
         def run(pools: Pools, py_executable: str | None) -> None:
-            from podline.cluster.offline.server.keeper import keep_serving  # It imports Ray.
+            from podline.cluster.offline.server.keeper import Keeper  # It imports Ray.
 
-            keep_serving(config, pools, py_executable, report, is_for_llm=start.keys is not None)
+            with reaped_folder() as folder:
+                Keeper(config, pools, py_executable, folder, report, is_for_llm=keys is not None).run()
 
         def describe(pools: Pools) -> None:
             report(Description(made_with(config, pools)))
 
-        if start.describe_only:
+        if launch.describe_only:
             describe(Pools.of(config))
         else:
             run_on_ray(config, run, say, describe)
     except SetupError as error:
-        report(Failed(str(error)))
+        report(LaunchFailed(str(error)))
         return 1
     return 0
 

@@ -1,13 +1,13 @@
 """An ingress and a replica as plain Ray actors. `check` raises if only a new process can help."""
 
 import asyncio
-import os
 import socket
+from pathlib import Path
 from typing import NamedTuple
 
 import uvicorn
 
-from podline.cluster.config.pools import Fingerprint, Pools
+from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress.server import IngressServer
 from podline.cluster.offline.process import allow_open_files
@@ -26,11 +26,9 @@ class Health(NamedTuple):
 
 
 class OfflineReplica:
-    def __init__(
-        self, name: str, application: str, fingerprint: Fingerprint, spec: ReplicaSpec, drain_seconds: float
-    ) -> None:
+    def __init__(self, name: str, spec: ReplicaSpec, registry: Registry, drain_seconds: float) -> None:
         self._drain_seconds = drain_seconds
-        self._supervisor = Supervisor(name, spec, Registry(application, fingerprint), drain_seconds)
+        self._supervisor = Supervisor(name, spec, registry, drain_seconds)
 
     def check(self) -> Health:
         if not self._supervisor.first_start.done():
@@ -48,12 +46,12 @@ class OfflineIngress:
     """Listens on a Unix socket with its own name, in a folder that only this user can enter."""
 
     def __init__(
-        self, name: str, application: str, config: ServeConfig, pools: Pools, folder: str, is_for_llm: bool
+        self, name: str, config: ServeConfig, pools: Pools, registry: Registry, folder: Path, is_for_llm: bool
     ) -> None:
         self._is_for_llm = is_for_llm
         self._name, self._config, self._pools = name, config, pools
-        self._registry = Registry(application, pools.fingerprint)
-        self._path = os.path.join(folder, name)
+        self._registry = registry
+        self._path = str(folder / name)
         self._running: tuple[IngressServer, asyncio.Task[None]] | None = None
 
     async def check(self) -> Health:

@@ -1,9 +1,9 @@
 """Runs the ingresses and the pools on a Ray that is already up, and tells the caller how they are doing."""
 
-import contextlib
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -11,11 +11,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from podline.cluster.application import actor_options
 from podline.cluster.cli.progress import ProgressReporter
-from podline.cluster.cli.reaper import reaped_folder
 from podline.cluster.config.placement import lasting_placement
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig
-from podline.cluster.offline.messages import Capacity, Event, Note, Ready
+from podline.cluster.offline.messages import Availability, Event, Note, Ready
 from podline.cluster.offline.server.actors import OfflineIngress, OfflineReplica
 from podline.cluster.offline.server.group import ActorGroup
 from podline.cluster.state.records import Record, State
@@ -28,62 +27,51 @@ _POLL_SECONDS = 0.25
 _DYING_SECONDS = 1  # Ray reports a killed actor dead at once, while it may yet publish its record.
 
 
-def keep_serving(
-    config: ServeConfig,
-    pools: Pools,
-    py_executable: str | None,
-    report: Callable[[Event], None],
-    is_for_llm: bool,
-) -> None:
-    """Ends only by an exception, and takes the actors with it."""
-    with reaped_folder() as folder:
-        keeper = _Keeper(
-            config, pools.with_cache_key(cache_key()), py_executable, str(folder), report, is_for_llm
-        )
-        with contextlib.closing(keeper):
-            keeper.start()
-            while True:
-                keeper.tend(starting=False)
-
-
-class _Keeper:
+class Keeper:
     def __init__(
         self,
         config: ServeConfig,
         pools: Pools,
         py_executable: str | None,
-        folder: str,
+        folder: Path,
         report: Callable[[Event], None],
         is_for_llm: bool,
     ) -> None:
         self._is_for_llm = is_for_llm
-        modules = [module.anchored() for module in config.lora_modules]
-        self._config = config.model_copy(update={"lora_modules": modules})
-        self._pools, self._folder, self._report = pools, folder, report
+        self._config, self._pools = config.anchored(), pools.with_cache_key(cache_key())
+        self._folder, self._report = folder, report
         self._options = actor_options(py_executable)
-        self._application = f"offline-{uuid.uuid4().hex}"
-        self._registry = Registry(self._application, pools.fingerprint)
+        self._registry = Registry(f"offline-{uuid.uuid4().hex}", pools.fingerprint)
         self._records: list[Record] = []
         self._progress = ProgressReporter(lambda: self._records, lambda text: report(Note(text)))
-        self._capacity = Capacity([], 0)
+        self._availability = Availability([], 0)
         ingresses = config.ingress_replicas.most  # They hold no chips, so there is little to save.
         scale = Scale(least=ingresses, most=ingresses)
         self._ingresses = ActorGroup("ingress-", self._start_ingress, scale, config)
         self._groups = [self._ingresses, *map(self._pool, pools.specs)]
 
-    def start(self) -> None:
+    def run(self) -> None:
+        """Ends only by an exception, and takes the actors with it."""
+        try:
+            self._start()
+            while True:
+                self._tend(starting=False)
+        finally:
+            self._close()
+
+    def _start(self) -> None:
         config = self._config
         seconds = config.placement_timeout + config.startup_timeout
         while not all(group.is_complete for group in self._groups):
             if time.monotonic() > self._progress.last_shortage + seconds:
                 raise SetupError(f"The model did not start within {seconds:g} s.")
-            self.tend(starting=True)
+            self._tend(starting=True)
         ingress, *_ = self._ingresses.ready.values()
         max_tokens = ray.get(ingress.default_max_tokens.remote(), timeout=config.startup_timeout)
         key, limits = str(config.admin_key), self._pools.generating.limits
         self._report(Ready(key, config.recovery_timeout, limits.max_model_len, max_tokens))
 
-    def tend(self, starting: bool) -> None:
+    def _tend(self, starting: bool) -> None:
         """While the server starts, an actor that can't start ends it. Other failures are recovered from."""
         time.sleep(_POLL_SECONDS)
         self._records = self._registry.read()
@@ -94,35 +82,32 @@ class _Keeper:
                     raise SetupError(cause)
                 self._report(Note(f"{name} is being replaced: {cause}"))
                 self._registry.remove(name)
-        if (capacity := self._measure_capacity()) != self._capacity:
-            self._capacity = capacity
-            self._report(capacity)
+        if (availability := self._measure_availability()) != self._availability:
+            self._availability = availability
+            self._report(availability)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._config.address:  # An embedded Ray ends with this process.
             for group in self._groups:
                 group.close()
             time.sleep(_DYING_SECONDS)
             self._registry.clear()
 
-    def _measure_capacity(self) -> Capacity:
+    def _measure_availability(self) -> Availability:
         """For each slot one request runs and one waits, so that none is idle while an answer travels."""
         sockets = [f"{self._folder}/{name}" for name in self._ingresses.ready]
         role = self._pools.generating.role
         slots = sum(each.slots for each in self._records if (each.role, each.state) == (role, State.READY))
-        return Capacity(sockets, slots + min(slots, len(sockets) * self._config.max_queued_requests))
+        return Availability(sockets, slots + min(slots, len(sockets) * self._config.max_queued_requests))
 
     def _start_ingress(self, name: str) -> Any:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         ingress = ray.remote(OfflineIngress).options(**self._options, scheduling_strategy=here)
-        return ingress.remote(
-            name, self._application, self._config, self._pools, self._folder, self._is_for_llm
-        )
+        return ingress.remote(name, self._config, self._pools, self._registry, self._folder, self._is_for_llm)
 
     def _pool(self, role: Role) -> ActorGroup:
         def start(name: str) -> Any:
             replica = ray.remote(OfflineReplica).options(**self._options, **lasting_placement())
-            spec, seconds = self._pools.specs[role], self._config.drain_timeout
-            return replica.remote(name, self._application, self._pools.fingerprint, spec, seconds)
+            return replica.remote(name, self._pools.specs[role], self._registry, self._config.drain_timeout)
 
         return ActorGroup("", start, self._pools.scales[role], self._config)

@@ -7,8 +7,7 @@ import pytest
 
 from podline.cluster.batch.ledger import Ledger
 from podline.cluster.batch.lines import BatchRequest, Parser, read_lines
-from podline.cluster.batch.provenance import differences
-from podline.cluster.batch.rows import answer_row
+from podline.cluster.batch.rows import answer_row, differences
 from podline.cluster.cli.main import main
 from podline.cluster.config.made_with import AS_GIVEN, made_with
 from podline.cluster.config.parsing import parse_config
