@@ -37,13 +37,13 @@ def main(words: list[str] | None = None) -> int:
         config = config_from(arguments.flags, warn).with_keys_from(os.environ)
         if arguments.command == "plan":
             os.environ["JAX_PLATFORMS"] = "cpu"  # Chips that this host may have stay free for a server.
-            from podline.cluster.planner.emit import Capacity
-            from podline.cluster.planner.question import Question
+            from podline.cluster.planner.emit import Purchase
             from podline.cluster.planner.report import show_plan
+            from podline.cluster.planner.workload import Question
 
             question = Question(**{field.name: getattr(arguments, field.name) for field in fields(Question)})
-            capacity = Capacity(arguments.spot, arguments.reservation, arguments.flex_start, arguments.queued)
-            return show_plan(config, question, arguments.json, arguments.emit, capacity)
+            purchase = Purchase(arguments.spot, arguments.reservation, arguments.flex_start, arguments.queued)
+            return show_plan(config, question, arguments.json, arguments.emit, purchase)
         if words is None:
             do_without_torch()
         from podline.cluster.cli.launch import serve_until_stopped

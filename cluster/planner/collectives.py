@@ -106,6 +106,5 @@ class Collectives:
         yield self._sum()
 
     def _sum(self) -> Collective:
-        return Collective(
-            Kind.REDUCE_SCATTER if self._is_split else Kind.ALL_REDUCE, self._config.tp, self._hidden
-        )
+        kind = Kind.REDUCE_SCATTER if self._is_split else Kind.ALL_REDUCE
+        return Collective(kind, self._config.tp, self._hidden)

@@ -36,12 +36,10 @@ class Calibration:
 
     @property
     def caveat(self) -> str:
-        known = (
-            self.error and f"A steady run that is left out of the fit is predicted within {self.error:.0%}."
-        )
-        return f"Speeds are predictions, and not measurements. They come from {self.source}. " + (
-            known or "Their error is not known."
-        )
+        origin = f"Speeds are predictions, and not measurements. They come from {self.source}."
+        if not self.error:
+            return f"{origin} Their error is not known."
+        return f"{origin} A steady run that is left out of the fit is predicted within {self.error:.0%}."
 
 
 # As `python -m benchmarks.tpu.fit` prints them, and a test holds them to that.
@@ -65,8 +63,8 @@ _LARGEST_REPORT = 64 << 20
 
 
 def calibration_for(generation: Generation, selftest: Path | None = None) -> Calibration:
-    constants, error = FITTED.get(generation.name) or FITTED[_STAND_IN]
     known = generation.name if generation.name in FITTED else _STAND_IN
+    constants, error = FITTED[known]
     source = f"constants fitted to other servers' published measurements on {known}"
     if selftest is None:
         return Calibration(constants, source, error if known == generation.name else None)

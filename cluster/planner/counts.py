@@ -99,14 +99,9 @@ class StageCounts:
     def _describe(self, layer: int, number: int) -> _Blocks:
         config, model, one = self.config, self.config.model, range(layer, layer + 1)
         block, numbers, size = model.blocks[layer], model.parameters(one, 0), config.weight_bytes(one, 0)
-        experts, attention = block.mlp.experts, block.attention
-        repeated = (
-            _repeated(attention, model.hidden_size, config.tp)
-            if isinstance(attention, AttentionConfig)
-            else 0
-        )
+        repeated = _repeated(block.attention, model.hidden_size, config.tp)
         dense = _times(Effort(2 * numbers, size), (1 + repeated / numbers) / config.tp)
-        if not experts:
+        if not (experts := block.mlp.experts):
             return _Blocks(block, number, dense, Effort(0, 0), 0)
         expert = Effort(
             6 * model.hidden_size * block.mlp.size, (config.weight_bytes(one) - size) / experts.count
@@ -145,16 +140,14 @@ class StageCounts:
     def _past(self, layer: AttentionConfig | DeltaNetConfig, context: float) -> Effort:
         """What its past costs a layer: arithmetic for a token, and bytes for a row."""
         config = self.config
-        if isinstance(
-            layer, DeltaNetConfig
-        ):  # A state is read and written in float32, and meets three vectors.
+        if isinstance(layer, DeltaNetConfig):
+            # A state is read and written in float32, and meets three vectors.
             return _times(Effort(2 * 3, 2 * 4), numbers_on_device(layer.cache_spec, config.tp))
         pages, indexer = layer.pages, layer.indexer
         attended = min(context, (indexer.picks if indexer else pages.window) or context)
         entry, keys = pages.numbers_per_head - pages.index_width, context * pages.index_width
-        products = (
-            layer.heads / config.tp * (entry + pages.width * bool(layer.latent))
-        )  # A latent is the value too.
+        # A latent is the value too.
+        products = layer.heads / config.tp * (entry + pages.width * bool(layer.latent))
         return Effort(
             2 * (attended * products + keys * (indexer.heads if indexer else 0)),
             (attended * len(heads_on(0, config.tp, pages.heads)) * entry + keys) * config.kv_itemsize,
@@ -165,16 +158,13 @@ def _times(effort: Effort, factor: float) -> Effort:
     return Effort(factor * effort.flops, factor * effort.bytes)
 
 
-def _repeated(attention: AttentionConfig, hidden_size: int, tp: int) -> int:
+def _repeated(attention: AttentionConfig | DeltaNetConfig, hidden_size: int, tp: int) -> int:
     """The weights that all shards together hold beyond one copy of each."""
+    if isinstance(attention, DeltaNetConfig):
+        return 0
     if not (latent := attention.latent):
-        return (
-            2
-            * max(tp - attention.kv_heads, 0)
-            * attention.head_dim
-            * hidden_size
-            * (attention.kv_source is None)
-        )
+        copied_heads = max(tp - attention.kv_heads, 0) if attention.kv_source is None else 0
+        return 2 * copied_heads * attention.head_dim * hidden_size
     rank, index = latent.query_rank or 0, attention.indexer
     whole = hidden_size * (rank + latent.kv_rank + latent.rope_dim)
     return (tp - 1) * (whole + (index.head_dim * (hidden_size + rank * index.heads) if index else 0))

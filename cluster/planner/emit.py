@@ -35,7 +35,7 @@ _PASSWORD = re.compile(r"\w+://[^/@\s]*:[^/@\s]+@")
 
 
 @dataclass(frozen=True)
-class Capacity:
+class Purchase:
     """How slices are bought. Each field is a flag, and with none they are bought on demand."""
 
     spot: bool = False
@@ -60,15 +60,10 @@ class Capacity:
         return config
 
 
-ON_DEMAND = Capacity()
-
-
-def write_deployment(
-    folder: Path, config: ServeConfig, pools: Pools, capacity: Capacity = ON_DEMAND
-) -> list[Path]:
+def write_deployment(folder: Path, config: ServeConfig, pools: Pools, purchase: Purchase) -> list[Path]:
     """Writes both files or neither. The cluster is named after the folder."""
     texts = {
-        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), config, pools, capacity),
+        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), config, pools, purchase),
         folder / "serve.yaml": _serve_file(config),
     }
     try:
@@ -88,7 +83,7 @@ def _cluster_name(folder: Path) -> str:
     return "-".join(["podline", *words])[:_LONGEST_NAME].rstrip("-")
 
 
-def _cluster_file(name: str, config: ServeConfig, pools: Pools, capacity: Capacity) -> str:
+def _cluster_file(name: str, config: ServeConfig, pools: Pools, purchase: Purchase) -> str:
     least, most = _count_slices(pools)
     node_types = (
         SLICES.format(
@@ -98,7 +93,7 @@ def _cluster_file(name: str, config: ServeConfig, pools: Pools, capacity: Capaci
             chips=slice_type.chips_per_host,
             accelerator=slice_type.cloud_name,
             runtime=_runtime(slice_type),
-            capacity=textwrap.indent(_to_yaml(capacity.node_config()), " " * 6),
+            purchase=textwrap.indent(_to_yaml(purchase.node_config()), " " * 6),
         )
         for slice_type in most
     )

@@ -126,7 +126,7 @@ SLICES = """\
       acceleratorType: {accelerator}
       runtimeVersion: {runtime}
       networkConfig: {{network: default, enableExternalIps: true}}
-{capacity}
+{purchase}
 """
 
 SERVE = """\

@@ -11,13 +11,18 @@ from typing import Any, Self
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.planner.constants import Calibration, calibration_for
-from podline.cluster.planner.emit import ON_DEMAND, Capacity, write_deployment
-from podline.cluster.planner.front import ANSWER_TOKENS, FrontSizing
-from podline.cluster.planner.question import Question
+from podline.cluster.planner.emit import Purchase, write_deployment
 from podline.cluster.planner.search import Filling, LayoutSearch, fill_slice
-from podline.cluster.planner.sizing import Layout, ReplicaSizing, StageSizing, smallest_layouts
+from podline.cluster.planner.sizing import (
+    ANSWER_TOKENS,
+    FrontSizing,
+    Layout,
+    ReplicaSizing,
+    StageSizing,
+    smallest_layouts,
+)
 from podline.cluster.planner.speeds import Expected, Shortlist, describe_fillings, expect, fillings_as_json
-from podline.cluster.planner.workload import ReplicaModel
+from podline.cluster.planner.workload import Question, ReplicaModel
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import format_bytes
 from podline.runner.errors import SetupError
@@ -33,14 +38,10 @@ _UNMODELLED = "They leave out what drafts gain, and what drafts and adapters cos
 
 
 def show_plan(
-    config: ServeConfig,
-    question: Question,
-    as_json: bool,
-    folder: Path | None,
-    capacity: Capacity = ON_DEMAND,
+    config: ServeConfig, question: Question, as_json: bool, folder: Path | None, purchase: Purchase
 ) -> int:
     """Raises a SetupError, after printing the plan, if a pool doesn't fit."""
-    if capacity != ON_DEMAND and not folder:
+    if purchase != Purchase() and not folder:
         raise SetupError("--spot, --reservation, --flex-start and --queued are for the files of --emit.")
     types = {role: options.tpu for role, (options, _) in config.pools().items() if options.tpu}
     if len(types) < len(config.pools()):
@@ -60,7 +61,7 @@ def show_plan(
     def emit() -> list[str]:
         if not folder or plan.remedies:
             return []
-        return list(map(str, write_deployment(folder, plan.config, plan.pools, capacity)))
+        return list(map(str, write_deployment(folder, plan.config, plan.pools, purchase)))
 
     if as_json:
         print(json.dumps(plan.as_json() | {"files": emit()}, indent=2))
@@ -91,12 +92,9 @@ class _Plan:
         self._calibrations, self._fillings, self._shortlist = calibrations, fillings, shortlist
         specs, compiles = self.pools.specs, has_libtpu() and not shortlist
         constants = {role: each.constants for role, each in calibrations.items()}
-        self.sizings = {
-            role: ReplicaSizing.of(spec, constants[role], compiles) for role, spec in specs.items()
-        }
-        self.remedies = {
-            role: smallest_layouts(specs[role]) for role in specs if self.sizings[role].shortfall
-        }
+        self.sizings = {role: ReplicaSizing.of(specs[role], constants[role], compiles) for role in specs}
+        too_large = (role for role, sizing in self.sizings.items() if sizing.shortfall)
+        self.remedies = {role: smallest_layouts(specs[role]) for role in too_large}
         self._expected: dict[Role, Expected] = {}
         self._front: FrontSizing | None = None
         if self.remedies:
@@ -216,10 +214,8 @@ def _rows(stage: StageSizing, sizing: ReplicaSizing) -> Iterator[tuple[str, str]
     if chip.indexer_keys:
         yield "    indexer keys", format_bytes(chip.indexer_keys)
     if chip.recurrent_states:
-        yield (
-            "  recurrent state",
-            f"{format_bytes(chip.recurrent_states)}, for {stage.recurrent_states:,} requests",
-        )
+        running = f"for {stage.recurrent_states:,} requests"
+        yield "  recurrent state", f"{format_bytes(chip.recurrent_states)}, {running}"
         yield "  snapshots", f"{format_bytes(chip.snapshots)}, for {stage.snapshots:,} prefixes"
     if chip.shortfall:
         yield "  short by", format_bytes(chip.shortfall)

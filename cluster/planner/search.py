@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import PoolOptions, Scale, ServeConfig
 from podline.cluster.planner.constants import Constants
-from podline.cluster.planner.question import Question
 from podline.cluster.planner.sizing import Layout, estimate_pages
-from podline.cluster.planner.workload import Lengths, Prediction, ReplicaModel, queue_seconds
+from podline.cluster.planner.workload import Lengths, Prediction, Question, ReplicaModel, queue_seconds
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
@@ -28,10 +27,8 @@ def _meshes(config: ServeConfig) -> list[dict[str, Any]]:
     """The ways to fill a slice that the flags leave open, from the widest tp down."""
     if config.prefill or config.tensor_parallel_size or "data_parallel_size" in config.model_fields_set:
         return [{}]
-    devices, model = (
-        SliceType.parse(str(config.tpu)).devices,
-        read_model(config, config.find(config.model, config.revision)),
-    )
+    devices = SliceType.parse(str(config.tpu)).devices
+    model = read_model(config, config.find(config.model, config.revision))
     sizes = [tp for tp in reversed(tensor_parallel_sizes(model)) if devices % tp == 0]
     return [{"tensor_parallel_size": tp, "data_parallel_size": devices // tp} for tp in sizes]
 
@@ -78,14 +75,12 @@ def fill_slice(
     for each in configs:
         spec = _resolve(each, question)
         lengths, model = question.lengths(spec.limits.max_model_len), _model(spec, constants)
-        prediction = (
-            model.predict(lengths, question.concurrency or model.capacity(lengths)) if model else None
-        )
-        fillings.append(Filling(Layout.of(spec), lengths, prediction))
+        found = model.predict(lengths, question.concurrency or model.capacity(lengths)) if model else None
+        fillings.append(Filling(Layout.of(spec), lengths, found))
     return max(zip(configs, fillings, strict=True), key=lambda pair: pair[1].tokens_per_second)[0], fillings
 
 
-class Pool(NamedTuple):
+class SizedPool(NamedTuple):
     model: ReplicaModel
     replicas: int
     prediction: Prediction  # for one replica, at its share of the requests
@@ -96,17 +91,16 @@ class Pool(NamedTuple):
 
     @property
     def slices(self) -> int:
-        spec = self.model.spec
-        return self.model.time.footprint.slices_for(self.replicas * len(spec.stages))
+        return self.model.time.footprint.slices_for(self.replicas * len(self.model.spec.stages))
 
 
 @dataclass(frozen=True)
 class Deployment:
-    pools: tuple[Pool, ...]  # one, or one for prefill and one for decode
+    pools: tuple[SizedPool, ...]  # one, or one for prefill and one for decode
     ttft_seconds: float
 
     @property
-    def generating(self) -> Pool:
+    def generating(self) -> SizedPool:
         return self.pools[-1]
 
     @property
@@ -195,10 +189,9 @@ class LayoutSearch:
 
         def pipelines(settings: dict[str, Any]) -> Iterator[ReplicaModel]:
             for depth in depths:
+                deeper = config.model_copy(update=settings | {"pipeline_parallel_size": depth})
                 try:
-                    spec = _resolve(
-                        config.model_copy(update=settings | {"pipeline_parallel_size": depth}), question
-                    )
+                    spec = _resolve(deeper, question)
                 except SetupError:  # The experts or the layers can't be divided so.
                     return
                 yield from filter(None, [_model(spec, constants)])
@@ -207,7 +200,7 @@ class LayoutSearch:
         for mesh, spread in product(meshes, spreads):
             yield from islice(pipelines(mesh | {"enable_expert_parallel": spread}), _DEPTHS)
 
-    def _generating_pool(self, model: ReplicaModel) -> Pool | None:
+    def _generating_pool(self, model: ReplicaModel) -> SizedPool | None:
         def misses(concurrency: int) -> bool:
             found = model.predict(self.lengths, concurrency)
             is_late = _first_token(found) > self._ttft or math.isinf(found.queue_seconds)
@@ -223,7 +216,7 @@ class LayoutSearch:
             return None
         replicas = math.ceil(self._rate / rate(most))
         steady = 1 + bisect_left(choices[: most - 1], self._rate / replicas, key=rate)
-        return Pool(model, replicas, model.predict(self.lengths, most if misses(steady) else steady))
+        return SizedPool(model, replicas, model.predict(self.lengths, most if misses(steady) else steady))
 
     def _with_two_pools(self) -> Iterator[Deployment]:
         """Each decode pool, with the prefill pool that suits it best."""
@@ -232,18 +225,15 @@ class LayoutSearch:
             found = []
             for model, alone, peak in speeds:
                 least = alone.first_token.total() + _first_token(decode.prediction)
-                if (
-                    least >= self._ttft
-                    or model.spec.last.expert_parallel != decode.model.spec.last.expert_parallel
-                ):
+                is_alike = model.spec.last.expert_parallel == decode.model.spec.last.expert_parallel
+                if least >= self._ttft or not is_alike:
                     continue
                 service = model.spec.last.dp / peak.requests_per_second
                 busiest = min(1 - service / (service + 2 * (self._ttft - least)), _BUSIEST_PREFILL)  # M/D/1
                 replicas = math.ceil(self._rate / peak.requests_per_second / busiest)
                 load = self._rate / peak.requests_per_second / replicas
-                found.append(
-                    Deployment((Pool(model, replicas, peak), decode), least + queue_seconds(service, load))
-                )
+                ttft = least + queue_seconds(service, load)
+                found.append(Deployment((SizedPool(model, replicas, peak), decode), ttft))
             yield from sorted(found, key=_merit)[:1]
 
     def _nearest_miss(self) -> str:

@@ -1,4 +1,4 @@
-"""Works out what a layout holds and how fast each stage is, from its stages on absent TPUs."""
+"""Works out from stages on absent TPUs what a layout holds, how fast it is, and the ingresses it needs."""
 
 import math
 from collections.abc import Iterator
@@ -8,13 +8,14 @@ from typing import Self
 
 import jax
 
-from podline.cluster.config.pools import footprint_of, widest_split
+from podline.cluster.config.autoscaling import INGRESS_TARGET_SHARE
+from podline.cluster.config.pools import widest_split
 from podline.cluster.config.room import has_room
 from podline.cluster.planner.constants import Constants
 from podline.cluster.planner.counts import Mix, StageCounts
-from podline.cluster.planner.step_time import StepTime
+from podline.cluster.planner.step_time import StepTime, planned_footprint
 from podline.cluster.tpu.compiler import absent_mesh, abstract_mesh
-from podline.cluster.tpu.slices import Footprint, Generation, SliceType
+from podline.cluster.tpu.slices import Generation, SliceType
 from podline.kernels.backend import Backend
 from podline.runner.budget import measure_scratch, scratch_allowance, shallow
 from podline.runner.config import StageConfig
@@ -28,6 +29,9 @@ from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.pool import PoolSize
 
 _CONTEXT_TOKENS = 1024
+# An ingress's CPU time, as `python -m benchmarks.front` measures it. docs/performance.md has the machine.
+TOKEN_SECONDS, REQUEST_SECONDS = 75e-6, 6e-3
+ANSWER_TOKENS = 500
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Layout:
 
     @classmethod
     def of(cls, spec: ReplicaSpec) -> Self:
-        footprint, config, stages = _footprint(spec), spec.last, len(spec.stages)
+        footprint, config, stages = planned_footprint(spec), spec.last, len(spec.stages)
         tpu = str(footprint.slice_type)
         return cls(tpu, stages, config.tp, config.dp, footprint.hosts, footprint.slices_for(stages))
 
@@ -109,14 +113,13 @@ class ReplicaSizing:
 
     @classmethod
     def of(cls, spec: ReplicaSpec, constants: Constants, compiles: bool) -> Self:
-        stages, footprint = _abstract_stages(spec, compiles), _footprint(spec)
+        stages, footprint = _abstract_stages(spec, compiles), planned_footprint(spec)
         free = footprint.slice_type.generation.hbm_bytes
         pools = [PoolSize.assuming(spec, stage, free, scratch=0) for stage in stages]
         if may_fit := not any(pool.shortfall for pool in pools):
             scratch_of = measure_scratch if compiles else lambda stage, _: scratch_allowance(stage.config)
             pools = [PoolSize.measure(spec, stage, free, scratch_of) for stage in stages]
-        # A page has the same id in every stage, so all stages have as many as the one with the fewest.
-        pages = None if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
+        pages = _common_pages(pools)
         sizings = [
             _size_stage(spec, stage, pool, pages, constants)
             for stage, pool in zip(stages, pools, strict=True)
@@ -134,9 +137,22 @@ class ReplicaSizing:
         return min(stage.estimate.decode_tokens_per_second for stage in self.stages if stage.estimate)
 
 
+@dataclass(frozen=True)
+class FrontSizing:
+    """How many ingresses the replicas can keep busy. Each is a process that uses up to one core."""
+
+    tokens_per_second: float
+    ingress_cores: int
+
+    @classmethod
+    def of(cls, tokens_per_second: float) -> Self:
+        busy = tokens_per_second * (TOKEN_SECONDS + REQUEST_SECONDS / ANSWER_TOKENS)
+        return cls(tokens_per_second, math.ceil(busy / INGRESS_TARGET_SHARE))
+
+
 def estimate_pages(spec: ReplicaSpec) -> int:
     """What each rank's pool would hold, or 0 if the replica doesn't fit. It looks at only a few layers."""
-    generation, (backend, _) = _footprint(spec).slice_type.generation, choose_backend(spec, "tpu")
+    generation, (backend, _) = planned_footprint(spec).slice_type.generation, choose_backend(spec, "tpu")
     pools = []
     for config in spec.stages:
         if (blocks := StageCounts(config).block_bytes) > generation.hbm_bytes:
@@ -144,7 +160,12 @@ def estimate_pages(spec: ReplicaSpec) -> int:
         resident = round(blocks + _bytes_beside_blocks(shallow(config), generation, backend))
         layout = PageLayout.of(config, backend)
         pools.append(PoolSize.of(spec, layout, resident, generation.hbm_bytes, scratch_allowance(config)))
-    return 0 if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
+    return _common_pages(pools) or 0
+
+
+def _common_pages(pools: list[PoolSize]) -> int | None:
+    """A page has the same id in every stage, so all stages have as many as the one with the fewest."""
+    return None if any(pool.shortfall for pool in pools) else min(pool.pages for pool in pools)
 
 
 @cache
@@ -155,7 +176,7 @@ def _bytes_beside_blocks(config: StageConfig, generation: Generation, backend: B
 
 def smallest_layouts(spec: ReplicaSpec) -> list[Layout]:
     """Those with the fewest chips that fit, and the shortest pipeline of the slices that were asked for."""
-    asked = _footprint(spec).slice_type
+    asked = planned_footprint(spec).slice_type
     layouts = []
     for slice_type in asked.generation.slices:
         tp = widest_split(spec.last.model, slice_type.devices)
@@ -187,12 +208,8 @@ def _pipelines(spec: ReplicaSpec, slice_type: SliceType, tp: int) -> Iterator[Re
             return
 
 
-def _footprint(spec: ReplicaSpec) -> Footprint:
-    return footprint_of(spec, SliceType.parse(str(spec.options.tpu)))
-
-
 def _abstract_stages(spec: ReplicaSpec, compiles: bool) -> list[Stage]:
-    footprint, shape = _footprint(spec), (spec.last.dp, spec.last.tp)
+    footprint, shape = planned_footprint(spec), (spec.last.dp, spec.last.tp)
     generation = footprint.slice_type.generation
     mesh = absent_mesh(footprint, *shape) if compiles else abstract_mesh(generation, *shape)
     backend, _ = choose_backend(spec, "tpu")
@@ -202,8 +219,7 @@ def _abstract_stages(spec: ReplicaSpec, compiles: bool) -> list[Stage]:
 def _size_stage(
     spec: ReplicaSpec, stage: Stage, pool: PoolSize, pages: int | None, constants: Constants
 ) -> StageSizing:
-    footprint = _footprint(spec)
-    config, budget = stage.config, pool.budget
+    footprint, config, budget = planned_footprint(spec), stage.config, pool.budget
     distinct, on_device = _weight_bytes(stage)
     count, layout, limits = pages or pool.least, stage.layout, config.limits
     states = config.states_beside(count)
@@ -223,13 +239,13 @@ def _size_stage(
     time = StepTime([config], footprint, constants)
     usable_pages = pages - 1 if pages else 0  # Page 0 takes what padding writes.
     rank_tokens = spec.tokens_in(usable_pages)
+    full_length = min(usable_pages // spec.pages_per_sequence, running or usable_pages)
     return StageSizing(
         layers=(config.layers.start, config.layers.stop),
         weight_bytes=distinct,
         per_chip=ChipMemory(*(size * stage.mesh.size // footprint.chips for size in astuple(memory))),
         kv_tokens=config.dp * rank_tokens,
-        full_length_requests=config.dp
-        * min(usable_pages // spec.pages_per_sequence, running or usable_pages),
+        full_length_requests=config.dp * full_length,
         recurrent_states=config.dp * running,
         snapshots=config.dp * max(states - running - 1, 0),
         estimate=Estimate.of(time, rank_tokens, running or limits.slots) if pages else None,

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from podline.cluster.planner.question import Question
 from podline.cluster.planner.search import Deployment, Filling
 from podline.cluster.planner.step_time import Cost, Seconds
-from podline.cluster.planner.workload import Lengths, Prediction, ReplicaModel
+from podline.cluster.planner.workload import Lengths, Prediction, Question, ReplicaModel
 from podline.workers.config.replica_spec import Role
 
 _WIDTH, _HEIGHT, _POINTS = 72, 14, 48
@@ -44,9 +43,9 @@ class Expected:
         }
 
     def describe(self, role: Role) -> Iterator[str]:
-        own, requests = self.own, "{:,} tokens in and {:,} out".format(*self.lengths)
+        own = self.own
         load = "with full steps" if role == Role.PREFILL else f"with {own.concurrency:,.0f} requests at once"
-        yield f"Expected of one replica {load}, each of {requests}"
+        yield f"Expected of one replica {load}, each of {self.lengths}"
         if own.running < own.concurrency:
             yield f"  Only {own.running:,.0f} can run, for {self.limit}. The others wait."
         for name, figure, seconds in (
@@ -69,19 +68,18 @@ def expect(
     found = model.predict(lengths, question.concurrency or model.capacity(lengths))
     predictions, limit = {}, "the KV pool or --max-num-seqs"
     if prefill := models.get(Role.PREFILL):
-        alone, predictions[Role.PREFILL] = _, peak = prefill.prompt_speeds(lengths)
-        if (
-            supply := peak.requests_per_second * replicas[Role.PREFILL] / replicas[role]
-        ) < found.requests_per_second:
+        alone, peak = prefill.prompt_speeds(lengths)
+        predictions[Role.PREFILL] = peak
+        supply = peak.requests_per_second * replicas[Role.PREFILL] / replicas[role]
+        if supply < found.requests_per_second:
             found, limit = _starved(model, lengths, found, supply, peak.busy), "want of prefill replicas"
         found = replace(found, first_token=found.first_token + alone.first_token)
     predictions[role] = found
     chips = sum(
         replicas[name] * each.time.footprint.chips * len(each.spec.stages) for name, each in models.items()
     )
-    dollars = question.dollars_per_million(
-        chips, replicas[role] * found.requests_per_second * lengths.output_len
-    )
+    tokens_per_second = replicas[role] * found.requests_per_second * lengths.output_len
+    dollars = question.dollars_per_million(chips, tokens_per_second)
     return {
         name: Expected(lengths, own, found.first_token, found.next_token, dollars, limit)
         for name, own in predictions.items()
@@ -118,7 +116,7 @@ def fillings_as_json(fillings: Sequence[Filling]) -> list[dict[str, Any]]:
 def describe_fillings(fillings: Sequence[Filling]) -> Iterator[str]:
     """The slice's time for each token that it makes, by what it goes to. The least of it wins."""
     fitting = [(each, each.prediction, _per_token(each)) for each in fillings if each.prediction]
-    yield "Ways to fill the slice, for requests of {:,} tokens in and {:,} out".format(*fillings[0].lengths)
+    yield f"Ways to fill the slice, for requests of {fillings[0].lengths}"
     rows = [
         ("", [f"-tp {each.layout.tp} -dp {each.layout.dp}" for each, _, _ in fitting]),
         ("requests running", [f"{found.running:,.0f}" for _, found, _ in fitting]),
@@ -166,8 +164,8 @@ class Shortlist:
         ]
 
     def describe(self) -> Iterator[str]:
-        requests = "{:,} tokens in and {:,} out".format(*self._lengths)
-        yield f"The fewest chips for {self._rate:,g} requests/s that arrive at random, each of {requests}"
+        requests = f"{self._rate:,g} requests/s that arrive at random, each of {self._lengths}"
+        yield f"The fewest chips for {requests}"
         yield f"     {'chips':>6}{'first token':>13}{'next token':>12}{'$/M tokens':>12}  flags"
         for number, each in enumerate(self._deployments, 1):
             dollars = f"{self._dollars(each):,.2f}" if self._question.price else ""
@@ -186,11 +184,9 @@ class Shortlist:
             (pool.replicas * pool.prediction.requests_per_second for pool in prefill), default=math.inf
         )
         room = model.capacity(self._lengths)
-        points = (
-            model.predict(self._lengths, max(room * (step / _POINTS) ** 2, 1)) for step in range(_POINTS + 1)
-        )
         curve = []
-        for point in points:
+        for step in range(_POINTS + 1):
+            point = model.predict(self._lengths, max(room * (step / _POINTS) ** 2, 1))
             rate = min(replicas * point.requests_per_second, limit)
             curve.append((rate * self._lengths.output_len / deployment.chips, point.next_token.total()))
             if rate == limit:

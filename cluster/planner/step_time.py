@@ -5,11 +5,13 @@ from enum import StrEnum
 
 import jax.numpy as jnp
 
+from podline.cluster.config.pools import footprint_of
 from podline.cluster.planner.constants import Constants
 from podline.cluster.planner.counts import Counts, Effort, Mix, StageCounts
-from podline.cluster.tpu.slices import Footprint
+from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.batching.buckets import Buckets
 from podline.runner.config import StageConfig
+from podline.workers.config.replica_spec import ReplicaSpec
 
 # From one stage's result to the next one's launch. It is an assumption: two hosts' Python, and a round trip.
 TRANSFER_SECONDS = 0.5e-3
@@ -44,6 +46,10 @@ class Seconds(dict[Cost, float]):
         return sum(self.values())
 
 
+def planned_footprint(spec: ReplicaSpec) -> Footprint:
+    return footprint_of(spec, SliceType.parse(str(spec.options.tpu)))
+
+
 class StepTime:
     def __init__(
         self,
@@ -57,26 +63,19 @@ class StepTime:
         self.footprint, self._generation = footprint, footprint.slice_type.generation
         self._buckets, self._overlaps_host = Buckets(self.config), overlaps_host
         narrow = self.config.model.quantization
-        self._speed_up = (
-            2 if narrow and narrow.activations and narrow.dtype == self._generation.fast_dtype else 1
-        )
+        is_fast = narrow and narrow.activations and narrow.dtype == self._generation.fast_dtype
+        self._speed_up = 2 if is_fast else 1
 
     def of_round(self, mix: Mix, microbatches: float) -> Seconds:
         """From one token of a request to its next, while this many such steps take turns in the stages."""
-        stages = [self.of_stage(stage, mix) for stage in self.stages]
+        config, stages = self.config, [self.of_stage(stage, mix) for stage in self.stages]
         seconds = sum(stages, Seconds())
         if len(stages) > 1:
-            hidden = (
-                self.config.dp
-                * mix.tokens
-                * self.config.model.hidden_size
-                * jnp.dtype(self.config.dtype).itemsize
-            )
+            hidden = config.dp * mix.tokens * config.model.hidden_size * jnp.dtype(config.dtype).itemsize
             seconds[Cost.TRANSFERS] = (len(stages) - 1) * self.of_transfer(hidden) + TRANSFER_SECONDS
-            seconds[Cost.WAITING] = max(
-                microbatches * max(each.total() for each in stages) - seconds.total(), 0
-            )
-        rows = self.config.dp * (mix.rows + mix.prompts)
+            slowest = max(each.total() for each in stages)
+            seconds[Cost.WAITING] = max(microbatches * slowest - seconds.total(), 0)
+        rows = config.dp * (mix.rows + mix.prompts)
         host = microbatches * (self.constants.host_seconds + rows * self.constants.host_row_seconds)
         seconds[Cost.HOST] = max(host - self._overlaps_host * seconds.total(), 0)
         return seconds
@@ -102,9 +101,8 @@ class StepTime:
         chip, fitted, seconds = self._generation, self.constants, Seconds()
 
         def either(effort: Effort, matrix_share: float, hbm_share: float) -> tuple[float, float]:
-            return effort.flops / (chip.flops_per_second * matrix_share), effort.bytes / (
-                chip.bytes_per_second * hbm_share
-            )
+            multiplying = effort.flops / (chip.flops_per_second * matrix_share)
+            return multiplying, effort.bytes / (chip.bytes_per_second * hbm_share)
 
         for effort, speed_up in (*((effort, self._speed_up) for effort in counts.matmuls), (counts.head, 1)):
             multiplying, reading = either(effort, speed_up * fitted.matrix_share, fitted.hbm_share)

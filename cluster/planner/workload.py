@@ -1,25 +1,73 @@
-"""What a replica makes of a steady workload, in which a request arrives whenever one has ended."""
+"""The workload that `podline plan` is asked about, and what a replica makes of it.
+
+It is steady: a request arrives whenever one has ended.
+"""
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
-from podline.cluster.config.pools import footprint_of
 from podline.cluster.planner.constants import Constants
 from podline.cluster.planner.counts import Mix
-from podline.cluster.planner.step_time import Cost, Seconds, StepTime
-from podline.cluster.tpu.slices import SliceType
+from podline.cluster.planner.step_time import Cost, Seconds, StepTime, planned_footprint
+from podline.runner.errors import SetupError
 from podline.runner.kv.spec import numbers_on_device
 from podline.workers.config.replica_spec import ReplicaSpec, Role
+
+_USUAL_LENGTH = 1024
 
 
 class Lengths(NamedTuple):
     input_len: int
     output_len: int
 
+    def __str__(self) -> str:
+        return f"{self.input_len:,} tokens in and {self.output_len:,} out"
+
     @property
     def mean_context(self) -> float:
         return self.input_len + self.output_len / 2
+
+
+@dataclass(frozen=True)
+class Question:
+    """What is asked, besides whether a model fits: a workload, targets and a price. Each field is a flag."""
+
+    input_len: int | None = None
+    output_len: int | None = None
+    concurrency: int | None = None
+    request_rate: float | None = None
+    ttft: float | None = None
+    tpot: float | None = None
+    price: float | None = None
+    selftest: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not self.request_rate and (self.ttft or self.tpot):
+            raise SetupError("--ttft and --tpot are the targets of a search, which needs --request-rate.")
+        if self.request_rate and self.concurrency:
+            raise SetupError("Give --concurrency or --request-rate, not both: each follows from the other.")
+
+    @property
+    def has_workload(self) -> bool:
+        return any((self.input_len, self.output_len, self.concurrency, self.request_rate, self.price))
+
+    def lengths(self, max_model_len: int) -> Lengths:
+        given = (self.input_len or 0) + (self.output_len or 0)
+        room = max_model_len - given if given else max_model_len // 2
+        lengths = Lengths(
+            *(each or max(min(_USUAL_LENGTH, room), 1) for each in (self.input_len, self.output_len))
+        )
+        if self.has_workload and sum(lengths) > max_model_len:
+            raise SetupError(
+                f"{lengths} are more than the longest sequence, of {max_model_len:,}. "
+                "Lower them, or raise --max-model-len."
+            )
+        return lengths
+
+    def dollars_per_million(self, chips: int, tokens_per_second: float) -> float | None:
+        return self.price and self.price * chips / 3600 / tokens_per_second * 1e6
 
 
 @dataclass(frozen=True)
@@ -82,8 +130,8 @@ class ReplicaModel:
 
     @classmethod
     def of(cls, spec: ReplicaSpec, pages: int, constants: Constants) -> Self:
-        footprint = footprint_of(spec, SliceType.parse(str(spec.options.tpu)))
-        return cls(spec, StepTime(spec.stages, footprint, constants, spec.options.async_scheduling), pages)
+        time = StepTime(spec.stages, planned_footprint(spec), constants, spec.options.async_scheduling)
+        return cls(spec, time, pages)
 
     def capacity(self, lengths: Lengths) -> int:
         """How many requests can run at once, each halfway through its answer."""

@@ -19,7 +19,7 @@ from ray.core.generated.common_pb2 import Bundle
 from ray.core.generated.gcs_pb2 import PlacementGroupTableData
 
 from podline.cluster import gcp
-from podline.cluster.planner.emit import Capacity
+from podline.cluster.planner.emit import Purchase
 from support.cloud.google_cloud import ZONE, IamApi, TpuApi, assert_google_takes, google_schemas, serving
 from support.clusters.deploy import DEPLOY
 
@@ -204,12 +204,12 @@ FLEX_START = {"provisioningModel": "FLEX_START", "runDuration": {"maxRunDuration
 @pytest.mark.parametrize(
     ("capacity", "asked"),
     [
-        (Capacity(spot=True), {"spot": True}),
-        (Capacity(reservation="mine"), {"reserved": True, "reservationName": "mine"}),
-        (Capacity(queued=True), {}),
-        (Capacity(queued=True, spot=True), {"spot": {}}),
-        (Capacity(queued=True, reservation="mine"), RESERVED),
-        (Capacity(flex_start=True), FLEX_START),
+        (Purchase(spot=True), {"spot": True}),
+        (Purchase(reservation="mine"), {"reserved": True, "reservationName": "mine"}),
+        (Purchase(queued=True), {}),
+        (Purchase(queued=True, spot=True), {"spot": {}}),
+        (Purchase(queued=True, reservation="mine"), RESERVED),
+        (Purchase(flex_start=True), FLEX_START),
     ],
 )
 def test_google_is_asked_for_the_capacity_that_was_planned(api, provider, capacity, asked):

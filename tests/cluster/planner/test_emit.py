@@ -21,7 +21,7 @@ from podline.cluster.cli.flags import config_from
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
 from podline.cluster.planner import report
-from podline.cluster.planner.emit import Capacity, write_deployment
+from podline.cluster.planner.emit import Purchase, write_deployment
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import HAPROXY_ENVIRONMENT
@@ -60,7 +60,7 @@ def pools_of(tmp_path):
 def emit(tmp_path, pools_of):
     def write(settings, folder="out", **capacity):
         config = parse_config({"model": "org/model"} | settings)
-        return write_deployment(tmp_path / folder, config, pools_of(settings), Capacity(**capacity))
+        return write_deployment(tmp_path / folder, config, pools_of(settings), Purchase(**capacity))
 
     return write
 
@@ -214,8 +214,8 @@ def test_an_open_server_is_emitted_only_when_it_is_asked_for(emit):
 @pytest.mark.parametrize(
     ("flags", "capacity"),
     [
-        ("--flex-start", Capacity(flex_start=True)),
-        ("--queued --reservation 123", Capacity(False, "123", False, True)),
+        ("--flex-start", Purchase(flex_start=True)),
+        ("--queued --reservation 123", Purchase(False, "123", False, True)),
     ],
 )
 def test_plan_emits_the_capacity_that_it_is_given(plan, llama_70b, tmp_path, monkeypatch, flags, capacity):

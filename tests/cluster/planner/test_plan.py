@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from podline.cluster.planner.front import FrontSizing
+from podline.cluster.planner.sizing import FrontSizing
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import scratch_allowance
 from support.families import FULL_SIZE
