@@ -10,7 +10,6 @@ import itertools
 import os
 import re
 import secrets
-import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +19,8 @@ from obstore.exceptions import BaseError
 
 from podline.runner.errors import SetupError
 from podline.workers.protocol.kv_tiers import Tile
-from podline.workers.sources.object_store import SCHEMES, open_store
+from podline.workers.sources.disk import written_whole
+from podline.workers.sources.object_store import SCHEME_LIST, SCHEMES, open_store
 from podline.workers.sources.source import is_url
 
 FORMAT = b"podline-kv 1\n"
@@ -50,8 +50,7 @@ class KVFolder(Protocol):
 
 def check_folder_name(name: str) -> None:
     if is_url(name) and name.partition("://")[0] not in SCHEMES:
-        schemes = ", ".join(f"{scheme}://" for scheme in SCHEMES)
-        raise SetupError(f"--kv-offloading-dir {name} is neither a folder nor in one of {schemes}.")
+        raise SetupError(f"--kv-offloading-dir {name} is neither a folder nor in one of {SCHEME_LIST}.")
 
 
 def open_folder(name: str) -> KVFolder:
@@ -115,10 +114,8 @@ class _OnDisk:
         path = self._root / name
         self._root.mkdir(0o700, exist_ok=True)  # It may be deleted at any time.
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as partial:
-            partial.write(content)
-            partial.close()
-            os.replace(partial.name, path)
+        with written_whole(path) as file:
+            file.write(content)
 
     def files_under(self, prefix: str) -> list[File]:
         files = []

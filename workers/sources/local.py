@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +21,7 @@ from cachetools import LRUCache, cached
 
 from podline.runner.errors import SetupError
 from podline.runner.loading.files import LARGEST_HEADER, Block, Files
+from podline.workers.sources.disk import written_whole
 from podline.workers.sources.pins import Pin, changed
 
 _HASHED_BYTES = 2 << 30
@@ -46,13 +46,11 @@ def copy_file(folder: Path, pin: Pin, target: Path) -> None:
     """The copy gets its name only if it is whole, and is what was pinned."""
     with _explained():
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=target.parent, delete_on_close=False) as partial:
-            with (folder / pin.name).open("rb") as file:
-                shutil.copyfileobj(file, partial)
-            partial.seek(0)
-            if _digest(partial.file, 1) != pin.digest:
+        with written_whole(target) as copy, (folder / pin.name).open("rb") as file:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            if _digest(copy, 1) != pin.digest:
                 raise changed(folder / pin.name)
-            os.replace(partial.name, target)
 
 
 class PinnedFiles(Files):

@@ -1,8 +1,6 @@
 """A model's files in gs://, s3:// or az://. obstore finds the credentials, and retries what fails."""
 
 import contextlib
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -17,10 +15,11 @@ from obstore.store import from_url
 
 from podline.runner.errors import SetupError
 from podline.workers.sources.credentials import credential_provider
+from podline.workers.sources.disk import require_room, written_whole
 from podline.workers.sources.pins import Pin, changed
-from podline.workers.sources.room import require_room
 
 SCHEMES = ("gs", "s3", "az", "abfs", "abfss")
+SCHEME_LIST = ", ".join(f"{scheme}://" for scheme in SCHEMES)  # for messages
 # One connection gives about a tenth of a gigabyte a second, and a TPU host's network takes many.
 _PART_BYTES, _CONNECTIONS = 8 << 20, 32
 RETRY_SECONDS = 120
@@ -64,8 +63,7 @@ def open_store(url: str, retry_seconds: float = RETRY_SECONDS) -> Any:
 def list_files(url: str, subfolders: Sequence[str]) -> list[Pin]:
     """With those of the subfolders that match. An entity tag changes whenever the content does."""
     if url.partition("://")[0] not in SCHEMES:
-        schemes = ", ".join(f"{scheme}://" for scheme in SCHEMES)
-        raise SetupError(f"{url} is not in an object store that can be read. These can: {schemes}.")
+        raise SetupError(f"{url} is not in an object store that can be read. These can: {SCHEME_LIST}.")
     with _explained("list", url):
         top = _store(url).list_with_delimiter()
         found = list(top["objects"])
@@ -75,17 +73,15 @@ def list_files(url: str, subfolders: Sequence[str]) -> list[Pin]:
     return [Pin(each["path"], each["size"], each["e_tag"] or "") for each in found]
 
 
-def download_files(files: Sequence[StoredFile], folder: Path) -> None:
-    """Each gets its name only once it is whole."""
+def download_files(url: str, folder: Path, pins: Sequence[Pin]) -> None:
+    files = [StoredFile.of(url, pin) for pin in pins]
     require_room(folder, sum(file.size for file in files), f"Downloading {', '.join(map(str, files))}")
     step = _PART_BYTES * _CONNECTIONS
     for file in files:
-        with tempfile.NamedTemporaryFile(dir=folder, delete_on_close=False) as partial:
+        (folder / file.name).parent.mkdir(exist_ok=True)
+        with written_whole(folder / file.name) as copy:
             for start in range(0, file.size, step):
-                partial.write(file.read(start, min(step, file.size - start)).data)
-            partial.close()
-            (folder / file.name).parent.mkdir(exist_ok=True)
-            os.replace(partial.name, folder / file.name)
+                copy.write(file.read(start, min(step, file.size - start)).data)
 
 
 _store = lru_cache(maxsize=16)(open_store)

@@ -14,10 +14,7 @@ QUANTIZERS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"
 MODULES_FILE = "modules.json"  # of sentence-transformers, whose modules have folders such as 1_Pooling
 SUBFOLDERS = ("[0-9]*_*", "additional_chat_templates")
 
-_CONFIGS = (
-    *("config.json", "generation_config.json", "adapter_config.json", INDEX_FILE),
-    *QUANTIZERS,
-)
+_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json", INDEX_FILE, *QUANTIZERS)
 _TOKENIZER = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt"),
     *("merges.txt", "*.model", "*.tiktoken", "tokenizer.model.v*", "tekken.json", "params.json"),

@@ -159,9 +159,8 @@ class ModelSource:
     ) -> Checkpoint:
         """Opens only the files that hold `tensors`, if given, and those of sentence-transformers' modules."""
         checkpoint = self._own_checkpoint(tensors, shard_reader)
-        for module in sorted(
-            {pin.name.partition("/")[0] for pin in self.weight_files if is_module(pin.name)}
-        ):
+        modules = {pin.name.partition("/")[0] for pin in self.weight_files if is_module(pin.name)}
+        for module in sorted(modules):
             name = f"{module}/{SINGLE_FILE}"
             checkpoint.add_module(name, Files(self.folder_of(name, f"{module}/{TORCH_FILE}")))
         return checkpoint
@@ -173,9 +172,8 @@ class ModelSource:
             return Checkpoint(self.folder(), tensors, reader=self._reader(shards, shard_reader))
         if self._pins_of([TORCH_FILE]):
             return Checkpoint(self.folder_of(SINGLE_FILE, TORCH_FILE))
-        return Checkpoint(
-            self.folder(), files=[SINGLE_FILE], reader=self._reader([SINGLE_FILE], shard_reader)
-        )
+        reader = self._reader([SINGLE_FILE], shard_reader)
+        return Checkpoint(self.folder(), files=[SINGLE_FILE], reader=reader)
 
     def folder_of(self, name: str, torch_name: str) -> Path:
         """A folder on this host that has the safetensors file `name`, which may have to be converted."""
@@ -218,9 +216,7 @@ class ModelSource:
         if self.is_on_hub:
             hub.download_files(self.name, folder, absent)
         elif self.path is None:
-            object_store.download_files(
-                [object_store.StoredFile.of(self.name, pin) for pin in absent], folder
-            )
+            object_store.download_files(self.name, folder, absent)
         elif not self.path.is_dir():
             raise SetupError(f"The folder {self.path} must be on every host, and isn't on this one.")
         else:

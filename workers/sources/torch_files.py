@@ -11,6 +11,7 @@ from filelock import FileLock
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import cache_home
 
+_SCRIPT = sys.executable, "-P", "-m", "podline.workers.engine.convert"
 _SECONDS = 1800
 
 
@@ -27,17 +28,8 @@ def as_safetensors(source: Path, name: str) -> Path:
         with FileLock(folder / "lock", timeout=_SECONDS):  # The stages on one host need only one copy.
             if not (folder / name).exists():
                 (folder / name).parent.mkdir(exist_ok=True)
-                command = [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "podline.workers.engine.convert",
-                    source,
-                    folder / name,
-                ]
-                subprocess.run(
-                    list(map(str, command)), check=True, capture_output=True, text=True, timeout=_SECONDS
-                )
+                command = [*_SCRIPT, str(source), str(folder / name)]
+                subprocess.run(command, check=True, capture_output=True, text=True, timeout=_SECONDS)
     except subprocess.CalledProcessError as error:
         cause = error.stderr.strip().rpartition("\n")[2] or f"it ended with {error.returncode}"
         raise SetupError(f"{source} could not be converted to safetensors: {cause}") from None

@@ -11,7 +11,6 @@ import logging
 import os
 import pickle
 import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -25,6 +24,7 @@ from podline.runner.budget import measure_scratch
 from podline.runner.programs import Key
 from podline.runner.stage import Stage
 from podline.workers.host.code import code_digest
+from podline.workers.sources.disk import written_whole
 
 logger = logging.getLogger(__name__)
 
@@ -100,13 +100,9 @@ class CompileStore:
             return
         with _survived(f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(
-                prefix=f"{path.name}.", dir=path.parent, delete_on_close=False
-            ) as file:
+            with written_whole(path, prefix=f"{path.name}.") as file:
                 content = pickle.dumps(make())
                 file.writelines([self._sign(path.name, content), content])
-                file.close()
-                os.replace(file.name, path)
 
 
 class StoredPrograms:
