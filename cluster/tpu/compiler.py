@@ -14,9 +14,8 @@ from podline.workers.host.libtpu import INSTALL_HINT, has_libtpu
 
 
 def abstract_device(generation: Generation) -> AbstractDevice:
-    return AbstractDevice(
-        generation.device_kind, generation.cores_per_chip // generation.devices_per_chip, "tpu"
-    )
+    cores = generation.cores_per_chip // generation.devices_per_chip
+    return AbstractDevice(generation.device_kind, cores, "tpu")
 
 
 def abstract_mesh(generation: Generation, dp: int, tp: int) -> AbstractMesh:

@@ -3,14 +3,14 @@
 import http.client
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from podline.workers.host.chips import PCI_DEVICES, count_tpu_chips
-from podline.workers.host.metadata import metadata_url, read_url
+from podline.workers.host.metadata import metadata_url, read_metadata
 
 
 class Fact(NamedTuple):
@@ -44,25 +44,19 @@ class TpuHost:
         }
 
 
-@dataclass(frozen=True)
-class Metadata:
-    url: str = field(default_factory=lambda: metadata_url("instance/attributes"))
-    timeout: float = 5
-
-    def read(self, fact: Fact) -> str:
-        url = f"{self.url}/{fact.attribute}"
-        try:
-            if answer := read_url(url, self.timeout):
-                return answer
-            reason = "the answer is empty"
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = str(error)
-        raise SetupError(f"This host has TPU chips, but {url} can't be read: {reason}. Set {fact.variable}.")
+def _ask_metadata(fact: Fact) -> str:
+    path = f"instance/attributes/{fact.attribute}"
+    try:
+        if answer := read_metadata(path):
+            return answer
+        reason = "the answer is empty"
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        reason = str(error)
+    url = metadata_url(path)
+    raise SetupError(f"This host has TPU chips, but {url} can't be read: {reason}. Set {fact.variable}.")
 
 
-def discover(
-    labels: Mapping[str, str] | None = None, pci: Path = PCI_DEVICES, metadata: Metadata | None = None
-) -> TpuHost | None:
+def discover(labels: Mapping[str, str] | None = None, pci: Path = PCI_DEVICES) -> TpuHost | None:
     """This host's place in its slice, or None if it has no chips. `labels` are those of its Ray node."""
     labels = labels or {}
     has_chips = count_tpu_chips(pci) > 0
@@ -74,7 +68,7 @@ def discover(
             return known
         if not has_chips:
             raise SetupError(f"A TPU node has neither the label {fact.label} nor {fact.variable}.")
-        return (metadata or Metadata()).read(fact)
+        return _ask_metadata(fact)
 
     slice_type, name, worker = SliceType.parse(look_up(SLICE_TYPE)), look_up(SLICE_NAME), look_up(WORKER_ID)
     if not worker.isdecimal() or int(worker) >= slice_type.hosts:

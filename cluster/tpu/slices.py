@@ -59,14 +59,9 @@ GENERATIONS = (
     Generation("tpu7x", "tpu7x", "v7x", "TPU7x", 2, 2, 94.74, 3.7e12, 1.155e15, 9e10, "float8_e4m3fn"),
 )
 _SPELLINGS = {
-    spelling: generation
-    for generation in GENERATIONS
-    for spelling in (
-        generation.name,
-        generation.name.removeprefix("tpu"),
-        generation.cloud_name,
-        generation.ray_name,
-    )
+    spelling: each
+    for each in GENERATIONS
+    for spelling in (each.name, each.name.removeprefix("tpu"), each.cloud_name, each.ray_name)
 }
 
 

@@ -5,6 +5,7 @@ import urllib.request
 from functools import cache
 
 HOST_VARIABLE = "GCE_METADATA_HOST"  # as Google's own libraries have it
+_SECONDS = 5
 
 
 @cache
@@ -17,11 +18,7 @@ def metadata_url(path: str) -> str:
     return f"http://{os.environ.get(HOST_VARIABLE) or 'metadata.google.internal'}/computeMetadata/v1/{path}"
 
 
-def read_url(url: str, timeout: float = 5) -> str:
-    request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
-    with _direct().open(request, timeout=timeout) as response:
-        return str(response.read().decode(errors="replace").strip())
-
-
 def read_metadata(path: str) -> str:
-    return read_url(metadata_url(path))
+    request = urllib.request.Request(metadata_url(path), headers={"Metadata-Flavor": "Google"})
+    with _direct().open(request, timeout=_SECONDS) as response:
+        return str(response.read().decode(errors="replace").strip())

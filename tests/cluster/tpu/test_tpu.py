@@ -15,11 +15,12 @@ from ray._private import utils as ray_utils
 from ray._private.accelerators import tpu as ray_tpu
 
 from podline.cluster.tpu.compiler import absent_devices, abstract_mesh
-from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, Metadata, TpuHost, discover
+from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, TpuHost, discover
 from podline.cluster.tpu.slices import GENERATIONS, Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.workers.config.replica_spec import Role
+from podline.workers.host import metadata
 from podline.workers.host.chips import await_chips, count_tpu_chips, prepare_for_jax
 from podline.workers.host.cpus import cpu_quota
 from podline.workers.host.libtpu import explain_absence, require_libtpu_for_chips
@@ -161,8 +162,8 @@ def service(monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            server.asked.append(self.path[1:])
-            answer = server.answers.get(self.path[1:])
+            server.asked.append(self.path.removeprefix("/computeMetadata/v1/instance/attributes/"))
+            answer = server.answers.get(server.asked[-1])
             self.send_response(
                 200 if answer is not None and self.headers["Metadata-Flavor"] == "Google" else 404
             )
@@ -176,7 +177,7 @@ def service(monkeypatch):
             "instance-id": "pod",
             "agent-worker-number": "3",
         }
-        server.metadata = Metadata(f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv(metadata.HOST_VARIABLE, f"127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -240,22 +241,22 @@ def test_only_a_host_with_chips_needs_libtpu(chips, tmp_path, monkeypatch, capsy
 
 def test_a_host_without_chips_asks_nobody(service, tmp_path, monkeypatch):
     monkeypatch.setenv(SLICE_TYPE.variable, "v6e-8")
-    assert discover(pci=tmp_path, metadata=service.metadata) is None
+    assert discover(pci=tmp_path) is None
     assert service.asked == []
 
 
 def test_labels_come_first_then_the_environment_then_metadata(service, chips, monkeypatch):
     monkeypatch.setenv(SLICE_TYPE.variable, "v4-32")
     monkeypatch.setenv(SLICE_NAME.variable, "mine")
-    host = discover({SLICE_TYPE.label: "v6e-16"}, chips, service.metadata)
+    host = discover({SLICE_TYPE.label: "v6e-16"}, chips)
     assert host == TpuHost(SliceType.parse("v6e-16"), "mine", 3)
     assert service.asked == ["agent-worker-number"]
 
 
 def test_metadata_is_asked_directly_and_its_answers_can_be_handed_to_ray(service, chips, monkeypatch):
-    monkeypatch.setenv("http_proxy", service.metadata.url)  # A proxy would be sent whole URLs.
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{service.server_port}")  # It would get whole URLs.
     monkeypatch.setenv("no_proxy", "")
-    host = discover(pci=chips, metadata=service.metadata)
+    host = discover(pci=chips)
     assert service.asked == list(service.answers)
     assert host.environment == {
         "TPU_ACCELERATOR_TYPE": "v5litepod-16",
@@ -277,9 +278,11 @@ def test_metadata_is_asked_directly_and_its_answers_can_be_handed_to_ray(service
 def test_a_failed_look_up_is_an_error_and_never_worker_0(service, chips, answer, message):
     service.answers["agent-worker-number"] = answer
     with pytest.raises(SetupError, match=message):
-        discover(pci=chips, metadata=service.metadata)
+        discover(pci=chips)
 
 
-def test_a_silent_metadata_service_is_given_up_on(service, chips):
+def test_a_silent_metadata_service_is_given_up_on(service, chips, monkeypatch):
+    monkeypatch.setattr(metadata, "_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SetupError, match="timed out"):
-        discover(pci=chips, metadata=Metadata(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1))
+        monkeypatch.setenv(metadata.HOST_VARIABLE, f"127.0.0.1:{silent.getsockname()[1]}")
+        discover(pci=chips)
