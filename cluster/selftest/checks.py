@@ -66,9 +66,8 @@ def kernel_checks(backend: Backend, devices: Sequence[jax.Device]) -> Iterator[C
         run = partial(on_each, check_attention, partial(attend, backend=backend), head_dim, dtype)
         yield Check(f"{backend} attention, heads of {head_dim}, {dtype}", run)
     for dtype in _TOLERANCE:
-        yield Check(
-            f"{backend} matmul and embedding, {dtype}", partial(on_each, check_matmul, backend, dtype)
-        )
+        run = partial(on_each, check_matmul, backend, dtype)
+        yield Check(f"{backend} matmul and embedding, {dtype}", run)
 
 
 def run_checks(checks: Iterable[Check], seconds: float) -> Iterator[Finding]:

@@ -3,10 +3,10 @@
 import contextlib
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import product
+from statistics import mode
 from typing import Any, NamedTuple
 
 import ray
@@ -150,16 +150,13 @@ class _Hosts:
         self._find("timings", self._calling("time_kernels"), one_for_each_node.values())
 
     def _check_versions(self) -> None:
-        found = self._ask(
-            "versions",
-            lambda at, actor: actor.prepare.remote(
-                self._specs[at.role], at.host, self._placements[at].environment
-            ),
-        )
+        def prepare(place: _Place, actor: Any) -> Any:
+            environment = self._placements[place].environment
+            return actor.prepare.remote(self._specs[place.role], place.host, environment)
+
+        found = self._ask("versions", prepare)
         # This machine may well have no libtpu, so for that the hosts are compared with each other.
-        ours = versions() | {
-            "libtpu": Counter(each["libtpu"] for each in found.values()).most_common(1)[0][0]
-        }
+        ours = versions() | {"libtpu": mode(each["libtpu"] for each in found.values())}
         findings = {}
         for place, theirs in found.items():
             wrong = [
@@ -189,11 +186,9 @@ class _Hosts:
                 for places, rank in ((senders, source), (receivers, target))
             )
             spans = {Reach(): range(POSITIONS // geometry.page_size)}
-            transfer = arrange_transfer(KVTicket(geometry, sending, POSITIONS), taking, spans)
-            transfer, name = (
-                transfer._replace(with_proof=True),
-                f"pages from prefill rank {source} to rank {target}",
-            )
+            ticket = KVTicket(geometry, sending, POSITIONS)
+            transfer = arrange_transfer(ticket, taking, spans)._replace(with_proof=True)
+            name = f"pages from prefill rank {source} to rank {target}"
             self._ask(name, self._calling("offer_pages", transfer), senders)
             self._find(name, self._calling("pull_pages", transfer, name), receivers)
         return None
@@ -239,6 +234,5 @@ class _Hosts:
 
     def _name(self, place: _Place) -> str:
         role = "" if place.role == Role.BOTH else f"{place.role} "
-        return f"{role}{place.host}" + (
-            f" on {self._addresses[place][0]}" if place in self._addresses else ""
-        )
+        node = f" on {self._addresses[place][0]}" if place in self._addresses else ""
+        return f"{role}{place.host}{node}"

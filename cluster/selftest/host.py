@@ -82,9 +82,7 @@ def advice(ip: str, huge_pages: Path = _HUGE_PAGES) -> list[Finding]:
     if huge_pages.exists() and (mode := re.findall(r"\[(\w+)", huge_pages.read_text())) != ["always"]:
         notes.append(Finding("huge pages", None, f"are {mode[0]}. Write `always` to {huge_pages}."))
     for name, addresses in psutil.net_if_addrs().items():
-        if (
-            ip in (each.address for each in addresses)
-            and (mtu := psutil.net_if_stats()[name].mtu) < _LARGE_MTU
-        ):
+        has_ip = any(each.address == ip for each in addresses)
+        if has_ip and (mtu := psutil.net_if_stats()[name].mtu) < _LARGE_MTU:
             notes.append(Finding("MTU", None, f"is {mtu} on {name}. Transfers are faster at {_LARGE_MTU}."))
     return notes

@@ -32,9 +32,8 @@ class Report:
         alike: dict[tuple[str, bool | None, str], list[tuple[str, Finding]]] = defaultdict(list)
         for place, finding in ((where, each) for where in findings for each in findings[where]):
             self._findings.append((place, finding))
-            alike[finding.check, finding.passed, place if finding.passed is False else ""].append(
-                (place, finding)
-            )
+            failed_at = place if finding.passed is False else ""
+            alike[finding.check, finding.passed, failed_at].append((place, finding))
         for group in alike.values():
             place, finding = max(group, key=lambda each: each[1].figures.get("seconds", 0))
             if (heading := place + f" and {len(group) - 1} more" * (len(group) > 1)) != self._heading:

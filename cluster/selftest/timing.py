@@ -83,12 +83,8 @@ def time_links(mesh: Mesh, axis: str) -> Finding:
         def chain(own: jax.Array) -> jax.Array:
             return lax.fori_loop(0, sums, lambda _, x: lax.psum(x, axis), own)
 
-        return (
-            best_seconds(
-                partial(chain, zeros(describe(mesh, (8, numbers // 8), np.float32, BY_RANK_AND_SHARD)))
-            )
-            / sums
-        )
+        own = zeros(describe(mesh, (8, numbers // 8), np.float32, BY_RANK_AND_SHARD))
+        return best_seconds(partial(chain, own)) / sums
 
     latency, seconds = seconds_for_each(small_sums, 1024), seconds_for_each(4, large)
     collective, figures = Collective(Kind.ALL_REDUCE, mesh.shape[axis], 4 * large), {"seconds": seconds}
@@ -96,9 +92,8 @@ def time_links(mesh: Mesh, axis: str) -> Finding:
         at_peak, hops = collective.on_links(generation)
         figures |= {"link_share": at_peak / seconds, "hop_seconds": latency / hops}
     rate = f"in a large one each device sends {collective.sent / seconds / 1e9:.2f} GB/s"
-    return Finding(
-        f"links along {axis}", None, f"a small sum takes {latency * 1e6:,.0f} µs, and {rate}", figures
-    )
+    detail = f"a small sum takes {latency * 1e6:,.0f} µs, and {rate}"
+    return Finding(f"links along {axis}", None, detail, figures)
 
 
 def _generation_of(device: jax.Device) -> Generation | None:
@@ -121,9 +116,8 @@ def _time_matmul(backend: Backend, tokens: int, outputs: int) -> Timing:
     x = activations((tokens, inputs), "bfloat16", np.random.default_rng(0))
     multiply = jax.jit(partial(matmul, outputs=outputs, backend=backend))
     seconds = best_seconds(partial(multiply, x, weight, jnp.array([tokens], jnp.int32)))
-    return Timing(
-        f"matmul, {tokens} x {inputs} x {outputs}", seconds, weight.nbytes, 2 * tokens * weight.size
-    )
+    name = f"matmul, {tokens} x {inputs} x {outputs}"
+    return Timing(name, seconds, weight.nbytes, 2 * tokens * weight.size)
 
 
 def _time_attention(backend: Backend, requests: int, new: int, context: int, page_size: int) -> Timing:
@@ -142,9 +136,8 @@ def _time_attention(backend: Backend, requests: int, new: int, context: int, pag
         return result
 
     flops = 4 * requests * new * (context - new // 2) * _HEADS * _HEAD_DIM
-    return Timing(
-        f"attention, {requests} x {new} tokens over {context}", best_seconds(step), pages.nbytes, flops
-    )
+    name = f"attention, {requests} x {new} tokens over {context}"
+    return Timing(name, best_seconds(step), pages.nbytes, flops)
 
 
 def best_seconds(call: Callable[[], Any]) -> float:

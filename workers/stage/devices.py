@@ -1,8 +1,6 @@
 """Sets JAX up in a stage's process, and says what its devices can do."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import psutil
@@ -16,18 +14,6 @@ from podline.runner.kv.spec import Kept, Recurrent
 from podline.workers.config.replica_spec import ReplicaSpec, tpu_page_size
 from podline.workers.host.cpus import cpu_quota
 from podline.workers.host.environment import cache_home
-
-_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
-
-
-@dataclass
-class CompileCounter:
-    """Counts what XLA compiles or loads from its cache in this process, whoever asks for it."""
-
-    count: int = 0
-
-    def __call__(self, event: str, duration_secs: float, **details: Any) -> None:
-        self.count += event == _COMPILE_EVENT
 
 
 def start_jax(spec: ReplicaSpec, host: int, coordinator: str) -> list[jax.Device]:
@@ -64,10 +50,9 @@ def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     config, limits = spec.last, spec.limits
     if spec.options.kernels == "plain":
         return Backend.PLAIN, "plain JAX kernels"
-    for size in (
-        size for each in config.cache_groups.layers.values() for size in _misfits(each.spec, platform)
-    ):
-        return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {size}"
+    layers = config.cache_groups.layers.values()
+    if sizes := [size for layer in layers for size in _misfits(layer.spec, platform)]:
+        return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {sizes[0]}"
     if platform == "tpu":
         if limits.page_size < (needed := tpu_page_size(limits.slots, limits.max_model_len, config.kv_dtype)):
             raise SetupError(

@@ -102,9 +102,8 @@ class Ring:
             return {}
         self._proofs += 1
         step, size = _FIRST_PROOF + self._proofs, max(self._taken)
-        self._send(
-            step, [self._pattern(*leaf) for leaf in enumerate(jax.tree.leaves(self._sent[max(self._sent)]))]
-        )
+        leaves = jax.tree.leaves(self._sent[max(self._sent)])
+        self._send(step, [self._pattern(number, spec) for number, spec in enumerate(leaves)])
         started, rates = time.monotonic(), {}
         pulled = self._pull_shards(step, size)
         for (peer, _), shards in zip(self._senders, pulled, strict=True):
@@ -148,10 +147,8 @@ class Ring:
         assert self._server
         by_device = [{shard.device: shard.data for shard in leaf.addressable_shards} for leaf in leaves]
         for end, devices in self._receivers:
-            self._server.await_pull(
-                offer_id(self._secret, step, end.host.worker),
-                [leaf[d] for d in devices for leaf in by_device],
-            )
+            shards = [leaf[device] for device in devices for leaf in by_device]
+            self._server.await_pull(offer_id(self._secret, step, end.host.worker), shards)
 
     def _pull(self, step: int, size: int) -> Any:
         return self._assemble(size, self._pull_shards(step, size))

@@ -27,29 +27,16 @@ from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.cache_key import cache_key
 from podline.workers.host.cpus import usable_cpus
-from podline.workers.protocol.admin_tasks import (
-    AdapterTask,
-    Discard,
-    ProfileTask,
-    SwapWeights,
-    WeightsTask,
-)
+from podline.workers.protocol.admin_tasks import AdapterTask, Discard, ProfileTask, SwapWeights, WeightsTask
 from podline.workers.protocol.link import LinkLost
-from podline.workers.protocol.stage_messages import (
-    Failure,
-    Heartbeat,
-    HostId,
-    HostReport,
-    Progress,
-    RingEnd,
-)
+from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress, RingEnd
 from podline.workers.protocol.wires import LinkToDriver, ToStage
 from podline.workers.sources.shards import ShardReader
 from podline.workers.stage.admin_tasks import AdminTasks
 from podline.workers.stage.checkpoints import open_draft, open_initial
 from podline.workers.stage.compile_store import CompileStore, StoredPrograms
 from podline.workers.stage.compiler import Compiler
-from podline.workers.stage.devices import CompileCounter, choose_backend, compile_cache, free_bytes, start_jax
+from podline.workers.stage.devices import choose_backend, compile_cache, free_bytes, start_jax
 from podline.workers.stage.kv.mover import KVMover
 from podline.workers.stage.pool import PoolSize
 from podline.workers.stage.profiler import Profiler
@@ -57,6 +44,7 @@ from podline.workers.stage.transport import Ring
 
 HEARTBEAT_SECONDS = 0.25
 _PROGRESS_SECONDS = 2
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 _Launched = tuple[int, JaxIntermediateTensors, Pending | None]
 
@@ -78,7 +66,7 @@ class StageWorker:
         self._config = config = spec.stages[host.stage]
         self._ip = ip
         self._driver = driver
-        self._compiles = CompileCounter()
+        self._compiles = 0
         self._compile_seconds = 0.0
         self._steps_finished = 0
         self._profiler = Profiler(host, ip)
@@ -154,7 +142,7 @@ class StageWorker:
             self._rehearse(pages)
             programs.freeze()
         self._store.prune(int(options.compile_cache_size * 2**30))
-        jax.monitoring.register_event_duration_secs_listener(self._compiles)
+        jax.monitoring.register_event_duration_secs_listener(self._count_compile)
         gc.collect()
         gc.freeze()  # A full collection would otherwise stall a step for as long as it takes to walk JAX.
         self._spawn(self._launch)
@@ -162,6 +150,10 @@ class StageWorker:
         if self._mover:
             self._spawn(self._mover.watch)
         return self._compile_seconds
+
+    def _count_compile(self, event: str, duration_secs: float, **details: Any) -> None:
+        """Counts what XLA compiles or loads from its cache in this process, whoever asks for it."""
+        self._compiles += event == _COMPILE_EVENT
 
     def _report_progress(self, text: str) -> None:
         self._driver.send(Progress(text))
@@ -231,7 +223,7 @@ class StageWorker:
 
     def _heartbeat(self) -> None:
         while True:
-            self._driver.send(Heartbeat(self._compiles.count, self._steps_finished))
+            self._driver.send(Heartbeat(self._compiles, self._steps_finished))
             time.sleep(HEARTBEAT_SECONDS)
 
     def _spawn(self, loop: Callable[[], Any]) -> None:

@@ -93,17 +93,9 @@ class KVMover:
 
     @property
     def holders(self) -> tuple[Holder, ...]:
-        config = self._stage.config
+        config, address = self._stage.config, self._server.address()
         return tuple(
-            Holder(
-                self._host,
-                self._server.address(),
-                device.id,
-                rank,
-                config.cache_layers,
-                shard,
-                config.tp,
-            )
+            Holder(self._host, address, device.id, rank, config.cache_layers, shard, config.tp)
             for rank, devices in enumerate(self._stage.mesh.devices)
             for shard, device in enumerate(devices)
             if device.id in self._devices
@@ -168,9 +160,8 @@ class KVMover:
         for chunk in self._own(transfer.proofs()):
             for part_id, (sender, _, key, _) in chunk.pieces:
                 if sender.host == self._host:
-                    leaves = zip(
-                        self._spec_leaves(chunk, key, sender), self._seeds(chunk, key, sender), strict=True
-                    )
+                    specs, seeds = self._spec_leaves(chunk, key, sender), self._seeds(chunk, key, sender)
+                    leaves = zip(specs, seeds, strict=True)
                     patterns = [jax.device_put(pattern(spec, seed), spec.sharding) for spec, seed in leaves]
                     self._server.await_pull(part_id, patterns)
         for chunk in self._own(transfer.chunks()):
@@ -258,10 +249,8 @@ class KVMover:
     def _check(self, transfer_id: int) -> None:
         pages, proofs = self._arriving.get(transfer_id, _Arriving([], []))
         arrays = [proof.shard for proof in proofs] + pages
-        if (
-            all(array.is_ready() for array in reversed(arrays))
-            and self._arriving.pop(transfer_id, None) is not None
-        ):
+        is_ready = all(array.is_ready() for array in reversed(arrays))
+        if is_ready and self._arriving.pop(transfer_id, None) is not None:
             try:
                 jax.block_until_ready(arrays)
                 fault = self._fault_in(proofs)

@@ -71,10 +71,8 @@ def shares_of(stage: Stage, ports: dict[Reach, PagePort]) -> Iterator[Share]:
                 if device in local:
                     first = firsts[shard]
                     tile = Tile(range(layer, run.layers[-1] + 1), range(first, first + run.heads))
-                    spec = on_one_device(wholes, device)
-                    yield Share(
-                        reach, (layer, head), rank, device.id, tile, firsts.index(first) == shard, spec
-                    )
+                    is_first, spec = firsts.index(first) == shard, on_one_device(wholes, device)
+                    yield Share(reach, (layer, head), rank, device.id, tile, is_first, spec)
 
 
 def on_one_device(wholes: Any, device: jax.Device) -> Any:
