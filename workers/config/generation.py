@@ -125,9 +125,8 @@ def read_generation_defaults(
         raise fault(str(first["loc"][0]), f"is wrong: {first['msg']}, not {first['input']!r:.80}") from None
     bad_tokens = [token for word in defaults.bad_words_ids for token in word]
     named = {"suppress_tokens": defaults.suppress_tokens, "bad_words_ids": bad_tokens}
-    for key, tokens in (
-        named | {"eos_token_id": defaults.eos_token_id * ("eos_token_id" in overrides)}
-    ).items():
+    ends = {"eos_token_id": defaults.eos_token_id} if "eos_token_id" in overrides else {}
+    for key, tokens in (named | ends).items():
         if max(tokens, default=0) >= model.vocab_size:
             raise fault(key, f"has the token {max(tokens)}, and the model has {model.vocab_size}")
     if sum(map(len, named.values())) > MAX_BAD_WORD_TOKENS:

@@ -100,24 +100,16 @@ class VllmOptions(BaseModel):
     @classmethod
     def _lift_parser_keys(cls, values: Any) -> Any:
         """vLLM would silently prefer the flag, and its front end would not load a plugin named in JSON."""
-        if not (
-            isinstance(values, dict) and isinstance(keys := values.get("structured_outputs_config"), dict)
-        ):
+        if not isinstance(values, dict) or not isinstance(values.get("structured_outputs_config"), dict):
             return values
-        lifted = {
-            name: keys[name] for name in ("reasoning_parser", "reasoning_parser_plugin") if name in keys
-        }
-        for name, value in lifted.items():
-            if value and values.get(name) not in (None, value):
-                raise ValueError(
-                    f"{name} in --structured-outputs-config differs from --{name.replace('_', '-')}"
-                )
-        rest = {name: value for name, value in keys.items() if name not in lifted}
-        return (
-            values
-            | {name: value for name, value in lifted.items() if value}
-            | {"structured_outputs_config": rest}
-        )
+        rest, lifted = dict(values["structured_outputs_config"]), {}
+        for name in "reasoning_parser", "reasoning_parser_plugin":
+            if value := rest.pop(name, None):
+                if values.get(name) not in (None, value):
+                    flag = name.replace("_", "-")
+                    raise ValueError(f"{name} in --structured-outputs-config differs from --{flag}")
+                lifted[name] = value
+        return values | lifted | {"structured_outputs_config": rest}
 
     @field_validator("structured_outputs_config")
     @classmethod

@@ -31,10 +31,8 @@ def with_pooling(model: ModelConfig, raw: Json, options: EngineOptions, source: 
         if options.pooler_config:
             raise SetupError("--pooler-config needs an embedding or reranking model, or --runner pooling.")
         return model
-    if not by_modules or (model.architecture.endswith(CLASSIFIER) and raw.get("classifier_from_token")):
-        pooling = _by_architecture(model, raw, source)
-    else:
-        pooling = by_modules
+    scores_by_tokens = model.architecture.endswith(CLASSIFIER) and raw.get("classifier_from_token")
+    pooling = by_modules if by_modules and not scores_by_tokens else _by_architecture(model, raw, source)
     if pooling.score_activation:
         if (labels := pooling.width(model.hidden_size)) != 1:
             raise SetupError(

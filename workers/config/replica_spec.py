@@ -4,7 +4,6 @@ import hashlib
 import math
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Literal
 
 from podline.runner.config import (
     Limits,
@@ -149,10 +148,8 @@ class ReplicaSpec:
 
 def read_hf_config(options: EngineOptions, source: ModelSource) -> Json:
     """The one config.json, with --hf-overrides, that both vLLM and the stages go by."""
-    raw, overrides = (
-        source.read_config(),
-        {**saved_config_changes(options, source), **(options.hf_overrides or {})},
-    )
+    raw = source.read_config()
+    overrides = {**saved_config_changes(options, source), **(options.hf_overrides or {})}
     # vLLM's users choose another family by its architecture.
     if "architectures" in overrides and "text_config" not in raw:
         raw["model_type"] = None
@@ -201,9 +198,8 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
         None if options.speculative_config is None else Speculation.parse(options.speculative_config)
     )
     drafts = speculation.num_speculative_tokens if speculation else 0
-    limits = _with_states(
-        _with_room_for_images(_limits(options, model), options, model, drafts), options, model
-    )
+    limits = _with_room_for_images(_limits(options, model), options, model, drafts)
+    limits = _with_states(limits, options, model)
     model = model.limited_to(limits.max_model_len)
     if options.enable_expert_parallel:
         _check_expert_parallelism(model, tp * dp)
@@ -288,7 +284,13 @@ def _lora(options: EngineOptions, limits: Limits) -> LoraConfig | None:
 
 
 def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
-    length = _max_model_len(options.max_model_len, model)
+    length = options.max_model_len
+    if length is None or length == "auto":
+        length = model.context_length
+    elif length > model.longest_context:
+        raise SetupError(
+            f"--max-model-len {length} is more than the model's {model.longest_context} positions."
+        )
     default_slots, default_tokens = (256, 2048) if options.tpu else (64, 512)
     if not options.enable_chunked_prefill:
         default_tokens = max(default_tokens, length)
@@ -342,13 +344,3 @@ def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:
     from podline.kernels.attention.pallas import smallest_page_size  # Slow to import.
 
     return smallest_page_size(slots, max_model_len, kv_dtype or "bfloat16")
-
-
-def _max_model_len(wanted: int | Literal["auto"] | None, model: ModelConfig) -> int:
-    if wanted is None or wanted == "auto":
-        return model.context_length
-    if wanted > model.longest_context:
-        raise SetupError(
-            f"--max-model-len {wanted} is more than the model's {model.longest_context} positions."
-        )
-    return wanted

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig
@@ -53,7 +53,7 @@ class _Module(BaseModel):
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
-class Settings(BaseModel):
+class _ModelSettings(BaseModel):
     """Of the model as a whole."""
 
     prompts: dict[str, str | None] = {}
@@ -74,9 +74,7 @@ class _Modalities(BaseModel):
     message: _Modality | None = None
 
 
-class _Transformer(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Transformer(BaseModel, extra="forbid"):
     transformer_task: Literal[
         "feature-extraction", "sequence-classification", "text-generation", "any-to-any"
     ] = "feature-extraction"
@@ -146,7 +144,7 @@ class Saved:
 
     source: ModelSource
     modules: list[_Module]
-    settings: Settings
+    settings: _ModelSettings
     transformer: _Transformer
 
     @classmethod
@@ -162,7 +160,7 @@ class Saved:
         transformer = _read(_Transformer, source, file)
         for key in transformer.model_kwargs.keys() - _HOW_TO_LOAD:
             raise SetupError(f"{key} in the model_kwargs of the model's {file} can't be honoured.")
-        return cls(source, modules, _read(Settings, source, SETTINGS_FILE), transformer)
+        return cls(source, modules, _read(_ModelSettings, source, SETTINGS_FILE), transformer)
 
     @property
     def config_changes(self) -> Json:
@@ -236,10 +234,8 @@ class Saved:
                 dense = _read(_Dense, self.source, file)
                 activation = torch_class(dense.activation_function, get_args(DenseActivation))
                 residual = f"{module.path}/residual" if dense.use_residual else None
-                add(
-                    Dense(f"{module.path}/linear", dense.out_features, dense.bias, activation, residual),
-                    dense,
-                )
+                layer = Dense(f"{module.path}/linear", dense.out_features, dense.bias, activation, residual)
+                add(layer, dense)
             case "LayerNorm":
                 add(Standardize(f"{module.path}/norm"), _Layer())
             case "Normalize":

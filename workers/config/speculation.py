@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
@@ -14,9 +14,7 @@ from podline.workers.sources.source import ModelSource
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 5, 3
 
 
-class Speculation(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Speculation(BaseModel, extra="forbid", frozen=True):
     method: Literal["ngram", "eagle3", "mtp"]
     num_speculative_tokens: int = Field(ge=1, le=15)
     model: str | None = None
