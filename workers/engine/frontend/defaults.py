@@ -6,12 +6,13 @@ from typing import Any
 from fastapi import FastAPI
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_kwargs
+from vllm.renderers.hf import HfRenderer, resolve_chat_template_kwargs
 from vllm.sampling_params import SamplingParams
 
 from podline.runner.errors import SetupError
 from podline.workers.config.generation import GenerationDefaults
 from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.engine.frontend.fields import chat_templates
 from podline.workers.engine.hooks import require
 
 _SAMPLING = {
@@ -91,10 +92,7 @@ def check_template_defaults(app: FastAPI) -> None:
     if not (given and isinstance(online.renderer, HfRenderer)):
         return
     tokenizer, read = online.renderer.tokenizer, set(_FOR_PARSERS if online.parser else ())
-    for tools in None, list[Any]():  # A model may have another template for requests with tools.
-        template = resolve_chat_template(
-            tokenizer, online.chat_template, tools, model_config=online.model_config
-        )
-        read.update(resolve_chat_template_kwargs(tokenizer, template or "", given, raise_on_unexpected=False))
+    for template in chat_templates(online):
+        read.update(resolve_chat_template_kwargs(tokenizer, template, given, raise_on_unexpected=False))
     if unread := sorted(given.keys() - read):
         raise SetupError(f"{_FLAG} has {unread[0]!r}, which the model's chat template does not read.")

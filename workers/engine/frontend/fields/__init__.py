@@ -56,9 +56,13 @@ def _template_names(online: OnlineRenderer) -> set[str] | None:
         return set()
     if online.trust_request_chat_template or not isinstance(online.renderer, HfRenderer):
         return None
+    return {*re.findall(r"\w+", " ".join(chat_templates(online))), *online.default_chat_template_kwargs}
+
+
+def chat_templates(online: OnlineRenderer) -> list[str]:
+    """A model may have another one for requests with tools."""
     tokenizer, config = online.renderer.get_tokenizer(), online.model_config
-    templates = (
+    return [
         resolve_chat_template(tokenizer, online.chat_template, tools, model_config=config) or ""
         for tools in (None, list[Body]())
-    )
-    return {*re.findall(r"\w+", " ".join(templates)), *online.default_chat_template_kwargs}
+    ]

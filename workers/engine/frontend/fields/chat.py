@@ -7,17 +7,15 @@ from podline.workers.engine.frontend.fields.rules import (
     Feature,
     Object,
     Requires,
-    Route,
+    RouteRules,
     Server,
     Variants,
     classed,
     fields,
-    objects_in,
     only,
     refuse_beside,
     words,
 )
-from podline.workers.engine.frontend.handling.tool_choice import allow_only
 from podline.workers.protocol.replica_messages import Refusal
 
 _RESPONSE_FORMAT = words(
@@ -122,9 +120,7 @@ def _name_of(tool: Body) -> str:
 def _keep_allowed_tools(body: Body, server: Server) -> bool:
     match body.get("tool_choice"):
         case {"type": "allowed_tools", "allowed_tools": dict(allowed)}:
-            tools = {_name_of(tool): tool for tool in objects_in(body.get("tools"))}
-            names = [_name_of(tool) for tool in objects_in(allowed.get("tools"))]
-            body["tools"] = allow_only(names, tools, allowed.get("mode"), body)
+            shared.allow_only(allowed, body, _name_of)
             return True
     return False
 
@@ -135,17 +131,17 @@ def _check_one_kind_of_prompt(body: Body, server: Server) -> None:
         refuse_beside(body, for_chats | {"add_generation_prompt": (True,)}, "beside 'prompt'")
 
 
-CHAT = Route(Object(_CHAT), (_check_beams, _keep_allowed_tools))
-BATCH = Route(Object(_BATCH))
-COMPLETIONS = Route(
+CHAT = RouteRules(Object(_CHAT), (_check_beams, _keep_allowed_tools))
+BATCH = RouteRules(Object(_BATCH))
+COMPLETIONS = RouteRules(
     Object(
         _COMPLETING
         | classed("add_special_tokens prompt truncate_prompt_tokens", refused="prompt_embeds suffix")
     ),
     (_check_beams,),
 )
-TOKENIZE = Route(
+TOKENIZE = RouteRules(
     Object(_RENDERING | classed("add_special_tokens model prompt return_token_strs", "response_format")),
     (_check_one_kind_of_prompt,),
 )
-DETOKENIZE = Route(fields("model tokens"))
+DETOKENIZE = RouteRules(fields("model tokens"))

@@ -12,7 +12,7 @@ from podline.workers.engine.frontend.fields.rules import (
     Object,
     Refused,
     Requires,
-    Route,
+    RouteRules,
     Rule,
     Server,
     Variants,
@@ -187,5 +187,5 @@ def _check_schema_is_given(body: Body, server: Server) -> None:
 
 _STEPS = _show_examples, _mark_errors, _clear_reminders, _switch_thinking_on, _check_schema_is_given
 _SAMPLING = classed("max_tokens min_tokens stop_sequences stream temperature top_k top_p")
-MESSAGES = Route(Object(_PROMPTING | shared.VLLM_EXTRAS | _SAMPLING), _STEPS)
-COUNT_TOKENS = Route(Object(_PROMPTING), _STEPS)
+MESSAGES = RouteRules(Object(_PROMPTING | shared.VLLM_EXTRAS | _SAMPLING), _STEPS)
+COUNT_TOKENS = RouteRules(Object(_PROMPTING), _STEPS)

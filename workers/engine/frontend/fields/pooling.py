@@ -6,7 +6,7 @@ from podline.workers.engine.frontend.fields.rules import (
     Feature,
     Object,
     Requires,
-    Route,
+    RouteRules,
     Server,
     classed,
     fields,
@@ -57,6 +57,6 @@ def _check_one_pair(body: Body, server: Server) -> None:
         raise Refusal(f"The request has {', '.join(map(repr, given))}, and can have only two.", given[-1])
 
 
-EMBEDDINGS = Route(Object(_POOLING | _EMBEDDING), (_check_embedding,))
-SCORE = Route(Object(_SCORING | dict.fromkeys(_SIDES, _TEXTS)), (_check_one_pair,))
-RERANK = Route(Object(_SCORING | classed("return_documents top_n", query=_TEXTS, documents=_TEXTS)))
+EMBEDDINGS = RouteRules(Object(_POOLING | _EMBEDDING), (_check_embedding,))
+SCORE = RouteRules(Object(_SCORING | dict.fromkeys(_SIDES, _TEXTS)), (_check_one_pair,))
+RERANK = RouteRules(Object(_SCORING | classed("return_documents top_n", query=_TEXTS, documents=_TEXTS)))

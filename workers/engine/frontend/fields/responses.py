@@ -10,7 +10,7 @@ from podline.workers.engine.frontend.fields.rules import (
     Object,
     Refused,
     Requires,
-    Route,
+    RouteRules,
     Rule,
     Server,
     Variants,
@@ -20,7 +20,6 @@ from podline.workers.engine.frontend.fields.rules import (
     only,
     words,
 )
-from podline.workers.engine.frontend.handling.tool_choice import allow_only
 from podline.workers.protocol.replica_messages import Refusal
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -195,16 +194,14 @@ def _settle_tools(body: Body, server: Server) -> bool:
 
 
 def _keep_allowed_tools(body: Body, server: Server) -> bool:
-    match body:
-        case {"tool_choice": {"type": "allowed_tools", **allowed}}:
+    match body.get("tool_choice"):
+        case {"type": "allowed_tools"}:
             # vLLM would add the tools of such items to those that are allowed.
             items = [item for item in objects_in(body.get("input")) if item.get("tools")]
             if items:
                 message = f"'allowed_tools' is not supported beside an item of the type {items[0]['type']!r}."
                 raise Refusal(message, "tool_choice")
-            tools = {_name_of(tool): tool for tool in objects_in(body.get("tools"))}
-            names = [_name_of(tool) for tool in objects_in(allowed.get("tools"))]
-            body["tools"] = allow_only(names, tools, allowed.get("mode"), body)
+            shared.allow_only(body["tool_choice"], body, _name_of)
             return True
     return False
 
@@ -238,7 +235,7 @@ def _check_continuing(body: Body, server: Server) -> None:
                 raise Refusal(f"Continuing an unfinished message {Feature.TEMPLATE.value}.", "input")
 
 
-RESPONSES = Route(
+RESPONSES = RouteRules(
     Object(shared.OPENAI_SAMPLING | shared.MEDIA_OPTIONS | _FIELDS),
     (_settle_options, _settle_tools, _keep_allowed_tools, _join_parts, _check_continuing),
 )

@@ -170,7 +170,7 @@ def words(honoured: str = "", no_effect: str = "", refused: str = "", **others: 
     return Variants(classed(honoured, no_effect, refused, **others))
 
 
-class Route(NamedTuple):
+class RouteRules(NamedTuple):
     """A step refuses fields that contradict each other, or puts one in a form that vLLM honours.
 
     It returns whether it has changed the body.

@@ -1,5 +1,7 @@
 """The fields that several routes have."""
 
+from collections.abc import Callable
+
 from podline.workers.engine.frontend.fields.rules import (
     HONOURED,
     NO_EFFECT,
@@ -13,9 +15,12 @@ from podline.workers.engine.frontend.fields.rules import (
     Variants,
     classed,
     fields,
+    objects_in,
     only,
     words,
 )
+from podline.workers.engine.frontend.handling.tool_choice import ONLY_OFFERED_TOOLS
+from podline.workers.protocol.replica_messages import Refusal
 
 PRIORITY = Requires(Feature.PRIORITIES)
 EFFORT = words("none minimal low medium high xhigh max")
@@ -128,3 +133,17 @@ MESSAGES = Variants(
     other=_PLAIN_MESSAGE,  # A template may have roles of its own.
     takes_text=True,
 )
+
+
+def allow_only(allowed: Body, body: Body, name_of: Callable[[Body], str]) -> None:
+    """Turns `allowed_tools` into a plain choice among fewer tools."""
+    tools = {name_of(tool): tool for tool in objects_in(body.get("tools"))}
+    names = dict.fromkeys(map(name_of, objects_in(allowed.get("tools"))))
+    if (mode := allowed.get("mode")) not in ("auto", "required"):
+        raise Refusal("'allowed_tools' needs the mode 'auto' or 'required'.", "tool_choice")
+    if missing := [name for name in names if name not in tools]:
+        raise Refusal(f"'allowed_tools' has {missing[0][:100]!r}, which is not in 'tools'.", "tool_choice")
+    if mode == "required" and not names:
+        raise Refusal("'allowed_tools' requires a call, and allows no tool.", "tool_choice")
+    kept = [tool for name, tool in tools.items() if name in names]
+    body |= {"tool_choice": mode, ONLY_OFFERED_TOOLS: True, "tools": kept}

@@ -1,6 +1,5 @@
 """Makes a grammar hold the model to `tool_choice`, whichever route and parser a request has."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -11,24 +10,10 @@ from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import get_function_tools
 
 from podline.workers.engine.hooks import hook
-from podline.workers.protocol.replica_messages import Refusal
 
 # vLLM's requests keep fields that they don't know. No client can set these, since no route takes them.
 ONLY_OFFERED_TOOLS = "only_offered_tools"
 CALLS_ARE_JSON = "calls_are_json"
-
-
-def allow_only(names: Sequence[str], tools: Mapping[str, Any], mode: Any, body: dict[str, Any]) -> list[Any]:
-    """Turns `allowed_tools` into a plain choice among fewer tools, and returns those."""
-    if mode not in ("auto", "required"):
-        raise Refusal("'allowed_tools' needs the mode 'auto' or 'required'.", "tool_choice")
-    if missing := [name for name in names if name not in tools]:
-        raise Refusal(f"'allowed_tools' has {missing[0][:100]!r}, which is not in 'tools'.", "tool_choice")
-    if mode == "required" and not names:
-        raise Refusal("'allowed_tools' requires a call, and allows no tool.", "tool_choice")
-    body |= {"tool_choice": mode, ONLY_OFFERED_TOOLS: True}
-    allowed = set(names)
-    return [tool for name, tool in tools.items() if name in allowed]
 
 
 def offered_names(request: Any) -> set[str]:
