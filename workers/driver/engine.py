@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from podline.runner.batching.plan import Masks, StepPlan, StepResult
+from podline.runner.batching.plan import Masks, StepPlan
 from podline.runner.kv.spec import Reach
 from podline.workers.driver.folder_tier import FolderTier
 from podline.workers.driver.pipeline import Pipeline
@@ -110,7 +110,7 @@ class Engine:
         pipeline = self._pipeline
         match order:
             case StepPlan():
-                pipeline.submit(order, self._note_stepped)
+                pipeline.submit(order, lambda results: self._inbox.put(Stepped(results)))
             case Masks():
                 pipeline.send_masks(order)
             case PullPages() | RestorePages() | StorePages():
@@ -121,9 +121,6 @@ class Engine:
                 pipeline.discard(task_id)
             case _:
                 pipeline.broadcast(order)
-
-    def _note_stepped(self, results: list[StepResult]) -> None:
-        self._inbox.put(Stepped(results))
 
     def _wake(self, _: Future[Any] | None = None) -> None:
         self._inbox.put(None)

@@ -82,7 +82,8 @@ class ClusterCore:
         else:  # The later sequences have the same options.
             work = functools.partial(replace, checked(request.request_id, work))
         if exchange and exchange.aborted_for:
-            return self._end_as_aborted(exchange, exchange.sequences[place], exchange.aborted_for)
+            self._end_as_aborted(exchange, exchange.sequences[place], exchange.aborted_for)
+            return
         params = request.sampling_params
         self._source.submit(
             Job(
@@ -100,7 +101,6 @@ class ClusterCore:
                 request.trace_headers,
             )
         )
-        return None
 
     def abort(
         self, exchange: Exchange, sequences: list[SequenceIds], reason: str, processor: OutputProcessor
@@ -143,10 +143,8 @@ class ClusterCore:
             hashes = PageHashes(self._spec.last, prompt)
             if self._spec.options.enable_prefix_caching:
                 hashes.cover(prompt.prompt)
-            shared["tokens"], shared["prompt"] = (
-                request.prompt_token_ids,
-                (prompt, list(map(page_key, hashes))),
-            )
+            shared["tokens"] = request.prompt_token_ids
+            shared["prompt"] = prompt, list(map(page_key, hashes))
         return shared["prompt"]
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:

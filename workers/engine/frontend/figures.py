@@ -39,18 +39,10 @@ def prefill_stats(start: Start, prompt_length: int) -> PrefillStats:
 
 
 def events(remark: Remark, time: float) -> list[EngineCoreEvent]:
-    kinds = EngineCoreEventType
-    found: list[EngineCoreEvent] = []
-    if start := remark.start:
-        found += (
-            EngineCoreEvent(kinds.QUEUED, start.queued_at),
-            EngineCoreEvent(kinds.SCHEDULED, start.scheduled_at),
-        )
-    return (
-        found
-        + [EngineCoreEvent(kinds.PREEMPTED, time), EngineCoreEvent(kinds.SCHEDULED, time)]
-        * remark.preemptions
-    )
+    kinds, start = EngineCoreEventType, remark.start
+    beginning = [(kinds.QUEUED, start.queued_at), (kinds.SCHEDULED, start.scheduled_at)] if start else []
+    preemptions = [(kinds.PREEMPTED, time), (kinds.SCHEDULED, time)] * remark.preemptions
+    return [EngineCoreEvent(kind, at) for kind, at in beginning + preemptions]
 
 
 def _draft_stats(tally: Tally) -> SpecDecodingStats:

@@ -1,7 +1,7 @@
 """What an `LLM`'s own server needs of vLLM's front end: its defaults, and the answers of vLLM's `LLM`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
@@ -36,22 +36,13 @@ def answer_as_llm(app: FastAPI) -> None:
     def make_parser(make: Callable[..., Any], request: Any, tokenizer: Any, *more: Any) -> Any:
         @wrap(parser := make(request, tokenizer, *more), "parse")
         def parse(
-            split: Callable[..., Any],
-            text: str,
-            *more: Any,
-            model_output_token_ids: Sequence[int],
-            **rest: Any,
+            split: Callable[..., Any], text: str, *more: Any, **rest: Any
         ) -> tuple[str | None, str, None]:
-            with contextlib.suppress(
-                Exception
-            ):  # What a parser can't read is the model's answer all the same.
-                marked = tokenizer.decode(model_output_token_ids, skip_special_tokens=False)
-                return (
-                    split(marked, *more, model_output_token_ids=model_output_token_ids, **rest)[0],
-                    text,
-                    None,
-                )
-            return None, text, None
+            tokens, reasoning = rest["model_output_token_ids"], None
+            # What a parser can't read is the model's answer all the same.
+            with contextlib.suppress(Exception):
+                reasoning = split(tokenizer.decode(tokens, skip_special_tokens=False), *more, **rest)[0]
+            return reasoning, text, None
 
         return parser
 

@@ -84,10 +84,8 @@ class OutputQueue:
         while True:
             batch = await self._scored.get()
             [output] = batch.outputs
-            tables, state = (
-                output.new_prompt_logprobs_tensors[:3],
-                processor.request_states.get(output.request_id),
-            )
+            tables = output.new_prompt_logprobs_tensors[:3]
+            state = processor.request_states.get(output.request_id)
             rows = max(_SCORES_AT_ONCE // tables[0].shape[1], 1)
             if state and len(tables[0]) > rows:
                 state.logprobs_processor._update_prompt_logprobs(LogprobsTensors(*(t[:rows] for t in tables)))
@@ -140,13 +138,8 @@ def _merge(earlier: EngineCoreOutput, later: EngineCoreOutput) -> None:
     earlier.finish_reason, earlier.stop_reason = later.finish_reason, later.stop_reason
     if later.events:
         earlier.events = (earlier.events or []) + later.events
-    if later.new_logprobs is not None:
-        earlier.new_logprobs = _join(earlier.new_logprobs, later.new_logprobs)
-
-
-def _join(first: LogprobsLists | None, second: LogprobsLists) -> LogprobsLists:
-    return (
-        second
-        if first is None
-        else LogprobsLists(*map(np.concatenate, zip(first[:3], second[:3], strict=True)))
-    )
+    if earlier.new_logprobs is None:
+        earlier.new_logprobs = later.new_logprobs
+    elif later.new_logprobs is not None:
+        tables = zip(earlier.new_logprobs[:3], later.new_logprobs[:3], strict=True)
+        earlier.new_logprobs = LogprobsLists(*map(np.concatenate, tables))

@@ -6,7 +6,6 @@ Only /health and /metrics are not, since the ingress replaces them.
 import codecs
 import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -132,7 +131,6 @@ REFUSED_PARAMS = {
     "watermarking",
 }
 _GRAMMAR_FIELDS = ("structured_outputs", "response_format", "text", "output_config", "tools")
-_REFUSED_EVEN_IF_EMPTY = ("kv_transfer_params", "thinking_token_budget")
 
 
 class _Urgency(msgspec.Struct):
@@ -232,13 +230,9 @@ def _count_texts(body: dict[str, Any]) -> int:
 
 def check_params(params: SamplingParams) -> None:
     """The last look, whichever route the request came by."""
-    for name, problem in _problems(params):
-        raise VLLMValidationError(problem, parameter=name)
-
-
-def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
     for name in sorted(REFUSED_PARAMS):
-        if (value := getattr(params, name)) is not None and (value or name in _REFUSED_EVEN_IF_EMPTY):
-            yield name, f"The option {name!r} is not supported."
+        if (value := getattr(params, name)) is not None and (value or name == "thinking_token_budget"):
+            raise VLLMValidationError(f"The option {name!r} is not supported.", parameter=name)
     if sum(map(len, params.bad_words_token_ids or ())) > MAX_BAD_WORD_TOKENS:
-        yield "bad_words", f"'bad_words' has more than {MAX_BAD_WORD_TOKENS} tokens."
+        message = f"'bad_words' has more than {MAX_BAD_WORD_TOKENS} tokens."
+        raise VLLMValidationError(message, parameter="bad_words")

@@ -5,6 +5,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -47,9 +48,7 @@ def render_by_size(renderer: BaseRenderer, small_in_place: bool) -> None:
 
 def share_logit_bias() -> None:
     """vLLM would convert a request's `logit_bias` again for each of its prompts, all in one go."""
-    convert = getattr(
-        CompletionRequest.to_sampling_params, "__wrapped__", CompletionRequest.to_sampling_params
-    )
+    convert = inspect.unwrap(CompletionRequest.to_sampling_params)
 
     @functools.wraps(convert)
     def to_sampling_params(request: CompletionRequest, *arguments: Any) -> Any:

@@ -44,11 +44,8 @@ def configure(config: VllmConfig, vision: VisionConfig, spec: ReplicaSpec) -> No
     model, options = config.model_config, spec.options
     most, flag = spec.limits.largest_image, "--encoder-cache-size"
     if most == spec.limits.whole_image_tokens:
-        flag = (
-            "--long-prefill-token-threshold"
-            if options.long_prefill_token_threshold
-            else "--max-num-batched-tokens"
-        )
+        has_threshold = options.long_prefill_token_threshold
+        flag = "--long-prefill-token-threshold" if has_threshold else "--max-num-batched-tokens"
     model.podline_images = ImageLimits(vision, most, flag)
     if isinstance(vision, Gemma4Vision):  # Published configs have it, and vLLM counts on that.
         model.hf_config.vision_config.default_output_length = vision.tokens

@@ -124,11 +124,8 @@ class InputFormer:
         def compose(texts: Sequence[str]) -> list[str]:
             if texts[0] == whole:
                 return [whole]
-            return [
-                render(
-                    [each if each["role"] == "system" else each | {"content": texts[0]} for each in messages]
-                )
-            ]
+            filled = [each if each["role"] == "system" else each | {"content": texts[0]} for each in messages]
+            return [render(filled)]
 
         return Formed(self._tokenizer.tokens([whole], compose, how))
 

@@ -99,20 +99,16 @@ def _form(former: InputFormer, item: Item, tokenizer: TokenizerLike) -> Formed |
     choices = item["choices"]
     match item:
         case {"data_1": str(query), "data_2": str(document)}:
-            query, document = (
-                truncate_text_to_tokens(text, tokenizer, most) if most else text
-                for text, most in (
-                    (query, item["max_tokens_per_query"]),
-                    (document, item["max_tokens_per_doc"]),
-                )
-            )
+            if most := item["max_tokens_per_query"]:
+                query = truncate_text_to_tokens(query, tokenizer, most)
+            if most := item["max_tokens_per_doc"]:
+                document = truncate_text_to_tokens(document, tokenizer, most)
             return former.pair(query, document, choices)
         case {"prompts": {"prompt": str(text), **rest}} if "multi_modal_data" not in rest:
             return former.text(text, choices)
-        case {"conversations": messages, "chat_params": chat} if not chat.chat_template_kwargs.get(
-            "tokenize"
-        ):
-            return former.conversation(messages, chat, choices) if all(map(_is_text, messages)) else None
+        case {"conversations": messages, "chat_params": chat}:
+            if not chat.chat_template_kwargs.get("tokenize") and all(map(_is_text, messages)):
+                return former.conversation(messages, chat, choices)
     return None
 
 

@@ -1,5 +1,6 @@
 """Tells which of a model's text has not become a tool call. That part belongs in the answer's content."""
 
+import contextlib
 import json
 import re
 from collections import deque
@@ -70,14 +71,10 @@ def _beside_calls(text: str, markers: Sequence[Markers], names: deque[str]) -> I
 
 def end_of_json(text: str, start: int = 0) -> int:
     """Where the first object or list of objects ends. One that is unfinished takes up the rest."""
-    try:
-        return (
-            json.JSONDecoder().raw_decode(text, at.start())[1]
-            if (at := _JSON_START.search(text, start))
-            else len(text)
-        )
-    except (ValueError, RecursionError):
-        return len(text)
+    if opening := _JSON_START.search(text, start):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.JSONDecoder().raw_decode(text, opening.start())[1]
+    return len(text)
 
 
 def ends_inside_a_call(text: str, markers: Sequence[Markers]) -> bool:

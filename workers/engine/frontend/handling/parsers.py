@@ -212,11 +212,8 @@ class _Streamed(_Whole):
                 self._stream.names.append(name)
             else:
                 self._forbidden_calls.add(call.index)
-        if (
-            self._markers
-            and not self._markers[-1].end
-            and (more := call.function and call.function.arguments)
-        ):
+        more = call.function and call.function.arguments
+        if more and self._markers and not self._markers[-1].end:
             # With no marker to end a call, the parser takes the text after it for more arguments.
             sent = self._arguments.get(call.index, "")
             whole = sent + more
