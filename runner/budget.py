@@ -53,17 +53,12 @@ def scratch_allowance(config: StageConfig) -> int:
     """More than a stage's programs are seen to need. It is for where compiling them wouldn't pay."""
     model, limits = config.model, config.limits
     mlps = [block.mlp for block in model.blocks]
-    copies = max(mlp.experts.chosen if mlp.experts else 1 for mlp in mlps) * (
-        config.dp if config.expert_parallel else 1
-    )
-    activations = limits.step_tokens * (
-        copies * model.hidden_size + max(mlp.size for mlp in mlps) // config.tp
-    )
-    logits = (
-        limits.slots * config.window * model.vocab_size // config.tp
-        if config.is_last and not model.pooling
-        else 0
-    )
+    chosen = max(mlp.experts.chosen if mlp.experts else 1 for mlp in mlps)
+    copies = chosen * (config.dp if config.expert_parallel else 1)
+    inner = max(mlp.size for mlp in mlps) // config.tp
+    activations = limits.step_tokens * (copies * model.hidden_size + inner)
+    samples = config.is_last and not model.pooling
+    logits = limits.slots * config.window * model.vocab_size // config.tp if samples else 0
     is_sparse = any(attention.indexer for attention in model.attentions)
     scores = limits.step_tokens * limits.max_model_len if is_sparse else 0
     return 4 * (4 * activations + 20 * logits + 2 * scores) + (64 << 20)

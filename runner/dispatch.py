@@ -37,10 +37,8 @@ def dispatch(
     `run(rows, experts)` gives the results of this device's experts, and has `held` for a row of padding.
     """
     devices, (tokens, choices) = lax.axis_size(_ALL), chosen.shape
-    batch, experts = (
-        _batch_rows(tokens, choices, held, devices),
-        jnp.where(chosen < 0, devices * held, chosen),
-    )
+    batch = _batch_rows(tokens, choices, held, devices)
+    experts = jnp.where(chosen < 0, devices * held, chosen)
     order = jnp.argsort(experts.ravel())
     rows = x[order // choices]
 

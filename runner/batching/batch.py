@@ -30,7 +30,7 @@ class Slots:
         self.known_lengths, self.unpooled = np.zeros((2, count), np.int32)
         self.adapters: np.ndarray = np.zeros(count, np.int64)  # Their ids are 62 random bits.
         self.has_controls, self.has_logprobs = np.zeros((2, count), bool)
-        self.samplings = np.zeros((count, len(Sampling().packed)), np.int32)
+        self.samplings = np.zeros((count, len(_IDLE)), np.int32)
         self.scoring: set[int] = set()
 
     def update(self, plan: StepPlan) -> None:
@@ -118,9 +118,8 @@ class Padding:
             live = table[rank, : len(continues)].T
             live[:5], live[0], live[5] = rows.table, rows.slots % self._size, continues
             ends = rows.counts.cumsum()
-            for (slot, start, count), end in zip(
-                rows.table[:3, ~continues].T.tolist(), ends[~continues].tolist(), strict=True
-            ):
+            prompts = rows.table[:3, ~continues].T.tolist()
+            for (slot, start, count), end in zip(prompts, ends[~continues].tolist(), strict=True):
                 tokens[rank, end - count : end] = self._slots.requests[slot].tokens[start : start + count]
         return Batch(table.reshape(-1, 6), tokens.ravel())
 
@@ -202,9 +201,8 @@ def resolve_inputs(batch: Batch, frontier: Frontier) -> tuple[jax.Array, Extents
     drafts = jnp.where(continues, jnp.minimum(batch.drafts, offered), 0)
     starts = jnp.where(continues, frontier.positions[batch.slots], batch.starts)
     counts = batch.counts + drafts
-    extents = Extents(
-        counts, starts + counts, drafts, jnp.where(continues, frontier.accepted[batch.slots], 0)
-    )
+    accepted = jnp.where(continues, frontier.accepted[batch.slots], 0)
+    extents = Extents(counts, starts + counts, drafts, accepted)
 
     rows, offsets = extents.locate(len(batch.tokens))
     planned = batch.tokens.at[(jnp.cumsum(batch.counts) - batch.counts)[rows] + offsets].get(mode="clip")

@@ -84,15 +84,10 @@ class PagePort:
         for run in self._layer_runs:
             places = [self._layout.places[layer] for layer in run.layers]
             folds = self._config.cache_groups.layers[run.layers[0]].folds
-            held = len(heads_on(0, self._config.tp, run.all_heads))
+            held, count = len(heads_on(0, self._config.tp, run.all_heads)), run.heads * folds
             for head in range(0, held, run.heads):
-                yield (
-                    (run.layers[0], head),
-                    [
-                        _Heads(p.entry, p.group, (p.part * held + head) * folds, run.heads * folds)
-                        for p in places
-                    ],
-                )
+                shares = [_Heads(p.entry, p.group, (p.part * held + head) * folds, count) for p in places]
+                yield (run.layers[0], head), shares
 
     def _gather_pages(self, pages: KVCache, ids: jax.Array) -> Parts:
         def part(places: list[_Heads]) -> Any:

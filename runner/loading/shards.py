@@ -161,11 +161,8 @@ class ScaledMatrix:
         )
 
     def _read_stored(self, checkpoint: Checkpoint, name: str, index: Index) -> tuple[np.ndarray, np.ndarray]:
-        stored, (rows, columns), (height, width) = (
-            checkpoint.read(self._scales_of(name)),
-            index,
-            self._block(name),
-        )
+        stored = checkpoint.read(self._scales_of(name))
+        (rows, columns), (height, width) = index, self._block(name)
         grid = np.broadcast_to(stored.reshape(len(stored), -1), self._grid(name))
         blocks = (
             np.arange(rows.start, rows.stop) // height,
@@ -177,10 +174,8 @@ class ScaledMatrix:
         self, checkpoint: Checkpoint, name: str, index: Index
     ) -> tuple[np.ndarray, np.ndarray]:
         """A scale is taken from its whole row, so that the numbers don't depend on the layout."""
-        rows, is_integer = (
-            checkpoint.read(name, index[:1]).astype(np.float32),
-            self.quantization.dtype == "int8",
-        )
+        rows = checkpoint.read(name, index[:1]).astype(np.float32)
+        is_integer = self.quantization.dtype == "int8"
         largest = 127 if is_integer else float(ml_dtypes.finfo(self.quantization.dtype).max)
         scales = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / largest, np.finfo(np.float32).tiny)
         scaled = np.nan_to_num(rows[:, index[1]] / scales)  # The scale still shows a row that isn't finite.

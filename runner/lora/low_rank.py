@@ -34,12 +34,10 @@ class LowRank(nnx.Module):
         if (lora := weights.lora) is None:
             return None
         sizes = tuple(axis.shard_size(weights.shards) for axis in outputs.values())
+        shapes = (len(sizes) * lora.rank, inputs.shard_size(weights.shards)), (lora.rank, sum(sizes))
         down, up = (
             describe(weights.mesh, (lora.max_loras, *shape), weights.dtype, BY_RANK_AND_SHARD)
-            for shape in (
-                (len(sizes) * lora.rank, inputs.shard_size(weights.shards)),
-                (lora.rank, sum(sizes)),
-            )
+            for shape in shapes
         )
         weights.banks.append(Bank(outputs, inputs, (down, up) if weights.is_abstract else zeros((down, up))))
         return cls(weights.banks[-1], sizes)

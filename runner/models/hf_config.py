@@ -120,11 +120,8 @@ def _change(rope: Json, new: Json) -> Json:
     """One that names its type stands by itself, but for what all types have."""
     if new.keys().isdisjoint(("rope_type", "type")):
         return {**rope, **new}
-    return {
-        key: rope[key]
-        for key in ("rope_theta", "mrope_section", "mrope_interleaved", "partial_rotary_factor")
-        if key in rope
-    } | dict(new)
+    common = "rope_theta", "mrope_section", "mrope_interleaved", "partial_rotary_factor"
+    return {key: rope[key] for key in common if key in rope} | dict(new)
 
 
 def _fields(config: "PreTrainedConfig") -> set[str]:

@@ -23,16 +23,15 @@ class Patches(NamedTuple):
 def cut(image: Encoding, config: VisionConfig) -> Iterator[Patches]:
     """The pieces of an image that can be encoded apart."""
     if isinstance(config, Idefics3Vision):
-        for first in range(len(image.pixels)):  # Tiles don't see each other.
-            yield _by_tile(image.pixels[first : first + 1], first, config)
+        for number, tile in enumerate(image.pixels):  # Tiles don't see each other.
+            yield _of_tile(tile, number, config)
         return
     assert image.grid is not None
     pixels, (rows, columns), merge = image.pixels, image.grid, config.merge
     if isinstance(config, Gemma4Vision):  # Its patches come row by row, and not token by token.
         pixels = pixels.reshape(rows, merge, columns, merge, -1).swapaxes(1, 2).reshape(pixels.shape)
-    yield _by_window(
-        pixels, image.grid, config, config.window if isinstance(config, Qwen25Vision) else max(image.grid)
-    )
+    window = config.window if isinstance(config, Qwen25Vision) else max(image.grid)
+    yield _by_window(pixels, image.grid, config, window)
 
 
 def block_size(config: VisionConfig) -> int:
@@ -59,16 +58,15 @@ def _coordinates(grid: Grid, merge: int) -> np.ndarray:
     return np.stack([rows * merge + down, columns * merge + across], axis=-1).reshape(-1, merge**2, 2)
 
 
-def _by_tile(tiles: np.ndarray, first_tile: int, config: Idefics3Vision) -> Patches:
-    count, merge, size = len(tiles), config.merge, config.patch_size
+def _of_tile(tile: np.ndarray, number: int, config: Idefics3Vision) -> Patches:
+    merge, size = config.merge, config.patch_size
     side, seen, patches = config.tile_side // merge, config.tile_side * size, config.tile_side**2
-    divided = tiles[..., :seen, :seen].reshape(count, -1, side, merge, size, side, merge, size)
-    firsts = np.repeat(np.arange(count) * patches, patches)
+    divided = tile[:, :seen, :seen].reshape(-1, side, merge, size, side, merge, size)
     return Patches(
-        pixels=divided.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(count * patches, -1),
-        coordinates=np.tile(_coordinates((side, side), merge).reshape(-1, 2), (count, 1)),
-        windows=np.stack([firsts, firsts + patches], axis=1),
-        tokens=first_tile * side**2 + np.arange(count * side**2),
+        pixels=divided.transpose(1, 4, 2, 5, 0, 3, 6).reshape(patches, -1),
+        coordinates=_coordinates((side, side), merge).reshape(-1, 2),
+        windows=np.tile([0, patches], (patches, 1)),
+        tokens=number * side**2 + np.arange(side**2),
     )
 
 

@@ -61,11 +61,9 @@ def qwen3_5_moe(raw: Json) -> ModelConfig:
 
 
 def _experts(raw: Json, normalize: bool) -> MlpConfig:
-    counts, shared = (
-        (size(raw, "num_experts"), size(raw, "num_experts_per_tok")),
-        "shared_expert_intermediate_size",
-    )
-    experts = Experts(*counts, normalize, shared_size=size(raw, shared), shared_gate=True)
+    counts = size(raw, "num_experts"), size(raw, "num_experts_per_tok")
+    shared_size = size(raw, "shared_expert_intermediate_size")
+    experts = Experts(*counts, normalize, shared_size=shared_size, shared_gate=True)
     return mlp(raw, "moe_intermediate_size", experts=experts)
 
 
