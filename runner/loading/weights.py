@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
@@ -21,7 +22,6 @@ from podline.runner.loading.files import is_finite
 from podline.runner.loading.nibbles import NibbleMatrix, cheapest_split
 from podline.runner.loading.quantization import Quantization
 from podline.runner.loading.shards import Axis, Matrix, ScaledMatrix, Tensors, join, shard_shape, whole_shape
-from podline.runner.loading.widening import Widened
 from podline.runner.models.config import ModelConfig
 from podline.runner.sharding import DATA, MODEL, AnyMesh, describe
 
@@ -75,6 +75,51 @@ class Recipe:
 Update = list[dict[int, Arrays]]  # for each recipe, by shard
 
 
+class _Widened(NamedTuple):
+    """Reads a tensor as floats, whether or not the checkpoint has it quantized.
+
+    It is for what the devices hold in 16 or 32 bits, such as a router, or a matrix that joins a plain one.
+    """
+
+    checkpoint: Checkpoint
+    quantization: Quantization | None
+
+    def format_of(self, name: str) -> Quantization | None:
+        if not (self.quantization and name.endswith(".weight")):
+            return None
+        return self.quantization.stored_format(name.removesuffix(".weight"), self.checkpoint.stores)
+
+    def __contains__(self, name: object) -> bool:
+        return str(name) in self.checkpoint or self.format_of(str(name)) is not None
+
+    def require(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOATS) -> None:
+        if matrix := self._quantized(name, shape):
+            matrix.check(self.checkpoint)
+        else:
+            self.checkpoint.require(name, shape, kinds)
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        if matrix := self._quantized(name, shape):
+            return matrix.widen(self.checkpoint, name, index[0])[:, *index[1:]]
+        return self.checkpoint.read(name, index)
+
+    def are_equal(self, one: str, other: str) -> bool:
+        if (stored := self.format_of(one)) != self.format_of(other):
+            return False
+        return all(
+            self.checkpoint.are_equal(one.removesuffix("weight") + part, other.removesuffix("weight") + part)
+            for part in (stored.parts if stored else ["weight"])
+        )
+
+    def _quantized(self, name: str, shape: tuple[int, ...]) -> NibbleMatrix | ScaledMatrix | None:
+        if len(shape) != 2 or not (stored := self.format_of(name)):
+            return None
+        whole = {name: tuple(map(Axis, shape))}
+        if stored.has_nibbles:
+            return NibbleMatrix(whole, stored, 1, Backend.PLAIN)
+        return ScaledMatrix(whole, stored, 1)
+
+
 class Weights:
     """Without a checkpoint it gives abstract arrays, which are enough to compile with.
     On an abstract mesh it does too, once it has checked that the checkpoint holds what was asked for.
@@ -120,11 +165,8 @@ class Weights:
 
     def can_share(self, one: str, other: str) -> bool:
         """Whether one array can stand for two tensors. If so, that must hold for later updates too."""
-        if (
-            self._checkpoint
-            and not self.is_abstract
-            and not self._widened(self._checkpoint).are_equal(one, other)
-        ):
+        checkpoint = self._checkpoint
+        if checkpoint and not self.is_abstract and not self._widened(checkpoint).are_equal(one, other):
             return False
         self._held_once.append((one, other))
         return True
@@ -137,8 +179,8 @@ class Weights:
         )
         return checkpoint.with_tied(*model.tied_tensors) if model.tied_tensors else checkpoint
 
-    def _widened(self, checkpoint: Checkpoint) -> Widened:
-        return Widened(checkpoint, self._model.quantization if self._model else None)
+    def _widened(self, checkpoint: Checkpoint) -> _Widened:
+        return _Widened(checkpoint, self._model.quantization if self._model else None)
 
     def in_blocks(self, tensors: Tensors) -> bool:
         in_layers = self._model is not None and min(tensors).startswith(f"{self._model.block_prefix}.")
@@ -175,6 +217,10 @@ class Weights:
     def vector(self, tensors: Tensors) -> Any:
         """In float32 and as it is stored, whatever its shape."""
         return self._load(self._plain(tensors, np.float32))
+
+    def param(self, name: str, *axes: Axis) -> nnx.Param:
+        """One such tensor, for a layer to hold."""
+        return nnx.Param(self.vector({name: axes}))
 
     def rows(self, name: str, shape: tuple[int, int], numbers: Sequence[int]) -> Any:
         """Like `vector`, for a few rows of a large matrix."""

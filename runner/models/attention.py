@@ -16,52 +16,10 @@ from podline.kernels.fusion import normalize, rotate
 from podline.kernels.sparse import IndexedPages, pick_positions, reader_of
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import AttentionConfig, IndexerConfig, ModelConfig
-from podline.runner.models.layers import Linear, RMSNorm, Tokens, widened
+from podline.runner.models.layers import LayerNorm, Linear, RMSNorm, Tokens, widened
 from podline.runner.sharding import sum_shards
 
-_LATENT_NORM_EPS = 1e-6  # whatever the model's other norms have
-
-_KEY_NORM_EPS = 1e-6  # whatever the model's other norms have
-
-
-class Indexer(nnx.Module):
-    """The indexer of sparse attention. Every shard runs all of it, so that all pick the same positions."""
-
-    def __init__(
-        self, weights: Weights, name: str, hidden_size: int, rank: int, config: IndexerConfig
-    ) -> None:
-        hidden, key = Axis(hidden_size), Axis(config.head_dim)
-        self.queries = Linear(weights, {f"{name}.wq_b": Axis(config.heads, config.head_dim)}, Axis(rank))
-        self.keys = Linear(weights, {f"{name}.wk": key}, hidden)
-        self.key_scale = nnx.Param(weights.vector({f"{name}.k_norm.weight": (key,)}))
-        self.key_bias = nnx.Param(weights.vector({f"{name}.k_norm.bias": (key,)}))
-        self.mix = nnx.Param(weights.vector({f"{name}.weights_proj.weight": (Axis(config.heads), hidden)}))
-        self.config, self.backend = config, weights.backend
-
-    @jax.named_scope("indexer")
-    def __call__(
-        self,
-        x: jax.Array,
-        compressed: jax.Array,
-        pages: Pages,
-        rows: Rows,
-        rotation: tuple[jax.Array, jax.Array],
-        tokens: Tokens,
-    ) -> tuple[jax.Array, Pages]:
-        """`compressed` is what the attention's queries are made from. No constant factor changes a pick."""
-        config, keys = self.config, self.keys(x, *tokens).astype(jnp.float32)
-        keys = normalize(keys - keys.mean(axis=1, keepdims=True), _KEY_NORM_EPS)
-        keys = (keys * self.key_scale[...] + self.key_bias[...]).astype(x.dtype)
-        queries = self.queries(compressed, *tokens).reshape(len(x), config.heads, -1)
-        return pick_positions(
-            rotate(queries, *rotation, config.interleaved),
-            jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest"),
-            rotate(keys[:, None], *rotation, config.interleaved)[:, 0],
-            pages,
-            rows,
-            count=config.picks,
-            backend=self.backend,
-        )
+_LATENT_NORM_EPS = _KEY_NORM_EPS = 1e-6  # whatever the model's other norms have
 
 
 class Rotation(NamedTuple):
@@ -78,7 +36,7 @@ class Rotation(NamedTuple):
         cos, sin = jnp.cos(flat) * config.rope.amplitude, jnp.sin(flat) * config.rope.amplitude
         return cls(cos.reshape(angles.shape), sin.reshape(angles.shape))
 
-    def apply(self, heads: jax.Array, interleaved: bool = False) -> jax.Array:
+    def apply(self, heads: jax.Array, interleaved: bool) -> jax.Array:
         return rotate(heads, self.cos, self.sin, interleaved)
 
 
@@ -89,6 +47,37 @@ class Context(NamedTuple):
     rotation: Rotation
     tokens: Tokens
     ahead: jax.Array | None = None  # [tokens]: how many tokens of its image follow each
+
+
+class Indexer(nnx.Module):
+    """The indexer of sparse attention. Every shard runs all of it, so that all pick the same positions."""
+
+    def __init__(
+        self, weights: Weights, name: str, hidden_size: int, rank: int, config: IndexerConfig
+    ) -> None:
+        hidden = Axis(hidden_size)
+        self.queries = Linear(weights, {f"{name}.wq_b": Axis(config.heads, config.head_dim)}, Axis(rank))
+        self.keys = Linear(weights, {f"{name}.wk": Axis(config.head_dim)}, hidden)
+        self.key_norm = LayerNorm(weights, f"{name}.k_norm", config.head_dim, _KEY_NORM_EPS)
+        self.mix = weights.param(f"{name}.weights_proj.weight", Axis(config.heads), hidden)
+        self.config, self.backend = config, weights.backend
+
+    @jax.named_scope("indexer")
+    def __call__(
+        self, x: jax.Array, compressed: jax.Array, pages: Pages, context: Context
+    ) -> tuple[jax.Array, Pages]:
+        """`compressed` is what the attention's queries are made from. No constant factor changes a pick."""
+        config, keys = self.config, self.key_norm(self.keys(x, *context.tokens))
+        queries = self.queries(compressed, *context.tokens).reshape(len(x), config.heads, -1)
+        return pick_positions(
+            context.rotation.apply(queries, config.interleaved),
+            jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest"),
+            context.rotation.apply(keys[:, None], config.interleaved)[:, 0],
+            pages,
+            context.rows,
+            count=config.picks,
+            backend=self.backend,
+        )
 
 
 class NormAcrossHeads(nnx.Module):
@@ -128,8 +117,7 @@ class Attention(nnx.Module):
             if config.norm_across_heads
             else None
         )
-        sinks = {f"{name}.sinks": (Axis(config.heads, split=True),)}
-        self.sinks = nnx.Param(weights.vector(sinks)) if config.sinks else None
+        self.sinks = weights.param(f"{name}.sinks", Axis(config.heads, split=True)) if config.sinks else None
         self.config = config
         self.heads = config.heads // weights.shards
         self.norm_eps = model.norm_eps
@@ -223,14 +211,7 @@ class LatentAttention(nnx.Module):
             compressed = self.query_norm(queries)
             queries = self.query_up(compressed, *context.tokens)
         if self.indexer is not None:
-            picks, keys = self.indexer(
-                x if norm is None else norm(x),
-                compressed,
-                pages.keys,
-                context.rows,
-                context.rotation,
-                context.tokens,
-            )
+            picks, keys = self.indexer(x if norm is None else norm(x), compressed, pages.keys, context)
             pages, read = pages.latents, reader_of(picks, self.backend)
         queries, rope_queries = jnp.split(
             queries.reshape(len(queries), self.heads, -1), [config.head_dim], axis=2

@@ -27,7 +27,7 @@ def _load_attention(
     return (LatentAttention if config.latent else Attention)(weights, name, model, config)
 
 
-class Block(nnx.Module):
+class DecoderBlock(nnx.Module):
     def __init__(self, weights: Weights, model: ModelConfig, name: str, config: BlockConfig) -> None:
         def norm(part: str) -> RMSNorm:
             return RMSNorm.of(weights, f"{name}.{part}_layernorm", model)
@@ -41,8 +41,7 @@ class Block(nnx.Module):
         self.mixer = (
             BlockInputMixer(weights, name, model, config.mlp.activation) if model.block_input_size else None
         )
-        gain = {f"{name}.layer_scalar": (Axis(1),)}
-        self.gain = nnx.Param(weights.vector(gain)) if model.block_gains else None
+        self.gain = weights.param(f"{name}.layer_scalar", Axis(1)) if model.block_gains else None
 
     @jax.jit  # Blocks that are alike then share one trace.
     def __call__(
@@ -75,9 +74,8 @@ class Embedding(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: jax.Array, positions: jax.Array, tokens: Tokens, dtype: Any) -> jax.Array:
-        return (
-            self.vocabulary.embed(ids, dtype, self.adapters, tokens.adapter_slots, tokens.split) * self.gain
-        )
+        embedded = self.vocabulary.embed(ids, dtype, self.adapters, tokens.adapter_slots, tokens.split)
+        return embedded * self.gain
 
 
 class Head(nnx.Module):
@@ -114,13 +112,11 @@ def _load_first(weights: Weights, model: ModelConfig) -> Embedding | EncoderEmbe
     return EncoderEmbedding(weights, model, model.encoder) if model.encoder else Embedding(weights, model)
 
 
-def _load_block(weights: Weights, model: ModelConfig, layer: int) -> Block | EncoderBlock:
+def _load_block(weights: Weights, model: ModelConfig, layer: int) -> DecoderBlock | EncoderBlock:
     name = f"{model.block_prefix}.{layer}"
-    return (
-        EncoderBlock(weights, model, name)
-        if model.encoder
-        else Block(weights, model, name, model.blocks[layer])
-    )
+    if model.encoder:
+        return EncoderBlock(weights, model, name)
+    return DecoderBlock(weights, model, name, model.blocks[layer])
 
 
 def load_model(
@@ -129,9 +125,9 @@ def load_model(
     trunk = Trunk(weights, model, layers)
     if layers.stop < model.layers:
         return trunk, None
-    return trunk, PoolingHead(weights, model, model.pooling) if model.pooling else Head(
-        weights, model, trunk.embedding
-    )
+    if model.pooling:
+        return trunk, PoolingHead(weights, model, model.pooling)
+    return trunk, Head(weights, model, trunk.embedding)
 
 
 def lend_embedding(weights: Weights, model: ModelConfig, trunk: Trunk, head: Head) -> Vocabulary:

@@ -39,10 +39,9 @@ class GatedDeltaNet(nnx.Module):
             narrow = {f"{name}.in_proj_b": numbers, f"{name}.in_proj_a": numbers}
         # Two matmuls, since checkpoints quantize only the wide one.
         self.wide, self.narrow = Linear(weights, wide, hidden), Linear(weights, narrow, hidden)
-        filters = {f"{name}.conv1d.weight": (mixed, Axis(1), Axis(state.taps))}
-        self.filters = nnx.Param(weights.vector(filters))
-        self.log_speeds = nnx.Param(weights.vector({f"{name}.A_log": (numbers,)}))
-        self.step_bias = nnx.Param(weights.vector({f"{name}.dt_bias": (numbers,)}))
+        self.filters = weights.param(f"{name}.conv1d.weight", mixed, Axis(1), Axis(state.taps))
+        self.log_speeds = weights.param(f"{name}.A_log", numbers)
+        self.step_bias = weights.param(f"{name}.dt_bias", numbers)
         self.norm = RMSNorm(weights, f"{name}.norm", state.value_dim, model.norm_eps)
         self.output = Linear(weights, {f"{name}.out_proj": hidden}, values)
         self.heads, self.fused, self.backend = state.heads // weights.shards, config.fused, weights.backend
@@ -72,9 +71,8 @@ class GatedDeltaNet(nnx.Module):
             backend=self.backend,
         )
         gated = self.norm(mixed) * jax.nn.silu(gates.reshape(mixed.shape).astype(jnp.float32))
-        return self.output(
-            gated.reshape(len(x), -1).astype(x.dtype), *context.tokens, residual=residual
-        ), states
+        gated = gated.reshape(len(x), -1).astype(x.dtype)
+        return self.output(gated, *context.tokens, residual=residual), states
 
     def _by_head(self, lines: jax.Array, sections: tuple[int, ...]) -> jax.Array:
         """[lines, heads, width], from lines that have each section of all heads apart."""

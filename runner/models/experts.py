@@ -35,12 +35,10 @@ class ExpertChoices(NamedTuple):
 
 class ExpertRouter(nnx.Module):
     def __init__(self, weights: Weights, name: str, hidden_size: int, config: Experts, bias: bool) -> None:
-        def vector(part: str, *more: Axis) -> nnx.Param:
-            return nnx.Param(weights.vector({f"{name}.{part}": (Axis(config.count), *more)}))
-
-        self.weight = vector(f"{config.router}.weight", Axis(hidden_size))
-        self.bias = vector(f"{config.router}.bias") if bias else None
-        self.correction = vector(config.correction) if config.scoring == "sigmoid" else None
+        experts, is_steered = Axis(config.count), config.scoring == "sigmoid"
+        self.weight = weights.param(f"{name}.{config.router}.weight", experts, Axis(hidden_size))
+        self.bias = weights.param(f"{name}.{config.router}.bias", experts) if bias else None
+        self.correction = weights.param(f"{name}.{config.correction}", experts) if is_steered else None
         self.config = config
 
     @jax.named_scope("router")
@@ -102,10 +100,8 @@ class RoutedExperts(nnx.Module):
     def __init__(self, weights: Weights, name: str, hidden_size: int, config: MlpConfig) -> None:
         assert config.experts is not None
         self.spread, count = weights.expert_parallel, config.experts.count
-        hidden, inner = (
-            Axis(hidden_size),
-            Axis(config.size) if self.spread else weights.inner_axis(config.size),
-        )
+        hidden = Axis(hidden_size)
+        inner = Axis(config.size) if self.spread else weights.inner_axis(config.size)
         *first, last = config.projections
         gates = inner if len(first) == 2 else replace(inner, width=2 * inner.width, paired=True)
 
@@ -136,9 +132,8 @@ class RoutedExperts(nnx.Module):
         if self.spread:
             everyones, (chosen, shares) = lax.all_gather((x, choices), DATA, tiled=True)
             first = lax.axis_index((DATA, MODEL)) * self.held
-            y = lax.psum_scatter(
-                self._own_share(everyones, ExpertChoices(chosen - first, shares)), DATA, tiled=True
-            )
+            own = self._own_share(everyones, ExpertChoices(chosen - first, shares))
+            y = lax.psum_scatter(own, DATA, tiled=True)
         else:
             y = self._own_share(x, choices)
         return split.sum(y if shared is None else y + shared(x))
@@ -172,14 +167,13 @@ class MixtureOfExperts(nnx.Module):
         is_gated = config.experts.shared_gate
         own = f"{name}.shared_expert" if is_gated else f"{name}.shared_experts"
         self.shared = GatedMLP(weights, own, hidden_size, shared) if shared.size else None
-        gate = {f"{own}_gate.weight": (Axis(1), Axis(hidden_size))}
-        self.shared_gate = nnx.Param(weights.vector(gate)) if is_gated else None
+        gate = Axis(1), Axis(hidden_size)
+        self.shared_gate = weights.param(f"{own}_gate.weight", *gate) if is_gated else None
 
     def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
         x, shared = norm(x), None if self.shared is None else partial(self._share, self.shared, tokens)
-        return finish(
-            self.experts(x, self.router(x, tokens.own.live), tokens.split, shared), residual=residual
-        )
+        choices = self.router(x, tokens.own.live)
+        return finish(self.experts(x, choices, tokens.split, shared), residual=residual)
 
     def _share(self, mlp: GatedMLP, tokens: Tokens, x: jax.Array) -> jax.Array:
         y = mlp.own_share(x, tokens)
@@ -193,15 +187,11 @@ class ExpertsApart(nnx.Module):
 
     def __init__(self, weights: Weights, block: str, model: ModelConfig, config: MlpConfig) -> None:
         assert config.experts is not None
-        size = model.hidden_size
-        self.mlp = GatedMLP(
-            weights, f"{block}.{config.name}", size, replace(config, size=config.experts.shared_size)
-        )
+        size, shared = model.hidden_size, replace(config, size=config.experts.shared_size)
+        self.mlp = GatedMLP(weights, f"{block}.{config.name}", size, shared)
         self.router = ExpertRouter(weights, block, size, config.experts, config.bias)
-        self.router_scale = nnx.Param(weights.vector({f"{block}.router.scale": (Axis(size),)}))
-        self.gains = nnx.Param(
-            weights.vector({f"{block}.router.per_expert_scale": (Axis(config.experts.count),)})
-        )
+        self.router_scale = weights.param(f"{block}.router.scale", Axis(size))
+        self.gains = weights.param(f"{block}.router.per_expert_scale", Axis(config.experts.count))
         self.experts = RoutedExperts(weights, f"{block}.experts", size, config)
         self.after_mlp = RMSNorm.of(weights, f"{block}.post_feedforward_layernorm_1", model)
         self.before_experts = RMSNorm.of(weights, f"{block}.pre_feedforward_layernorm_2", model)
@@ -209,9 +199,8 @@ class ExpertsApart(nnx.Module):
         self.eps = model.norm_eps
 
     def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
-        chosen, shares = self.router(
-            Norm(self.router_scale[...] * x.shape[1] ** -0.5, self.eps)(x), tokens.own.live
-        )
+        router_norm = Norm(self.router_scale[...] * x.shape[1] ** -0.5, self.eps)
+        chosen, shares = self.router(router_norm(x), tokens.own.live)
         routed = self.experts(
             self.before_experts(x), ExpertChoices(chosen, shares * self.gains[...][chosen]), tokens.split
         )

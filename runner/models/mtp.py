@@ -10,7 +10,7 @@ from podline.runner.kv.cache import Entry
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.attention import Context
 from podline.runner.models.config import BlockConfig, ModelConfig, MtpConfig
-from podline.runner.models.decoder import Block, Head
+from podline.runner.models.decoder import DecoderBlock, Head
 from podline.runner.models.layers import Linear, RMSNorm, Vocabulary
 from podline.runner.sharding import join_shards
 from podline.runner.tensors import JaxIntermediateTensors
@@ -30,7 +30,7 @@ class Mtp(nnx.Module):
         self.token_norm = RMSNorm.of(weights, config.token_norm, model)
         self.hidden_norm = RMSNorm.of(weights, config.hidden_norm, model)
         self.projection = Linear(weights, {config.projection: Axis(size, split=True)}, Axis(2 * size))
-        self.block = Block(weights, model, config.block, BlockConfig(config.attention, config.mlp))
+        self.block = DecoderBlock(weights, model, config.block, BlockConfig(config.attention, config.mlp))
         self.norm = RMSNorm.of(weights, config.norm, model)
 
     def read(self, tensors: JaxIntermediateTensors, live: jax.Array) -> jax.Array:

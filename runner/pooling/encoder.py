@@ -20,7 +20,7 @@ class EncoderEmbedding(nnx.Module):
         name, size = f"{model.prefix}.embeddings", model.hidden_size
         self.vocabulary = Vocabulary(weights, f"{name}.word_embeddings", model.vocab_size, size)
         self.positions, self.types = (
-            nnx.Param(weights.vector({f"{name}.{kind}_embeddings.weight": (Axis(count), Axis(size))}))
+            weights.param(f"{name}.{kind}_embeddings.weight", Axis(count), Axis(size))
             for kind, count in (("position", config.positions), ("token_type", config.token_types))
         )
         self.norm = LayerNorm(weights, f"{name}.LayerNorm", size, model.norm_eps)
@@ -58,9 +58,8 @@ class EncoderBlock(nnx.Module):
         tokens, gather = context.tokens, context.tokens.split.gather
         with jax.named_scope("attention"):
             projected = self.qkv(gather(x), *tokens)
-            queries, keys, values = jnp.split(
-                projected.reshape(len(projected), -1, self.config.head_dim), 3, axis=1
-            )
+            heads = projected.reshape(len(projected), -1, self.config.head_dim)
+            queries, keys, values = jnp.split(heads, 3, axis=1)
             mixed, pages = attend(
                 queries,
                 keys,

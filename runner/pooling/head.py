@@ -46,13 +46,11 @@ def _project(x: jax.Array, weight: nnx.Param) -> jax.Array:
 
 class _Dense(nnx.Module):
     def __init__(self, weights: Weights, config: Dense, inputs: int) -> None:
-        def matrix(name: str) -> nnx.Param:
-            return nnx.Param(weights.vector({f"{name}.weight": (Axis(config.outputs), Axis(inputs))}))
-
-        self.weight = matrix(config.name)
-        bias = {f"{config.name}.bias": (Axis(config.outputs),)}
-        self.bias = nnx.Param(weights.vector(bias)) if config.has_bias else None
-        self.shortcut = matrix(config.residual) if config.residual and inputs != config.outputs else None
+        axes = Axis(config.outputs), Axis(inputs)
+        self.weight = weights.param(f"{config.name}.weight", *axes)
+        self.bias = weights.param(f"{config.name}.bias", axes[0]) if config.has_bias else None
+        has_shortcut = config.residual and inputs != config.outputs
+        self.shortcut = weights.param(f"{config.residual}.weight", *axes) if has_shortcut else None
         self.config = config
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -131,11 +129,8 @@ class PoolingHead(nnx.Module):
         if mode == "MAX":
             peaks = jax.ops.segment_max(states, jnp.where(counts, owners, rows), rows)
             return jnp.where((unpooled < extents.counts)[:, None], peaks, 0)
-        shares = (
-            (jnp.arange(rows)[:, None] == owners)
-            * counts
-            * (offsets + 1.0 if mode == "WEIGHTED_MEAN" else 1.0)
-        )
+        is_counted = (jnp.arange(rows)[:, None] == owners) * counts
+        shares = is_counted * (offsets + 1.0 if mode == "WEIGHTED_MEAN" else 1.0)
         totals = jnp.maximum(shares.sum(axis=1, keepdims=True), 1)
         sums = jnp.matmul(shares, states, precision="highest")
         return sums / (jnp.sqrt(totals) if mode == "MEAN_SQRT_LEN" else totals)

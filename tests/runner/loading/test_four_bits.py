@@ -19,7 +19,7 @@ from podline.runner.loading.dummy import DummyCheckpoint
 from podline.runner.loading.quantization import WHILE_LOADING
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.audit import audit
-from podline.runner.models.decoder import Block
+from podline.runner.models.decoder import DecoderBlock
 from podline.runner.models.families import parse_model_config
 from podline.runner.models.layers import widened
 from podline.runner.sharding import DATA, MODEL, make_mesh
@@ -106,7 +106,7 @@ def quantized(raw, name):
 def test_a_device_holds_at_most_three_tenths_of_bfloat16s_bytes(raw, tp, spread, backend):
     def held(model):
         weights = Weights(AbstractMesh((1, tp), (DATA, MODEL)), "bfloat16", backend, None, model, spread)
-        mlp = Block(weights, model, f"{model.prefix}.layers.1", model.blocks[1]).mlp
+        mlp = DecoderBlock(weights, model, f"{model.prefix}.layers.1", model.blocks[1]).mlp
         leaves = jax.tree.leaves(getattr(mlp, "experts", mlp))
         return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
