@@ -98,11 +98,14 @@ class Programs:
 
         return call
 
-    def put(self, whole: np.ndarray, spec: PartitionSpec) -> Any:
-        """For an argument that is split otherwise than by rank."""
+    def put(self, whole: np.ndarray, spec: PartitionSpec = BY_RANK) -> Any:
+        """For an argument that is split otherwise than by rank, or that several calls take."""
         if self.abstract:
             return jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=NamedSharding(self.mesh, spec))
         return put(self.mesh, whole, spec)
+
+    def zeros(self, described: Any) -> Any:
+        return described if self.abstract else zeros(described)
 
     def scratch_bytes(self) -> int:
         """What one step needs on each device besides weights and pages, if all of its programs overlap."""

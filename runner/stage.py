@@ -1,6 +1,6 @@
 """One stage's computation: its layers, its pages, and on the last stage the sampler."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -25,25 +25,15 @@ from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.config import AttentionConfig
 from podline.runner.models.decoder import Head, Trunk, lend_embedding, load_model
 from podline.runner.models.deltanet import RecurrentContext
-from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
+from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
 from podline.runner.models.mtp import Mtp
 from podline.runner.pooling.pooler import PendingVectors, Pooler
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.sampler import PendingResult, Sampler, Windows
-from podline.runner.sharding import (
-    BY_RANK,
-    BY_RANK_AND_SHARD,
-    WINDOWS_BY_SHARD,
-    AnyMesh,
-    join_shards,
-    own_shard,
-    zeros,
-)
+from podline.runner.sharding import BY_RANK_AND_SHARD, WINDOWS_BY_SHARD, AnyMesh, join_shards, own_shard
 from podline.runner.spec.config import NgramConfig
-from podline.runner.spec.drafter import Drafter, VerifiedStep
-from podline.runner.spec.head import HeadDrafter
-from podline.runner.spec.ngram import NgramDrafter
+from podline.runner.spec.drafters import Drafter, HeadDrafter, NgramDrafter, VerifiedStep
 from podline.runner.tensors import (
     TENSORS_SHARDING,
     Extents,
@@ -79,7 +69,6 @@ class Stage:
         self.layout = PageLayout.of(config, backend)
         self.programs = Programs(mesh, abstract=checkpoint is None)
         self.pages: KVCache = []
-        self._zeros: Callable[[Any], Any] = zeros if checkpoint else lambda specs: specs
 
         self._weights = Weights.of(config, mesh, backend, checkpoint)
         self._modules: list[Flat[Any]] = []
@@ -88,9 +77,9 @@ class Stage:
         self.images: ImageStore | None = None
         if config.vision:
             encoder = self._hold(load_encoder(self._weights, config.vision, config.model.hidden_size))
-            self.images = ImageStore(config, encoder, self.programs, self._zeros)
+            self.images = ImageStore(config, encoder, self.programs)
         self._slots = Slots(config)
-        self._page_tables = PageTables(config, self.programs, self._zeros)
+        self._page_tables = PageTables(config, self.programs)
         self._shape: tuple[bytes, bytes, Bucket] | None = None  # of the last step
         self._on_host: PaddedStep | None = None
         self._step: PaddedStep | None = None  # the same, or its copy on the devices
@@ -99,10 +88,10 @@ class Stage:
         self._run_layers = self.programs.define(self._layers, outputs, (1,))
         self._sampler = self._pooler = self.drafter = None
         if isinstance(head, Head):
-            self._sampler = Sampler(config, self.programs, self._hold(head), self._zeros)
+            self._sampler = Sampler(config, self.programs, self._hold(head))
             self.drafter = self._load_drafter(trunk, head, draft_checkpoint)
         elif head:
-            self._pooler = Pooler(config, self.programs, self._hold(head), self._zeros)
+            self._pooler = Pooler(config, self.programs, self._hold(head))
         self.adapters: Adapters | None = None
         if config.lora:
             self.adapters = Adapters(config, config.lora, self._weights.banks, self.programs, self._replace)
@@ -131,9 +120,7 @@ class Stage:
             model = Mtp(self._weights, config.model, config.mtp, borrow(), head)
         elif config.eagle:
             weights = Weights(self.mesh, config.dtype, self.backend, checkpoint, config.eagle.model)
-            model = Eagle3(
-                weights, config.eagle, None if weights.has(f"{OWN_EMBEDDING}.weight") else borrow()
-            )
+            model = Eagle3(weights, config.eagle, borrow)
         else:
             return None
         place = self.layout.places[config.cache_layers[-1]]
@@ -183,7 +170,7 @@ class Stage:
             for part in self.adapters, self.images:
                 if part:
                     part.rehearse()
-        tensors = self.forward(plan, bucket, self._zeros(self.describe_inflow(bucket)))
+        tensors = self.forward(plan, bucket, self.programs.zeros(self.describe_inflow(bucket)))
         if self.config.is_last:
             self.sample(plan, bucket, tensors, None)
         jax.block_until_ready(tensors)
@@ -238,7 +225,7 @@ class Stage:
         is_repeat = before == self._shape and not (plan.admissions or bucket.rehearsal)
         if is_repeat and last and last.padding.all_continue:
             if self._step is last:
-                arrays = jax.tree.map(partial(self.programs.put, spec=BY_RANK), last[2:])
+                arrays = jax.tree.map(self.programs.put, last[2:])
                 self._step = PaddedStep(last.padding, bucket, *arrays)
             return
         self._slots.update(plan)
@@ -337,7 +324,6 @@ class Stage:
                 hidden = jnp.where(split.own(features.in_image)[:, None], split.own(own), hidden)
                 inputs = deep[:, : sum(sizes)]
                 ids = jnp.where(features.in_image, config.model.image_input_token, ids)
-            inputs = (
-                trunk.block_inputs(ids, split.gather(hidden), tokens.live) if trunk.block_inputs else inputs
-            )
+            if trunk.block_inputs:
+                inputs = trunk.block_inputs(ids, split.gather(hidden), tokens.live)
         return hidden, jnp.split(inputs, len(sizes), axis=1) if sizes and inputs is not None else []

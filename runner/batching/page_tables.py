@@ -1,6 +1,6 @@
 """Every slot's page ids. They stay on the devices, and a step uploads only those that it adds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,10 @@ _CHUNK = 256  # entries that are written at once, for each rank
 
 
 class PageTables:
-    def __init__(self, config: StageConfig, programs: Programs, zeros: Callable[[Any], Any]) -> None:
+    def __init__(self, config: StageConfig, programs: Programs) -> None:
         self._slots, self._ranks = config.limits.slots, config.dp
         shape = self._slots, len(config.cache_groups.reaches), config.limits.pages_per_slot
-        self.ids: Any = zeros(describe(programs.mesh, shape, jnp.int32))
+        self.ids: Any = programs.zeros(describe(programs.mesh, shape, jnp.int32))
         self._run_write = programs.define(_write_pages, donate=(0,))
 
     def add(self, new_pages: Sequence[NewPages], rehearsal: bool) -> None:

@@ -16,7 +16,7 @@ from podline.runner.loading.naming import StoredNames, WantedNames
 from podline.runner.loading.weights import Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.decoder import Head, lend_embedding, load_embedding, load_model
-from podline.runner.models.eagle3 import OWN_EMBEDDING, Eagle3
+from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.mtp import Mtp
 from podline.runner.sharding import DATA, MODEL
 from podline.runner.spec.config import EagleConfig
@@ -29,9 +29,8 @@ _ALWAYS_SPARE = (r".*rotary_(pos_)?emb\w*\.\w*(inv_freq|_cached)", r".*/.*")
 def _recorder(
     checkpoint: Checkpoint | None = None, model: ModelConfig | None = None, lora: LoraConfig | None = None
 ) -> Weights:
-    return Weights(
-        AbstractMesh((1, 1), (DATA, MODEL)), "float32", Backend.PLAIN, checkpoint, model, lora=lora
-    )
+    mesh = AbstractMesh((1, 1), (DATA, MODEL))
+    return Weights(mesh, "float32", Backend.PLAIN, checkpoint, model, lora=lora)
 
 
 def load_with_mtp(weights: Weights, config: StageConfig) -> list[Any]:
@@ -39,11 +38,8 @@ def load_with_mtp(weights: Weights, config: StageConfig) -> list[Any]:
     trunk, head = load_model(weights, config.model, config.layers)
     if not (isinstance(head, Head) and config.mtp):
         return [trunk, head]
-    return [
-        trunk,
-        head,
-        Mtp(weights, config.model, config.mtp, lend_embedding(weights, config.model, trunk, head), head),
-    ]
+    embedding = lend_embedding(weights, config.model, trunk, head)
+    return [trunk, head, Mtp(weights, config.model, config.mtp, embedding, head)]
 
 
 @cache
@@ -96,8 +92,7 @@ def audit_mtp(checkpoint: Checkpoint, last: StageConfig) -> None:
 
 def audit_draft(checkpoint: Checkpoint, eagle: EagleConfig) -> None:
     weights = _recorder(checkpoint, eagle.model)
-    has_own = weights.has(f"{OWN_EMBEDDING}.weight")
-    Eagle3(weights, eagle, None if has_own else load_embedding(_recorder(), eagle.model))
+    Eagle3(weights, eagle, lambda: load_embedding(_recorder(), eagle.model))
     _refuse_others(checkpoint, weights.requested, eagle.model, "t2d", "d2t")
 
 

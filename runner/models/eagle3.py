@@ -1,5 +1,6 @@
 """The Eagle3 draft model: one block that reads a token together with a hidden state from before it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,17 +15,16 @@ from podline.runner.sharding import join_shards
 from podline.runner.spec.config import EagleConfig
 from podline.runner.tensors import JaxIntermediateTensors
 
-OWN_EMBEDDING = "embed_tokens"
-
 
 class Eagle3(nnx.Module):
-    """`embedding` is the target's, for a checkpoint that has none of its own."""
+    """`borrow` gives the target's embedding, for a checkpoint that has none of its own."""
 
-    def __init__(self, weights: Weights, config: EagleConfig, embedding: Vocabulary | None) -> None:
+    def __init__(self, weights: Weights, config: EagleConfig, borrow: Callable[[], Vocabulary]) -> None:
         model, (block,) = config.model, config.model.blocks
         size, eps = model.hidden_size, model.norm_eps
         name = "midlayer" if weights.has("midlayer.hidden_norm.weight") else "layers.0"
-        self.embedding = embedding or Vocabulary(weights, OWN_EMBEDDING, model.vocab_size, size)
+        has_own = weights.has("embed_tokens.weight")
+        self.embedding = Vocabulary(weights, "embed_tokens", model.vocab_size, size) if has_own else borrow()
         self.combine = Linear(weights, {"fc": Axis(size)}, Axis(len(config.aux_layers) * size))
         self.token_norm = RMSNorm(weights, f"{name}.input_layernorm", size, eps)
         self.hidden_norm = RMSNorm(weights, f"{name}.hidden_norm", size, eps)

@@ -1,7 +1,6 @@
 """What a pooling model's last stage has in the place of a sampler."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -29,10 +28,9 @@ class PendingVectors(NamedTuple):
 
 
 class Pooler:
-    def __init__(
-        self, config: StageConfig, programs: Programs, head: Flat[PoolingHead], zeros: Callable[[Any], Any]
-    ) -> None:
-        self.frontier: Frontier = zeros(describe_frontier(config, programs.mesh))  # No row ever goes on.
+    def __init__(self, config: StageConfig, programs: Programs, head: Flat[PoolingHead]) -> None:
+        # No row ever goes on.
+        self.frontier: Frontier = programs.zeros(describe_frontier(config, programs.mesh))
         self._head = head
         self._run_pool = programs.define(lambda arrays, *step: head.rebuild(arrays)(*step), name="pool")
 
@@ -41,6 +39,5 @@ class Pooler:
     ) -> PendingVectors:
         if not (plan.samples or bucket.rehearsal):
             return PendingVectors(padding, None)
-        return PendingVectors(
-            padding, self._run_pool(bucket.tokens, self._head.arrays, tensors, padding.unpooled())
-        )
+        vectors = self._run_pool(bucket.tokens, self._head.arrays, tensors, padding.unpooled())
+        return PendingVectors(padding, vectors)

@@ -1,6 +1,6 @@
 """The last stage's part: from hidden states to tokens, logprobs and the next Frontier."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from podline.runner.batching.batch import PaddedStep, Padding, SampleBatch, ScoreChunk
+from podline.runner.batching.batch import PaddedStep, SampleBatch, ScoreChunk
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import (
     NO_TOKEN,
@@ -106,9 +106,7 @@ def _first(logprobs: Logprobs[np.ndarray], count: int) -> Logprobs[np.ndarray]:
 class Sampler:
     """Each optional feature is a program of its own, which a step that doesn't need it skips."""
 
-    def __init__(
-        self, config: StageConfig, programs: Programs, head: Flat[Head], zeros: Callable[[Any], Any]
-    ):
+    def __init__(self, config: StageConfig, programs: Programs, head: Flat[Head]) -> None:
         self._config = config
         self._head = head
         self._put = programs.put
@@ -116,9 +114,10 @@ class Sampler:
 
         def per_slot(line: np.ndarray, spec: Any = BY_RANK) -> Any:
             shape = config.dp * config.limits.slots, *line.shape
-            return zeros(jax.ShapeDtypeStruct(shape, line.dtype, sharding=NamedSharding(programs.mesh, spec)))
+            sharding = NamedSharding(programs.mesh, spec)
+            return programs.zeros(jax.ShapeDtypeStruct(shape, line.dtype, sharding=sharding))
 
-        self.frontier: Frontier = zeros(describe_frontier(config, programs.mesh))
+        self.frontier: Frontier = programs.zeros(describe_frontier(config, programs.mesh))
         self.history = TokenHistory(per_slot(np.zeros(config.limits.max_model_len + config.window, np.int32)))
         self._controls = ControlState(
             *map(per_slot, controls.initial_line(_NOBODY, self._vocabulary), controls.SHARDING)
@@ -161,9 +160,7 @@ class Sampler:
             )
         if batch and (bucket.rehearsal or not is_fused):
             logits = self._run_logits(size, *inputs)
-            result.outcome, result.logprobs = self._choose_tokens(
-                logits, windows, batch, padding, bucket, masks
-            )
+            result.outcome, result.logprobs = self._choose_tokens(logits, windows, step, masks)
         for chunk in padding.score_chunks(at_least=bucket.rehearsal):
             hidden = self._run_excerpt(bucket.tokens, tensors, chunk.rows, chunk.offsets)
             tokens = Tokens(chunk.count, None if adapter_slots is None else adapter_slots[chunk.slots])
@@ -191,14 +188,9 @@ class Sampler:
             self._controls = self._run_write_controls(0, self._controls, slots, state)
 
     def _choose_tokens(
-        self,
-        raw: jax.Array,
-        windows: Windows,
-        batch: SampleBatch,
-        padding: Padding,
-        bucket: Bucket,
-        masks: Masks | None,
+        self, raw: jax.Array, windows: Windows, step: PaddedStep, masks: Masks | None
     ) -> tuple[jax.Array, Logprobs[jax.Array] | None]:
+        padding, bucket, _, batch, _ = step
         size, logits = bucket.sampled_rows, raw
         if masks or bucket.rehearsal:
             bits = self._put(padding.masks(masks, size, self._vocabulary), WINDOWS_BY_SHARD)
@@ -220,11 +212,9 @@ class Sampler:
         ends = jnp.arange(len(rows)) * window + 1 + windows.drafts[rows]
         live = jnp.where(slots < self._config.limits.slots, ends, 0).max(keepdims=True)
         hidden = join_shards(windows.hidden[rows].reshape(len(rows) * window, -1))
-        tokens = Tokens(
-            live,
-            None if adapter_slots is None else jnp.repeat(adapter_slots.at[slots].get(mode="clip"), window),
-        )
-        return self._head.rebuild(arrays)(hidden, tokens).reshape(len(rows), window, -1)
+        if adapter_slots is not None:
+            adapter_slots = jnp.repeat(adapter_slots.at[slots].get(mode="clip"), window)
+        return self._head.rebuild(arrays)(hidden, Tokens(live, adapter_slots)).reshape(len(rows), window, -1)
 
     def _sample(
         self,
@@ -237,7 +227,7 @@ class Sampler:
         """Verifying is sampling: a draft is accepted if its position draws that very token."""
         positions = windows.chosen_positions(batch.rows)
         drawn = draws.draw(logits, positions, batch)
-        chosen = jnp.where(draws.logits_of(drawn.tokens, logits) > -jnp.inf, drawn.tokens, NO_TOKEN)
+        chosen = jnp.where(logits_of(drawn.tokens, logits) > -jnp.inf, drawn.tokens, NO_TOKEN)
         drafted = history.read(batch.slots[:, None], positions[:, :-1])
         agree = (chosen[:, :-1] == drafted) & (
             jnp.arange(self._config.drafts) < windows.drafts[batch.rows, None]

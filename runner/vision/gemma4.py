@@ -8,8 +8,7 @@ from podline.kernels.fusion import ACTIVATIONS, normalize, rotate
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.layers import Linear, RMSNorm
 from podline.runner.vision.config import Gemma4Vision
-from podline.runner.vision.layers import Encoder, PatchEmbedding, VisionBlock, angles_of, heads_axis
-from podline.runner.vision.patches import block_size
+from podline.runner.vision.layers import ImageEncoder, PatchEmbedding, VisionBlock, angles_of
 
 
 class ClippedLinear(nnx.Module):
@@ -25,8 +24,8 @@ class ClippedLinear(nnx.Module):
 
 class GemmaBlock(VisionBlock):
     def __init__(self, weights: Weights, name: str, config: Gemma4Vision) -> None:
-        hidden, inner = Axis(config.hidden_size), Axis(config.mlp_size, split=True)
-        heads = heads_axis(weights, config)
+        super().__init__(weights, config)
+        hidden, heads, inner = Axis(config.hidden_size), self.heads, Axis(config.mlp_size, split=True)
 
         def linear(part: str, outputs: Axis, inputs: Axis) -> ClippedLinear:
             return ClippedLinear(weights, f"{name}.{part}_proj", outputs, inputs, config.clipped)
@@ -43,8 +42,6 @@ class GemmaBlock(VisionBlock):
             norm(f"{part}_layernorm")
             for part in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
-        self.width, self.head_dim = heads.shard_size(weights.shards), config.head_dim
-        self.size = block_size(config)
         self.config = config
 
     def keys_and_values(self, live: jax.Array, x: jax.Array, coordinates: jax.Array) -> jax.Array:
@@ -73,20 +70,18 @@ class GemmaBlock(VisionBlock):
         return rotate(halves, jnp.cos(angles), jnp.sin(angles)).reshape(len(heads), -1)
 
 
-class Gemma4Encoder(Encoder):
+class Gemma4Encoder(ImageEncoder):
     def __init__(self, weights: Weights, config: Gemma4Vision, text_size: int) -> None:
         super().__init__(config, text_size)
         name, hidden = "model.vision_tower", Axis(config.hidden_size)
         self.patches = PatchEmbedding(weights, f"{name}.patch_embedder.input_proj", config, bias=False)
-        table = {
-            f"{name}.patch_embedder.position_embedding_table": (Axis(2), Axis(config.table_size), hidden)
-        }
-        self.positions = nnx.Param(weights.vector(table))
+        table = Axis(2), Axis(config.table_size), hidden
+        self.positions = weights.param(f"{name}.patch_embedder.position_embedding_table", *table)
         self.blocks = nnx.List(
             [GemmaBlock(weights, f"{name}.encoder.layers.{layer}", config) for layer in range(config.layers)]
         )
         self.mean, self.scale = (
-            nnx.Param(weights.vector({f"{name}.std_{part}": (hidden,)})) if config.standardized else None
+            weights.param(f"{name}.std_{part}", hidden) if config.standardized else None
             for part in ("bias", "scale")
         )
         self.projection = Linear(
@@ -95,12 +90,8 @@ class Gemma4Encoder(Encoder):
         self.eps = config.norm_eps
 
     def embed(self, live: jax.Array, pixels: jax.Array, coordinates: jax.Array, last: jax.Array) -> jax.Array:
-        table = self.positions[...]
-        return (
-            self.patches(2 * pixels.astype(jnp.float32) - 1)
-            + table[0, coordinates[:, 1]]
-            + table[1, coordinates[:, 0]]
-        )
+        embedded, table = self.patches(2 * pixels.astype(jnp.float32) - 1), self.positions[...]
+        return embedded + table[0, coordinates[:, 1]] + table[1, coordinates[:, 0]]
 
     def connect(self, live: jax.Array, x: jax.Array) -> jax.Array:
         group, size = self.config.patches_per_token, x.shape[1]

@@ -6,14 +6,14 @@ from flax import nnx
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.layers import LayerNorm, Linear
 from podline.runner.vision.config import Idefics3Vision
-from podline.runner.vision.layers import Encoder, PatchEmbedding, VisionBlock, heads_axis
-from podline.runner.vision.patches import block_size
+from podline.runner.vision.layers import ImageEncoder, PatchEmbedding, VisionBlock
 
 
 class SiglipBlock(VisionBlock):
     def __init__(self, weights: Weights, name: str, config: Idefics3Vision) -> None:
-        hidden, inner = Axis(config.hidden_size), Axis(config.mlp_size, split=True)
-        heads, attention = heads_axis(weights, config), f"{name}.self_attn"
+        super().__init__(weights, config)
+        hidden, heads, inner = Axis(config.hidden_size), self.heads, Axis(config.mlp_size, split=True)
+        attention = f"{name}.self_attn"
         self.attention_norm = LayerNorm(weights, f"{name}.layer_norm1", config.hidden_size, config.norm_eps)
         self.q = Linear(weights, {f"{attention}.q_proj": heads}, hidden, True)
         self.kv = Linear(weights, {f"{attention}.k_proj": heads, f"{attention}.v_proj": heads}, hidden, True)
@@ -21,8 +21,6 @@ class SiglipBlock(VisionBlock):
         self.mlp_norm = LayerNorm(weights, f"{name}.layer_norm2", config.hidden_size, config.norm_eps)
         self.up = Linear(weights, {f"{name}.mlp.fc1": inner}, hidden, True)
         self.down = Linear(weights, {f"{name}.mlp.fc2": hidden}, inner, True)
-        self.width, self.head_dim = heads.shard_size(weights.shards), config.head_dim
-        self.size = block_size(config)
 
     def keys_and_values(self, live: jax.Array, x: jax.Array, coordinates: jax.Array) -> jax.Array:
         return self.kv(self.attention_norm(x), live)
@@ -35,13 +33,13 @@ class SiglipBlock(VisionBlock):
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x), live), approximate=True), live)
 
 
-class Idefics3Encoder(Encoder):
+class Idefics3Encoder(ImageEncoder):
     def __init__(self, weights: Weights, config: Idefics3Vision, text_size: int) -> None:
         super().__init__(config, text_size)
         name, self.side = "model.vision_model", config.tile_side
         self.patches = PatchEmbedding(weights, f"{name}.embeddings.patch_embedding", config, bias=True)
         table = Axis(self.side**2), Axis(config.hidden_size)
-        self.positions = nnx.Param(weights.vector({f"{name}.embeddings.position_embedding.weight": table}))
+        self.positions = weights.param(f"{name}.embeddings.position_embedding.weight", *table)
         self.blocks = nnx.List(
             [SiglipBlock(weights, f"{name}.encoder.layers.{layer}", config) for layer in range(config.layers)]
         )

@@ -21,7 +21,7 @@ from podline.runner.vision.patches import Patches, block_size
 _UNSEEN = -1e30  # Finite, so that a patch that sees nothing in a block of keys gets no NaN.
 
 
-class Extent(NamedTuple):
+class Filled(NamedTuple):
     """How much of a bucket is filled."""
 
     patches: Any  # [1]
@@ -29,7 +29,7 @@ class Extent(NamedTuple):
 
 
 def by_block(
-    step: Callable[..., jax.Array], extent: Extent, size: int, inputs: Any, results: jax.Array | None = None
+    step: Callable[..., jax.Array], filled: Filled, size: int, inputs: Any, results: jax.Array | None = None
 ) -> jax.Array:
     """Writes `step(live, *blocks of inputs)` into `results`, or without them over the first input."""
     rest = inputs[1:] if results is None else inputs
@@ -37,10 +37,10 @@ def by_block(
     def one(index: jax.Array, whole: jax.Array) -> jax.Array:
         sources = (whole, *rest) if results is None else rest
         blocks = (lax.dynamic_slice_in_dim(source, index * size, size) for source in sources)
-        block = step((extent.patches - index * size).clip(0, size), *blocks)
+        block = step((filled.patches - index * size).clip(0, size), *blocks)
         return lax.dynamic_update_slice_in_dim(whole, block.astype(whole.dtype), index * len(block), 0)
 
-    return lax.fori_loop(0, extent.blocks[0], one, inputs[0] if results is None else results)
+    return lax.fori_loop(0, filled.blocks[0], one, inputs[0] if results is None else results)
 
 
 def attend(queries: jax.Array, keys_and_values: jax.Array, spans: jax.Array) -> jax.Array:
@@ -71,11 +71,6 @@ def attend(queries: jax.Array, keys_and_values: jax.Array, spans: jax.Array) -> 
     return (mixed / jnp.maximum(total, 1)).swapaxes(0, 1).astype(queries.dtype)
 
 
-def heads_axis(weights: Weights, config: VisionConfig) -> Axis:
-    """With fewer heads than shards, every shard has them all."""
-    return Axis(config.heads, config.head_dim, split=config.heads >= weights.shards)
-
-
 def angles_of(coordinates: jax.Array, head_dim: int, theta: float) -> jax.Array:
     """[patches, 2, head_dim / 4]: half of a head's waves turn with each of a patch's coordinates."""
     waves = head_dim // 4
@@ -87,23 +82,23 @@ class PatchEmbedding(nnx.Module):
 
     def __init__(self, weights: Weights, name: str, config: VisionConfig, bias: bool) -> None:
         hidden = Axis(config.hidden_size)
-        self.kernel = nnx.Param(weights.vector({f"{name}.weight": (hidden, *map(Axis, config.patch_shape))}))
-        self.bias = nnx.Param(weights.vector({f"{name}.bias": (hidden,)})) if bias else None
+        self.kernel = weights.param(f"{name}.weight", hidden, *map(Axis, config.patch_shape))
+        self.bias = weights.param(f"{name}.bias", hidden) if bias else None
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
         kernel = self.kernel[...].reshape(-1, pixels.shape[1])
-        embedded = jnp.einsum(
-            "pi,oi->po", pixels.astype(jnp.float32), kernel, precision=lax.Precision.HIGHEST
-        )
+        embedded = jnp.einsum("pi,oi->po", pixels.astype(jnp.float32), kernel, precision="highest")
         return embedded if self.bias is None else embedded + self.bias[...]
 
 
 class VisionBlock(nnx.Module):
     """A pre-norm transformer layer. A family gives its parts, each for one block of patches."""
 
-    width: int  # of this shard's heads together
-    head_dim: int
-    size: int  # patches in a block
+    def __init__(self, weights: Weights, config: VisionConfig) -> None:
+        # With fewer heads than shards, every shard has them all.
+        self.heads = Axis(config.heads, config.head_dim, split=config.heads >= weights.shards)
+        self.width, self.head_dim = self.heads.shard_size(weights.shards), config.head_dim
+        self.size = block_size(config)
 
     def keys_and_values(self, live: jax.Array, x: jax.Array, coordinates: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -117,19 +112,19 @@ class VisionBlock(nnx.Module):
 
     @jax.jit  # All layers then share one trace.
     def __call__(
-        self, x: jax.Array, room: jax.Array, coordinates: jax.Array, spans: jax.Array, extent: Extent
+        self, x: jax.Array, room: jax.Array, coordinates: jax.Array, spans: jax.Array, filled: Filled
     ) -> tuple[jax.Array, jax.Array]:
         """`room` is for the keys and values. It is handed on so that it needn't be cleared again."""
-        room = by_block(self.keys_and_values, extent, self.size, (x, coordinates), room)
+        room = by_block(self.keys_and_values, filled, self.size, (x, coordinates), room)
 
         def update(live: jax.Array, x: jax.Array, coordinates: jax.Array, spans: jax.Array) -> jax.Array:
             queries = self.queries(live, x, coordinates).reshape(len(x), -1, self.head_dim)
             return self.finish(live, x, attend(queries, room, spans).reshape(len(x), -1))
 
-        return by_block(update, extent, self.size, (x, coordinates, spans)), room
+        return by_block(update, filled, self.size, (x, coordinates, spans)), room
 
 
-class Encoder(nnx.Module):
+class ImageEncoder(nnx.Module):
     """From patches to the text model's embeddings. A family gives its layers and both ends."""
 
     blocks: nnx.List
@@ -151,17 +146,17 @@ class Encoder(nnx.Module):
         """Like `connect`, for a layer whose output goes to the decoder too."""
         return None
 
-    def __call__(self, patches: Patches, extent: Extent, dtype: Any) -> jax.Array:
+    def __call__(self, patches: Patches, filled: Filled, dtype: Any) -> jax.Array:
         count, size = len(patches.pixels), block_size(self.config)
         x = jnp.zeros((count, self.config.hidden_size), dtype)
         embed = partial(self.embed, last=patches.coordinates.max(axis=0))
-        x = by_block(embed, extent, size, (patches.pixels, patches.coordinates), x)
+        x = by_block(embed, filled, size, (patches.pixels, patches.coordinates), x)
         room = jnp.zeros((count, 2 * self.blocks[0].width), dtype)
-        everything = jnp.zeros_like(patches.windows).at[:, 1].set(extent.patches[0])
+        everything = jnp.zeros_like(patches.windows).at[:, 1].set(filled.patches[0])
         tokens, deep = jnp.zeros((len(patches.tokens), self.text_size), dtype), []
         for layer, block in enumerate(self.blocks):
             spans = everything if layer in self.full_layers else patches.windows
-            x, room = block(x, room, patches.coordinates, spans, extent)
+            x, room = block(x, room, patches.coordinates, spans, filled)
             if connect := self.deep_connector(layer):
-                deep.append(by_block(connect, extent, size, (x,), tokens))
-        return jnp.concatenate([by_block(self.connect, extent, size, (x,), tokens), *deep], axis=1)
+                deep.append(by_block(connect, filled, size, (x,), tokens))
+        return jnp.concatenate([by_block(self.connect, filled, size, (x,), tokens), *deep], axis=1)

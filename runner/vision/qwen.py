@@ -10,14 +10,7 @@ from podline.kernels.fusion import rotate
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.layers import LayerNorm, Linear, RMSNorm
 from podline.runner.vision.config import Qwen3Vision, Qwen25Vision, QwenVision
-from podline.runner.vision.layers import (
-    Encoder,
-    PatchEmbedding,
-    VisionBlock,
-    angles_of,
-    heads_axis,
-)
-from podline.runner.vision.patches import block_size
+from podline.runner.vision.layers import ImageEncoder, PatchEmbedding, VisionBlock, angles_of
 
 _NORM_EPS = 1e-6
 
@@ -50,8 +43,8 @@ def _norm(weights: Weights, name: str, size: int, config: QwenVision) -> RMSNorm
 
 class QwenBlock(VisionBlock):
     def __init__(self, weights: Weights, name: str, config: QwenVision) -> None:
-        hidden, inner = Axis(config.hidden_size), Axis(config.mlp_size, split=True)
-        heads = heads_axis(weights, config)
+        super().__init__(weights, config)
+        hidden, heads, inner = Axis(config.hidden_size), self.heads, Axis(config.mlp_size, split=True)
         self.attention_norm = _norm(weights, f"{name}.norm1", config.hidden_size, config)
         thirds = (_Third(heads.units, heads.width, heads.split, index=index) for index in range(3))
         self.q, self.k, self.v = (
@@ -65,8 +58,6 @@ class QwenBlock(VisionBlock):
         )
         self.up = Linear(weights, {f"{name}.mlp.{each}": inner for each in first}, hidden, True)
         self.down = Linear(weights, {f"{name}.mlp.{last}": hidden}, inner, True)
-        self.width, self.head_dim = heads.shard_size(weights.shards), config.head_dim
-        self.size = block_size(config)
         self.rope_theta = config.rope_theta
 
     def keys_and_values(self, live: jax.Array, x: jax.Array, coordinates: jax.Array) -> jax.Array:
@@ -92,11 +83,8 @@ class Merger(nnx.Module):
     def __init__(
         self, weights: Weights, name: str, config: QwenVision, text_size: int, whole: bool = False
     ) -> None:
-        parts = (
-            ("ln_q", "mlp.0", "mlp.2")
-            if isinstance(config, Qwen25Vision)
-            else ("norm", "linear_fc1", "linear_fc2")
-        )
+        is_older = isinstance(config, Qwen25Vision)
+        parts = ("ln_q", "mlp.0", "mlp.2") if is_older else ("norm", "linear_fc1", "linear_fc2")
         norm, up, down = (f"{name}.{part}" for part in parts)
         self.group, merged = config.patches_per_token, config.patches_per_token * config.hidden_size
         self.normed_size, inner = merged if whole else config.hidden_size, Axis(merged, split=True)
@@ -110,7 +98,7 @@ class Merger(nnx.Module):
         return self.down(jax.nn.gelu(inner, approximate=False), live // self.group)
 
 
-class QwenEncoder(Encoder):
+class QwenEncoder(ImageEncoder):
     def __init__(self, weights: Weights, name: str, config: QwenVision, text_size: int, bias: bool) -> None:
         super().__init__(config, text_size)
         self.patches = PatchEmbedding(weights, f"{name}.patch_embed.proj", config, bias)
@@ -137,7 +125,7 @@ class Qwen3Encoder(QwenEncoder):
         super().__init__(weights, name := "model.visual", config, text_size, bias=True)
         self.side, self.deep_layers = config.table_side, config.deep_layers
         table = Axis(self.side**2), Axis(config.hidden_size)
-        self.positions = nnx.Param(weights.vector({f"{name}.pos_embed.weight": table}))
+        self.positions = weights.param(f"{name}.pos_embed.weight", *table)
         names = (f"{name}.deepstack_merger_list.{index}" for index in range(config.deep_features))
         self.deep_mergers = nnx.List([Merger(weights, each, config, text_size, whole=True) for each in names])
 
@@ -145,14 +133,11 @@ class Qwen3Encoder(QwenEncoder):
         """The table's corners lie on the image's, and a patch mixes the four entries around it."""
         places = coordinates * (self.side - 1) / jnp.maximum(last, 1)
         taps = places.astype(jnp.int32)[..., None] + jnp.arange(2)
-        (rows, columns), (down, across) = (
-            jnp.unstack(each, axis=1)
-            for each in (taps.clip(max=self.side - 1), 1 - abs(places[..., None] - taps))
-        )
+        rows, columns = jnp.unstack(taps.clip(max=self.side - 1), axis=1)
+        down, across = jnp.unstack(1 - abs(places[..., None] - taps), axis=1)
         around = self.positions[...][rows[:, :, None] * self.side + columns[:, None, :]]
-        return self.patches(pixels) + jnp.sum(
-            around * (down[:, :, None] * across[:, None, :])[..., None], (1, 2)
-        )
+        shares = down[:, :, None] * across[:, None, :]
+        return self.patches(pixels) + jnp.sum(around * shares[..., None], (1, 2))
 
     def deep_connector(self, layer: int) -> Merger | None:
         return self.deep_mergers[self.deep_layers.index(layer)] if layer in self.deep_layers else None

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,17 @@ import numpy as np
 from podline.runner.config import StageConfig
 from podline.runner.loading.weights import Weights
 from podline.runner.programs import Flat, Programs
-from podline.runner.sharding import BY_RANK, describe
+from podline.runner.sharding import describe
 from podline.runner.tensors import activation_dtype
 from podline.runner.vision.config import Gemma4Vision, Idefics3Vision, Qwen3Vision, Qwen25Vision, VisionConfig
 from podline.runner.vision.gemma4 import Gemma4Encoder
 from podline.runner.vision.idefics3 import Idefics3Encoder
-from podline.runner.vision.layers import Encoder, Extent
+from podline.runner.vision.layers import Filled, ImageEncoder
 from podline.runner.vision.patches import Patches, block_size, bucket_sizes, cut
 from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.vision.qwen import Qwen3Encoder, Qwen25Encoder
 
-_ENCODERS: dict[type[VisionConfig], Callable[..., Encoder]] = {
+_ENCODERS: dict[type[VisionConfig], Callable[..., ImageEncoder]] = {
     Idefics3Vision: Idefics3Encoder,
     Qwen25Vision: Qwen25Encoder,
     Qwen3Vision: Qwen3Encoder,
@@ -31,7 +30,7 @@ _ENCODERS: dict[type[VisionConfig], Callable[..., Encoder]] = {
 }
 
 
-def load_encoder(weights: Weights, config: VisionConfig, text_size: int) -> Encoder:
+def load_encoder(weights: Weights, config: VisionConfig, text_size: int) -> ImageEncoder:
     return _ENCODERS[type(config)](weights, config, text_size)
 
 
@@ -42,9 +41,7 @@ class ImageStore:
     of their launch, so a row can be given away while a step that reads it is still in flight.
     """
 
-    def __init__(
-        self, config: StageConfig, encoder: Flat[Encoder], programs: Programs, zeros: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, config: StageConfig, encoder: Flat[ImageEncoder], programs: Programs) -> None:
         assert config.vision is not None
         self._config = config.vision
         self._encoder = encoder
@@ -55,10 +52,10 @@ class ImageStore:
         self._unencoded: dict[tuple[int, str], list[Patches]] = {}  # with rows of the cache as their tokens
         self._due: list[list[Patches]] = [[] for _ in range(self._ranks)]
         self._taken = np.zeros((self._ranks, self._capacity), bool)
-        self._run_encode = programs.define(self._encode_images, BY_RANK, donate=(1,))
+        self._run_encode = programs.define(self._encode_images, donate=(1,))
         self.buckets = bucket_sizes(self._config, config.limits.largest_image)
         width = (1 + self._config.deep_features) * config.model.hidden_size
-        self.cache = zeros(describe(programs.mesh, (self._capacity, width), config.dtype))
+        self.cache = programs.zeros(describe(programs.mesh, (self._capacity, width), config.dtype))
 
     def rehearse(self) -> None:
         """An abstract stage is only measured, by its largest bucket."""
@@ -121,12 +118,12 @@ class ImageStore:
             for room, values in zip(padded, piece or (), strict=False):
                 room[rank, : len(values)] = values
         counts = np.array([len(piece.pixels) if piece else 0 for piece in pieces], np.int32)
-        extent = Extent(counts, np.full_like(counts, -(-counts.max() // block_size(config))))
+        filled = Filled(counts, np.full_like(counts, -(-counts.max() // block_size(config))))
         stacked = Patches(*(column.reshape(-1, *column.shape[2:]) for column in padded))
-        self.cache = self._run_encode(size, self._encoder.arrays, self.cache, stacked, extent)
+        self.cache = self._run_encode(size, self._encoder.arrays, self.cache, stacked, filled)
 
     def _encode_images(
-        self, arrays: list[jax.Array], cache: jax.Array, patches: Patches, extent: Extent
+        self, arrays: list[jax.Array], cache: jax.Array, patches: Patches, filled: Filled
     ) -> jax.Array:
-        embeddings = self._encoder.rebuild(arrays)(patches, extent, self._activations)
+        embeddings = self._encoder.rebuild(arrays)(patches, filled, self._activations)
         return cache.at[patches.tokens].set(embeddings.astype(cache.dtype), mode="drop")

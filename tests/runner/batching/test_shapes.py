@@ -9,7 +9,7 @@ from podline.runner.batching.plan import Admission, NewPages, Sampling
 from podline.runner.config import Limits, StageConfig
 from podline.runner.programs import Programs
 from podline.runner.sampling.history import TokenHistory, uploads
-from podline.runner.sharding import BY_RANK, make_mesh, zeros
+from podline.runner.sharding import BY_RANK, make_mesh
 from support.models import config_of
 from support.stages import Ring
 
@@ -28,7 +28,7 @@ def test_a_decode_step_is_padded_by_less_than_32_rows_or_a_quarter(tiny_model):
 def test_page_tables_take_any_number_of_new_entries_in_uploads_of_one_small_size(tiny_model):
     config = StageConfig(config_of(tiny_model), range(1), Limits(4, 64, 16 * 1000), dp=2)
     programs = Programs(make_mesh(jax.devices()[:2], 2, 1))
-    tables, expected = PageTables(config, programs, zeros), np.zeros((8, 1, 1000), np.int32)
+    tables, expected = PageTables(config, programs), np.zeros((8, 1, 1000), np.int32)
     tables.add([NewPages(1, 0, 0, list(range(1, 701))), NewPages(6, 0, 998, [7, 8, 9])], rehearsal=False)
     tables.add([NewPages(1, 0, 700, [5])], rehearsal=False)
     expected[1, 0, :701], expected[6, 0, 998:] = [*range(1, 701), 5], (7, 8)

@@ -1,8 +1,6 @@
-"""Drafts with a head of one layer: an Eagle3 model, or the checkpoint's own MTP head.
+"""The drafters. Each proposes tokens after a step, and returns the stage's pages with what it has stored."""
 
-Its position p reads the target's hidden states at p and the token at p + 1. So it keeps the target's rows and
-page tables. What it stores for rejected tokens lies past the sequence's true length, and is overwritten.
-"""
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +8,7 @@ from jax import lax
 
 from podline.kernels.attention.rows import Rows
 from podline.runner.batching.batch import Batch, SampleBatch
+from podline.runner.batching.buckets import Bucket
 from podline.runner.config import StageConfig
 from podline.runner.kv.cache import Entry, KVCache, Place
 from podline.runner.models.attention import Context, Rotation
@@ -20,14 +19,69 @@ from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.draws import best
 from podline.runner.sampling.history import TokenHistory
 from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, WINDOWS_BY_SHARD
-from podline.runner.spec.drafter import Proposal, VerifiedStep
+from podline.runner.spec.config import NgramConfig
 from podline.runner.tensors import Frontier, JaxIntermediateTensors
 from podline.runner.token_split import TokenSplit
 
 _Carry = tuple[jax.Array, jax.Array, Entry]  # tokens, hidden states, pages
 
 
+class VerifiedStep(NamedTuple):
+    """A step whose tokens are in the history and the Frontier. None of it has been read to the host."""
+
+    bucket: Bucket
+    batch: Batch
+    page_tables: Any
+    tensors: JaxIntermediateTensors
+    history: TokenHistory
+    frontier: Frontier
+    sampled: SampleBatch | None  # None if the step only ran chunks of prompts
+
+
+class Proposal(NamedTuple):
+    tokens: Any  # [sampled rows, drafts]; -1 from where there is no guess
+    logits: Any = None  # over the draft's own vocabulary
+
+
+class NgramDrafter:
+    """Guesses that the text goes on as it did when its last few tokens first appeared."""
+
+    def __init__(self, config: NgramConfig, drafts: int, programs: Programs) -> None:
+        self._config = config
+        self._drafts = drafts
+        self._run_lookup = programs.define(self._lookup)
+
+    def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
+        if step.sampled is None:
+            return None, pages
+        size = step.bucket.sampled_rows
+        return Proposal(self._run_lookup(size, step.history, step.frontier, step.sampled)), pages
+
+    def _lookup(self, history: TokenHistory, frontier: Frontier, batch: SampleBatch) -> jax.Array:
+        slots = batch.slots
+        lines, lasts = (table.at[slots].get(mode="clip") for table in (history.tokens, frontier.positions))
+        return jax.vmap(self._continuation)(lines, lasts)
+
+    def _continuation(self, line: jax.Array, last: jax.Array) -> jax.Array:
+        """After the longest match, and of those the earliest, which has the most tokens after it."""
+        matching = jnp.arange(len(line)) < last
+        lengths = jnp.zeros(len(line), jnp.int32)
+        for back in range(self._config.longest):
+            shifted = jnp.pad(line, (back, 0), constant_values=-1)[: len(line)]
+            matching &= shifted == line[jnp.maximum(last - back, 0)]
+            lengths += matching
+        following = best(lengths) + 1 + jnp.arange(self._drafts)
+        found = (lengths.max() >= self._config.shortest) & (following <= last)
+        return jnp.where(found, line[following], -1)
+
+
 class HeadDrafter:
+    """Drafts with a head of one layer: an Eagle3 model, or the checkpoint's own MTP head.
+
+    Its position p reads the target's hidden states at p and the token at p + 1. So it keeps the target's rows
+    and page tables. What it stores for rejected tokens lies past the sequence's true end, and is overwritten.
+    """
+
     def __init__(
         self, config: StageConfig, model: Flat[Eagle3 | Mtp], place: Place, programs: Programs
     ) -> None:
@@ -56,9 +110,8 @@ class HeadDrafter:
 
     def _tokens(self, live: jax.Array, size: int) -> Tokens:
         """An MTP head's block is like the target's."""
-        return Tokens(
-            live, None, TokenSplit(size if self._config.mtp and self._config.splits_tokens(size) else 0)
-        )
+        splits = self._config.mtp and self._config.splits_tokens(size)
+        return Tokens(live, None, TokenSplit(size if splits else 0))
 
     def _extend(
         self,
@@ -118,3 +171,6 @@ class HeadDrafter:
             lambda one, more: jnp.concatenate([one[None], more]).swapaxes(0, 1), first, rest
         )
         return joined, pages
+
+
+Drafter = NgramDrafter | HeadDrafter
