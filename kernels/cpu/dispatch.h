@@ -1,8 +1,9 @@
 // Chooses among the instruction sets that this CPU can run.
 #pragma once
 
+#include <atomic>
+#include <iterator>
 #include <string_view>
-#include <vector>
 
 #include "kernels.h"
 
@@ -11,18 +12,38 @@ namespace podline {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  bool is_supported;
 };
 
 // From the narrowest vectors to the widest.
-const std::vector<InstructionSet>& supported_instruction_sets();
+inline const InstructionSet kInstructionSets[] = {
+    {"baseline", &baseline::kKernels, true},
+#ifdef __x86_64__
+    {"avx2", &avx2::kKernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+    {"avx512", &avx512::kKernels, __builtin_cpu_supports("avx512f") != 0},
+#endif
+};
 
-// The widest, unless another was chosen.
-const InstructionSet& current_instruction_set();
+// The widest that is supported, unless a test has chosen another.
+inline std::atomic<const InstructionSet*> current_set = [] {
+  const InstructionSet* set = std::end(kInstructionSets) - 1;
+  while (!set->is_supported) --set;
+  return set;
+}();
 
 // False if the CPU lacks it.
-bool use_instruction_set(std::string_view name);
+inline bool use_instruction_set(std::string_view name) {
+  for (const InstructionSet& set : kInstructionSets) {
+    if (name == set.name && set.is_supported) current_set = &set;
+  }
+  return name == current_set.load()->name;
+}
 
 // The widest kernels, up to the current ones, whose vectors divide `size`, a multiple of 4.
-const Kernels& kernels_dividing(int64_t size);
+inline const Kernels& kernels_dividing(int64_t size) {
+  const InstructionSet* set = current_set;
+  while (size % set->kernels->lanes != 0) --set;
+  return *set->kernels;
+}
 
 }  // namespace podline

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "dispatch.h"
-#include "huge_pages.h"
+#include "placement.h"
 #include "thread_pool.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -23,6 +23,11 @@ using Tables = ffi::BufferR2<ffi::S32>;
 using Matrix = ffi::BufferR2<ffi::F32>;
 using Heads = ffi::BufferR3<ffi::F32>;
 using Optional = ffi::Buffer<ffi::F32>;  // Empty where the operand is left out.
+
+// XLA binds a handler's parameters by their types, and an attribute's type carries its name.
+constexpr char kScale[] = "scale", kDtype[] = "dtype", kForm[] = "form", kGate[] = "gate", kEps[] = "norm_eps";
+template <const char* kName>
+using Text = ffi::Attr<std::string_view, kName>;
 
 template <typename Buffer>
 bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
@@ -114,40 +119,40 @@ Error multiply(Matrix x, const Operands& weight, const int32_t* sizes, int64_t g
     const Matmul<Weight> problem{
         x.typed_data(), panels, weight.scales.untyped_data(), static_cast<int8_t*>(weight.zeros.untyped_data()),
         sizes, result.typed_data(), groups, inputs, outputs, blocks, weight.form == "mxfp4", fusion};
-    current_instruction_set().kernels->run(problem);
+    current_set.load()->kernels->run(problem);
     return Error::Success();
   });
 }
 
 Error matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros, Indices live,
-             Optional norm_gains, Optional residual, float norm_eps, std::string_view gate,
-             std::string_view form, ffi::Result<Matrix> result) {
+             Optional norm_gains, Optional residual, ffi::Attr<float, kEps> norm_eps, Text<kGate> gate,
+             Text<kForm> form, ffi::Result<Matrix> result) {
   if (!has_shape(live, {1})) return Error::InvalidArgument("matmul: `live` must be one number");
   const int64_t tokens = result->dimensions()[0], outputs = result->dimensions()[1];
   if (!is_empty_or(norm_gains, {x.dimensions()[1]}) || !is_empty_or(residual, {tokens, outputs})) {
     return Error::InvalidArgument("matmul: the norm or the residual has the wrong shape");
   }
-  Fusion fusion{data_or_null(norm_gains), norm_eps, Gate::kNone, data_or_null(residual)};
-  if (gate == "silu") {
+  Fusion fusion{data_or_null(norm_gains), *norm_eps, Gate::kNone, data_or_null(residual)};
+  if (*gate == "silu") {
     fusion.gate = Gate::kSilu;
-  } else if (gate == "gelu_pytorch_tanh") {
+  } else if (*gate == "gelu_pytorch_tanh") {
     fusion.gate = Gate::kGeluTanh;
-  } else if (!gate.empty()) {
-    return Error::InvalidArgument("matmul: no kernel has the activation " + std::string(gate));
+  } else if (!gate->empty()) {
+    return Error::InvalidArgument("matmul: no kernel has the activation " + std::string(*gate));
   }
   const int32_t size = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
   std::fill(result->typed_data() + size * outputs, result->typed_data() + tokens * outputs, 0.0f);
-  return multiply(x, {packed, scales, zeros, form}, &size, 1, fusion, *result);
+  return multiply(x, {packed, scales, zeros, *form}, &size, 1, fusion, *result);
 }
 
 Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
-                     Indices sizes, std::string_view form, ffi::Result<Matrix> result) {
+                     Indices sizes, Text<kForm> form, ffi::Result<Matrix> result) {
   const int32_t *first = sizes.typed_data(), *end = first + sizes.element_count();
   if (std::any_of(first, end, [](int32_t size) { return size < 0; }) ||
       std::accumulate(first, end, int64_t{0}) > x.dimensions()[0]) {
     return Error::InvalidArgument("matmul: the groups' sizes are out of range");
   }
-  return multiply(x, {packed, scales, zeros, form}, first, end - first, Fusion{}, *result);
+  return multiply(x, {packed, scales, zeros, *form}, first, end - first, Fusion{}, *result);
 }
 
 // The arrays of kernels/attention/rows.py, as they arrive.
@@ -293,16 +298,16 @@ bool picks_are_in_range(const Rows& rows, const int32_t* picks, int64_t count) {
 }
 
 Error attend_latent(Heads queries, ffi::AnyBuffer pages, Optional scales, Tables picks, Indices count,
-                    Indices bounds, Indices lengths, Indices slots, Tables page_tables, float scale,
-                    std::string_view dtype, ffi::Result<Heads> result) {
+                    Indices bounds, Indices lengths, Indices slots, Tables page_tables,
+                    ffi::Attr<float, kScale> scale, Text<kDtype> dtype, ffi::Result<Heads> result) {
   const int64_t tokens = queries.dimensions()[0], latent_dim = result->dimensions()[2];
   const int64_t pick_count = picks.dimensions()[1];
   if (!has_shape(*result, {tokens, queries.dimensions()[1], latent_dim}) || picks.dimensions()[0] != tokens) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
   const RowBuffers given{count, bounds, lengths, slots, page_tables};
-  return with_one_head(queries, pages, scales, given, latent_dim, dtype, [&](const Kernels& kernels, auto problem) {
-    problem.result = result->typed_data(), problem.scale = scale;
+  return with_one_head(queries, pages, scales, given, latent_dim, *dtype, [&](const Kernels& kernels, auto problem) {
+    problem.result = result->typed_data(), problem.scale = *scale;
     if (pick_count) problem.picks = picks.typed_data(), problem.pick_count = pick_count;
     if (!picks_are_in_range(problem.rows, problem.picks, pick_count)) {
       return Error::InvalidArgument("attention: a pick is out of range");
@@ -319,15 +324,14 @@ Indexer<Stored> indexer_over(const LatentAttention<Stored>& keys, Matrix weights
 }
 
 Error pick(Heads queries, ffi::AnyBuffer pages, Optional scales, Matrix weights, Indices count, Indices bounds,
-           Indices lengths, Indices slots, Tables page_tables, std::string_view dtype,
-           ffi::Result<Tables> picks) {
+           Indices lengths, Indices slots, Tables page_tables, Text<kDtype> dtype, ffi::Result<Tables> picks) {
   const int64_t tokens = queries.dimensions()[0], half = queries.dimensions()[2] / 2;
   if (!has_shape(weights, {tokens, queries.dimensions()[1]}) || picks->dimensions()[0] != tokens ||
       picks->dimensions()[1] < 1) {
     return Error::InvalidArgument("indexer: the shapes do not agree");
   }
   const RowBuffers given{count, bounds, lengths, slots, page_tables};
-  return with_one_head(queries, pages, scales, given, half, dtype, [&](const Kernels& kernels, auto keys) {
+  return with_one_head(queries, pages, scales, given, half, *dtype, [&](const Kernels& kernels, auto keys) {
     std::fill_n(picks->typed_data(), picks->element_count(), -1);
     kernels.run(indexer_over(keys, weights, *picks));
     return Error::Success();
@@ -377,30 +381,13 @@ Error delta_rule(Heads queries, Heads keys, Values values, Heads decays, Heads r
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul,
-                              ffi::Ffi::Bind()
-                                  .Arg<Matrix>()          // x
-                                  .Arg<ffi::AnyBuffer>()  // packed
-                                  .Arg<ffi::AnyBuffer>()  // scales
-                                  .Arg<ffi::AnyBuffer>()  // zeros
-                                  .Arg<Indices>()         // live
-                                  .Arg<Optional>()        // norm_gains
-                                  .Arg<Optional>()        // residual
-                                  .Attr<float>("norm_eps")
-                                  .Attr<std::string_view>("gate")
-                                  .Attr<std::string_view>("form")
-                                  .Ret<Matrix>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_grouped_matmul, grouped_matmul);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend_latent, attend_latent);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_pick, pick);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_delta_rule, delta_rule);
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_grouped_matmul, grouped_matmul,
-                              ffi::Ffi::Bind()
-                                  .Arg<Matrix>()          // x
-                                  .Arg<ffi::AnyBuffer>()  // packed
-                                  .Arg<ffi::AnyBuffer>()  // scales
-                                  .Arg<ffi::AnyBuffer>()  // zeros
-                                  .Arg<Indices>()         // sizes
-                                  .Attr<std::string_view>("form")
-                                  .Ret<Matrix>());
-
+// XLA can't infer a binding whose number of results varies.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                               ffi::Ffi::Bind()
                                   .Arg<Heads>()           // projected
@@ -422,57 +409,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Ret<Heads>()
                                   .RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend_latent, attend_latent,
-                              ffi::Ffi::Bind()
-                                  .Arg<Heads>()           // queries
-                                  .Arg<ffi::AnyBuffer>()  // pages
-                                  .Arg<Optional>()        // scales
-                                  .Arg<Tables>()          // picks
-                                  .Arg<Indices>()         // count
-                                  .Arg<Indices>()         // bounds
-                                  .Arg<Indices>()         // lengths
-                                  .Arg<Indices>()         // slots
-                                  .Arg<Tables>()          // page_tables
-                                  .Attr<float>("scale")
-                                  .Attr<std::string_view>("dtype")
-                                  .Ret<Heads>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_pick, pick,
-                              ffi::Ffi::Bind()
-                                  .Arg<Heads>()           // queries
-                                  .Arg<ffi::AnyBuffer>()  // pages
-                                  .Arg<Optional>()        // scales
-                                  .Arg<Matrix>()          // weights
-                                  .Arg<Indices>()         // count
-                                  .Arg<Indices>()         // bounds
-                                  .Arg<Indices>()         // lengths
-                                  .Arg<Indices>()         // slots
-                                  .Arg<Tables>()          // page_tables
-                                  .Attr<std::string_view>("dtype")
-                                  .Ret<Tables>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_delta_rule, delta_rule,
-                              ffi::Ffi::Bind()
-                                  .Arg<Heads>()    // queries
-                                  .Arg<Heads>()    // keys
-                                  .Arg<Values>()   // values
-                                  .Arg<Heads>()    // decays
-                                  .Arg<Heads>()    // rates
-                                  .Arg<States>()   // matrices
-                                  .Arg<Indices>()  // count
-                                  .Arg<Indices>()  // bounds
-                                  .Arg<Indices>()  // sources
-                                  .Arg<Indices>()  // targets
-                                  .Ret<Values>()
-                                  .Ret<States>());
-
 extern "C" {
 
 void podline_set_threads(int count) { set_thread_count(count); }
 
 void podline_use_huge_pages(uintptr_t address, uintptr_t size) { use_huge_pages(address, size); }
 
-const char* podline_instruction_set() { return current_instruction_set().name; }
+const char* podline_instruction_set() { return current_set.load()->name; }
 
 bool podline_use_instruction_set(const char* name) { return use_instruction_set(name); }
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -69,6 +70,15 @@ bool pull_if_stalled(Thread thread) {
   return true;
 }
 
+void use_huge_pages(uintptr_t address, uintptr_t size) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on, which older headers lack.
+  // A matrix may be smaller than a page, so the pages that it shares with its neighbours count too.
+  for (uintptr_t page = address & -kHugePage; page < address + size; page += kHugePage) {
+    madvise(reinterpret_cast<void*>(page), kHugePage, kCollapse);
+  }
+}
+
 #else
 
 int usable_cpus() { return std::max(1u, std::thread::hardware_concurrency()); }
@@ -76,6 +86,7 @@ int current_cpu() { return -1; }
 Thread current_thread() { return {}; }
 void move_off(int) {}
 bool pull_if_stalled(Thread) { return false; }
+void use_huge_pages(uintptr_t, uintptr_t) {}
 
 #endif
 

@@ -1,10 +1,12 @@
-// Which CPU a thread runs on. Linux takes milliseconds to correct a bad placement, and a kernel lasts
-// microseconds. Every move here is a nudge: afterwards the thread may again use all of the process's CPUs.
+// Where threads run and weights lie. Linux takes milliseconds to correct a thread's bad placement, and a kernel
+// lasts microseconds. Every move of a thread is a nudge: afterwards it may again use all of the process's CPUs.
 // On other systems nothing is moved.
 #pragma once
 
 #include <sys/types.h>
 #include <time.h>
+
+#include <cstdint>
 
 namespace podline {
 
@@ -24,5 +26,8 @@ void move_off(int cpu);
 
 // If `thread` is not running, moves it to the caller's CPU, which the caller should then give up.
 bool pull_if_stalled(Thread thread);
+
+// Asks the system to move this memory to huge pages now. It may decline.
+void use_huge_pages(uintptr_t address, uintptr_t size);
 
 }  // namespace podline
