@@ -53,7 +53,7 @@ pins: | $(OWN_UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --extra gcp --extra dev pyproject.toml -o requirements.txt
 
 docs: install
-	$(BIN)/python -m podline.cluster.config.flag_tables docs/vllm.md
+	PYTHONPATH=tests $(BIN)/python -m support.flag_tables docs/vllm.md
 
 vllm-digests: install
 	PYTHONPATH=tests $(BIN)/python -m support.vllm_uses

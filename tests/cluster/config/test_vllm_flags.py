@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from podline.cluster.cli.flags import config_from
-from podline.cluster.config.flag_tables import flag_tables
 from podline.cluster.config.parsing import FIELDS, flag_of, parse_config, serve_parser
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale
 from podline.cluster.config.vllm_flags import REFUSED, SYNONYMS, WITHOUT_EFFECT
 from podline.runner.errors import SetupError
+from support.flag_tables import flag_tables
 from support.models import REAL_MODEL
 from support.tpu import LLAMA_8B, save_config
 
