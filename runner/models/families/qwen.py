@@ -1,7 +1,24 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""Qwen2, Qwen3 and Qwen3-MoE, and their VL models.
 
+Those are the same decoders with three positions for each token, behind their own encoders.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from podline.runner.errors import SetupError
 from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
-from podline.runner.models.families.common import attention, decoder, layers, mlp, size, windows
+from podline.runner.models.families.common import (
+    FULL,
+    attention,
+    decoder,
+    layers,
+    mlp,
+    require,
+    size,
+    windows,
+)
+from podline.runner.vision.config import Qwen3Vision, Qwen25Vision, VisionConfig
 
 
 def qwen2(raw: Json) -> ModelConfig:
@@ -27,3 +44,44 @@ def qwen3_moe(raw: Json) -> ModelConfig:
         )
 
     return decoder(raw, map(block, layers(raw)))
+
+
+def qwen2_5_vl(raw: Json) -> ModelConfig:
+    model = qwen2(raw["text_config"])
+    sections, waves = _sections(raw, [16, 24, 24]), model.attentions[0].rotary_dim // 2
+    if sum(sections) != waves:
+        raise SetupError(f"The model's mrope_section must be three numbers that add up to {waves}.")
+    axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
+    return _with_images(raw, model, axes, Qwen25Vision.parse(raw))
+
+
+def qwen3_vl(raw: Json, text: Callable[[Json], ModelConfig] = qwen3) -> ModelConfig:
+    config, vision = raw["text_config"], Qwen3Vision.parse(raw)
+    require(config, norm_topk_prob=True)
+    fixed = {"layer_types": [FULL] * len(layers(config)), "sliding_window": None, "norm_topk_prob": True}
+    return with_interleaved_positions(raw, text({**config, **fixed}), [24, 20, 20], vision)
+
+
+def qwen3_vl_moe(raw: Json) -> ModelConfig:
+    return qwen3_vl(raw, qwen3_moe)
+
+
+def with_interleaved_positions(
+    raw: Json, text: ModelConfig, usual: list[int], vision: VisionConfig
+) -> ModelConfig:
+    require(raw["text_config"]["rope_parameters"], mrope_interleaved=True)
+    sections, waves = _sections(raw, usual), range(text.attentions[0].rotary_dim // 2)
+    axes = [wave % 3 * (wave // 3 < sections[wave % 3]) for wave in waves]
+    return _with_images(raw, replace(text, prefix="model.language_model"), axes, vision)
+
+
+def _sections(raw: Json, default: list[int]) -> list[int]:
+    sections = raw["text_config"]["rope_parameters"].get("mrope_section", default)
+    if len(sections) != 3 or not all(type(count) is int and count >= 0 for count in sections):
+        raise SetupError(f"The model's mrope_section must be three whole numbers, not {sections!r}.")
+    return sections
+
+
+def _with_images(raw: Json, model: ModelConfig, axes: list[int], vision: VisionConfig) -> ModelConfig:
+    model = model.with_attentions(lambda each: replace(each, rope=replace(each.rope, axes=tuple(axes))))
+    return replace(model, tied_embeddings=raw["tie_word_embeddings"], vision=vision)

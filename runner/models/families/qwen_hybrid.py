@@ -24,7 +24,7 @@ from podline.runner.models.families.common import (
     require,
     size,
 )
-from podline.runner.models.families.qwen_vl import with_interleaved_positions
+from podline.runner.models.families.qwen import with_interleaved_positions
 from podline.runner.vision.config import Qwen3Vision
 
 _LINEAR = "linear_attention"

@@ -1,12 +1,46 @@
-"""Gemma 4. Full layers have wider heads, and late layers may read earlier ones' KV."""
+"""Gemma 3's text model and Gemma 4, which have norms on both sides of everything.
+
+Gemma 3 has five sliding layers to each full one. In Gemma 4, full layers have wider heads, and late layers
+may read earlier ones' KV.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
-from podline.runner.models.families.common import FULL, SLIDING, attention, layer_types, refuse, size
-from podline.runner.models.families.gemma3 import gemma_decoder, gemma_mlp, rope_for
+from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig
+from podline.runner.models.families.common import (
+    FULL,
+    SLIDING,
+    attention,
+    decoder,
+    layer_types,
+    mlp,
+    refuse,
+    size,
+    without_encoder,
+)
 from podline.runner.vision.config import Gemma4Vision
+
+
+def gemma3(raw: Json) -> ModelConfig:
+    refuse(raw, "attn_logit_softcapping", "use_bidirectional_attention")
+
+    def block(kind: str) -> BlockConfig:
+        own = {**raw, "rope_parameters": _rope_for(raw, kind)}
+        window = raw["sliding_window"] if kind == SLIDING else None
+        scale = raw["query_pre_attn_scalar"] ** -0.5
+        return BlockConfig(
+            attention(own, raw["attention_bias"], scale=scale, window=window, qk_norm=True), _mlp(raw)
+        )
+
+    return _decoder(raw, list(map(block, layer_types(raw))), norm_offset=1.0)
+
+
+def text_of_gemma3(raw: Json) -> ModelConfig:
+    # Here transformers leaves it out, and vLLM doesn't.
+    refuse(raw["text_config"], "final_logit_softcapping")
+    return without_encoder(raw, gemma3(raw["text_config"]))
 
 
 def gemma4(raw: Json) -> ModelConfig:
@@ -22,7 +56,7 @@ def gemma4(raw: Json) -> ModelConfig:
 
     def block(layer: int, kind: str) -> BlockConfig:
         shares = layer >= first_sharing
-        own = {**raw, **_own_sizes(raw, layer), "rope_parameters": rope_for(raw, kind)}
+        own = {**raw, **_own_sizes(raw, layer), "rope_parameters": _rope_for(raw, kind)}
         mixer = attention(
             own,
             raw["attention_bias"],
@@ -36,15 +70,15 @@ def gemma4(raw: Json) -> ModelConfig:
         )
         width = size(raw, "intermediate_size") * (2 if shares and raw.get("use_double_wide_mlp") else 1)
         if not raw["enable_moe_block"]:
-            return BlockConfig(mixer, replace(gemma_mlp(raw), size=width))
+            return BlockConfig(mixer, replace(_mlp(raw), size=width))
         counts = size(raw, "num_experts"), size(raw, "top_k_experts")
         experts = Experts(*counts, normalize=True, shared_size=width, router="router.proj", apart=True)
         return BlockConfig(
-            mixer, replace(gemma_mlp(raw), size=size(raw, "moe_intermediate_size"), experts=experts)
+            mixer, replace(_mlp(raw), size=size(raw, "moe_intermediate_size"), experts=experts)
         )
 
     sharing = "|".join(map(str, range(first_sharing, len(kinds))))
-    return gemma_decoder(
+    return _decoder(
         raw,
         [block(layer, kind) for layer, kind in enumerate(kinds)],
         block_gains=True,
@@ -73,3 +107,25 @@ def _own_sizes(raw: Json, layer: int) -> Json:
     for key in own.keys() - {"head_dim", "num_key_value_heads"}:
         raise SetupError(f"A model with {key} in its per_layer_config is not supported.")
     return {**own, "per_layer_config": None}
+
+
+def _rope_for(raw: Json, kind: str) -> Json:
+    if not (rope := raw["rope_parameters"].get(kind)):
+        raise SetupError(f"The model's rope_parameters, or its rope_scaling, must have a part for {kind}.")
+    return rope
+
+
+def _mlp(raw: Json) -> MlpConfig:
+    return mlp(raw, activation_key="hidden_activation")
+
+
+def _decoder(raw: Json, blocks: list[BlockConfig], **differences: Any) -> ModelConfig:
+    return decoder(
+        raw,
+        blocks,
+        stretches=False,
+        output_norms=True,
+        embedding_gain=size(raw, "hidden_size") ** 0.5,
+        logit_cap=raw.get("final_logit_softcapping"),
+        **differences,
+    )
