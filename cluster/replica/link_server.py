@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from podline.cluster.replica.seat import Seat
 from podline.workers.host.background import Background
 from podline.workers.protocol.link import LinkLost, Listener
 from podline.workers.protocol.replica_messages import (
@@ -18,6 +17,7 @@ from podline.workers.protocol.replica_messages import (
     FreeSeat,
     Goodbye,
     Loss,
+    SeatGranted,
     Status,
     ToEngine,
     ToIngress,
@@ -124,3 +124,24 @@ def _write(link: LinkToIngress, outbox: _Outbox) -> None:
         message = None
         while not isinstance(message, Goodbye):
             link.send(message := outbox.get())
+
+
+class Seat:
+    """The one trial seat, for a request that is suspected of crashing replicas. Ingresses take turns."""
+
+    def __init__(self, send: Callable[[int, SeatGranted], None]) -> None:
+        self._send = send
+        self.claims: list[int] = []  # The first of these clients has it.
+
+    def claim(self, client: int) -> None:
+        self.claims.append(client)
+        if len(self.claims) == 1:
+            self._send(client, SeatGranted())
+
+    def free(self, client: int) -> None:
+        """Also withdraws a claim that still waits."""
+        if client in self.claims:
+            had_it = self.claims[0] == client
+            self.claims.remove(client)
+            if had_it and self.claims:
+                self._send(self.claims[0], SeatGranted())

@@ -3,8 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from podline.cluster.replica.link_server import INGRESS_PATIENCE
-from podline.cluster.replica.seat import Seat
+from podline.cluster.replica.link_server import INGRESS_PATIENCE, Seat
 from podline.cluster.state.records import Record, State
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol import replica_messages as messages

@@ -9,7 +9,7 @@ from obstore.exceptions import UnauthenticatedError
 from obstore.store import from_url
 
 from podline.runner.errors import SetupError
-from podline.workers.sources.credentials import credential_provider
+from podline.workers.sources.object_store import credential_provider
 from support.cloud.google_cloud import serving
 
 # That is about files from strangers, and this one is the user's own.

@@ -1,20 +1,28 @@
-"""Where the replicas' outputs wait for vLLM's output processor."""
+"""Where the replicas' outputs and figures wait for vLLM's output processor, in the form that it takes."""
 
 import asyncio
 from collections.abc import Mapping
+from itertools import accumulate
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 from vllm.outputs import RequestError
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import (
+    EngineCoreEvent,
+    EngineCoreEventType,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    FinishReason,
+)
 from vllm.v1.engine.output_processor import OutputProcessor
-from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.metrics.stats import KV_FETCH_STAGES, PrefillStats, PrefixCacheStats, SchedulerStats
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from podline.workers.engine.frontend.figures import events, prefill_stats, scheduler_stats
 from podline.workers.protocol.replica_messages import Made
-from podline.workers.protocol.work import Figures, Finish, Outputs, Remark
+from podline.workers.protocol.work import Figures, Finish, Outputs, Remark, Start, Tally
 
 _SCORES_AT_ONCE = 128  # prompt logprobs, each of which has its token decoded
 _REASONS = {None: None} | {each: FinishReason[each.name] for each in Finish}
@@ -58,7 +66,7 @@ class OutputQueue:
         )
 
     def record(self, engine_index: int, figures: Figures) -> None:
-        self._put(engine_index, EngineCoreOutputs(scheduler_stats=scheduler_stats(figures)))
+        self._put(engine_index, EngineCoreOutputs(scheduler_stats=_scheduler_stats(figures)))
 
     def _put(self, engine_index: int, batch: EngineCoreOutputs) -> None:
         # While one replica replaces another, there can be more of them than of the metrics' labels.
@@ -122,12 +130,12 @@ class OutputQueue:
 
 
 def _add_remark(output: EngineCoreOutput, remark: Remark, prompt_length: int, time: float) -> None:
-    output.finish_reason, output.events = _REASONS[remark.finish], events(remark, time)
+    output.finish_reason, output.events = _REASONS[remark.finish], _events(remark, time)
     output.stop_reason = "repetition_detected" if remark.finish == Finish.REPETITION else remark.stop_token
     if remark.vector is not None:
         output.pooling_output = torch.tensor(remark.vector)
     if start := remark.start:
-        output.prefill_stats = prefill_stats(start, prompt_length)
+        output.prefill_stats = _prefill_stats(start, prompt_length)
         if start.scores:
             output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.tensor, start.scores))
 
@@ -143,3 +151,58 @@ def _merge(earlier: EngineCoreOutput, later: EngineCoreOutput) -> None:
     elif later.new_logprobs is not None:
         tables = zip(earlier.new_logprobs[:3], later.new_logprobs[:3], strict=True)
         earlier.new_logprobs = LogprobsLists(*map(np.concatenate, tables))
+
+
+def _scheduler_stats(figures: Figures) -> SchedulerStats:
+    """What vLLM makes its `vllm:*` series from."""
+    levels, tally = figures
+    elsewhere = PrefixCacheStats()
+    if tally.tokens_queried_elsewhere:
+        sources = {CacheHitSource.EXTERNAL_UNSPECIFIED: tally.loaded_tokens}
+        elsewhere.record(tally.tokens_queried_elsewhere, tally.loaded_tokens, False, sources)
+    loads = levels.to_load, levels.loading, levels.loaded
+    return SchedulerStats(
+        num_running_reqs=levels.running,
+        num_waiting_reqs=levels.waiting,
+        num_skipped_waiting_reqs=levels.deferred,
+        num_preempted_reqs=tally.preemptions,
+        num_kv_fetch_reqs_by_stage=dict(zip(KV_FETCH_STAGES, loads, strict=True)),
+        kv_cache_usage=levels.kv_usage,
+        prefix_cache_stats=PrefixCacheStats(queries=tally.queried_tokens, hits=tally.hit_tokens),
+        connector_prefix_cache_stats=elsewhere,
+        spec_decoding_stats=_draft_stats(tally) if any(tally.drafted) else None,
+    )
+
+
+def _prefill_stats(start: Start, prompt_length: int) -> PrefillStats:
+    stats = PrefillStats()
+    stats.set(prompt_length, start.hit_tokens, start.loaded_tokens)
+    stats.num_cached_tokens = start.cached_tokens
+    stats.finalize(start.kept_tokens)
+    return stats
+
+
+def _events(remark: Remark, time: float) -> list[EngineCoreEvent]:
+    kinds, start = EngineCoreEventType, remark.start
+    beginning = [(kinds.QUEUED, start.queued_at), (kinds.SCHEDULED, start.scheduled_at)] if start else []
+    preemptions = [(kinds.PREEMPTED, time), (kinds.SCHEDULED, time)] * remark.preemptions
+    return [EngineCoreEvent(kind, at) for kind, at in beginning + preemptions]
+
+
+def _draft_stats(tally: Tally) -> SpecDecodingStats:
+    drafted, accepted = _by_position(tally.drafted), _by_position(tally.accepted)
+    return SpecDecodingStats(
+        num_spec_tokens=len(drafted),
+        num_drafts=sum(tally.drafted),
+        num_draft_tokens=sum(drafted),
+        num_verified_tokens=sum(drafted),
+        num_accepted_tokens=sum(accepted),
+        num_accepted_tokens_per_pos=accepted,
+        num_draft_tokens_per_pos=drafted,
+        num_verified_tokens_per_pos=drafted,
+    )
+
+
+def _by_position(rows_by_count: list[int]) -> list[int]:
+    """How many rows had a first draft, a second, and so on."""
+    return list(accumulate(reversed(rows_by_count[1:])))[::-1]
