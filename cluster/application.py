@@ -15,7 +15,7 @@ from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.ingress.deployment import Ingress
 from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
-from podline.workers.host.cache_key import cache_key
+from podline.workers.host.caches import cache_key
 from podline.workers.host.environment import FORKED_VARIABLE, VLLM_ENVIRONMENT
 
 logger = logging.getLogger("ray.serve")

@@ -14,7 +14,7 @@ from typing import Any
 from podline.cluster.cli.reaper import reaped_folder
 from podline.runner.errors import SetupError
 from podline.workers.host.address import free_port
-from podline.workers.host.environment import cache_home
+from podline.workers.host.caches import cache_home
 
 _OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
 _UNUSED_AGENT_PORTS = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"

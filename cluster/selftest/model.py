@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from podline.runner.loading.checkpoint import Checkpoint
-from podline.workers.host.environment import cache_home
+from podline.workers.host.caches import cache_home
 from podline.workers.sources.source import ModelSource
 
 VOCABULARY, POSITIONS = 512, 4096

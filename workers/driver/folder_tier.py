@@ -18,7 +18,7 @@ from functools import lru_cache
 
 from podline.runner.kv.spec import Reach
 from podline.workers.driver.pipeline import Pipeline
-from podline.workers.host.code import code_digest
+from podline.workers.host.caches import code_digest
 from podline.workers.protocol.kv_tiers import Filed, Location, Tile
 from podline.workers.protocol.kv_transfer import Copied
 from podline.workers.sources.kv_folder import FORMAT, LEVELS, File, KVFolder, open_folder, page_name, tile_of

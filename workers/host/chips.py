@@ -1,13 +1,13 @@
-"""Whether this host has TPU chips, and how a stage's process gets to use them."""
+"""This host's TPU chips and CPUs, and how a stage's process gets to use them."""
 
 import errno
+import math
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from podline.runner.errors import SetupError
-from podline.workers.host.cpus import cpu_quota
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -85,3 +85,16 @@ def _is_busy(group: Path) -> bool:
     except OSError as error:
         return error.errno == errno.EBUSY
     return False
+
+
+def cpu_quota() -> int | None:
+    """A container's, where it is less than the CPUs that it shows. More threads would stall each other."""
+    from ray._private.utils import _get_docker_cpus
+
+    quota = _get_docker_cpus()
+    return max(math.floor(quota), 1) if quota and quota < len(os.sched_getaffinity(0)) else None
+
+
+def usable_cpus() -> int:
+    """How many this process can keep busy."""
+    return cpu_quota() or len(os.sched_getaffinity(0))

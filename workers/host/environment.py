@@ -1,7 +1,6 @@
 """Environment variables that other projects read when a process starts."""
 
 import os
-from pathlib import Path
 
 # Nothing is reported to anyone, and vLLM's own log keeps to what went wrong.
 VLLM_ENVIRONMENT = {
@@ -52,7 +51,3 @@ EMBEDDED_RAY_ENVIRONMENT = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # No request waits for the controller.
 }
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podline"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import SINGLE_FILE, Checkpoint, read_index, weight_files
 from podline.runner.loading.files import Files
-from podline.workers.host.environment import cache_home
+from podline.workers.host.caches import cache_home
 from podline.workers.sources import hub, local, object_store
 from podline.workers.sources.pins import (
     MODULES_FILE,

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from podline.runner.errors import SetupError
-from podline.workers.host.environment import cache_home
+from podline.workers.host.caches import cache_home
 
 _SCRIPT = sys.executable, "-P", "-m", "podline.workers.engine.convert"
 _SECONDS = 1800

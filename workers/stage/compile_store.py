@@ -23,7 +23,7 @@ from jax.stages import Compiled
 from podline.runner.budget import measure_scratch
 from podline.runner.programs import Key
 from podline.runner.stage import Stage
-from podline.workers.host.code import code_digest
+from podline.workers.host.caches import code_digest
 from podline.workers.sources.disk import written_whole
 
 logger = logging.getLogger(__name__)

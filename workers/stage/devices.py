@@ -12,8 +12,8 @@ from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
 from podline.runner.kv.spec import Kept, Recurrent
 from podline.workers.config.replica_spec import ReplicaSpec, tpu_page_size
-from podline.workers.host.cpus import cpu_quota
-from podline.workers.host.environment import cache_home
+from podline.workers.host.caches import cache_home
+from podline.workers.host.chips import cpu_quota
 
 
 def start_jax(spec: ReplicaSpec, host: int, coordinator: str) -> list[jax.Device]:

@@ -25,8 +25,8 @@ from podline.runner.sharding import make_mesh
 from podline.runner.stage import Pending, Stage
 from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.config.replica_spec import ReplicaSpec
-from podline.workers.host.cache_key import cache_key
-from podline.workers.host.cpus import usable_cpus
+from podline.workers.host.caches import cache_key
+from podline.workers.host.chips import usable_cpus
 from podline.workers.protocol.admin_tasks import AdapterTask, Discard, ProfileTask, SwapWeights, WeightsTask
 from podline.workers.protocol.link import LinkLost
 from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress, RingEnd

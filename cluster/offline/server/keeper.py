@@ -21,7 +21,7 @@ from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import Role
-from podline.workers.host.cache_key import cache_key
+from podline.workers.host.caches import cache_key
 
 _POLL_SECONDS = 0.25
 _DYING_SECONDS = 1  # Ray reports a killed actor dead at once, while it may yet publish its record.

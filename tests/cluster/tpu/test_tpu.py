@@ -21,8 +21,7 @@ from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.workers.config.replica_spec import Role
 from podline.workers.host import metadata
-from podline.workers.host.chips import await_chips, count_tpu_chips, prepare_for_jax
-from podline.workers.host.cpus import cpu_quota
+from podline.workers.host.chips import await_chips, count_tpu_chips, cpu_quota, prepare_for_jax
 from podline.workers.host.libtpu import explain_absence, require_libtpu_for_chips
 from support.tpu import LLAMA_70B, compile_for, pools_of, save_config
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from podline.workers.host.cache_key import cache_key
+from podline.workers.host.caches import cache_key
 from podline.workers.stage.compile_store import CompileStore, StoredPrograms
 from podline.workers.stage.compiler import Compiler
 from support.clusters.checks import assert_matches_transformers

@@ -1,20 +1,29 @@
-"""The key that compiled programs are signed with. They are code, and their folder may be shared."""
+"""What the caches on disk share: their folder, the key that signs them and the code that they are for."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import secrets
 import tempfile
-
-from podline.workers.host.environment import cache_home
+from functools import cache
+from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
 _VARIABLE = "PODLINE_CACHE_KEY"
+_ROOT = Path(__file__).parents[2]
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podline"
 
 
 def cache_key() -> str:
-    """From the environment, or from a file that only this user can read. Failing that, it lasts one run."""
+    """The key that compiled programs are signed with. They are code, and their folder may be shared.
+
+    It is from the environment, or from a file that only this user can read. Failing that, it lasts one run.
+    """
     if key := os.environ.get(_VARIABLE):
         return key
     path, fresh = cache_home() / "key", secrets.token_hex(32)
@@ -37,3 +46,14 @@ def cache_key() -> str:
         _VARIABLE,
     )
     return fresh
+
+
+@cache
+def code_digest(*other_folders: str) -> str:
+    """Tells one version of the code that computes from another, so that no cache outlives it."""
+    code = hashlib.sha256()
+    for folder in "kernels", "runner", *other_folders:
+        for path in sorted((_ROOT / folder).rglob("*")):
+            if path.suffix in (".py", ".h", ".cc"):
+                code.update(path.read_bytes())
+    return code.hexdigest()
