@@ -6,11 +6,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from podline.runner.vision.plan import EncoderWork, PlacedImage
-
+Grid = tuple[int, int]  # an image's rows and columns of tokens
 # vLLM's own limit on the tokens in all of a request's bad words.
 MAX_BAD_WORD_TOKENS = 1024
 NO_TOKEN = -1  # is sampled where a request's constraints allow none
+
+
+class PlacedImage(NamedTuple):
+    """One image in one prompt."""
+
+    key: str  # the same for two images only if their pixels are
+    places: np.ndarray  # the indices of the prompt's tokens that its embeddings replace, ascending
+    grid: Grid | None = None  # None for tiles
+
+
+class Encoding(NamedTuple):
+    """An image that a rank lacks, as the model's processor gives it."""
+
+    rank: int
+    key: str
+    pixels: np.ndarray  # [tiles, channels, height, width], or with a grid [patches, numbers]
+    grid: Grid | None = None
+
+
+class EncoderWork(NamedTuple):
+    """For the first stage, before the step's layers. Room is freed first."""
+
+    freed: tuple[tuple[int, str], ...] = ()  # rank and key
+    encodings: tuple[Encoding, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from podline.runner.batching.batch import Batch, Slots
+from podline.runner.batching.plan import PlacedImage
 from podline.runner.config import StageConfig
 from podline.runner.tensors import Extents
-from podline.runner.vision.plan import PlacedImage
 from podline.runner.vision.store import ImageStore
 
 

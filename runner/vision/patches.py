@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from podline.runner.batching.plan import Encoding, Grid
 from podline.runner.vision.config import Gemma4Vision, Idefics3Vision, Qwen25Vision, VisionConfig
-from podline.runner.vision.plan import Encoding, Grid
 
 _SMALLEST_BUCKET_BLOCKS = 2
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from podline.runner.batching.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.config import StageConfig
 from podline.runner.loading.weights import Weights
 from podline.runner.programs import Flat, Programs
@@ -19,7 +20,6 @@ from podline.runner.vision.gemma4 import Gemma4Encoder
 from podline.runner.vision.idefics3 import Idefics3Encoder
 from podline.runner.vision.layers import Filled, ImageEncoder
 from podline.runner.vision.patches import Patches, block_size, bucket_sizes, cut
-from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.vision.qwen import Qwen3Encoder, Qwen25Encoder
 
 _ENCODERS: dict[type[VisionConfig], Callable[..., ImageEncoder]] = {

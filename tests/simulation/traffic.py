@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from podline.runner.batching.plan import Sampling
-from podline.runner.vision.plan import PlacedImage
+from podline.runner.batching.plan import PlacedImage, Sampling
 from podline.workers.protocol.work import Image, PoolingOptions, Repetition, Work
 from simulation.layouts import IMAGE_TOKENS
 from simulation.model import DEAD_END, INVALID, OPEN, VOCABULARY, WORDS

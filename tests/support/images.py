@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 
-from podline.runner.vision.plan import Encoding, PlacedImage
+from podline.runner.batching.plan import Encoding, PlacedImage
 from support.families import HYBRID, HYBRID_EXPERTS, TINY_FAMILIES
 from support.models import EOS, TINY, VOCABULARY, loaded_once, randomize
 

@@ -7,13 +7,12 @@ import numpy as np
 
 from podline.kernels import native
 from podline.kernels.backend import Backend
-from podline.runner.batching.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
+from podline.runner.batching.plan import Admission, EncoderWork, NewPages, PlannedRows, Sampling, StepPlan
 from podline.runner.config import Limits, StageConfig, split_layers
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.sharding import make_mesh, zeros
 from podline.runner.stage import Stage
 from podline.runner.tensors import describe_frontier
-from podline.runner.vision.plan import EncoderWork
 from support.models import VOCABULARY, config_of
 
 CPU_BACKEND = Backend.NATIVE if native.available() else Backend.PLAIN

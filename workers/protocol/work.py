@@ -6,8 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from podline.runner.batching.plan import Logprobs, Sampling
-from podline.runner.vision.plan import PlacedImage
+from podline.runner.batching.plan import Logprobs, PlacedImage, Sampling
 
 
 class Image(NamedTuple):

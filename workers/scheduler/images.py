@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from podline.runner.batching.plan import Encoding
 from podline.runner.config import StageConfig
 from podline.runner.vision.config import Idefics3Vision
-from podline.runner.vision.plan import Encoding
 from podline.workers.protocol.work import Image
 from podline.workers.scheduler.request import Request
 

@@ -7,8 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from podline.runner.batching.plan import Logprobs, Masks, PlannedRows, Samples, StepPlan, StepResult
-from podline.runner.vision.plan import EncoderWork
+from podline.runner.batching.plan import (
+    EncoderWork,
+    Logprobs,
+    Masks,
+    PlannedRows,
+    Samples,
+    StepPlan,
+    StepResult,
+)
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Failed
 from podline.workers.protocol.work import LOGPROB_COLUMNS, Outputs

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from podline.kernels.backend import Backend
-from podline.runner.batching.plan import Admission, Sampling
+from podline.runner.batching.plan import Admission, EncoderWork, Sampling
 from podline.runner.config import Limits, StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
@@ -17,7 +17,6 @@ from podline.runner.models.audit import audit
 from podline.runner.models.families import parse_model_config
 from podline.runner.spec.config import NgramConfig
 from podline.runner.stage import Stage
-from podline.runner.vision.plan import EncoderWork
 from support.images import FAMILIES, Shown, picture, save_tiny_image_model
 from support.models import VOCABULARY, config_of
 from support.stages import Ring, dense

@@ -16,9 +16,9 @@ from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.history import History
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.runner.batching import plan
+from podline.runner.batching.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.config import LayerRun
 from podline.runner.kv.spec import Reach
-from podline.runner.vision.plan import EncoderWork, Encoding, PlacedImage
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol import admin_tasks as admin
 from podline.workers.protocol import kv_tiers as tiers

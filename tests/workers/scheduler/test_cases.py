@@ -5,7 +5,7 @@ from simulation.alone import Alone
 from simulation.layouts import Model
 from simulation.traffic import plain_work, text
 
-from podline.runner.vision.plan import PlacedImage
+from podline.runner.batching.plan import PlacedImage
 from podline.workers.protocol.replica_messages import ResetCache
 from podline.workers.protocol.work import Finish, Image, PoolingOptions
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
-from podline.runner.vision.plan import PlacedImage
+from podline.runner.batching.plan import PlacedImage
 from podline.workers.protocol.work import Image
 
 # The fields that our processor leaves in an image's item.
