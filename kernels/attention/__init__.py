@@ -1,6 +1,6 @@
 """Ragged paged attention: prefill and decode rows in one call, with grouped query heads."""
 
-from typing import Any
+from typing import Required, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,16 @@ from podline.kernels.attention.pages import Pages, PageShape, folds_of, page_sha
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import rotate
+
+
+class Options(TypedDict, total=False):
+    """What every form of attention takes."""
+
+    scale: Required[float]
+    window: int | None  # Position p sees only p - window + 1 to p. Pages wholly before may hold anything.
+    sinks: jax.Array | None  # [heads], float32: one more score in each softmax, which has no value
+    # [tokens], int32: how many of its row's later tokens each sees too. No token sees further than the next.
+    ahead: jax.Array | None
 
 
 def describe_page(
@@ -33,11 +43,8 @@ def attend(
     pages: Pages,
     rows: Rows,
     *,
-    scale: float,
     backend: Backend,
-    window: int | None = None,
-    sinks: jax.Array | None = None,
-    ahead: jax.Array | None = None,
+    **options: Unpack[Options],
 ) -> tuple[jax.Array, Pages]:
     """Store the new keys and values in `pages`, and attend causally over each row's sequence.
 
@@ -45,36 +52,22 @@ def attend(
     keys, values  [tokens, kv_heads, head_dim], or None to store nothing and read what another layer stored
     pages         a pool of `describe_page`, updated in place when donated. Its heads may be narrower than
                   the keys, and each key and value is then *folded* into several.
-    window        position p sees only p - window + 1 to p. Pages wholly before that may hold anything.
-    sinks         [heads], float32: one more score in each softmax, which has no value
-    ahead         [tokens], int32: how many of its row's later tokens each sees too. No token sees further
-                  than the next one does.
 
     Returns the result, shaped and typed like `queries` and zero for padding, and the pages. A row sees what
     the other rows of the same call store, since requests with a common prefix can share pages from their
     first step.
     """
     if backend == Backend.NATIVE:
-        return native.attend(
-            queries, keys, values, pages, rows, scale=scale, window=window, sinks=sinks, ahead=ahead
-        )
+        projected = queries if keys is None or values is None else jnp.concatenate([queries, keys, values], 1)
+        return native.rotate_and_attend(projected, None, pages, rows, heads=queries.shape[1], **options)
     (tokens, heads, head_dim), (kv_heads, folds) = queries.shape, folds_of(pages, queries.shape[2])
     group, narrow = heads // kv_heads, head_dim // folds
     queries = queries.reshape(tokens, kv_heads, group, folds, narrow).swapaxes(2, 3)
     keys, values = (None if part is None else part.reshape(tokens, -1, narrow) for part in (keys, values))
-    if sinks is not None:
-        sinks = sinks.reshape(kv_heads, group).repeat(folds, axis=0).ravel()
+    if (sinks := options.get("sinks")) is not None:
+        options["sinks"] = sinks.reshape(kv_heads, group).repeat(folds, axis=0).ravel()
     result, pages = (pallas if backend == Backend.PALLAS else plain).attend(
-        queries.reshape(tokens, -1, narrow),
-        keys,
-        values,
-        pages,
-        rows,
-        scale=scale,
-        window=window,
-        sinks=sinks,
-        ahead=ahead,
-        folds=folds,
+        queries.reshape(tokens, -1, narrow), keys, values, pages, rows, folds=folds, **options
     )
     return result.reshape(queries.shape).swapaxes(2, 3).reshape(tokens, heads, head_dim), pages
 
@@ -86,18 +79,14 @@ def rotate_and_attend(
     rows: Rows,
     *,
     heads: int,
-    scale: float,
     backend: Backend,
-    window: int | None = None,
-    sinks: jax.Array | None = None,
-    ahead: jax.Array | None = None,
+    **options: Unpack[Options],
 ) -> tuple[jax.Array, Pages]:
     """`attend`, after RoPE on the queries and keys.
 
     projected  [tokens, heads + 2 * kv_heads, head_dim]: queries, keys and values, or only the queries
     rotation   cosines and sines, each [tokens, 1, waves] in float32
     """
-    options: dict[str, Any] = {"scale": scale, "window": window, "sinks": sinks, "ahead": ahead}
     if backend == Backend.NATIVE:
         return native.rotate_and_attend(projected, rotation, pages, rows, heads=heads, **options)
     queries, keys, values = rotate(projected[:, :heads], *rotation), None, None

@@ -27,19 +27,6 @@ def describe_page(kv_heads: int, page_size: int, head_dim: int, dtype: DTypeLike
     return page_shape(kv_heads, page_size, 2 * head_dim, dtype)
 
 
-def attend(
-    queries: jax.Array,
-    keys: jax.Array | None,
-    values: jax.Array | None,
-    pages: Pages,
-    rows: Rows,
-    **options: Any,
-) -> tuple[jax.Array, Pages]:
-    """See `podline.kernels.attention.attend`. A row that reaches outside its arrays fails the call."""
-    projected = queries if keys is None or values is None else jnp.concatenate([queries, keys, values], 1)
-    return rotate_and_attend(projected, None, pages, rows, heads=queries.shape[1], **options)
-
-
 def rotate_and_attend(
     projected: jax.Array,
     rotation: tuple[jax.Array, jax.Array] | None,
@@ -52,6 +39,7 @@ def rotate_and_attend(
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
+    """See `podline.kernels.attention.rotate_and_attend`. A row outside its arrays fails the call."""
     native.require()
     (tokens, all_heads, head_dim), (entries, scales) = projected.shape, unpack(pages)
     (kv_heads, folds), page_size = folds_of(pages, head_dim), entries.shape[2]
@@ -98,11 +86,17 @@ def read_latent(
     result = jax.ShapeDtypeStruct((*queries.shape[:2], latent_dim), jnp.float32)
     picks = jnp.zeros((len(queries), 0), jnp.int32) if picks is None else picks
     return jax.ffi.ffi_call(native.ATTEND_LATENT, result)(
-        *over_one_head(queries, pages), picks, *rows, scale=np.float32(scale), dtype=pages.dtype.name
+        *_over_one_head(queries, pages), picks, *rows, scale=np.float32(scale), dtype=pages.dtype.name
     ).astype(queries.dtype)
 
 
-def over_one_head(queries: jax.Array, pages: Pages) -> tuple[Any, ...]:
+def pick(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows, count: int) -> jax.Array:
+    """See `podline.kernels.sparse.pick_positions`. The kernel is in kernels/cpu/attention/indexer.h."""
+    call = jax.ffi.ffi_call(native.PICK, jax.ShapeDtypeStruct((len(queries), count), jnp.int32))
+    return call(*_over_one_head(queries, pages), weights, *rows, dtype=pages.dtype.name)
+
+
+def _over_one_head(queries: jax.Array, pages: Pages) -> tuple[Any, ...]:
     native.require()
     entries, scales = unpack(pages)
     return queries.astype(jnp.float32), entries, native.ABSENT if scales is None else scales

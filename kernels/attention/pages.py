@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from podline.kernels.eight_bits import quantize
+
 SCALED_DTYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
 DTYPES = ("float32", "bfloat16", *SCALED_DTYPES)
 
@@ -63,14 +65,5 @@ def encode(first: jax.Array, second: jax.Array, dtype: DTypeLike) -> tuple[jax.A
     """Entries [..., width] for pages of `dtype`, and with 8 bits their scales [..., 2]."""
     if not is_scaled(dtype):
         return jnp.concatenate([first, second], axis=-1).astype(dtype), None
-    parts, scales = zip(_quantize(first, dtype), _quantize(second, dtype), strict=True)
-    return jnp.concatenate(parts, axis=-1), jnp.concatenate(scales, axis=-1)
-
-
-def _quantize(part: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    is_integer = jnp.issubdtype(dtype, jnp.integer)
-    largest = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
-    part = part.astype(jnp.float32)
-    scale = jnp.maximum(jnp.abs(part).max(axis=-1, keepdims=True) / largest, jnp.finfo(jnp.float32).tiny)
-    scaled = (part / scale).clip(-largest, largest)
-    return (scaled.round() if is_integer else scaled).astype(dtype).view(jnp.int8), scale
+    parts, scales = zip(quantize(first, dtype), quantize(second, dtype), strict=True)
+    return jnp.concatenate([part.view(jnp.int8) for part in parts], axis=-1), jnp.concatenate(scales, axis=-1)

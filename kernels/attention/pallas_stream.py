@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,24 @@ from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.attention.pallas_runs import Runs, aligned_slice
+from podline.kernels.attention.pages import Pages, unpack
+from podline.kernels.attention.pallas_blocks import Runs, aligned_slice
 
 Index = jax.Array | int
 
 # Started one by one, copies would spend most of their time on the loop and on loading their pages' ids.
 COPIES_PER_TURN = 8
+
+
+def stream_memory(pages: Pages, block_tokens: int) -> tuple[list[jax.Array], list[Any]]:
+    """A `ContextStream`'s pools, and the scratch memory for its last three fields."""
+    entries, scales = unpack(pages)
+    _, kv_heads, _, width = entries.shape
+    pools, buffers = [entries], [pltpu.VMEM((2, kv_heads, block_tokens, width), entries.dtype)]
+    if scales is not None:
+        pools.append(scales)
+        buffers.append(pltpu.VMEM((2, kv_heads, 2, block_tokens), scales.dtype))
+    return pools, [buffers, pltpu.SemaphoreType.DMA((2,)), pltpu.SMEM((1,), jnp.int32)]
 
 
 @dataclass(frozen=True)

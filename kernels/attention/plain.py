@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from podline.kernels.attention.pages import Pages, ScaledPages, encode, unpack
-from podline.kernels.attention.rows import Rows
+from podline.kernels.attention.rows import Rows, locate_tokens
 
 _PREFILL_BLOCK_TOKENS = 64
 _CONTEXT_BLOCK_TOKENS = 128
@@ -98,14 +98,6 @@ def read(
 
     zeros = jnp.zeros_like(queries[..., :latent_dim])
     return lax.fori_loop(0, rows.count[0], attend_row, zeros)[:tokens]
-
-
-def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
-    """Each token's row, and its position in that row's sequence. The row of padding is `rows.count`."""
-    token = jnp.arange(tokens)
-    is_live = jnp.arange(len(rows.lengths)) < rows.count
-    row = jnp.sum(is_live & (rows.bounds[1:] <= token[:, None]), axis=1)
-    return row, rows.lengths[row] - (rows.bounds[row + 1] - token)
 
 
 def _attend_sequence(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 
 class Rows(NamedTuple):
@@ -16,3 +17,11 @@ class Rows(NamedTuple):
     lengths: jax.Array  # [max_rows]
     slots: jax.Array  # [max_rows]: the line of `page_tables` that each row uses
     page_tables: jax.Array  # [slots, pages_per_slot]
+
+
+def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
+    """Each token's row, and its position in that row's sequence. The row of padding is `rows.count`."""
+    token = jnp.arange(tokens)
+    is_live = jnp.arange(len(rows.lengths)) < rows.count
+    row = jnp.sum(is_live & (rows.bounds[1:] <= token[:, None]), axis=1)
+    return row, rows.lengths[row] - (rows.bounds[row + 1] - token)

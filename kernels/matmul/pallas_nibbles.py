@@ -16,13 +16,7 @@ from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from podline.kernels.matmul.nibbles import CHUNK, PER_WORD, Form, Nibbles
-from podline.kernels.matmul.pallas_visits import (
-    SUBLANES,
-    WEIGHT_TILE_BYTES,
-    part_of_weight,
-    tile_size,
-    visit_groups,
-)
+from podline.kernels.matmul.pallas import SUBLANES, WEIGHT_TILE_BYTES, part_of_weight, tile_size, visit_groups
 
 _TILE_OUTPUTS = 512
 _STRIDE = 256  # inputs: the depth of the largest matrix unit

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from podline.kernels.backend import Backend
-from podline.kernels.matmul.activations import sum_dtype
+from podline.kernels.eight_bits import sum_dtype
 from podline.kernels.matmul.layout import unpack
 from podline.kernels.matmul.nibbles import Nibbles, widen
 

@@ -27,9 +27,7 @@ class States(NamedTuple):
     """A pool has one more axis in front. Its state 0 is never read."""
 
     matrices: Any  # [key_heads, values_per_key, key_dim, value_dim]
-    tails: (
-        Any  # [key_heads, lines, width]: the inputs of the last settled tokens, and of the drafts after them
-    )
+    tails: Any  # [key_heads, lines, width]: the inputs of the last settled tokens, and of drafts after them
 
 
 def describe_state(key_heads: int, values_per_key: int, key_dim: int, value_dim: int, lines: int) -> States:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from podline.kernels.attention.plain import locate_tokens
-from podline.kernels.attention.rows import Rows
+from podline.kernels.attention.rows import Rows, locate_tokens
 
 CHUNK = 64  # tokens of the stream. No segment crosses a multiple of it.
 GO_ON = -1  # as a source: from the state that the segment before has left

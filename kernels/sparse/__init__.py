@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from podline.kernels.attention import pallas_store
-from podline.kernels.attention import plain as dense
+from podline.kernels.attention import native
+from podline.kernels.attention import pallas as dense_pallas
+from podline.kernels.attention import plain as dense_plain
 from podline.kernels.attention.latent import stored_width, widen
-from podline.kernels.attention.native import read_latent
 from podline.kernels.attention.pages import Pages, PageShape, page_shape
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.sparse import native, pallas, plain
+from podline.kernels.sparse import pallas, plain
 
 
 class IndexedPages(NamedTuple):
@@ -53,7 +53,7 @@ def pick_positions(
     Of two positions with one score, the earlier is picked.
     """
     queries, halves = widen(queries, backend), jnp.split(widen(keys[:, None], backend), 2, axis=2)
-    pages = (pallas_store if backend == Backend.PALLAS else dense).store(*halves, pages, rows)
+    pages = (dense_pallas if backend == Backend.PALLAS else dense_plain).store(*halves, pages, rows)
     if backend == Backend.NATIVE:
         return native.pick(queries, weights, pages, rows, count), pages
     score = pallas.score if backend == Backend.PALLAS else plain.score
@@ -62,4 +62,4 @@ def pick_positions(
 
 def reader_of(picks: jax.Array, backend: Backend) -> Callable[..., jax.Array]:
     """The `read` with which `attend_latent` reads only these positions."""
-    return partial(read_latent if backend == Backend.NATIVE else plain.read_picked, picks=picks)
+    return partial(native.read_latent if backend == Backend.NATIVE else plain.read_picked, picks=picks)

@@ -1,6 +1,7 @@
 """The indexer's scores as a Pallas TPU kernel. Keys stream in as the context of attention does."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,15 @@ from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from podline.kernels.attention.pages import Pages, unpack
-from podline.kernels.attention.pallas_blocks import LANES, block_size, vmem_bytes
-from podline.kernels.attention.pallas_runs import Runs, aligned_slice, cut_rows
-from podline.kernels.attention.pallas_stream import ContextStream
+from podline.kernels.attention.pallas_blocks import (
+    LANES,
+    Runs,
+    aligned_slice,
+    block_size,
+    cut_rows,
+    vmem_bytes,
+)
+from podline.kernels.attention.pallas_stream import ContextStream, stream_memory
 from podline.kernels.attention.rows import Rows
 
 _BLOCK_TOKENS = 8  # Their scores for the longest sequence must fit in VMEM twice.
@@ -22,14 +29,11 @@ _CONTEXT_TOKENS = 2048
 @jax.jit
 def score(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows) -> jax.Array:
     """See `podline.kernels.sparse.plain.score`."""
-    (entries, scales), (tokens, heads, key_dim) = unpack(pages), queries.shape
-    longest = rows.page_tables.shape[1] * entries.shape[2]
+    tokens, heads, _ = queries.shape
+    longest = rows.page_tables.shape[1] * unpack(pages)[0].shape[2]
     context, grid = block_size(longest, _CONTEXT_TOKENS, LANES), pl.cdiv(tokens, _BLOCK_TOKENS)
     room = pl.cdiv(longest, context) * context
-    pools, buffers = [entries], [pltpu.VMEM((2, 1, context, key_dim), entries.dtype)]
-    if scales is not None:
-        pools.append(scales)
-        buffers.append(pltpu.VMEM((2, 1, 2, context), scales.dtype))
+    pools, stream_scratch = stream_memory(pages, context)
     by_token = [
         jnp.pad(part, ((0, -tokens % _BLOCK_TOKENS), (0, 0), (0, 0)))
         for part in (queries, jnp.broadcast_to(weights[..., None], (tokens, heads, LANES)))
@@ -48,7 +52,7 @@ def score(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows) -> j
                 [pl.BlockSpec(memory_space=pl.ANY)] * len(pools),
             ],
             out_specs=pl.BlockSpec((_BLOCK_TOKENS, room), lambda block, *_: (block, 0)),
-            scratch_shapes=[buffers, pltpu.SemaphoreType.DMA((2,)), pltpu.SMEM((1,), jnp.int32)],
+            scratch_shapes=[stream_scratch],
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=["arbitrary"], vmem_limit_bytes=vmem_bytes() // 2
@@ -65,15 +69,13 @@ def _score_block(
     weights: jax.Ref,
     pools: list[jax.Ref],
     scores: jax.Ref,
-    buffers: list[jax.Ref],
-    semaphores: jax.Ref,
-    next_buffer: jax.Ref,
+    stream_scratch: list[Any],
     *,
     pages_per_slot: int,
     dtype: DTypeLike,
 ) -> None:
     block = pl.program_id(0)
-    stream = ContextStream(runs, page_tables, pages_per_slot, None, pools, buffers, semaphores, next_buffer)
+    stream = ContextStream(runs, page_tables, pages_per_slot, None, pools, *stream_scratch)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else lax.Precision.DEFAULT
     multiply = partial(jnp.einsum, "hd,sd->hs", precision=precision, preferred_element_type=jnp.float32)
     pl.when(block == 0)(stream.open)
@@ -89,10 +91,8 @@ def _score_block(
 
             @pl.loop(start, end)
             def score_token(token: jax.Array) -> None:
-                query, keys = (
-                    queries[token],
-                    lax.bitcast_convert_type(entries[0], dtype).astype(queries.dtype),
-                )
+                query = queries[token]
+                keys = lax.bitcast_convert_type(entries[0], dtype).astype(queries.dtype)
                 if scales:  # Each half of a key has its own. A half of the lanes is masked, and not cut off.
                     halves = 2 * lax.broadcasted_iota(jnp.int32, query.shape, 1) >= query.shape[1]
                     first, second = jnp.where(halves, 0, query), jnp.where(halves, query, 0)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from podline.kernels.attention.pages import Pages, unpack
-from podline.kernels.attention.plain import load_pages, locate_tokens
-from podline.kernels.attention.rows import Rows
+from podline.kernels.attention.plain import load_pages
+from podline.kernels.attention.rows import Rows, locate_tokens
 
 _SCORED_POSITIONS = 512
 _RANKED_POSITIONS = 4096

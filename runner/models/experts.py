@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul import grouped_matmul
-from podline.kernels.matmul.activations import quantize
 from podline.runner.dispatch import dispatch
 from podline.runner.loading.weights import Axis, Tensors, Weights
 from podline.runner.models.config import Experts, MlpConfig, ModelConfig

@@ -9,9 +9,9 @@ from flax import nnx
 from jax import lax
 
 from podline.kernels.backend import Backend
+from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import Norm, finish, normalize
 from podline.kernels.matmul import matmul
-from podline.kernels.matmul.activations import quantize
 from podline.kernels.matmul.layout import take_rows, unpack
 from podline.kernels.matmul.nibbles import Nibbles, widen
 from podline.runner.loading.weights import Axis, Matrix, Weights

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from podline.kernels import native
+from podline.kernels.attention import attend
 from podline.kernels.attention import native as attention_native
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
@@ -24,7 +25,7 @@ BYTE_DTYPES = [jnp.int8, jnp.float8_e4m3fn, jnp.float8_e5m2]
 SCALE = 0.3
 jit_matmul = jax.jit(matmul, static_argnames=("outputs", "backend"))
 jit_attend = jax.jit(
-    functools.partial(attention_native.attend, scale=SCALE), donate_argnums=3, static_argnames="window"
+    functools.partial(attend, scale=SCALE, backend=Backend.NATIVE), donate_argnums=3, static_argnames="window"
 )
 
 
@@ -227,7 +228,7 @@ def test_without_keys_the_pages_are_only_read(dtype):
     queries, _, _, pages, rows = sequences.arguments([(0, 0, 30)])
 
     def read(queries, pages, rows):
-        result, same_pages = attention_native.attend(queries, None, None, pages, rows, scale=SCALE)
+        result, same_pages = attend(queries, None, None, pages, rows, scale=SCALE, backend=Backend.NATIVE)
         assert jax.tree.all(jax.tree.map(operator.is_, same_pages, pages))
         return result
 

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec
 
 from podline.kernels import native
 from podline.kernels.backend import Backend
+from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import Norm
 from podline.kernels.matmul import grouped_matmul, matmul, pallas
-from podline.kernels.matmul.activations import quantize
 from podline.kernels.matmul.layout import pack, unpack
 from support import tpu
 

@@ -71,8 +71,11 @@ def plant_fault(jax):
         case "wrong kernel":
             from podline.kernels.attention import native
 
-            attend = native.attend
-            native.attend = lambda queries, *rest, **options: attend(queries * 1.01, *rest, **options)
+            # Only calls without RoPE, as the check of the kernel makes them.
+            attend = native.rotate_and_attend
+            native.rotate_and_attend = lambda projected, rotation, *rest, **options: attend(
+                projected if rotation else projected * 1.01, rotation, *rest, **options
+            )
 
 
 def swapped(jax, tree):
