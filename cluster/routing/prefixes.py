@@ -10,7 +10,7 @@ from podline.workers.protocol.replica_messages import CacheNews
 _PROMISE_SECONDS = 2
 
 
-class Hit(NamedTuple):
+class CachedPrefix(NamedTuple):
     """How many of a prompt's first pages a replica has."""
 
     on_devices: int
@@ -42,13 +42,13 @@ class PrefixIndex:
         if now > self._aged_at + _PROMISE_SECONDS:
             self._promised_before, self._promised, self._aged_at = self._promised, set(), now
 
-    def reported(self, keys: Sequence[int]) -> Hit:
+    def reported(self, keys: Sequence[int]) -> CachedPrefix:
         pages = {tier: _pages_in(held, keys, stride) for tier, (stride, held) in self._held.items()}
-        return Hit(pages.get(Tier.DEVICE, 0), max(pages.values(), default=0))
+        return CachedPrefix(pages.get(Tier.DEVICE, 0), max(pages.values(), default=0))
 
-    def expected(self, keys: Sequence[int]) -> Hit:
+    def expected(self, keys: Sequence[int]) -> CachedPrefix:
         promised = max(_pages_in(self._promised, keys), _pages_in(self._promised_before, keys))
-        return Hit(*(max(pages, promised) for pages in self.reported(keys)))
+        return CachedPrefix(*(max(pages, promised) for pages in self.reported(keys)))
 
 
 def _pages_in(held: Container[int], keys: Sequence[int], stride: int = 1) -> int:

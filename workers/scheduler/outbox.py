@@ -28,8 +28,5 @@ class Outbox:
         self.counters: dict[str, float] = defaultdict(float)  # totals, for the `podline:*` series
         self.tally = Tally()
 
-    def order(self, order: Order) -> None:
-        self.orders.append(order)
-
     def tell(self, client: int, message: ToIngress | RequestNews) -> None:
         self.messages.append((client, message))

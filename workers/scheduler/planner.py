@@ -135,8 +135,6 @@ def _admission(request: Request, slot: int) -> Admission:
     work, sampling = request.work, request.work.sampling
     if sampling.score_prompt and not request.scores_prompt:  # Its scores went out with its first token.
         sampling = replace(sampling, score_prompt=False)
-    images, unpooled = (
-        tuple(image.placed for image in work.images),
-        work.pooling.unpooled if work.pooling else 0,
-    )
+    images = tuple(image.placed for image in work.images)
+    unpooled = work.pooling.unpooled if work.pooling else 0
     return Admission(slot, request.tokens, len(work.prompt), sampling, work.adapter, images, unpooled)

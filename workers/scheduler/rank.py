@@ -10,7 +10,7 @@ from podline.workers.scheduler.kv.cache import Cache, PageTable
 from podline.workers.scheduler.kv.pool import Watcher
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.request import DECODING, ENDED, LOADING, PREFILLING, WAITING, Request
-from podline.workers.scheduler.rows import Rows
+from podline.workers.scheduler.rows import RowTable
 from podline.workers.scheduler.setup import Setup
 
 by_seniority = attrgetter("seniority")
@@ -21,7 +21,7 @@ class Rank:
         config = setup.spec.last
         self.number, self.first_slot = number, number * config.limits.slots
         self.cache = Cache(number, config, setup.pages, watcher)
-        self.rows = Rows(config)
+        self.rows = RowTable(config)
         self.images = ImageCache(number, config, setup.has_slow_encoder)
         self.requests: dict[Request, None] = {}
         self.prompts: dict[Request, None] = {}  # those that wait or prefill

@@ -3,17 +3,49 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from podline.workers.protocol.kv_tiers import Tier
+from podline.workers.protocol.kv_tiers import Tier, page_key
 from podline.workers.protocol.replica_messages import CacheNews, ToIngress
 from podline.workers.protocol.work import Figures, Levels, Tally
-from podline.workers.scheduler.kv.holdings import Holdings
 from podline.workers.scheduler.kv.loads import Loads
+from podline.workers.scheduler.kv.pool import Name
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.rank import Rank
 from podline.workers.scheduler.request import COMPILING, LOADING, WAITING, Request
 from podline.workers.scheduler.setup import Setup
 
 _SECONDS = 0.1
+_MOST_KEYS = 1 << 15  # Of a larger tier only a sample is told, and hits are known less finely.
+
+
+class Holdings:
+    """The pages of one tier, over all ranks, in the first cache group. All ingresses route by these facts."""
+
+    def __init__(self, tier: Tier, pages: int) -> None:
+        self._tier = tier
+        self._stride = max(-(-pages // _MOST_KEYS), 1)
+        self._copies: Counter[int] = Counter()
+        self._changed: set[int] = set()
+
+    def note(self, name: Name, has_come: bool) -> None:
+        group, block_hash = name
+        if group == 0 and (key := page_key(block_hash)) % self._stride == 0:
+            self._copies[key] += 1 if has_come else -1
+            if not self._copies[key]:
+                del self._copies[key]
+            self._changed.add(key)
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self._changed)
+
+    def everything(self) -> CacheNews:
+        return CacheNews(self._tier, self._stride, list(self._copies), [])
+
+    def take_changes(self) -> CacheNews | None:
+        if not (changed := self._changed):
+            return None
+        self._changed, gained = set(), self._copies.keys() & changed
+        return CacheNews(self._tier, self._stride, list(gained), list(changed - gained))
 
 
 class Reports:

@@ -56,7 +56,7 @@ class Request:
         self.key = RequestKey(client, message.request_id)
         self.message, self.work = message, work
         self.status = NEW
-        # Those that are known while it has no slot. With one, its output goes on in `Rows.tokens`.
+        # Those that are known while it has no slot. With one, its output goes on in `RowTable.tokens`.
         self.tokens = np.concatenate([work.prompt, output], dtype=np.int32, casting="unsafe")
         self.longest = min(len(work.prompt) + work.max_tokens, spec.limits.max_model_len)
         self.is_cacheable = spec.options.enable_prefix_caching

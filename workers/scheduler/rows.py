@@ -9,7 +9,7 @@ from podline.workers.scheduler.request import Request
 NEVER = np.iinfo(np.int32).max
 
 
-class Rows:
+class RowTable:
     """Python looks at a row only when it passes a mark: `room` in a plan, or `watch` in a result."""
 
     def __init__(self, config: StageConfig) -> None:
@@ -55,15 +55,12 @@ class Rows:
         self.drafts[slot] = -1
         self.client[slot] = request.key.client
         self.labels[slot, NUMBER], self.labels[slot, LOGPROB_COLUMNS] = number, work.logprobs
-        self._count(request, 1)
+        self._count(request, slot, 1)
 
     def begin_to_decode(self, request: Request) -> None:
         slot = request.slot
-        self.start[slot], self.last_start[slot], self.room[slot] = (
-            len(request.tokens),
-            request.longest - 2,
-            -1,
-        )
+        self.start[slot], self.last_start[slot] = len(request.tokens), request.longest - 2
+        self.room[slot] = -1
         self.decoding += 1
 
     def vacate(self, request: Request, was_decoding: bool, next_step: int) -> None:
@@ -74,14 +71,14 @@ class Rows:
         self.since[slot], self.last_start[slot], self.in_flight[slot] = NEVER << 32, -1, 0
         self.last_vacated = next_step
         self.decoding -= was_decoding
-        self._count(request, -1, slot)
+        self._count(request, slot, -1)
 
     def sequence(self, slot: int) -> np.ndarray:
         return self.tokens[slot, : self.length[slot]]
 
-    def _count(self, request: Request, change: int, slot: int | None = None) -> None:
+    def _count(self, request: Request, slot: int, change: int) -> None:
         work = request.work
-        self.has_grammar[request.slot if slot is None else slot] = change > 0 and work.grammar is not None
+        self.has_grammar[slot] = change > 0 and work.grammar is not None
         self.grammars += change * (work.grammar is not None)
         for token in (*work.stop_tokens, work.end_token):
             if token is not None:

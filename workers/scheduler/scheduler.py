@@ -305,7 +305,7 @@ class Scheduler:
         if tiers_too and (self.requests or self.leases.open):
             return False
         for rank in self.ranks if running_too else ():
-            for request in [each for each in rank.requests if each.table and not self.loads.is_loading(each)]:
+            for request in [each for each in rank.requests if each.table and each not in self.loads.open]:
                 rank.preempt(request)
         if any(rank.cache.usage for rank in self.ranks):
             return False
@@ -327,7 +327,7 @@ class Scheduler:
             self.leases.geometry = self.loads.geometry = self.loads.geometry._replace(
                 weights_version=weights.version
             )
-            self._outbox.order(SwapWeights(weights.id))
+            self._outbox.orders.append(SwapWeights(weights.id))
             for rank in self.ranks:
                 rank.images.clear()
             if not self._reset_cache(running_too=False, tiers_too=True):

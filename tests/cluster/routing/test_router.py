@@ -5,7 +5,7 @@ from podline.cluster.routing.prefixes import PrefixIndex
 from podline.cluster.routing.router import Router
 from podline.workers.protocol.kv_tiers import Tier, page_key
 from podline.workers.protocol.replica_messages import CacheNews
-from podline.workers.scheduler.kv.holdings import Holdings
+from podline.workers.scheduler.reports import Holdings
 
 TOKENS, KEYS = 400, list(range(25))
 

@@ -17,7 +17,6 @@ from podline.runner.batching.plan import NewPages
 from podline.runner.config import StageConfig
 from podline.runner.kv.spec import Reach
 from podline.workers.protocol.kv_transfer import PageTables, Spans, spans_in
-from podline.workers.scheduler.kv.hits import Hit, longest_hit, spans_of_hit
 from podline.workers.scheduler.kv.pool import NULL, Name, Pool, Watcher
 
 
@@ -41,6 +40,11 @@ class Pinned(NamedTuple):
     spans: Spans
     unpin: Callable[[], None]
     in_host_memory: bool = False
+
+
+class Hit(NamedTuple):
+    pages: int
+    shared: int  # that it has in common with a cached sequence. A missing window or state makes it more.
 
 
 class Cache:
@@ -196,3 +200,33 @@ class Cache:
             if earlier := table.snapshots.get(group):
                 self._pool_of[group].evict_next(*earlier)
             table.snapshots[group] = table.ids[group][page], (group, block_hash)
+
+
+def spans_of_hit(config: StageConfig, pages: int) -> Spans:
+    """What a sequence needs in order to go on after this many pages."""
+    size = config.limits.page_size
+    return {
+        reach: range(reach.first_read(pages * size) // size, pages) for reach in config.cache_groups.reaches
+    }
+
+
+def longest_hit(
+    config: StageConfig, hashes: Sequence[bytes], has: Callable[[Reach, bytes], bool], known: int = 0
+) -> Hit:
+    """What can be skipped with the pages that some place `has`, if the first `known` are already at hand."""
+    reaches, size = dict.fromkeys(config.cache_groups.reaches), config.limits.page_size
+    end = max(len(hashes), known)
+    for reach in (each for each in reaches if each.keeps_all):
+        end = next((page for page in range(known, end) if not has(reach, hashes[page])), end)
+    shared, bounded = end, [each for each in reaches if not each.keeps_all]
+    while True:
+        # A hole spoils every hit that is longer than the pages before it.
+        holes = (
+            page
+            for reach in bounded
+            for page in reversed(range(max(reach.first_read(end * size) // size, known), end))
+            if not has(reach, hashes[page])
+        )
+        if (hole := next(holes, None)) is None:
+            return Hit(end, shared if len(bounded) < len(reaches) else end)
+        end = hole

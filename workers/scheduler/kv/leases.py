@@ -76,7 +76,7 @@ class Leases:
     def release(self, key: RequestKey, received: bool) -> None:
         if lease := self.open.pop(key, None):
             if lease.transfer and not received:
-                self._outbox.order(WithdrawPages(lease.transfer))
+                self._outbox.orders.append(WithdrawPages(lease.transfer))
             lease.pages.unpin()
             self._offer_what_fits()
 
@@ -93,4 +93,4 @@ class Leases:
         for lease in within_window(self._spec, self._spec.transfer_window, wanted):
             if lease.transfer and not lease.offered:
                 lease.offered, pages = True, lease.pages
-                self._outbox.order(OfferPages(lease.transfer, pages.page_ids, pages.in_host_memory))
+                self._outbox.orders.append(OfferPages(lease.transfer, pages.page_ids, pages.in_host_memory))

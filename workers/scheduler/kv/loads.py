@@ -57,9 +57,6 @@ class Loads:
         self._prefixes: dict[Request, tuple[int, bytes]] = {}
         self._proven: set[int] = set()
 
-    def is_loading(self, request: Request) -> bool:
-        return request in self.open
-
     def expects(self, request: Request) -> bool:
         return request.ticket is not None or request in self._awaited
 
@@ -129,7 +126,7 @@ class Loads:
             self._outbox.warnings.append(f"Computing a prompt here after all: {reason}")
         if load:
             if load.asked_at is not None:
-                self._outbox.order(DropPages(load.fetches[0].id))
+                self._outbox.orders.append(DropPages(load.fetches[0].id))
             self._ranks[request.rank].drop_pages(request)
             request.planned = 0
             request.may_load &= load.source == Tier.PEER
@@ -154,7 +151,8 @@ class Loads:
             self.abandon(request, copied.error)
             return
         load, table = self.open[request], table_of(request)
-        self._outbox.order(PlacePages(load.fetches.pop(0).id, request.rank, [list(ids) for ids in table.ids]))
+        page_ids = [list(ids) for ids in table.ids]
+        self._outbox.orders.append(PlacePages(load.fetches.pop(0).id, request.rank, page_ids))
         load.bytes += copied.bytes
         load.seconds += self._outbox.now - (load.asked_at or 0)
         if load.fetches:  # At once, since asking for the next is what frees the last in the sender's window.
@@ -202,9 +200,8 @@ class Loads:
             self._outbox.counters[name] += count
 
     def _count_failure(self, purpose: Purpose) -> None:
-        self._outbox.counters[
-            "kv_transfer_fallbacks" if purpose == Purpose.PREFILL else "kv_load_failures"
-        ] += 1
+        name = "kv_transfer_fallbacks" if purpose == Purpose.PREFILL else "kv_load_failures"
+        self._outbox.counters[name] += 1
 
     def _return_ticket(self, request: Request, whole: bool) -> None:
         if self.expects(request):
@@ -235,4 +232,4 @@ class Loads:
         load.asked_at = self._outbox.now
         if isinstance(fetch := load.fetches[0], Transfer):
             self._outbox.tell(request.key.client, Wanted(request.key.id, fetch))
-        self._outbox.order(PullPages(fetch) if isinstance(fetch, Transfer) else fetch)
+        self._outbox.orders.append(PullPages(fetch) if isinstance(fetch, Transfer) else fetch)

@@ -80,7 +80,7 @@ class Offloader:
         for cache, outgoing, of_rank in zip(self._caches, ranks, hashes, strict=True):
             cache.write_ids(outgoing.page_ids, reach, of_rank)
         self._in_flight[reach] += 1
-        self._outbox.order(store := StorePages(new_id(), reach, ranks))
+        self._outbox.orders.append(store := StorePages(new_id(), reach, ranks))
         self.stores[store.id] = reach, hashes
 
     def note_copied(self, copied: Copied) -> None:

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 from podline.runner.kv.spec import Reach
 from podline.workers.protocol.kv_tiers import Filed, Kept, Location, RestorePages, Tier, hit_counter
 from podline.workers.protocol.kv_transfer import Copied, cut_into_segments, new_id, spans_in
-from podline.workers.scheduler.kv.cache import Cache, Pinned
-from podline.workers.scheduler.kv.hits import longest_hit, spans_of_hit
+from podline.workers.scheduler.kv.cache import Cache, Pinned, longest_hit, spans_of_hit
 from podline.workers.scheduler.kv.host_tier import HostTier
 from podline.workers.scheduler.kv.offloader import Destination, Offloader
 from podline.workers.scheduler.kv.pool import Name, Watcher
