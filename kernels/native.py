@@ -4,19 +4,15 @@ import ctypes
 import functools
 import importlib.util
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
-MATMUL = "podline_matmul"
-GROUPED_MATMUL = "podline_grouped_matmul"
-ATTEND = "podline_attend"
-ATTEND_LATENT = "podline_attend_latent"
-PICK = "podline_pick"
-DELTA_RULE = "podline_delta_rule"
 ABSENT = np.zeros(0, np.float32)  # in place of an operand that is left out
 
+_KERNELS = "matmul", "grouped_matmul", "attend", "attend_latent", "pick", "delta_rule"
 _SMALLEST_STREAM = 256 << 10  # bytes
 
 logger = logging.getLogger(__name__)
@@ -28,10 +24,15 @@ def available() -> bool:
 
 
 def require() -> ctypes.CDLL:
-    library = _load()
-    if library is None:
+    if (library := _load()) is None:
         raise RuntimeError("The native CPU kernels are missing: reinstall podline with a C++17 compiler")
     return library
+
+
+def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:
+    """A handler of kernels/cpu/exports.cc. `aliases` maps operands to the results that overwrite them."""
+    require()
+    return jax.ffi.ffi_call(f"podline_{name}", results, input_output_aliases=aliases)
 
 
 def instruction_set() -> str:
@@ -41,8 +42,6 @@ def instruction_set() -> str:
 
 def set_threads(count: int | None) -> None:
     """Set the threads that a kernel runs on. None, the default, is one for each CPU the process may use."""
-    if count is not None and count < 1:
-        raise ValueError(f"A kernel needs at least one thread, not {count}")
     require().podline_set_threads(count or 0)
 
 
@@ -64,9 +63,7 @@ def _load() -> ctypes.CDLL | None:
         logger.warning("The native CPU kernels do not load: %s", error)
         return None
     library.podline_instruction_set.restype = ctypes.c_char_p
-    library.podline_set_threads.restype = None
-    library.podline_use_huge_pages.restype = None
     library.podline_use_huge_pages.argtypes = ctypes.c_void_p, ctypes.c_size_t
-    for target in (MATMUL, GROUPED_MATMUL, ATTEND, ATTEND_LATENT, PICK, DELTA_RULE):
+    for target in (f"podline_{name}" for name in _KERNELS):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return library

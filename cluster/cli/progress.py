@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable
 
-from podline.cluster.state import WAITING
-from podline.cluster.state.records import Record, State
+from podline.cluster.state.records import WAITING, Record, State
 from podline.runner.errors import SetupError
 
 

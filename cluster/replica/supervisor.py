@@ -20,8 +20,7 @@ from podline.cluster.config.autoscaling import load_of
 from podline.cluster.replica.link_server import STATUS_SECONDS, LinkServer
 from podline.cluster.replica.placement import is_any_leaving, nodes_under, reserve
 from podline.cluster.replica.reconciler import Reconciler
-from podline.cluster.state import WAITING
-from podline.cluster.state.records import Record, State
+from podline.cluster.state.records import WAITING, Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec, Role

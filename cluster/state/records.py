@@ -8,6 +8,8 @@ from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.admin_tasks import Outcome
 from podline.workers.protocol.link import Endpoint
 
+WAITING = "waiting for hosts."  # how the detail of a replica's record begins during a shortage
+
 
 class State(StrEnum):
     STARTING = "starting"

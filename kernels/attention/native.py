@@ -40,7 +40,6 @@ def rotate_and_attend(
     ahead: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
     """See `podline.kernels.attention.rotate_and_attend`. A row outside its arrays fails the call."""
-    native.require()
     (tokens, all_heads, head_dim), (entries, scales) = projected.shape, unpack(pages)
     (kv_heads, folds), page_size = folds_of(pages, head_dim), entries.shape[2]
     describe_page(kv_heads, page_size, head_dim, pages.dtype)  # refuses what the kernel can't take
@@ -59,7 +58,7 @@ def rotate_and_attend(
     stored = pools[: len(leaves)] if all_heads > heads else ()
     results = jax.ShapeDtypeStruct((tokens, heads, head_dim), jnp.float32), *stored
     aliases = {len(inputs) + index: 1 + index for index in range(len(stored))}
-    result, *updated = jax.ffi.ffi_call(native.ATTEND, results, input_output_aliases=aliases)(
+    result, *updated = native.kernel("attend", results, aliases)(
         *inputs,
         *pools,
         *rows,
@@ -85,18 +84,17 @@ def read_latent(
     """Like `podline.kernels.attention.plain.read`, or with `picks` like `sparse.plain.read_picked`."""
     result = jax.ShapeDtypeStruct((*queries.shape[:2], latent_dim), jnp.float32)
     picks = jnp.zeros((len(queries), 0), jnp.int32) if picks is None else picks
-    return jax.ffi.ffi_call(native.ATTEND_LATENT, result)(
+    return native.kernel("attend_latent", result)(
         *_over_one_head(queries, pages), picks, *rows, scale=np.float32(scale), dtype=pages.dtype.name
     ).astype(queries.dtype)
 
 
 def pick(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows, count: int) -> jax.Array:
     """See `podline.kernels.sparse.pick_positions`. The kernel is in kernels/cpu/attention/indexer.h."""
-    call = jax.ffi.ffi_call(native.PICK, jax.ShapeDtypeStruct((len(queries), count), jnp.int32))
+    call = native.kernel("pick", jax.ShapeDtypeStruct((len(queries), count), jnp.int32))
     return call(*_over_one_head(queries, pages), weights, *rows, dtype=pages.dtype.name)
 
 
 def _over_one_head(queries: jax.Array, pages: Pages) -> tuple[Any, ...]:
-    native.require()
     entries, scales = unpack(pages)
     return queries.astype(jnp.float32), entries, native.ABSENT if scales is None else scales

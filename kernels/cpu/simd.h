@@ -135,36 +135,28 @@ struct Tile {
     }
   }
 
-  PODLINE_INLINE void write(float* target, int64_t stride) const {
+  // Stores `combine(sums, row, vector, old)` for each vector of `target`, whose rows are `stride` apart.
+  template <typename Combine>
+  PODLINE_INLINE void merge(float* target, int64_t stride, const Combine& combine) const {
     PODLINE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(target + row * stride + v * kLanes, sums[row][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        float* address = target + row * stride + v * kLanes;
+        store(address, combine(sums[row][v], row, v, address));
+      }
     }
+  }
+
+  PODLINE_INLINE void write(float* target, int64_t stride) const {
+    merge(target, stride, [](Floats sum, int, int, const float*) PODLINE_FLAT { return sum; });
   }
 
   // Each column of the tile is multiplied by its own scale first.
   PODLINE_INLINE void add_scaled_to(float* target, int64_t stride, const Floats (&scales)[kVectors]) const {
-    PODLINE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        float* address = target + row * stride + v * kLanes;
-        store(address, multiply_add(sums[row][v], scales[v], load(address)));
-      }
-    }
-  }
-
-  // Each row of `target` is multiplied by its own factor first.
-  PODLINE_INLINE void add_to(float* target, int64_t stride, const float* factors) const {
-    PODLINE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        float* address = target + row * stride + v * kLanes;
-        store(address, multiply_add(load(address), splat(factors[row]), sums[row][v]));
-      }
-    }
+    merge(target, stride, [&](Floats sum, int, int v, const float* old) PODLINE_FLAT {
+      return multiply_add(sum, scales[v], load(old));
+    });
   }
 };
 

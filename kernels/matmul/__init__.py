@@ -6,8 +6,8 @@ from jax.typing import DTypeLike
 
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import Norm, finish
-from podline.kernels.matmul import layout, native, nibbles, pallas, pallas_nibbles, plain
-from podline.kernels.matmul.nibbles import Nibbles
+from podline.kernels.matmul import native, pallas, pallas_nibbles, plain
+from podline.kernels.matmul.nibbles import Nibbles, check_packed
 
 
 def matmul(
@@ -28,7 +28,7 @@ def matmul(
     Only the first `live[0]` tokens matter. The native form spends no time on the others.
     """
     tokens, inputs = x.shape
-    _check_packed(packed, scales, (), outputs, inputs, backend)
+    check_packed(packed, scales, (), outputs, inputs, backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
         return native.matmul(x, packed, scales, live, outputs, norm, gate, residual).astype(dtype)
@@ -64,7 +64,7 @@ def grouped_matmul(
     Returns [rows, outputs], summed in float32. Rows from `sizes.sum()` on are padding: they cost nothing,
     and their result may be anything, NaN too. The weight of a group with no rows is not read.
     """
-    _check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
+    check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
         return native.grouped_matmul(x, packed, sizes, scales, outputs).astype(dtype)
@@ -73,17 +73,3 @@ def grouped_matmul(
     if isinstance(packed, Nibbles):
         return pallas_nibbles.grouped_matmul(x, packed, sizes, outputs=outputs, out_dtype=dtype)
     return pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)
-
-
-def _check_packed(
-    packed: jax.Array | Nibbles,
-    scales: jax.Array | None,
-    groups: tuple[int, ...],
-    outputs: int,
-    inputs: int,
-    backend: Backend,
-) -> None:
-    if isinstance(packed, Nibbles):
-        nibbles.check_packed(packed, groups, outputs, inputs, backend)
-    else:
-        layout.check_packed(packed, scales, groups, outputs, inputs, backend)

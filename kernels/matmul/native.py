@@ -22,11 +22,10 @@ def matmul(
     gate: str | None,
     residual: jax.Array | None,
 ) -> jax.Array:
-    native.require()
     if gate and outputs % (2 * PANEL_WIDTH):  # The kernel pairs whole panels of gates and values.
         return finish(matmul(x, packed, scales, live, outputs, norm, None, None), gate, residual)
     result = jax.ShapeDtypeStruct((len(x), outputs // 2 if gate else outputs), jnp.float32)
-    return jax.ffi.ffi_call(native.MATMUL, result)(
+    return native.kernel("matmul", result)(
         x.astype(jnp.float32),
         *_operands(packed, scales),
         live,
@@ -41,15 +40,12 @@ def matmul(
 def grouped_matmul(
     x: jax.Array, packed: jax.Array | Nibbles, sizes: jax.Array, scales: jax.Array | None, outputs: int
 ) -> jax.Array:
-    native.require()
-    call = jax.ffi.ffi_call(native.GROUPED_MATMUL, jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
+    call = native.kernel("grouped_matmul", jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
     return call(x.astype(jnp.float32), *_operands(packed, scales), sizes, form=_form(packed))
 
 
-def _operands(packed: jax.Array | Nibbles, scales: jax.Array | None) -> list[Any]:
-    parts = (
-        (packed.words, packed.scales, packed.zeros) if isinstance(packed, Nibbles) else (packed, scales, None)
-    )
+def _operands(packed: Any, scales: jax.Array | None) -> list[Any]:
+    parts = (packed.words, packed.scales, packed.zeros) if _form(packed) else (packed, scales, None)
     return [native.ABSENT if part is None else part for part in parts]
 
 

@@ -84,8 +84,12 @@ def pack(
 
 
 def check_packed(
-    weight: Nibbles, groups: tuple[int, ...], outputs: int, inputs: int, backend: Backend
+    weight: Any, scales: Any, groups: tuple[int, ...], outputs: int, inputs: int, backend: Backend
 ) -> None:
+    """Like `layout.check_packed`, for a weight of any width."""
+    if not isinstance(weight, Nibbles):
+        layout.check_packed(weight, scales, groups, outputs, inputs, backend)
+        return
     expected = describe(outputs, inputs, weight.form, weight.run, weight.zeros is not None, backend)
     for leaf, spec in zip(jax.tree.leaves(weight), jax.tree.leaves(expected), strict=True):
         if (leaf.shape, leaf.dtype) != ((*groups, *spec.shape), spec.dtype):

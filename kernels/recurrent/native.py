@@ -10,9 +10,8 @@ from podline.kernels.recurrent.rule import Inputs
 
 def delta_rule(inputs: Inputs, matrices: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
     """See `podline.kernels.recurrent.plain.delta_rule`. A segment outside its arrays fails the call."""
-    native.require()
     operands = *inputs._replace(log_decays=jnp.exp(inputs.log_decays)), matrices
     results = jax.ShapeDtypeStruct.like(inputs.values), jax.ShapeDtypeStruct.like(matrices)
-    call = jax.ffi.ffi_call(native.DELTA_RULE, results, input_output_aliases={len(inputs): 1})
+    call = native.kernel("delta_rule", results, {len(inputs): 1})
     result, matrices = call(*operands, segments.chunk_bounds[-1:], *segments[1:])
     return result, matrices

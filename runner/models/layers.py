@@ -46,7 +46,7 @@ class Tokens(NamedTuple):
 
 class RMSNorm(nnx.Module):
     def __init__(self, weights: Weights, name: str, size: int, eps: float, offset: float = 0.0) -> None:
-        self.scale = nnx.Param(weights.vector({f"{name}.weight": (Axis(size),)}))
+        self.scale = weights.param(f"{name}.weight", Axis(size))
         self.eps = eps
         self.offset = offset
 
@@ -64,9 +64,7 @@ class RMSNorm(nnx.Module):
 
 class LayerNorm(nnx.Module):
     def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        self.scale, self.bias = (
-            nnx.Param(weights.vector({f"{name}.{part}": (Axis(size),)})) for part in ("weight", "bias")
-        )
+        self.scale, self.bias = (weights.param(f"{name}.{part}", Axis(size)) for part in ("weight", "bias"))
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:

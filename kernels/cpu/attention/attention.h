@@ -117,7 +117,9 @@ PODLINE_OUTLINE void add_values(const float* weights, const float* decays, const
     }
   }
   if constexpr (kVectors == 2) tile.template restore_order<Stored>();
-  tile.add_to(sums + column, head_dim, decays);
+  tile.merge(sums + column, head_dim, [&](Floats sum, int row, int, const float* old) PODLINE_FLAT {
+    return multiply_add(load(old), splat(decays[row]), sum);
+  });
 }
 
 // One query's softmax so far, in base 2.

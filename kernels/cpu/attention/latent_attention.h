@@ -42,14 +42,9 @@ PODLINE_OUTLINE void add_lines(const float* factors, int64_t row_step, int64_t d
     for (int v = 0; v < kVectors; ++v) vectors[v] = load(lines + v * kLanes);
     tile.accumulate(factors, row_step, vectors);
   }
-  PODLINE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    PODLINE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      float* address = target + row * kWidth + v * kLanes;
-      store(address, multiply_add(load(address), decays[v], tile.sums[row][v]));
-    }
-  }
+  tile.merge(target, kWidth, [&](Floats sum, int, int v, const float* old) PODLINE_FLAT {
+    return multiply_add(load(old), decays[v], sum);
+  });
 }
 
 template <int kVectors, typename Stored>

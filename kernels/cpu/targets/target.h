@@ -30,7 +30,8 @@
 #endif
 
 // Arrays of vectors stay in registers only if every loop and call that touches them is flattened.
-#define PODLINE_INLINE inline __attribute__((always_inline))
+#define PODLINE_FLAT __attribute__((always_inline))
+#define PODLINE_INLINE inline PODLINE_FLAT
 #define PODLINE_UNROLL PODLINE_PRAGMA(GCC unroll 24)
 // An inner loop needs all the registers to itself.
 #define PODLINE_OUTLINE __attribute__((noinline))

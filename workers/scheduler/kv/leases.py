@@ -15,7 +15,6 @@ from podline.workers.protocol.kv_transfer import (
 from podline.workers.protocol.replica_messages import LeaseEnded
 from podline.workers.scheduler.kv.cache import Pinned
 from podline.workers.scheduler.kv.tiers import Tiers
-from podline.workers.scheduler.kv.window import within_window
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.rank import Rank
 from podline.workers.scheduler.request import Request, RequestKey
@@ -90,7 +89,7 @@ class Leases:
 
     def _offer_what_fits(self) -> None:
         wanted = ((lease, lease.transfer) for lease in self.open.values() if lease.transfer)
-        for lease in within_window(self._spec, self._spec.transfer_window, wanted):
+        for lease in self._setup.within_window(self._spec.transfer_window, wanted):
             if lease.transfer and not lease.offered:
                 lease.offered, pages = True, lease.pages
                 self._outbox.orders.append(OfferPages(lease.transfer, pages.page_ids, pages.in_host_memory))

@@ -24,11 +24,10 @@ from podline.workers.protocol.kv_transfer import (
 )
 from podline.workers.protocol.replica_messages import Received, Wanted
 from podline.workers.scheduler.kv.tiers import Tiers
-from podline.workers.scheduler.kv.window import Fetch, within_window
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.rank import Rank, table_of
 from podline.workers.scheduler.request import LOADING, WAITING, Request
-from podline.workers.scheduler.setup import Setup
+from podline.workers.scheduler.setup import Fetch, Setup
 
 _MOST_PROVEN = 10_000  # Replicas come and go, so at this many the books start afresh.
 _LOAN_SECONDS = 2  # for a peer to say what it has, and for each segment. It is busy, and may be stuck.
@@ -224,7 +223,7 @@ class Loads:
         spec = self._spec
         queue = ((each, load.fetches[0]) for each, load in self.open.items() if load.source == source)
         size = spec.transfer_window if source == Tier.PEER else spec.segment_window
-        for request in within_window(spec, size, queue):
+        for request in self._setup.within_window(size, queue):
             if (load := self.open[request]).asked_at is None:
                 self._ask(request, load)
 

@@ -11,11 +11,10 @@ from podline.workers.scheduler.kv.cache import Cache, Pinned, longest_hit, spans
 from podline.workers.scheduler.kv.host_tier import HostTier
 from podline.workers.scheduler.kv.offloader import Destination, Offloader
 from podline.workers.scheduler.kv.pool import Name, Watcher
-from podline.workers.scheduler.kv.window import Fetch
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.rank import table_of
 from podline.workers.scheduler.request import Request
-from podline.workers.scheduler.setup import Setup
+from podline.workers.scheduler.setup import Fetch, Setup
 
 _LEAST_TOKENS = 32  # Fewer are computed sooner than they are fetched.
 
