@@ -1,5 +1,6 @@
 """`podline serve --address` on a cluster whose slices come and go, with real Ray Serve and real engines."""
 
+import re
 import subprocess
 import threading
 import time
@@ -38,14 +39,15 @@ def cluster(tiny_settings, tmp_path):
             yield run, serve
 
 
-def test_a_start_outlasts_a_shortage_and_a_lost_slice_and_a_kill_leaves_nothing(cluster):
+def test_a_start_outlasts_a_shortage_and_a_lost_slice_and_a_kill_leaves_nothing(cluster, tmp_path):
     run, serve = cluster
     before = run(holdings)
     command, port, await_line = serve("--placement-timeout", 15)
     await_line("Too few free v6e-1 slices")
     time.sleep(3 * 15)  # Serve would give up after three failed starts.
     run(tpu_nodes.add_slice, "a", "v6e-1")
-    await_line("measuring memory")
+    replica, *_ = re.findall(r"replica \w+: (?=waiting)", (tmp_path / "console").read_text())
+    await_line(f".\n{replica}placing stages")  # Again, after the shortage. Later phases are too brief.
     run(tpu_nodes.remove_node, "a/0")
     run(tpu_nodes.add_slice, "b", "v6e-1")
     await_line("\nServing ")
