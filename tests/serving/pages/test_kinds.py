@@ -161,6 +161,7 @@ def test_an_object_store_stays_within_its_size_and_stalls_no_one_when_it_hangs(
         for _ in range(16):
             cluster.tokens(prompt := fresh_prompt(200), max_tokens=1)
             assert stored() <= size
+        settle(cluster)  # A page that is evicted while a sweep holds writes back is never written.
         push_off_the_devices(cluster)
         settle(cluster)
         assert stored() > size / 2 and ask(cluster, prompt, tiny_model)[1] == {"dir": 192}
