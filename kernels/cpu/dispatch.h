@@ -12,15 +12,17 @@ namespace podline {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  const IntegerKernels* integer_kernels;
   bool is_supported;
 };
 
 // From the narrowest vectors to the widest.
 inline const InstructionSet kInstructionSets[] = {
-    {"baseline", &baseline::kKernels, true},
+    {"baseline", &baseline::kKernels, nullptr, true},
 #ifdef __x86_64__
-    {"avx2", &avx2::kKernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
-    {"avx512", &avx512::kKernels, __builtin_cpu_supports("avx512f") != 0},
+    {"avx2", &avx2::kKernels, &avx2::kIntegerKernels,
+     __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+    {"avx512", &avx512::kKernels, &avx2::kIntegerKernels, __builtin_cpu_supports("avx512f") != 0},
 #endif
 };
 

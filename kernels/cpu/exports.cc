@@ -25,7 +25,8 @@ using Heads = ffi::BufferR3<ffi::F32>;
 using Optional = ffi::Buffer<ffi::F32>;  // Empty where the operand is left out.
 
 // XLA binds a handler's parameters by their types, and an attribute's type carries its name.
-constexpr char kScale[] = "scale", kDtype[] = "dtype", kForm[] = "form", kGate[] = "gate", kEps[] = "norm_eps";
+constexpr char kScale[] = "scale", kDtype[] = "dtype", kForm[] = "form", kGate[] = "gate", kEps[] = "norm_eps",
+               kMayRound[] = "may_round";
 template <const char* kName>
 using Text = ffi::Attr<std::string_view, kName>;
 
@@ -80,6 +81,7 @@ bool is_packed(const Buffer& buffer, int64_t groups, int64_t outputs, int64_t in
 struct Operands {
   ffi::AnyBuffer packed, scales, zeros;
   std::string_view form;
+  bool may_round;  // the inputs, to multiply in integers
 
   ffi::DataType scale_type() const { return form.empty() ? ffi::F32 : form == "int4" ? ffi::S16 : ffi::S8; }
 
@@ -119,14 +121,21 @@ Error multiply(Matrix x, const Operands& weight, const int32_t* sizes, int64_t g
     const Matmul<Weight> problem{
         x.typed_data(), panels, weight.scales.untyped_data(), static_cast<int8_t*>(weight.zeros.untyped_data()),
         sizes, result.typed_data(), groups, inputs, outputs, blocks, weight.form == "mxfp4", fusion};
-    current_set.load()->kernels->run(problem);
+    const InstructionSet& set = *current_set;
+    if constexpr (kIsNibbles<Weight> || std::is_same_v<Weight, int8_t>) {
+      if (weight.may_round && set.integer_kernels && (kIsNibbles<Weight> || (blocks == 1 && inputs % 8 == 0))) {
+        std::get<Kernel<Matmul<Weight>>>(*set.integer_kernels)(problem);
+        return Error::Success();
+      }
+    }
+    set.kernels->run(problem);
     return Error::Success();
   });
 }
 
 Error matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros, Indices live,
              Optional norm_gains, Optional residual, ffi::Attr<float, kEps> norm_eps, Text<kGate> gate,
-             Text<kForm> form, ffi::Result<Matrix> result) {
+             Text<kForm> form, ffi::Attr<bool, kMayRound> may_round, ffi::Result<Matrix> result) {
   if (!has_shape(live, {1})) return Error::InvalidArgument("matmul: `live` must be one number");
   const int64_t tokens = result->dimensions()[0], outputs = result->dimensions()[1];
   if (!is_empty_or(norm_gains, {x.dimensions()[1]}) || !is_empty_or(residual, {tokens, outputs})) {
@@ -142,17 +151,18 @@ Error matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuf
   }
   const int32_t size = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
   std::fill(result->typed_data() + size * outputs, result->typed_data() + tokens * outputs, 0.0f);
-  return multiply(x, {packed, scales, zeros, *form}, &size, 1, fusion, *result);
+  return multiply(x, {packed, scales, zeros, *form, *may_round}, &size, 1, fusion, *result);
 }
 
 Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
-                     Indices sizes, Text<kForm> form, ffi::Result<Matrix> result) {
+                     Indices sizes, Text<kForm> form, ffi::Attr<bool, kMayRound> may_round,
+                     ffi::Result<Matrix> result) {
   const int32_t *first = sizes.typed_data(), *end = first + sizes.element_count();
   if (std::any_of(first, end, [](int32_t size) { return size < 0; }) ||
       std::accumulate(first, end, int64_t{0}) > x.dimensions()[0]) {
     return Error::InvalidArgument("matmul: the groups' sizes are out of range");
   }
-  return multiply(x, {packed, scales, zeros, *form}, first, end - first, Fusion{}, *result);
+  return multiply(x, {packed, scales, zeros, *form, *may_round}, first, end - first, Fusion{}, *result);
 }
 
 // The arrays of kernels/attention/rows.py, as they arrive.

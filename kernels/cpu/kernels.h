@@ -164,8 +164,11 @@ struct Kernels {
   }
 };
 
+// They round the inputs. Those for 8-bit weights need one scale for each output, and whole vectors of inputs.
+using IntegerKernels = KernelsFor<Matmul, int8_t, Int4s, ShiftedInt4s, Float4s>;
+
 namespace baseline { extern const Kernels kKernels; }
-namespace avx2 { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; extern const IntegerKernels kIntegerKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 
 constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }

@@ -90,7 +90,7 @@ void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int6
 
 // With bytes, the limit is not memory but widening them.
 template <typename Weight>
-bool is_memory_bound(const TokenBlock& block) {
+bool is_memory_bound(const Matmul<Weight>&, const TokenBlock& block) {
   return block.tokens == 1 && !kIsScaled<Weight>;
 }
 
@@ -102,6 +102,11 @@ PODLINE_INLINE bool reads_past_cache() {
 #else
   return false;
 #endif
+}
+
+template <int kCount, typename Weight>
+PODLINE_INLINE void prefetch_stream(const Weight* weights, bool once) {
+  once ? prefetch<kCount, Locality::kOnce>(weights) : prefetch<kCount>(weights);
 }
 
 // One token times kPanels panels at once, which are `gap` apart and have no scales.
@@ -118,10 +123,7 @@ PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token,
     PODLINE_UNROLL
     for (int pair = 0; pair < kPanels * kPairs; ++pair) {
       const Weight* source = weights + pair / kPairs * stride + pair % kPairs * 2 * kLanes;
-      if (pair % kPairs == 0) {
-        if (once) prefetch<kPanelWidth, Locality::kOnce>(source + 4 * kPanelWidth);
-        else prefetch<kPanelWidth>(source + 8 * kPanelWidth);
-      }
+      if (pair % kPairs == 0) prefetch_stream<kPanelWidth>(source + (once ? 4 : 8) * kPanelWidth, once);
       Floats vectors[2];
       load_pair(source, vectors);
       tiles[pair].accumulate(x + input, 0, vectors);
@@ -146,8 +148,8 @@ void stream(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t
 }
 
 // A block's results from the `index`th kPanelWidth outputs.
-template <typename Weight>
-void compute_columns(const Matmul<Weight>& problem, const TokenBlock& block, int64_t index) {
+template <typename Problem>
+void compute_columns(const Problem& problem, const TokenBlock& block, int64_t index) {
   const int64_t outputs = problem.outputs, panel = block.first_panel + index, column = index * kPanelWidth;
   const int64_t offset = block.first_token * outputs + column;
   const Fusion& fusion = problem.fusion;
@@ -156,14 +158,14 @@ void compute_columns(const Matmul<Weight>& problem, const TokenBlock& block, int
 
   if (fusion.gate != Gate::kNone) {
     const int64_t gap = outputs / kPanelWidth;
-    if (is_memory_bound<Weight>(block)) {
+    if (is_memory_bound(problem, block)) {
       stream<2>(problem, block.first_token, panel, gap, sums);
     } else {
       multiply_panel(problem, block, panel, panel + gap, column, sums);
       multiply_panel(problem, block, panel + gap, panel + 1, column, more_sums);
     }
-  } else if (is_memory_bound<Weight>(block) && index < outputs / (kStreams * kPanelWidth) * kStreams) {
-    if (index % kStreams) return;  // It went with one before.
+  } else if (is_memory_bound(problem, block) && index < outputs / (kStreams * kPanelWidth) * kStreams) {
+    if (index % kStreams) return;  // The first of its three has computed it.
     stream<kStreams>(problem, block.first_token, panel, 1, sums);
     for (int later = kPanelWidth; later < kStreams * kPanelWidth; later += kPanelWidth) {
       finish_panel(sums + later, nullptr, fusion, problem.result, offset + later, kPanelWidth);
@@ -177,9 +179,9 @@ void compute_columns(const Matmul<Weight>& problem, const TokenBlock& block, int
   }
 }
 
-template <typename Weight>
-void matmul(const Matmul<Weight>& given) {
-  Matmul<Weight> problem = given;
+// The problem's type chooses the arithmetic, by its own `multiply_panel`, `stream` and `is_memory_bound`.
+template <typename Problem>
+void multiply_groups(const Problem& problem) {
   const int64_t columns = ceil_div(problem.outputs, kPanelWidth);
   const int64_t panels = problem.fusion.gate == Gate::kNone ? columns : 2 * columns;
   const int64_t fitting = kTokenBlockBytes / (std::max<int64_t>(problem.inputs, 1) * sizeof(float));
@@ -195,7 +197,20 @@ void matmul(const Matmul<Weight>& given) {
       token += blocks.back().tokens;
     }
   }
-  if (problem.fusion.norm_gains) problem.x = normalize(problem.x, token, problem.inputs, problem.fusion);
   parallel_for(blocks.size() * columns,
                [&](int64_t task) { compute_columns(problem, blocks[task / columns], task % columns); });
+}
+
+template <typename Weight>
+void matmul(const Matmul<Weight>& given) {
+  Matmul<Weight> problem = given;
+  if (given.fusion.norm_gains) {
+    const int64_t inputs = given.inputs, tokens = std::accumulate(given.sizes, given.sizes + given.groups, 0);
+    float* const normed = scratch(tokens * inputs);
+    for_each_token(tokens, inputs, [&](int64_t token) {
+      normalize_token(given.x + token * inputs, inputs, given.fusion, normed + token * inputs);
+    });
+    problem.x = normed;
+  }
+  multiply_groups(problem);
 }

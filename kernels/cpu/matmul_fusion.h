@@ -1,9 +1,9 @@
 // What a matmul does to its input before, and to its sums after: see kernels/fusion.py. Part of generic.h.
 
-// Fewer numbers than this are normalized sooner than another thread could join in.
-constexpr int64_t kNormTaskSize = 16 << 10;
+// Fewer numbers than this are normalized or rounded sooner than another thread could join in.
+constexpr int64_t kInputTaskSize = 16 << 10;
 
-PODLINE_OUTLINE void normalize_token(const float* x, int64_t size, const Fusion& fusion, float* target) {
+PODLINE_OUTLINE float* normalize_token(const float* x, int64_t size, const Fusion& fusion, float* target) {
   const int64_t whole = size / kLanes * kLanes;
   Floats squares{};
   for (int64_t d = 0; d < whole; d += kLanes) squares = multiply_add(load(x + d), load(x + d), squares);
@@ -12,18 +12,15 @@ PODLINE_OUTLINE void normalize_token(const float* x, int64_t size, const Fusion&
 
   const float factor = 1 / __builtin_sqrtf(total / size + fusion.norm_eps);
   for (int64_t d = 0; d < size; ++d) target[d] = x[d] * factor * fusion.norm_gains[d];
+  return target;
 }
 
-// The result lasts until this thread's next call.
-const float* normalize(const float* x, int64_t tokens, int64_t size, const Fusion& fusion) {
-  float* const normed = scratch(tokens * size);
-  const int64_t tasks = ceil_div(tokens * size, kNormTaskSize);
+template <typename Body>
+void for_each_token(int64_t tokens, int64_t size, const Body& body) {
+  const int64_t tasks = ceil_div(tokens * size, kInputTaskSize);
   parallel_for(tasks, [&](int64_t task) {
-    for (int64_t token = tokens * task / tasks; token < tokens * (task + 1) / tasks; ++token) {
-      normalize_token(x + token * size, size, fusion, normed + token * size);
-    }
+    for (int64_t token = tokens * task / tasks; token < tokens * (task + 1) / tasks; ++token) body(token);
   });
-  return normed;
 }
 
 // Both activations are x * sigmoid(z).

@@ -31,6 +31,12 @@ PODLINE_INLINE Floats load_scales(const Matmul<Weight>& problem, int64_t index) 
   }
 }
 
+template <typename Weight>
+PODLINE_INLINE void prefetch_scales(const Matmul<Weight>& problem, int64_t index) {
+  constexpr int kSize = std::is_same_v<Weight, Float4s> ? 1 : 2;
+  if (kIsNibbles<Weight>) __builtin_prefetch(static_cast<const char*>(problem.scales) + index * kSize);
+}
+
 // Like `multiply_tile`. One token may have the vectors of several panels, which are `gap` apart.
 template <int kRows, int kVectors, typename Weight>
 PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t token, int64_t panel, int column,

@@ -149,7 +149,7 @@ struct Tile {
   }
 
   PODLINE_INLINE void write(float* target, int64_t stride) const {
-    merge(target, stride, [](Floats sum, int, int, const float*) PODLINE_FLAT { return sum; });
+    merge(target, stride, [&](Floats sum, int, int, const float*) PODLINE_FLAT { return sum; });
   }
 
   // Each column of the tile is multiplied by its own scale first.

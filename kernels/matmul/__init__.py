@@ -22,16 +22,18 @@ def matmul(
     norm: Norm | None = None,
     gate: str | None = None,
     residual: jax.Array | None = None,
+    may_round: bool = False,
 ) -> jax.Array:
     """`finish(norm(x) @ weight.T, gate, residual)`, summed in float32. The weight has `outputs` rows.
 
     Only the first `live[0]` tokens matter. The native form spends no time on the others.
+    With `may_round`, it may round `x` and multiply in integers: see kernels/cpu/matmul_integers.h.
     """
     tokens, inputs = x.shape
     check_packed(packed, scales, (), outputs, inputs, backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
-        return native.matmul(x, packed, scales, live, outputs, norm, gate, residual).astype(dtype)
+        return native.matmul(x, packed, scales, live, outputs, norm, gate, residual, may_round).astype(dtype)
     x = x if norm is None else norm(x)
     has_blocks = isinstance(packed, Nibbles) or (scales is not None and scales.shape[1] > 1)
     if backend == Backend.PALLAS and has_blocks:  # XLA would write the widened weight to HBM.
@@ -54,6 +56,7 @@ def grouped_matmul(
     backend: Backend,
     scales: jax.Array | None = None,
     out_dtype: DTypeLike | None = None,
+    may_round: bool = False,
 ) -> jax.Array:
     """The first `sizes[0]` rows of `x` times `packed[0]`, the next `sizes[1]` times `packed[1]`, and so on.
 
@@ -67,7 +70,7 @@ def grouped_matmul(
     check_packed(packed, scales, sizes.shape, outputs, x.shape[1], backend)
     dtype = x.dtype if out_dtype is None else out_dtype
     if backend == Backend.NATIVE:
-        return native.grouped_matmul(x, packed, sizes, scales, outputs).astype(dtype)
+        return native.grouped_matmul(x, packed, sizes, scales, outputs, may_round).astype(dtype)
     if backend == Backend.PLAIN:
         return plain.grouped_matmul(x, packed, sizes, scales, outputs).astype(dtype)
     if isinstance(packed, Nibbles):

@@ -21,9 +21,10 @@ def matmul(
     norm: Norm | None,
     gate: str | None,
     residual: jax.Array | None,
+    may_round: bool,
 ) -> jax.Array:
     if gate and outputs % (2 * PANEL_WIDTH):  # The kernel pairs whole panels of gates and values.
-        return finish(matmul(x, packed, scales, live, outputs, norm, None, None), gate, residual)
+        return finish(matmul(x, packed, scales, live, outputs, norm, None, None, may_round), gate, residual)
     result = jax.ShapeDtypeStruct((len(x), outputs // 2 if gate else outputs), jnp.float32)
     return native.kernel("matmul", result)(
         x.astype(jnp.float32),
@@ -34,14 +35,22 @@ def matmul(
         norm_eps=np.float32(0 if norm is None else norm.eps),
         gate=gate or "",
         form=_form(packed),
+        may_round=may_round,
     )
 
 
 def grouped_matmul(
-    x: jax.Array, packed: jax.Array | Nibbles, sizes: jax.Array, scales: jax.Array | None, outputs: int
+    x: jax.Array,
+    packed: jax.Array | Nibbles,
+    sizes: jax.Array,
+    scales: jax.Array | None,
+    outputs: int,
+    may_round: bool,
 ) -> jax.Array:
     call = native.kernel("grouped_matmul", jax.ShapeDtypeStruct((len(x), outputs), jnp.float32))
-    return call(x.astype(jnp.float32), *_operands(packed, scales), sizes, form=_form(packed))
+    return call(
+        x.astype(jnp.float32), *_operands(packed, scales), sizes, form=_form(packed), may_round=may_round
+    )
 
 
 def _operands(packed: Any, scales: jax.Array | None) -> list[Any]:

@@ -75,7 +75,7 @@ class GroupedLinear(nnx.Module):
         self.outputs = len(modules[0]) * outputs.shard_size(weights.shards)
         self.partial = inputs.split and weights.shards > 1
         self.narrows = weights.narrows_inputs(*tensors("weight", outputs, inputs))
-        self.backend = weights.backend
+        self.backend, self.may_round = weights.backend, weights.dtype != jnp.float32
 
     def __call__(self, x: jax.Array, experts: jax.Array, sizes: jax.Array) -> jax.Array:
         """This shard's part of the sum. `experts` has each row's, and `sizes` how many rows each has."""
@@ -86,7 +86,14 @@ class GroupedLinear(nnx.Module):
             quantize(x, packed.dtype) if self.narrows else (x, None if gains is None else gains[experts])
         )
         y = grouped_matmul(
-            rows, packed, sizes, outputs=self.outputs, backend=self.backend, scales=scales, out_dtype=x.dtype
+            rows,
+            packed,
+            sizes,
+            outputs=self.outputs,
+            backend=self.backend,
+            scales=scales,
+            out_dtype=x.dtype,
+            may_round=self.may_round,
         )
         y = y if factors is None else y * factors
         if self.bias is not None:

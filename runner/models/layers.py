@@ -94,7 +94,7 @@ class Linear(nnx.Module):
         self.outputs, self.inputs = weights.shard_shape(tensors)
         self.partial = inputs.split and weights.shards > 1
         self.narrows = weights.narrows_inputs(tensors)
-        self.backend = weights.backend
+        self.backend, self.may_round = weights.backend, weights.dtype != jnp.float32
 
     def __call__(
         self,
@@ -149,6 +149,7 @@ class Linear(nnx.Module):
             scales=scales,
             out_dtype=dtype,
             norm=None if norm is None else norm.operands,
+            may_round=self.may_round,
             **after,
         )
         return y if gains is None else (y * gains).astype(y.dtype)

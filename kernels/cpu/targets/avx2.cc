@@ -29,6 +29,8 @@ PODLINE_INLINE Floats widen(Halves float16s) { return _mm256_cvtph_ps(__m128i(fl
 
 #include "generic.h"
 
+#include "../matmul_integers.h"
+
 }  // namespace podline::avx2
 PODLINE_END_TARGET
 #endif
