@@ -16,6 +16,7 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
 from podline.runner.loading.packings import PACKINGS, Packing
 from podline.runner.loading.quantization import Quantization
+from podline.runner.loading.rounding import SAMPLE_ROWS, importance_of, round_groups
 from podline.runner.loading.shards import Axis, Index, Matrix, Tensors, join, shard_shape, whole_shape
 
 _OFFSET = 8  # of stored integers
@@ -179,11 +180,15 @@ class NibbleMatrix:
         """Whole groups are read, so that the numbers don't depend on the layout."""
         group, skipped = self._group, columns.start % self._group
         span = slice(columns.start - skipped, columns.stop + -columns.stop % group)
-        values = checkpoint.read(name, (rows, span)).astype(np.float32)
-        values = np.pad(values, ((0, 0), (0, -values.shape[1] % group))).reshape(len(values), -1, group)
-        codes, scales = round_groups(values)
+
+        def read(rows: slice) -> np.ndarray:
+            values = checkpoint.read(name, (rows, span)).astype(np.float32)
+            return np.pad(values, ((0, 0), (0, -values.shape[1] % group))).reshape(len(values), -1, group)
+
+        codes, scales, zeros = round_groups(read(rows), importance_of(read(slice(0, SAMPLE_ROWS))))
         own = np.arange(skipped, columns.stop - span.start, self._run) // group
-        return _Part(codes.reshape(len(codes), -1)[:, skipped : columns.stop - span.start], scales[:, own])
+        codes = codes.reshape(len(codes), -1)[:, skipped : columns.stop - span.start]
+        return _Part(codes ^ _OFFSET, scales[:, own], zeros[:, own] - _OFFSET)
 
     def _shared_order(self, parts: Iterable[_Part]) -> np.ndarray:
         first, *others = [part.order for part in parts if part.order is not None] or [np.zeros(0)]
@@ -192,12 +197,3 @@ class NibbleMatrix:
                 f"{' and '.join(self.tensors)} run as one matrix, so their inputs must have one order."
             )
         return np.pad(first.astype(np.int32), (0, self._shape[1] - len(first)))
-
-
-def round_groups(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes, and a scale for each group along the last axis. A group's farthest number becomes -8."""
-    peaks = np.take_along_axis(values, np.abs(values).argmax(axis=-1, keepdims=True), axis=-1)
-    with np.errstate(all="ignore"):  # The scale still shows a group that isn't finite.
-        scales = (peaks / -8).astype(np.float16).astype(np.float32)
-        codes = np.rint(values * np.where(scales == 0, 0, 1 / scales)).clip(-8, 7).astype(np.int8)
-    return codes.view(np.uint8) & 15, scales[..., 0]

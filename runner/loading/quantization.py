@@ -104,7 +104,7 @@ WHILE_LOADING = {
     "int8": Quantization("int8"),
     "fp8": Quantization(FP8),
     # In 16 bits, the head would be a third of what a small model reads for a token.
-    "int4": Quantization("int4", block=(1, 32), vocabulary=Quantization("int8")),
+    "int4": Quantization("int4", block=(1, 32), has_zeros=True, vocabulary=Quantization("int8")),
 }
 
 

@@ -162,15 +162,17 @@ def save_in_four_bits(original, root, name, group=32):
 
 
 def round_to_int4(folder):
-    """Afterwards `--quantization int4` loses nothing. The layers get llama.cpp's rule for Q4_0."""
+    """Afterwards `--quantization int4` loses nothing. Each group then spans sixteen levels."""
     tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if _MATRIX.fullmatch(key) and "vision" not in key]:
         matrix = tensors[key]
         groups = torch.nn.functional.pad(matrix, (0, -matrix.shape[-1] % 32)).unflatten(-1, (-1, 32))
-        scales = (groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8).half().float()
-        matrix.copy_(
-            ((groups * (1 / scales)).round().clamp(-8, 7) * scales).flatten(-2)[..., : matrix.shape[-1]]
-        )
+        low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+        scales = ((high - low) / 15).half().float()
+        first = (low / scales).round()
+        levels = (groups / scales).round().clamp(first, first + 15)
+        levels = torch.where(groups == groups.amax(-1, keepdim=True), first + 15, levels)
+        matrix.copy_((levels * scales).flatten(-2)[..., : matrix.shape[-1]])
     for table in (tensors[key] for key in tensors if key.endswith(("embed_tokens.weight", "lm_head.weight"))):
         scales = table.abs().amax(1, keepdim=True) / 127
         table.copy_((table / scales).round() * scales)
