@@ -59,7 +59,8 @@ def _serve(config: ServeConfig, pools: Pools, py_executable: str | None, registr
             [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
         )
         say(f"The status page will be at {_url(config)}/")
-        _wait_until_serving(config, progress)
+        with progress.drawing_bar():
+            _wait_until_serving(config, progress)
         say(_welcome(config, pools.generating.last.model.task))
         started = True
         while True:

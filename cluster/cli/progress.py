@@ -1,14 +1,25 @@
 """Tells the console what changes in the replicas' records."""
 
+import contextlib
+import re
+import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
 
 from podline.cluster.state.records import WAITING, Record, State
 from podline.runner.errors import SetupError
 
+_PHASES = "placing", "measuring", "downloading", "loading", "compiling", "starting"
+_STEP = re.compile(rf"\b({'|'.join(_PHASES)})\b(?: \((\d+) of (\d+)\))?")
+_FIGURES = re.compile(r" \([^)]*\)")  # A starting replica's detail has those that keep changing in brackets.
+
 
 def say(text: str) -> None:
-    print(text, flush=True)
+    tqdm.write(text)
+    sys.stdout.flush()
 
 
 class ProgressReporter:
@@ -16,7 +27,19 @@ class ProgressReporter:
         self._say = say
         self._read_records = read_records
         self._seen: dict[str, Record] = {}
+        self._bar: tqdm | None = None
         self.last_shortage = time.monotonic()  # The time of a start counts from then.
+
+    @contextlib.contextmanager
+    def drawing_bar(self) -> Iterator[None]:
+        """On a terminal, one bar for all replicas then takes the place of a line for each phase."""
+        layout = "{percentage:3.0f}% |{bar:20}| {elapsed} {desc}"
+        with tqdm(
+            total=1, file=sys.stdout, bar_format=layout, dynamic_ncols=True, leave=False, disable=None
+        ) as bar:
+            self._bar = None if bar.disable else bar
+            yield
+        self._bar = None
 
     def update(self, starting: bool) -> None:
         """While the server starts, a process that can't start ends it. Other failures are recovered from."""
@@ -32,10 +55,11 @@ class ProgressReporter:
             for task_id, outcome in record.outcomes.items():
                 if outcome.error and not (before and task_id in before.outcomes):
                     self._tell(record, outcome.error)
-            if before and (before.state, before.detail) == (record.state, record.detail):
+            if before and (before.state, _phase(before)) == (record.state, _phase(record)):
                 continue
             if record.state == State.STARTING:
-                self._tell(record, record.detail)
+                if self._bar is None or record.detail.startswith(WAITING):
+                    self._tell(record, _phase(record))
             elif record.state == State.READY and record.role is not None:
                 self._tell(record, f"ready, with room for {record.kv_tokens:,} tokens and {record.detail}")
             elif record.state == State.DRAINING:
@@ -44,7 +68,23 @@ class ProgressReporter:
             if record.id not in records:
                 self._tell(record, "gone" if record.state == State.DRAINING else "stopped reporting")
         self._seen = records
+        if self._bar is not None and (replicas := [record for record in records.values() if record.role]):
+            self._bar.n = statistics.mean(map(_share_done, replicas))
+            self._bar.set_description_str(min(replicas, key=_share_done).detail)
 
     def _tell(self, record: Record, news: str) -> None:
         kind = {None: "", "both": "replica "}.get(record.role, f"{record.role} replica ")
         self._say(f"{kind}{record.id}: {news}")
+
+
+def _phase(record: Record) -> str:
+    return record.detail if record.detail.startswith(WAITING) else _FIGURES.sub("", record.detail)
+
+
+def _share_done(record: Record) -> float:
+    """By its slowest stage."""
+    steps = (
+        _PHASES.index(phase) + int(done or 0) / int(total or 1)
+        for phase, done, total in _STEP.findall(record.detail)
+    )
+    return 1 if record.state == State.READY else min(steps, default=0) / len(_PHASES)

@@ -38,14 +38,14 @@ class Compiler:
 
         def submit(key: Key, lowered: Lowered) -> None:
             coming[threads.submit(self._obtain, key, lowered)] = key
-            report(f"compiling, {sum(future.done() for future in coming)} programs so far")
+            report(f"compiling ({sum(future.done() for future in coming)} programs so far)")
 
         try:
             with self._programs.dry_run(submit):
                 call_each()
             for number, future in enumerate(as_completed(coming), 1):
                 self._programs.compiled[coming[future]] = future.result()
-                report(f"compiling {number} of {len(coming)}")
+                report(f"compiling ({number} of {len(coming)})")
         finally:
             threads.shutdown(wait=False)
 

@@ -105,7 +105,7 @@ class StageWorker:
             loading = thread.submit(Stage, config, mesh, backend, *checkpoints)
             while not futures.wait([loading], _PROGRESS_SECONDS).done:
                 if fetched := shard_reader.fetcher.fetched_bytes:
-                    self._report_progress(f"{doing}, {format_bytes(fetched)} fetched")
+                    self._report_progress(f"{doing} ({format_bytes(fetched)} fetched)")
         return loading.result()
 
     def report(self, node_id: str) -> HostReport:

@@ -1,5 +1,7 @@
 """Which news of a replica ends a start."""
 
+import re
+
 import pytest
 
 from podline.cluster.cli.progress import ProgressReporter
@@ -26,3 +28,34 @@ def test_a_replica_that_cannot_start_ends_the_start_and_one_that_has_served_does
         starting=True
     )
     assert said == ["replica a: failed: the cause"]
+
+
+DETAILS = [
+    "placing stages",
+    "loading layers 0 to 29",
+    "loading layers 0 to 29 (1.0 GiB fetched)",
+    *(f"compiling ({number} of 59)" for number in range(1, 60)),
+]
+
+
+def start(records):
+    progress = ProgressReporter(lambda: records)
+    with progress.drawing_bar():
+        for detail in DETAILS:
+            records[0] = Record("a", "both", detail=detail)
+            progress.update(starting=True)
+
+
+def test_a_log_gets_a_line_for_each_phase(capsys):
+    start([None])
+    phases = "placing stages", "loading layers 0 to 29", "compiling"
+    assert capsys.readouterr().out.splitlines() == [f"replica a: {phase}" for phase in phases]
+
+
+def test_a_terminal_gets_one_bar_for_all_replicas(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    start([None, Record("b", "both", State.READY, "plain JAX kernels")])
+    line, drawn = capsys.readouterr().out.split("\n")
+    assert "replica b: ready" in line and "compiling (59 of 59)" in drawn
+    shares = list(map(int, re.findall(r"(\d+)% ", drawn)))
+    assert shares == sorted(shares) and shares[-1] == 92
