@@ -18,6 +18,7 @@ from podline.workers.host.caches import cache_home
 
 _OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
 _UNUSED_AGENT_PORTS = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"
+_IDLE_HELPERS = "monitor", "log_monitor", "api_server"  # for the autoscaler, the driver and the dashboard
 _INGRESS_PORTS = 250
 _CORES_PER_PROXY_THREAD = 16
 
@@ -33,7 +34,7 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
     with reaped_folder() as home, _keeping_logs_on_failure(home):
         os.environ.update(_private_proxies(home))
         try:
-            with _local_provider(home), _not_waiting_for_agents(), _as_setup_error():
+            with _local_provider(home), _without_idle_helpers(), _as_setup_error():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -43,8 +44,6 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
                     logging_level=logging.ERROR,
                     _temp_dir=None if "RAY_TMPDIR" in os.environ else str(home),
                 )
-            # It would scan the logs ten times a second, for a driver that doesn't want them.
-            ray._private.worker.global_worker.node.kill_log_monitor(check_alive=False)
             yield
         finally:
             ray.shutdown()
@@ -69,10 +68,11 @@ def _keeping_logs_on_failure(home: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _not_waiting_for_agents() -> Iterator[None]:
-    """A raylet aborts if its agents take 15 s to report their ports, and `ray.init` has no option for that.
+def _without_idle_helpers() -> Iterator[None]:
+    """Each would take a second to import Ray, and then do nothing. `ray.init` has no options for it.
 
-    So the one that we need is given its port, and the others are reported as unused, as in a minimal install.
+    A raylet also aborts if its agents take 15 s to report their ports. So the one that we need is given its
+    port, and the others are reported as unused, as in a minimal install.
     """
     from ray._private.node import Node
     from ray._raylet import persist_port  # type: ignore[attr-defined]
@@ -85,11 +85,12 @@ def _not_waiting_for_agents() -> Iterator[None]:
             persist_port(node.get_session_dir_path(), node.node_id, name, -1)
         start_raylet(node, *arguments, **options)
 
-    Node.start_raylet = start_with_ports
-    try:
+    starters = {f"start_{helper}": lambda *_, **__: None for helper in _IDLE_HELPERS}
+    with contextlib.ExitStack() as restore:
+        for name, starter in (*starters.items(), ("start_raylet", start_with_ports)):
+            restore.callback(setattr, Node, name, getattr(Node, name))
+            setattr(Node, name, starter)
         yield
-    finally:
-        Node.start_raylet = start_raylet
 
 
 def _private_proxies(folder: Path) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Imports vLLM once, while an embedded Ray starts, and forks the ingresses and the engines from that.
+"""Imports vLLM and JAX once, while an embedded Ray starts, and forks ingresses, engines and stages from that.
 
 Each would take ten seconds of CPU and a gigabyte to do it for itself. Ray starts their processes by the
 command in `py_executable`, which here only asks for a fork, and then lives for as long as the fork does.
@@ -78,7 +78,8 @@ def _serve(descriptor: str) -> None:
     # Ray reads the environment on import, and so has to wait for a worker's. vLLM does without it.
     sys.modules["ray"] = None  # type: ignore[assignment]
     with lasting_objects():
-        import podline.workers.engine.preload  # noqa: F401
+        import podline.workers.engine.preload
+        import podline.workers.stage.worker  # noqa: F401  JAX starts no thread until it is first used.
     del sys.modules["ray"]
     _Server(int(descriptor)).serve_forever()
 

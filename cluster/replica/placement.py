@@ -147,7 +147,7 @@ def _placement(group: PlacementGroup, bundle: int, environment: dict[str, str]) 
     options: dict[str, Any] = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
     if chips := group.bundle_specs[bundle].get("TPU"):
         options["resources"] = {"TPU": chips}
-    if FORKED_VARIABLE in os.environ:  # A stage would inherit the way in which its replica was started.
+    if chips and FORKED_VARIABLE in os.environ:  # A fork has imported JAX before its chips were chosen.
         options["runtime_env"] = {"py_executable": shlex.quote(sys.executable)}
     return Placement(options, environment)
 

@@ -1,5 +1,6 @@
 """Sets JAX up in a stage's process, and says what its devices can do."""
 
+import os
 from pathlib import Path
 
 import jax
@@ -19,6 +20,7 @@ from podline.workers.host.chips import cpu_quota
 def start_jax(spec: ReplicaSpec, host: int, coordinator: str) -> list[jax.Device]:
     """The devices of the stage's whole mesh. On the CPU they are virtual."""
     options = spec.options
+    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))  # A fork has imported JAX earlier.
     jax.config.update("jax_num_cpu_devices", spec.devices_per_host)
     if (quota := cpu_quota()) and native.available():
         native.set_threads(quota)
