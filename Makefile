@@ -11,7 +11,7 @@ UV := .tools/bin/uv
 OWN_UV := $(UV)
 endif
 
-.PHONY: install serve test test-slow test-cluster simulate plant-bugs soak bench lint pins proto docs vllm-digests
+.PHONY: install serve test test-slow test-cluster simulate plant-bugs soak bench race lint pins proto docs vllm-digests
 
 install: $(INSTALLED)
 
@@ -40,6 +40,9 @@ soak: install
 
 bench: install
 	$(BIN)/python -m benchmarks.throughput $(URL) $(PEER) $(ARGS)
+
+race: install
+	$(BIN)/python -m benchmarks.peers $(LLAMA_CPP) $(if $(CTRANSLATE2),--ctranslate2 $(CTRANSLATE2)) $(ARGS)
 
 # mypy knows nothing of setuptools' package-dir, so it is shown the package as a folder of links.
 lint: install

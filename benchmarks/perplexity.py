@@ -24,10 +24,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
     "--kv-cache-dtype int8": {"kv_cache_dtype": "int8"},
     "--quantization int8": {"quantization": "int8"},
+    "int8, --dtype float32": {"quantization": "int8", "dtype": "float32"},
     "--quantization fp8": {"quantization": "fp8"},
     "int8, --quantize-activations": {"quantization": "int8", "quantize_activations": True},
     "fp8, --quantize-activations": {"quantization": "fp8", "quantize_activations": True},
     "--quantization int4": {"quantization": "int4"},
+    "int4, --dtype float32": {"quantization": "int4", "dtype": "float32"},
 }
 
 

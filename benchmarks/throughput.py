@@ -6,7 +6,6 @@ import time
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.tools.limits import Limits, Machine
 from benchmarks.tools.load import Target, at_once, random_prompt
 
 
@@ -28,7 +27,7 @@ class Round(NamedTuple):
 
 
 WORKLOADS = {
-    "decode": Workload(1, 16, 128),
+    "one stream": Workload(1, 16, 128),
     "prefill": Workload(1, 512, 1),
     "16 clients": Workload(16, 128, 64),
 }
@@ -50,39 +49,38 @@ def run_round(target: Target, workload: Workload, prompts: list[list[int]]) -> R
     )
 
 
+def take_turns(targets: list[Target], workload: Workload, rounds: int) -> list[list[Round]]:
+    """Each round's results by target, on the same prompts. One more round first warms the servers up."""
+    dice, results = random.Random(), []
+    for _ in range(1 + rounds):
+        prompts = [random_prompt(workload.prompt_tokens, dice) for _ in range(workload.clients)]
+        results.append([run_round(target, workload, prompts) for target in targets])
+    return results[1:]
+
+
+def median_ratio(rounds: list[list[Round]]) -> float:
+    return median(ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("peer", nargs="?")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--limits", action="store_true", help="compare with what this machine's CPU can do")
     arguments = parser.parse_args()
     try:
         targets = [Target(url) for url in (arguments.url, arguments.peer) if url]
     except OSError as error:
         raise SystemExit(f"No server answers. Start one with `make serve`. ({error})") from None
-    dice, machine = random.Random(), Machine(targets[0].model) if arguments.limits else None
     print(f"{'':12}{'':26}{'tokens/s':>10}{'first token':>14}{'per token':>12}")
     for name, workload in WORKLOADS.items():
-        rounds, limits = [], []
-        for _ in range(1 + arguments.rounds):
-            prompts = [random_prompt(workload.prompt_tokens, dice) for _ in range(workload.clients)]
-            rounds.append([run_round(target, workload, prompts) for target in targets])
-            limits += [machine.measure()] if machine else []
-        del rounds[0]  # It warmed the servers up.
+        rounds = take_turns(targets, workload, arguments.rounds)
         for target, own in zip(targets, zip(*rounds, strict=True), strict=True):
             speed, first, gap = map(median, zip(*own, strict=True))
             per_token = f"{gap:9.1f} ms" if workload.output_tokens > 1 else ""
             print(f"{name:12}{target.url:26}{speed:10.1f}{first:11.0f} ms{per_token}", flush=True)
         if len(targets) == 2:
-            ratio = median(ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in rounds)
-            print(f"{name:12}{'ratio':26}{ratio:10.2f}")
-        if machine:
-            usual = Limits(*map(median, zip(*limits, strict=True)))
-            most = workload.counted_tokens / machine.least_seconds(usual, *workload)
-            share = median(ours.tokens_per_second for ours, *_ in rounds) / most
-            peaks = f"{usual.flops_per_second / 1e9:.0f} GFLOP/s and {usual.bytes_per_second / 1e9:.1f} GB/s"
-            print(f"{name:12}{'limit':26}{most:10.1f}, from {peaks}; the first has {share:.0%} of it")
+            print(f"{name:12}{'ratio':26}{median_ratio(rounds):10.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// Prints the operations and the bytes a second that this machine's cores reach together, at their best.
+// Prints the bytes and the operations (on floats, 8-bit and 4-bit weights) that the cores reach in a second.
 // Usage: limits THREADS BYTES. It shares no code with the kernels that are measured against it.
 #include <sys/mman.h>
 
@@ -10,8 +10,11 @@
 #include <thread>
 #include <vector>
 
-#if defined(__AVX512F__)
+#ifdef __AVX2__
 #include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
 constexpr int kBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kBytes = 32;
@@ -60,6 +63,18 @@ double flops_per_second() {
   return best;
 }
 
+// AVX2 takes a product and an addition for 16 weights of 8 bits, or for 32 of 4.
+double integer_operations_per_second(int bits) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return 2 * 128 / bits * steps_per_second([](Floats sum, Floats x) {
+    asm volatile("vpmaddwd %1, %1, %%ymm15; vpaddd %%ymm15, %0, %0" : "+x"(sum) : "x"(x) : "xmm15");
+    return sum;
+  });
+#else
+  return 0;  // Other instruction sets are not measured.
+#endif
+}
+
 // A core reads several streams faster than one.
 template <int kStreams>
 double bytes_per_second(const Floats* memory, long bytes) {
@@ -87,5 +102,6 @@ int main(int, char** arguments) {
   std::memset(memory, 0x3f, room);
   const double reading = std::max({bytes_per_second<1>(memory, bytes), bytes_per_second<3>(memory, bytes),
                                    bytes_per_second<6>(memory, bytes)});
-  std::printf("%f %f\n", flops_per_second(), reading);
+  std::printf("%f %f %f %f\n", reading, flops_per_second(), integer_operations_per_second(8),
+              integer_operations_per_second(4));
 }

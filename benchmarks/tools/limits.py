@@ -1,5 +1,6 @@
 """How fast this machine can multiply and read memory, and so how fast any server of a model could be."""
 
+import math
 import os
 import subprocess
 import tempfile
@@ -15,13 +16,19 @@ _SECONDS = 120
 
 
 class Limits(NamedTuple):
-    flops_per_second: float
-    bytes_per_second: float
+    """For a second. Integer operations are 0 where they aren't measured, and then limit nothing."""
+
+    bytes: float
+    float_operations: float
+    int8_operations: float
+    int4_operations: float
 
 
 class Machine:
-    def __init__(self, model: str) -> None:
-        self._counts = StageCounts(resolve_spec(EngineOptions(model=model), ModelSource.find(model)).last)
+    def __init__(self, model: str, quantization: str) -> None:
+        options = EngineOptions(model=model, quantization=quantization)  # type: ignore[arg-type]
+        self._counts = StageCounts(resolve_spec(options, ModelSource.find(model)).last)
+        self._quantization = quantization
         self._folder = tempfile.TemporaryDirectory()
         self._program = Path(self._folder.name, "limits")
         flags = "-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"
@@ -36,10 +43,21 @@ class Machine:
 
     def least_seconds(self, limits: Limits, clients: int, prompt_tokens: int, output_tokens: int) -> float:
         """One step for all prompts, and one for each further token of all answers."""
+        floats, int8s = limits.float_operations, limits.int8_operations or math.inf
+        rates = {
+            "auto": (floats, floats),
+            "int8": (int8s, floats),
+            "int4": (limits.int4_operations or math.inf, int8s),
+        }
+        in_layers, in_head = rates[self._quantization]
 
         def seconds(mix: Mix) -> float:
-            flops, size = self._counts.of(mix).total
-            return max(flops / limits.flops_per_second, size / limits.bytes_per_second)
+            counts = self._counts.of(mix)
+            layers, attention = (
+                sum(each.flops for each in part) for part in (counts.matmuls, counts.attention)
+            )
+            arithmetic = layers / in_layers + attention / floats + counts.head.flops / in_head
+            return max(arithmetic, counts.total.bytes / limits.bytes)
 
         prefill = seconds(Mix(prompt_tokens=clients * prompt_tokens, prompt_length=prompt_tokens))
         return prefill + (output_tokens - 1) * seconds(Mix(clients, prompt_tokens + output_tokens / 2))
