@@ -1,12 +1,14 @@
-"""The time from `podline serve` to its first answer, with a cold and a warm compile cache."""
+"""The time from `podline serve` to its first answer, and from the kill of a stage to its replica's next."""
 
 import argparse
-import statistics
+import os
+import signal
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.tools.load import Target
 from benchmarks.tools.server import MODEL, run_server
@@ -15,12 +17,16 @@ from podline.workers.sources.source import ModelSource
 _COMMAND = "from importlib.metadata import entry_points as e; e(name='podline')['podline'].load()()"
 
 
-def first_answer(python: str, model: str, cache: Path) -> tuple[float, float]:
-    """With the seconds of it in which the stage was getting its programs."""
+def time_server(python: str, model: str, cache: Path) -> tuple[float, float]:
+    """The seconds of its start, and of its recovery."""
     start = time.perf_counter()
     with run_server([python, "-P", "-c", _COMMAND, "serve", model, "--compile-cache", str(cache)]) as server:
-        (target := Target(server.url)).generate("Hello", 1)
-        return time.perf_counter() - start, target.replicas()[0]["stages"][0]["hosts"][0]["compile_seconds"]
+        target = Target(server.url)
+        assert target.generate("Hello", 1).count
+        started = time.perf_counter()
+        os.kill(target.replicas()[0]["stages"][0]["hosts"][0]["pid"], signal.SIGKILL)
+        assert target.generate("Hello", 1).count  # It waits in the ingress until the replica is back.
+        return started - start, time.perf_counter() - started
 
 
 def main() -> None:
@@ -31,20 +37,27 @@ def main() -> None:
     arguments = parser.parse_args()
     ModelSource.find(arguments.model).checkpoint()
     installs = {"ours": sys.executable} | ({"other": arguments.against} if arguments.against else {})
-    ratios = defaultdict(list)
-    for _ in range(arguments.rounds):
-        with tempfile.TemporaryDirectory() as caches:
-            for state in ("cold", "warm"):
-                seconds = {}
-                for name, python in installs.items():
-                    seconds[name], compiling = first_answer(python, arguments.model, Path(caches, name))
-                    print(f"{state}, {name}: {seconds[name]:.1f} s, compiling {compiling:.1f} s", flush=True)
-                if arguments.against:
-                    ratios[state].append(seconds["ours"] / seconds["other"])
-    for state, each in ratios.items():
-        print(
-            f"{state}, ours / other: {statistics.median(each):.2f}, from {min(each):.2f} to {max(each):.2f}"
+    with tempfile.TemporaryDirectory() as caches:
+        seconds = np.array(
+            [
+                [
+                    time_server(python, arguments.model, Path(caches, name))
+                    for name, python in installs.items()
+                ]
+                for _ in range(1 + arguments.rounds)
+            ]
         )
+    rows = {
+        "a cold start": seconds[:1, :, 0],
+        "a warm start": seconds[1:, :, 0],
+        "a recovery": seconds[1:, :, 1],
+    }
+    for title, rounds in rows.items():
+        medians = ", ".join(
+            f"{name} {each:.1f} s" for name, each in zip(installs, np.median(rounds, 0), strict=True)
+        )
+        ratio = f"; ratio {np.median(rounds[:, 0] / rounds[:, 1]):.2f}" if arguments.against else ""
+        print(f"{title}: {medians}{ratio}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def _search(values: np.ndarray, importance: np.ndarray) -> tuple[np.ndarray, np.
     values, importance = np.moveaxis(values, 2, 0).copy(), importance.T[:, None].copy()
     low, high = values.min(axis=0, initial=0), values.max(axis=0, initial=0)
     width = np.maximum(high - low, np.float32(1e-30))
-    steps = np.float32(_STEPS)[:, None, None]
+    steps = np.array(_STEPS, np.float32)[:, None, None]
     zeros = np.rint(_LARGEST_CODE / 2 - (low + high) / (2 * width) * steps).clip(0, _LARGEST_CODE)
     shares, weighted = values / width, values * importance
 
