@@ -39,6 +39,10 @@ def test_seeds_pass_and_between_them_meet_every_fault():
     assert events >= {hit_counter(tier) for tier in (Tier.HOST, Tier.DIR, Tier.PEER)}
 
 
+def test_a_large_call_and_a_long_prompt_do_not_displace_the_others_for_ever():
+    assert Scenario(5627).run()["preemptions"]
+
+
 def test_a_seed_replays():
     def arrivals():
         (scenario := Scenario(7)).run()

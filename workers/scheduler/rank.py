@@ -104,8 +104,11 @@ class Rank:
             return self._last(busy, lambda each: each.slot >= 0 and each.work.priority > priority)
         if not self._crowds or request.call in self._calls:
             return None
+        # The oldest is spared, or requests could displace each other for ever before any has a token.
+        spared = {*busy, min(self.requests, key=by_seniority)}
         return self._last(
-            busy, lambda each: each.slot >= 0 and each.call in self._crowds and each.work.priority == priority
+            spared,
+            lambda each: each.slot >= 0 and each.call in self._crowds and each.work.priority == priority,
         )
 
     def _last(self, busy: Iterable[Request], is_eligible: Callable[[Request], object]) -> Request | None:
