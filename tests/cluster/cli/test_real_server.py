@@ -57,13 +57,14 @@ def rpc(server):
         )
 
 
-def test_vllm_is_imported_once_and_neither_by_the_command_nor_by_a_stage(server):
+def test_vllm_is_imported_once_and_not_by_the_command(server):
     command = psutil.Process(server.process.pid)
     processes = [command, *command.children(recursive=True)]
     with_torch = [each for each in processes if any("libtorch" in m.path for m in each.memory_maps())]
     (origin,) = (each for each in with_torch if each.parent() == command)
-    assert len(with_torch) == 3 and set(origin.children()) == set(with_torch) - {origin}
-    assert len({os.getpgid(each.pid) for each in with_torch}) == 3  # or Ray would end them together
+    forks = origin.children()  # the ingress, the engine and two stages
+    assert len(forks) == 4 and set(forks) == set(with_torch) - {origin}
+    assert len({os.getpgid(each.pid) for each in with_torch}) == 5  # or Ray would end them together
     assert origin.num_threads() == 1  # or it would not be safe to fork
 
 
