@@ -161,18 +161,36 @@ def save_in_four_bits(original, root, name, group=32):
     return stored, meant
 
 
-def round_to_int4(folder):
-    """Afterwards `--quantization int4` loses nothing. Each group then spans sixteen levels."""
+def best_int4_fit(groups):
+    """Of five grids for each group, the one whose error, weighted by the inputs' importance, is least."""
+    squares = groups[:128].square().mean(0)
+    importance = (squares / squares.mean(-1, keepdim=True) + 0.02) ** -1.5
+    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    fits, errors = [], []
+    for steps in 14.5, 15, 15.5, 16, 16.5:
+        zero = (7.5 - (low + high) / (2 * (high - low)) * steps).round().clamp(0, 15)
+        levels = (groups / (high - low) * steps).round().clamp(-zero, 15 - zero)
+        scale = (importance * levels * groups).sum(-1, True) / (importance * levels**2).sum(-1, True)
+        errors.append((importance * (levels * scale - groups) ** 2).sum(-1, True))
+        fits.append(levels * scale.half())
+    return torch.stack(fits).take_along_dim(torch.stack(errors).argmin(0, keepdim=True), 0)[0]
+
+
+def _on_sixteen_levels(groups):
+    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    scales = ((high - low) / 15).half().float()
+    first = (low / scales).round()
+    levels = (groups / scales).round().clamp(first, first + 15)
+    return torch.where(groups == groups.amax(-1, keepdim=True), first + 15, levels) * scales
+
+
+def round_to_int4(folder, fit=_on_sixteen_levels):
+    """By default, to numbers of which `--quantization int4` then loses nothing."""
     tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if _MATRIX.fullmatch(key) and "vision" not in key]:
         matrix = tensors[key]
         groups = torch.nn.functional.pad(matrix, (0, -matrix.shape[-1] % 32)).unflatten(-1, (-1, 32))
-        low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
-        scales = ((high - low) / 15).half().float()
-        first = (low / scales).round()
-        levels = (groups / scales).round().clamp(first, first + 15)
-        levels = torch.where(groups == groups.amax(-1, keepdim=True), first + 15, levels)
-        matrix.copy_((levels * scales).flatten(-2)[..., : matrix.shape[-1]])
+        matrix.copy_(fit(groups).flatten(-2)[..., : matrix.shape[-1]])
     for table in (tensors[key] for key in tensors if key.endswith(("embed_tokens.weight", "lm_head.weight"))):
         scales = table.abs().amax(1, keepdim=True) / 127
         table.copy_((table / scales).round() * scales)

@@ -26,7 +26,7 @@ from podline.runner.sharding import DATA, MODEL, make_mesh
 from podline.workers.sources.source import ModelSource
 from support.clusters.checks import assert_matches_transformers
 from support.families import FULL_SIZE, INT4_EXPERTS, MXFP4, TINY_FAMILIES
-from support.four_bits import FORMATS, round_to_int4, save_in_four_bits
+from support.four_bits import FORMATS, best_int4_fit, round_to_int4, save_in_four_bits
 from support.models import config_of, random_prompt, save_tiny_model
 from support.stages import Ring
 from support.tpu import LLAMA_8B
@@ -83,7 +83,7 @@ def test_every_packing_is_read_as_its_library_widens_it(tmp_path, name):
 def test_int4_while_loading(tmp_path, tp):
     """The last group of each MLP is short, and with four shards the last shard is."""
     original = save_tiny_model(tmp_path / "original", intermediate_size=104, tie_word_embeddings=tp > 1)
-    meant = round_to_int4(shutil.copytree(original, tmp_path / "meant"))
+    meant = round_to_int4(shutil.copytree(original, tmp_path / "meant"), best_int4_fit)
     model = replace(config_of(original), quantization=WHILE_LOADING["int4"])
     assert_matches_transformers(meant, Ring(original, model=model, tp=tp), tolerance=5e-4)
 
