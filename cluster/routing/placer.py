@@ -324,7 +324,7 @@ class Placer:
     def _needs(self, request: RequestState, resumes: bool = False) -> Needs:
         return Needs(
             request.job.adapter,
-            request.weights_version if request.output else None,
+            request.group.weights_version,
             resumes=resumes,
             trial=request.group.crashes >= CRASHES_BEFORE_TRIAL,
             bulk=request.job.place > 0 and not (resumes or request.output),

@@ -57,6 +57,11 @@ class SequenceGroup:
     has_borrowed: bool = False  # Only one member borrows a peer's prefix, and the others share its pages.
 
     @property
+    def weights_version(self) -> int | None:
+        """That any member's output comes from. Those without a token keep to it too, to stay together."""
+        return next((member.weights_version for member in self.members.values() if member.output), None)
+
+    @property
     def replica(self) -> ReplicaHandle | None:
         return next((member.replica for member in self.members.values() if member.replica), None)
 

@@ -27,7 +27,7 @@ class Bug(NamedTuple):
 BUGS = {
     "a request that moves may go on with other weights": Bug(
         "cluster/routing/placer.py",
-        "request.weights_version if request.output else None",
+        "request.group.weights_version",
         "None",
     ),
     "a replica is sent requests while it recalls others": Bug(

@@ -43,6 +43,10 @@ def test_a_large_call_and_a_long_prompt_do_not_displace_the_others_for_ever():
     assert Scenario(5627).run()["preemptions"]
 
 
+def test_poisonous_choices_stay_together_when_only_one_has_a_token_of_the_old_weights():
+    Scenario(9525).run()  # It asserts that they cost at most three restarts.
+
+
 def test_a_seed_replays():
     def arrivals():
         (scenario := Scenario(7)).run()
