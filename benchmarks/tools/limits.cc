@@ -1,4 +1,4 @@
-// Prints the bytes and the operations (on floats, 8-bit and 4-bit weights) that the cores reach in a second.
+// Prints the bytes and the operations (on floats, and on bytes) that the cores reach in a second.
 // Usage: limits THREADS BYTES. It shares no code with the kernels that are measured against it.
 #include <sys/mman.h>
 
@@ -63,11 +63,11 @@ double flops_per_second() {
   return best;
 }
 
-// AVX2 takes a product and an addition for 16 weights of 8 bits, or for 32 of 4.
-double integer_operations_per_second(int bits) {
+// AVX2 takes a product and an addition for 32 weights.
+double integer_operations_per_second() {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  return 2 * 128 / bits * steps_per_second([](Floats sum, Floats x) {
-    asm volatile("vpmaddwd %1, %1, %%ymm15; vpaddd %%ymm15, %0, %0" : "+x"(sum) : "x"(x) : "xmm15");
+  return 2 * 32 * steps_per_second([](Floats sum, Floats x) {
+    asm volatile("vpmaddubsw %1, %1, %%ymm15; vpaddw %%ymm15, %0, %0" : "+x"(sum) : "x"(x) : "xmm15");
     return sum;
   });
 #else
@@ -102,6 +102,5 @@ int main(int, char** arguments) {
   std::memset(memory, 0x3f, room);
   const double reading = std::max({bytes_per_second<1>(memory, bytes), bytes_per_second<3>(memory, bytes),
                                    bytes_per_second<6>(memory, bytes)});
-  std::printf("%f %f %f %f\n", reading, flops_per_second(), integer_operations_per_second(8),
-              integer_operations_per_second(4));
+  std::printf("%f %f %f\n", reading, flops_per_second(), integer_operations_per_second());
 }

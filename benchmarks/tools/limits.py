@@ -20,8 +20,7 @@ class Limits(NamedTuple):
 
     bytes: float
     float_operations: float
-    int8_operations: float
-    int4_operations: float
+    integer_operations: float
 
 
 class Machine:
@@ -43,13 +42,9 @@ class Machine:
 
     def least_seconds(self, limits: Limits, clients: int, prompt_tokens: int, output_tokens: int) -> float:
         """One step for all prompts, and one for each further token of all answers."""
-        floats, int8s = limits.float_operations, limits.int8_operations or math.inf
-        rates = {
-            "auto": (floats, floats),
-            "int8": (int8s, floats),
-            "int4": (limits.int4_operations or math.inf, int8s),
-        }
-        in_layers, in_head = rates[self._quantization]
+        floats, integers = limits.float_operations, limits.integer_operations or math.inf
+        in_layers = floats if self._quantization == "auto" else integers
+        in_head = integers if self._quantization == "int4" else floats
 
         def seconds(mix: Mix) -> float:
             counts = self._counts.of(mix)

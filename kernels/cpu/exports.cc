@@ -69,21 +69,19 @@ ffi::DataType stored_type(const ffi::AnyBuffer& pages, std::string_view name) {
   return name == "float8_e4m3fn" ? ffi::F8E4M3FN : name == "float8_e5m2" ? ffi::F8E5M2 : ffi::S8;
 }
 
-// Whether this is `groups` packed matrices, with or without an axis for a single group.
+// Whether this has `rows` of `width` for each panel of each group, with or without an axis for a single group.
 template <typename Buffer>
-bool is_packed(const Buffer& buffer, int64_t groups, int64_t outputs, int64_t inputs) {
+bool is_packed(const Buffer& buffer, int64_t groups, int64_t outputs, int64_t rows, int64_t width = kPanelWidth) {
   const int64_t panels = ceil_div(outputs, kPanelWidth);
-  return has_shape(buffer, {groups, panels, inputs, kPanelWidth}) ||
-         (groups == 1 && has_shape(buffer, {panels, inputs, kPanelWidth}));
+  return has_shape(buffer, {groups, panels, rows, width}) || (groups == 1 && has_shape(buffer, {panels, rows, width}));
 }
 
 // A packed weight. `form` is that of nibbles, and empty for any other.
 struct Operands {
-  ffi::AnyBuffer packed, scales, zeros;
+  ffi::AnyBuffer packed;
+  Optional scales;
   std::string_view form;
   bool may_round;  // the inputs, to multiply in integers
-
-  ffi::DataType scale_type() const { return form.empty() ? ffi::F32 : form == "int4" ? ffi::S16 : ffi::S8; }
 
   template <typename Body>
   Error with_panels(const Body& body) const {
@@ -92,8 +90,8 @@ struct Operands {
       return with_elements<float, BFloat16, int8_t, Float8E4M3>(packed.element_type(), data, body);
     }
     if (packed.element_type() != ffi::S32) return Error::InvalidArgument("matmul: nibbles come in int32");
-    if (form != "int4") return body(static_cast<Float4s*>(data));
-    return zeros.element_count() ? body(static_cast<ShiftedInt4s*>(data)) : body(static_cast<Int4s*>(data));
+    if (form == "int4 with zeros") return body(static_cast<ShiftedInt4s*>(data));
+    return form == "int4" ? body(static_cast<Int4s*>(data)) : body(static_cast<Float4s*>(data));
   }
 };
 
@@ -104,23 +102,19 @@ Error multiply(Matrix x, const Operands& weight, const int32_t* sizes, int64_t g
   const int64_t sums = is_gated ? 2 * outputs : outputs;
   return weight.with_panels([&](auto* panels) {
     using Weight = std::remove_pointer_t<decltype(panels)>;
-    if (!is_packed(weight.packed, groups, sums, inputs / kPacking<Weight>) ||
+    const auto axes = kIsNibbles<Weight> ? weight.packed.dimensions() : weight.scales.dimensions();
+    const int64_t blocks = axes.size() < 2 ? 1 : axes[axes.size() - 2];
+    if (blocks < 1 || inputs % (blocks * kPacking<Weight>) ||
+        (kIsScaled<Weight> && !is_packed(weight.scales, groups, sums, blocks))) {
+      return Error::InvalidArgument("matmul: the scales do not divide the weight");
+    }
+    const Matmul<Weight> problem{x.typed_data(), panels, weight.scales.typed_data(), sizes, result.typed_data(),
+                                 groups, inputs, outputs, blocks, weight.form == "mxfp4", fusion};
+    const int64_t rows = kIsNibbles<Weight> ? blocks : inputs;
+    if (rows < 1 || !is_packed(weight.packed, groups, sums, rows, problem.panel_size() / rows) ||
         !has_shape(result, {tokens, outputs}) || (is_gated && outputs % kPanelWidth)) {
       return Error::InvalidArgument("matmul: the shapes do not agree");
     }
-    const auto axes = weight.scales.dimensions();
-    const int64_t blocks = axes.size() < 2 ? 0 : axes[axes.size() - 2];
-    const auto fits = [&](const ffi::AnyBuffer& buffer, ffi::DataType type) {
-      return blocks > 0 && inputs % (blocks * kPacking<Weight>) == 0 && buffer.element_type() == type &&
-             is_packed(buffer, groups, sums, blocks);
-    };
-    if (((kIsScaled<Weight> || kIsNibbles<Weight>) && !fits(weight.scales, weight.scale_type())) ||
-        (weight.zeros.element_count() && !(weight.form == "int4" && fits(weight.zeros, ffi::S8)))) {
-      return Error::InvalidArgument("matmul: the scales do not divide the weight");
-    }
-    const Matmul<Weight> problem{
-        x.typed_data(), panels, weight.scales.untyped_data(), static_cast<int8_t*>(weight.zeros.untyped_data()),
-        sizes, result.typed_data(), groups, inputs, outputs, blocks, weight.form == "mxfp4", fusion};
     const InstructionSet& set = *current_set;
     if constexpr (kIsNibbles<Weight> || std::is_same_v<Weight, int8_t>) {
       if (weight.may_round && set.integer_kernels && (kIsNibbles<Weight> || (blocks == 1 && inputs % 8 == 0))) {
@@ -133,7 +127,7 @@ Error multiply(Matrix x, const Operands& weight, const int32_t* sizes, int64_t g
   });
 }
 
-Error matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros, Indices live,
+Error matmul(Matrix x, ffi::AnyBuffer packed, Optional scales, Indices live,
              Optional norm_gains, Optional residual, ffi::Attr<float, kEps> norm_eps, Text<kGate> gate,
              Text<kForm> form, ffi::Attr<bool, kMayRound> may_round, ffi::Result<Matrix> result) {
   if (!has_shape(live, {1})) return Error::InvalidArgument("matmul: `live` must be one number");
@@ -151,10 +145,10 @@ Error matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuf
   }
   const int32_t size = std::clamp<int64_t>(live.typed_data()[0], 0, tokens);
   std::fill(result->typed_data() + size * outputs, result->typed_data() + tokens * outputs, 0.0f);
-  return multiply(x, {packed, scales, zeros, *form, *may_round}, &size, 1, fusion, *result);
+  return multiply(x, {packed, scales, *form, *may_round}, &size, 1, fusion, *result);
 }
 
-Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi::AnyBuffer zeros,
+Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, Optional scales,
                      Indices sizes, Text<kForm> form, ffi::Attr<bool, kMayRound> may_round,
                      ffi::Result<Matrix> result) {
   const int32_t *first = sizes.typed_data(), *end = first + sizes.element_count();
@@ -162,7 +156,7 @@ Error grouped_matmul(Matrix x, ffi::AnyBuffer packed, ffi::AnyBuffer scales, ffi
       std::accumulate(first, end, int64_t{0}) > x.dimensions()[0]) {
     return Error::InvalidArgument("matmul: the groups' sizes are out of range");
   }
-  return multiply(x, {packed, scales, zeros, *form, *may_round}, first, end - first, Fusion{}, *result);
+  return multiply(x, {packed, scales, *form, *may_round}, first, end - first, Fusion{}, *result);
 }
 
 // The arrays of kernels/attention/rows.py, as they arrive.

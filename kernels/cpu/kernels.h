@@ -28,6 +28,13 @@ constexpr bool kIsNibbles = std::is_enum_v<Element> && sizeof(Element) == 4;
 template <typename Element>
 constexpr int kPacking = kIsNibbles<Element> ? 8 : 1;
 
+// The words of scales and zeros that come before each run of nibbles.
+template <typename Element>
+constexpr int kHeader = !kIsNibbles<Element>               ? 0
+                        : std::is_same_v<Element, Float4s> ? 8
+                        : std::is_same_v<Element, Int4s>   ? 16
+                                                           : 24;
+
 // Weights are packed as [panels, inputs, kPanelWidth]: one panel holds that many outputs.
 constexpr int kPanelWidth = 32;
 
@@ -50,14 +57,15 @@ struct Fusion {
 template <typename Weight>
 struct Matmul {
   const float* x;        // [tokens, inputs]
-  const Weight* panels;  // [groups, panels, inputs / kPacking, kPanelWidth]
-  const void* scales;    // [groups, panels, blocks, kPanelWidth]: floats, or beside nibbles a narrower type
-  const int8_t* zeros;   // like the scales
+  const Weight* panels;  // [groups, panels, panel_size()]
+  const float* scales;   // [groups, panels, blocks, kPanelWidth], beside weights of one byte
   const int32_t* sizes;  // [groups]
   float* result;         // [tokens, outputs]
   int64_t groups, inputs, outputs, blocks;
   bool scales_are_exponents;  // Those of Float4s are either that or Float8E4M3.
   Fusion fusion;
+
+  int64_t panel_size() const { return inputs / kPacking<Weight> * kPanelWidth + blocks * kHeader<Weight>; }
 };
 
 // The arrays of kernels/attention/rows.py.

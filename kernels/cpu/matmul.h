@@ -42,8 +42,7 @@ PODLINE_OUTLINE void multiply_tile(const Matmul<Weight>& problem, int64_t token,
       tile.accumulate(x, inputs, vectors);
     }
     if constexpr (kIsScaled<Weight>) {
-      const float* source =
-          static_cast<const float*>(problem.scales) + (panel * blocks + block) * kPanelWidth + column;
+      const float* source = problem.scales + (panel * blocks + block) * kPanelWidth + column;
       Floats scales[kVectors];
       PODLINE_UNROLL
       for (int v = 0; v < kVectors; ++v) scales[v] = load(source + v * kLanes) * kLoadFactor<Weight>;
@@ -64,7 +63,7 @@ void multiply_panel(const Matmul<Weight>& problem, const TokenBlock& block, int6
                     int64_t first_output, float* sums) {
   constexpr int64_t kInputBytes = kPanelWidth * sizeof(Weight);
   const int64_t tile_width = tile_vectors(block.tokens) * kLanes;
-  const int64_t panel_bytes = problem.inputs / kPacking<Weight> * kInputBytes;
+  const int64_t panel_bytes = problem.panel_size() * sizeof(Weight);
   const int64_t passes = ceil_div(block.tokens, kTileRows) * kPanelWidth / tile_width;
   const int64_t ahead = passes == 1 ? panel * panel_bytes + kStreamAheadBytes : next_panel * panel_bytes;
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(problem.panels) + ahead, ceil_div(kInputBytes, passes)};
@@ -139,7 +138,7 @@ PODLINE_OUTLINE void stream_panels(const Matmul<Weight>& problem, int64_t token,
 template <int kPanels, typename Weight>
 void stream(const Matmul<Weight>& problem, int64_t token, int64_t panel, int64_t gap, float* sums) {
   if constexpr (kIsNibbles<Weight>) {
-    const Weight* first = problem.panels + panel * problem.inputs / kPacking<Weight> * kPanelWidth;
+    const Weight* first = problem.panels + panel * problem.panel_size();
     Prefetcher prefetcher{reinterpret_cast<uintptr_t>(first + 8 * kPanelWidth), kPanelWidth * sizeof(Weight)};
     multiply_nibbles<1, kPanels * kPanelWidth / kLanes>(problem, token, panel, 0, sums, prefetcher, gap);
   } else {
@@ -166,10 +165,14 @@ void compute_columns(const Problem& problem, const TokenBlock& block, int64_t in
     }
   } else if (is_memory_bound(problem, block) && index < outputs / (kStreams * kPanelWidth) * kStreams) {
     if (index % kStreams) return;  // The first of its three has computed it.
-    stream<kStreams>(problem, block.first_token, panel, 1, sums);
-    for (int later = kPanelWidth; later < kStreams * kPanelWidth; later += kPanelWidth) {
-      finish_panel(sums + later, nullptr, fusion, problem.result, offset + later, kPanelWidth);
+    // The panels are far apart, so that the next task goes on with what this one has fetched ahead.
+    const int64_t gap = outputs / (kStreams * kPanelWidth), first = index / kStreams;
+    stream<kStreams>(problem, block.first_token, block.first_panel + first, gap, sums);
+    for (int each = 0; each < kStreams; ++each) {
+      const int64_t place = block.first_token * outputs + (first + each * gap) * kPanelWidth;
+      finish_panel(sums + each * kPanelWidth, nullptr, fusion, problem.result, place, kPanelWidth);
     }
+    return;
   } else {
     multiply_panel(problem, block, panel, panel + 1, column, sums);
   }

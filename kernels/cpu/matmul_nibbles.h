@@ -18,23 +18,22 @@ PODLINE_INLINE Floats decode(Words words, int place) {
 #endif
 }
 
+// Those of one vector of outputs, from a run's header.
 template <typename Weight>
-PODLINE_INLINE Floats load_scales(const Matmul<Weight>& problem, int64_t index) {
+PODLINE_INLINE Floats load_scales(const Matmul<Weight>& problem, const Weight* header, int column) {
   if constexpr (std::is_same_v<Weight, Float4s>) {
-    const auto* bytes = static_cast<const Float8E4M3*>(problem.scales) + index;
+    const auto* bytes = reinterpret_cast<const Float8E4M3*>(header) + column;
     if (!problem.scales_are_exponents) return load(bytes) * kLoadFactor<Float8E4M3>;
     return Floats(__builtin_convertvector(load_sign_extended(bytes) & 0xff, Words) << 23);
   } else {
     Halves halves;
-    std::memcpy(&halves, static_cast<const uint16_t*>(problem.scales) + index, sizeof halves);
+    std::memcpy(&halves, reinterpret_cast<const uint16_t*>(header) + column, sizeof halves);
     return widen(halves);
   }
 }
 
-template <typename Weight>
-PODLINE_INLINE void prefetch_scales(const Matmul<Weight>& problem, int64_t index) {
-  constexpr int kSize = std::is_same_v<Weight, Float4s> ? 1 : 2;
-  if (kIsNibbles<Weight>) __builtin_prefetch(static_cast<const char*>(problem.scales) + index * kSize);
+PODLINE_INLINE const int8_t* zeros_of(const ShiftedInt4s* header) {
+  return reinterpret_cast<const int8_t*>(header + kHeader<Int4s>);
 }
 
 // Like `multiply_tile`. One token may have the vectors of several panels, which are `gap` apart.
@@ -43,28 +42,27 @@ PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t tok
                                       float* result, Prefetcher& prefetcher, int64_t gap = 0) {
   constexpr int kInPanel = std::min(kVectors, kPanelWidth / kLanes);
   constexpr bool kHasZeros = std::is_same_v<Weight, ShiftedInt4s>;
-  const int64_t inputs = problem.inputs, blocks = problem.blocks, run = inputs / blocks;
-  const int64_t word_rows = inputs / kPacking<Weight>;
+  const int64_t inputs = problem.inputs, run = inputs / problem.blocks, stride = gap * problem.panel_size();
   const float* x = problem.x + token * inputs;
-  const Weight* weights = problem.panels + panel * word_rows * kPanelWidth + column;
+  const Weight* weights = problem.panels + panel * problem.panel_size();
   auto [ahead, step] = prefetcher;
-  const auto offset = [gap](int v, int64_t rows) {
-    return v / kInPanel * gap * rows * kPanelWidth + v % kInPanel * kLanes;
-  };
+  const auto panel_of = [stride](int v) { return v / kInPanel * stride; };
+  const auto column_of = [column](int v) { return column + v % kInPanel * kLanes; };
 
   Tile<kRows, kVectors>{}.write(result, kPanelWidth);
-  for (int64_t block = panel * blocks; block < (panel + 1) * blocks; ++block) {
-    const int64_t first_scale = block * kPanelWidth + column;
+  for (int64_t block = 0; block < problem.blocks; ++block) {
+    const Weight* const header = weights;
+    weights += kHeader<Weight>, ahead += step * kHeader<Weight> / kPanelWidth;
     Floats zeros[kVectors], scales[kVectors];
     if constexpr (kHasZeros) {
       PODLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) zeros[v] = load(problem.zeros + first_scale + offset(v, blocks));
+      for (int v = 0; v < kVectors; ++v) zeros[v] = load(zeros_of(header + panel_of(v)) + column_of(v));
     }
     Tile<kRows, kVectors> tile;
     for (const float* end = x + run; x != end; x += kPacking<Weight>, weights += kPanelWidth, ahead += step) {
       PODLINE_UNROLL
       for (int v = 0; v < kVectors; v += kInPanel) {
-        prefetch<kInPanel * kLanes>(reinterpret_cast<Weight*>(ahead) + offset(v, word_rows));
+        prefetch<kInPanel * kLanes>(reinterpret_cast<Weight*>(ahead) + panel_of(v));
       }
       PODLINE_UNROLL
       for (int place = 0; place < kPacking<Weight>; ++place) {
@@ -72,7 +70,7 @@ PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t tok
         PODLINE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           Words words;
-          std::memcpy(&words, weights + offset(v, word_rows), sizeof words);
+          std::memcpy(&words, weights + panel_of(v) + column_of(v), sizeof words);
           vectors[v] = decode<Weight>(words, place);
           if constexpr (kHasZeros) vectors[v] -= zeros[v];
         }
@@ -80,7 +78,7 @@ PODLINE_OUTLINE void multiply_nibbles(const Matmul<Weight>& problem, int64_t tok
       }
     }
     PODLINE_UNROLL
-    for (int v = 0; v < kVectors; ++v) scales[v] = load_scales(problem, first_scale + offset(v, blocks));
+    for (int v = 0; v < kVectors; ++v) scales[v] = load_scales(problem, header + panel_of(v), column_of(v));
     tile.add_scaled_to(result, kPanelWidth, scales);
   }
   prefetcher.address = ahead;

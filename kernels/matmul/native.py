@@ -53,10 +53,12 @@ def grouped_matmul(
     )
 
 
-def _operands(packed: Any, scales: jax.Array | None) -> list[Any]:
-    parts = (packed.words, packed.scales, packed.zeros) if _form(packed) else (packed, scales, None)
-    return [native.ABSENT if part is None else part for part in parts]
+def _operands(packed: jax.Array | Nibbles, scales: jax.Array | None) -> tuple[Any, ...]:
+    panels = packed.words if isinstance(packed, Nibbles) else packed
+    return panels, native.ABSENT if scales is None else scales
 
 
 def _form(packed: jax.Array | Nibbles) -> str:
-    return packed.form if isinstance(packed, Nibbles) else ""
+    if not isinstance(packed, Nibbles):
+        return ""
+    return f"{packed.form} with zeros" if packed.has_zeros else packed.form

@@ -51,10 +51,15 @@ class Weight:
     def rounded(self, x):
         if native.instruction_set() == "baseline":  # It has no integer kernels.
             return x
-        length, peak = (128, 127 * 256) if self.form == "int8" else (math.gcd(self.run, 32), 127)
-        blocks = np.pad(x, ((0, 0), (0, -INPUTS % length))).reshape(len(x), -1, length)
-        scales = np.maximum(np.abs(blocks).max(axis=2, keepdims=True) / np.float32(peak), np.float32(1e-30))
-        return (np.rint(blocks * (1 / scales)) * scales).reshape(len(x), -1)[:, :INPUTS]
+        length = math.gcd(self.run, 32)
+        blocks = x.reshape(len(x), -1, length)
+        peaks = np.abs(blocks).max(axis=2)
+        if self.form == "int8":  # Sums of two, and of sixteen, must fit too.
+            pairs = np.abs(blocks).reshape(len(x), -1, 4, 2, 2, 2).sum(axis=4)
+            halves = sum(pairs.transpose(2, 0, 1, 3, 4)).sum(axis=3)
+            peaks = np.maximum(pairs.max(axis=(2, 3, 4)), halves.max(axis=2) * (np.float32(127) / 247))
+        scales = np.maximum(peaks[..., None] / np.float32(127), np.float32(1e-30))
+        return (np.rint(blocks * (1 / scales)) * scales).reshape(x.shape)
 
     def expected(self, x):
         return self.multiply(self.rounded(x), backend=Backend.PLAIN)
@@ -76,12 +81,17 @@ def test_a_row_has_the_plain_result_and_the_same_bits_in_any_batch(instruction_s
 
 @each_form
 def test_the_largest_products_do_not_overflow(instruction_set, form, run, has_zeros):
-    x, weight = np.ones((2, INPUTS), np.float32), Weight(256, form, run, has_zeros)
-    x[1] = -1
+    x, weight = np.ones((6, INPUTS), np.float32), Weight(256, form, run, has_zeros)
+    # Both inputs of a product are rounded up, or all sixteen of a sum, or one is all that there is.
+    x[2], x[3] = (
+        np.resize([63.55, 0, 63.45] + [0] * 29, INPUTS),
+        np.resize([15.51] * 24 + [15.22] * 8, INPUTS),
+    )
+    x[1], x[4], x[5] = -1, -x[3], np.arange(INPUTS) % 32 == 5
     weight.codes[:] = np.arange(256)[:, None] % (256 if form == "int8" else 16)
     if has_zeros:
         weight.zeros[:] = np.arange(256)[:, None] // 16 - 8
-    for rows in x, x[:1], x[1:]:
+    for rows in x, *x[:, None]:
         np.testing.assert_allclose(weight.multiply(rows), weight.expected(rows), rtol=1e-5)
 
 
