@@ -7,8 +7,8 @@ import jax
 from jax import pallas as pl
 
 from podline.kernels.attention.pages import PageShape, unpack
-from podline.kernels.attention.pallas import tilings
 from podline.kernels.attention.pallas_blocks import Shaped, choose_blocks, operand_widths
+from podline.kernels.attention.pallas_store import tilings
 
 # For each row, the tokens that it has cached and the tokens that are new.
 Spans = Sequence[tuple[int, int]]
