@@ -1,22 +1,17 @@
 """Podline beside llama.cpp in 16, 8 and 4 bits, and beside what this machine could do at best."""
 
 import argparse
-import contextlib
 import os
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median
-
-import requests
 
 from benchmarks.throughput import WORKLOADS, median_ratio, take_turns
 from benchmarks.tools.limits import Limits, Machine
 from benchmarks.tools.load import Target
-from benchmarks.tools.server import MODEL, podline_serve
-from podline.workers.host.address import free_port
+from benchmarks.tools.server import MODEL, Server, podline_serve, run_server
 from podline.workers.sources.source import ModelSource
 
 _SECONDS = 600
@@ -44,38 +39,21 @@ def gguf_file(llama_cpp: Path, model: str, kind: str) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def llama_server(llama_cpp: Path, model: str, kind: str) -> Iterator[str]:
-    port, threads = free_port(), len(os.sched_getaffinity(0))
+def llama_server(llama_cpp: Path, model: str, kind: str) -> AbstractContextManager[Server]:
     command = [str(llama_cpp / "build/bin/llama-server"), "-m", str(gguf_file(llama_cpp, model, kind))]
-    command += f"--host 127.0.0.1 --port {port} -t {threads} -np 16 -c 16384 --cache-ram 0".split()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _SECONDS
-            while not _is_healthy(url):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"This did not start: {' '.join(command)}")
-                time.sleep(0.2)
-            yield url
-        finally:
-            process.kill()
-
-
-def _is_healthy(url: str) -> bool:
-    with contextlib.suppress(requests.RequestException):
-        return requests.get(f"{url}/health", timeout=5).ok
-    return False
+    command += f"--host 127.0.0.1 -t {len(os.sched_getaffinity(0))} -np 16 -c 16384 --cache-ram 0".split()
+    return run_server(command, sign="listening on")
 
 
 def race(llama_cpp: Path, model: str, quantization: str, kind: str, rounds: int) -> None:
     machine = Machine(model, quantization)
     with (
         podline_serve(model, "--quantization", quantization) as ours,
-        llama_server(llama_cpp, model, kind) as url,
+        llama_server(llama_cpp, model, kind) as peer,
     ):
         limits = Limits(*map(median, zip(*(machine.measure() for _ in range(3)), strict=True)))
         for name, workload in WORKLOADS.items():
-            results = take_turns([Target(ours.url), Target(url)], workload, rounds)
+            results = take_turns([Target(ours.url), Target(peer.url)], workload, rounds)
             own, other = (
                 median(each.tokens_per_second for each in side) for side in zip(*results, strict=True)
             )

@@ -35,7 +35,8 @@ def podline_serve(model: str, *flags: str) -> contextlib.AbstractContextManager[
 
 
 @contextlib.contextmanager
-def run_server(command: Sequence[str]) -> Iterator[Server]:
+def run_server(command: Sequence[str], sign: str = "\nServing ") -> Iterator[Server]:
+    """`sign` is what it prints when it is ready."""
     port = free_port()
     command = [*command, "--port", str(port)]
     with tempfile.NamedTemporaryFile(prefix="podline-console-") as console:
@@ -43,7 +44,7 @@ def run_server(command: Sequence[str]) -> Iterator[Server]:
         server = Server(f"http://127.0.0.1:{port}", process, Path(console.name))
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while "\nServing " not in (said := server.console.read_text()):
+            while sign not in (said := server.console.read_text()):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"The server did not start:\n{said}")
                 time.sleep(0.2)
