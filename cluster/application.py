@@ -16,10 +16,14 @@ from podline.cluster.ingress.deployment import Ingress
 from podline.cluster.replica.deployment import Replica
 from podline.runner.errors import SetupError
 from podline.workers.host.caches import cache_key
-from podline.workers.host.environment import FORKED_VARIABLE, VLLM_ENVIRONMENT
+from podline.workers.host.environment import FORK_VARIABLE, VLLM_ENVIRONMENT
 
 logger = logging.getLogger("ray.serve")
 
+ACTOR_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "runtime_env": {"env_vars": VLLM_ENVIRONMENT | {FORK_VARIABLE: "model"}},
+}
 _CLOSE_SECONDS = 20
 # The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.
 _UNBOUNDED = 1_000_000
@@ -37,8 +41,7 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
     return assemble(config, pools)
 
 
-def assemble(config: ServeConfig, pools: Pools, py_executable: str | None = None) -> serve.Application:
-    """`py_executable` is the command that starts an ingress's or an engine's process."""
+def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
     pools = pools.with_cache_key(cache_key())  # All hosts then read each other's compiled programs.
     deployments = []
     for role, spec in pools.specs.items():
@@ -46,34 +49,25 @@ def assemble(config: ServeConfig, pools: Pools, py_executable: str | None = None
         pool = serve.deployment(
             Replica,
             name=f"{role}-replica",
-            ray_actor_options=actor_options(py_executable) | lasting_placement(),
+            ray_actor_options=ACTOR_OPTIONS | lasting_placement(),
             graceful_shutdown_timeout_s=config.drain_timeout + config.kv_transfer_timeout + _CLOSE_SECONDS,
             **_deployment_options(scale, config),
         )
         deployments.append(pool.bind(spec, pools.fingerprint, config.drain_timeout, scale.least < scale.most))
-    return bind_ingress(config, pools, *deployments, py_executable=py_executable)
+    return bind_ingress(config, pools, *deployments)
 
 
-def bind_ingress(
-    config: ServeConfig, pools: Pools, *deployments: serve.Application, py_executable: str | None = None
-) -> serve.Application:
+def bind_ingress(config: ServeConfig, pools: Pools, *deployments: serve.Application) -> serve.Application:
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options=actor_options(py_executable) | ingress_placement(config.ingress_replicas),
+        ray_actor_options=ACTOR_OPTIONS | ingress_placement(config.ingress_replicas),
         max_ongoing_requests=_UNBOUNDED,
         # During an update, the old ingress's requests may have to wait for the new replicas.
         graceful_shutdown_timeout_s=config.drain_timeout + config.recovery_timeout,
         **_deployment_options(config.ingress_replicas, config),
     )
     return ingress.bind(config.anchored(), pools, *deployments)
-
-
-def actor_options(py_executable: str | None) -> dict[str, Any]:
-    if py_executable is None:
-        return {"num_cpus": 0, "runtime_env": {"env_vars": VLLM_ENVIRONMENT}}
-    environment = VLLM_ENVIRONMENT | {FORKED_VARIABLE: "1"}
-    return {"num_cpus": 0, "runtime_env": {"env_vars": environment, "py_executable": py_executable}}
 
 
 def _deployment_options(scale: Scale, config: ServeConfig) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from podline.cluster.config.serve import ServeConfig
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, is_loopback
-from podline.workers.host.environment import HAPROXY_ENVIRONMENT
+from podline.workers.host.environment import FORK_VARIABLE, HAPROXY_ENVIRONMENT
 from podline.workers.host.loopback import LOOPBACK
 
 APPLICATION = "podline"
@@ -38,7 +38,7 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def run_application(config: ServeConfig, pools: Pools, py_executable: str | None = None) -> None:
+def run_application(config: ServeConfig, pools: Pools) -> None:
     """Ends only by an exception, and takes the application down with it."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     registry = Registry(APPLICATION, pools.fingerprint)
@@ -48,12 +48,12 @@ def run_application(config: ServeConfig, pools: Pools, py_executable: str | None
         if not config.controller_options:
             say("One Python process relays all streams. With --host 0.0.0.0, HAProxy would.")
         registry.clear()
-        _serve(config, pools, py_executable, registry)
+        _serve(config, pools, registry)
 
 
-def _serve(config: ServeConfig, pools: Pools, py_executable: str | None, registry: Registry) -> None:
+def _serve(config: ServeConfig, pools: Pools, registry: Registry) -> None:
     progress, started = ProgressReporter(registry.read), False
-    target = serve.RunTarget(assemble(config, pools, py_executable), name=APPLICATION)
+    target = serve.RunTarget(assemble(config, pools), name=APPLICATION)
     try:
         serve.run_many(
             [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
@@ -81,7 +81,7 @@ def start_serve(config: ServeConfig) -> None:
     # Serve gives a proxy a minute or less to start, which is too little on a busy machine.
     seconds = math.ceil(config.startup_timeout)
     serve._private.api.HTTP_PROXY_TIMEOUT = serve._private.client.HTTP_PROXY_TIMEOUT = seconds
-    environment = dict.fromkeys(_PROXY_START_TIMEOUTS, str(seconds))
+    environment = dict.fromkeys(_PROXY_START_TIMEOUTS, str(seconds)) | {FORK_VARIABLE: "serve"}
     environment |= HAPROXY_ENVIRONMENT if config.controller_options else {}
     try:
         serve.start(

@@ -7,6 +7,7 @@ import random
 import secrets
 import shutil
 import site
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,14 @@ from podline.workers.host.caches import cache_home
 _OBJECT_STORE_BYTES = 200 << 20  # Tensors never pass through it.
 _UNUSED_AGENT_PORTS = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"
 _IDLE_HELPERS = "monitor", "log_monitor", "api_server"  # for the autoscaler, the driver and the dashboard
+_IDLE_AGENT = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]  # A raylet needs one alive.
 _INGRESS_PORTS = 250
 _CORES_PER_PROXY_THREAD = 16
 
 
 @contextlib.contextmanager
-def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
-    """`host` is where HAProxy listens for clients."""
+def embedded_ray(host: str = "127.0.0.1", launcher: str | None = None) -> Iterator[None]:
+    """`host` is where HAProxy listens for clients. `launcher` is a script that then starts the workers."""
     import ray
 
     from podline.workers.host import loopback
@@ -34,7 +36,7 @@ def embedded_ray(host: str = "127.0.0.1") -> Iterator[None]:
     with reaped_folder() as home, _keeping_logs_on_failure(home):
         os.environ.update(_private_proxies(home))
         try:
-            with _local_provider(home), _without_idle_helpers(), _as_setup_error():
+            with _local_provider(home), _lean_node(launcher), _as_setup_error():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -68,28 +70,39 @@ def _keeping_logs_on_failure(home: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_idle_helpers() -> Iterator[None]:
-    """Each would take a second to import Ray, and then do nothing. `ray.init` has no options for it.
+def _lean_node(launcher: str | None) -> Iterator[None]:
+    """Each helper would take a second to import Ray, and then do nothing. `ray.init` has no options for this.
 
     A raylet also aborts if its agents take 15 s to report their ports. So the one that we need is given its
     port, and the others are reported as unused, as in a minimal install.
     """
+    from ray._private import services, utils
     from ray._private.node import Node
     from ray._raylet import persist_port  # type: ignore[attr-defined]
 
-    start_raylet = Node.start_raylet
+    start_raylet, python_for = Node.start_raylet, services._build_python_executable_command_memory_profileable
+
+    def command_for(component: str, *arguments: Any, **options: Any) -> list[str]:
+        return _IDLE_AGENT if component == "dashboard_agent" else python_for(component, *arguments, **options)
 
     def start_with_ports(node: Node, *arguments: Any, **options: Any) -> None:
         node._ray_params.update(runtime_env_agent_port=free_port())
+        if launcher:
+            node._ray_params.update(setup_worker_path=launcher)
         for name in _UNUSED_AGENT_PORTS:
             persist_port(node.get_session_dir_path(), node.node_id, name, -1)
         start_raylet(node, *arguments, **options)
 
-    starters = {f"start_{helper}": lambda *_, **__: None for helper in _IDLE_HELPERS}
+    changes: list[tuple[Any, str, Any]] = [
+        *((Node, f"start_{helper}", lambda *_, **__: None) for helper in _IDLE_HELPERS),
+        (Node, "start_raylet", start_with_ports),
+        (services, python_for.__name__, command_for),
+        (utils, "get_dashboard_dependency_error", ImportError),  # It would import all that a dashboard needs.
+    ]
     with contextlib.ExitStack() as restore:
-        for name, starter in (*starters.items(), ("start_raylet", start_with_ports)):
-            restore.callback(setattr, Node, name, getattr(Node, name))
-            setattr(Node, name, starter)
+        for owner, name, replacement in changes:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         yield
 
 

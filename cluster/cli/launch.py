@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from podline.cluster.cli.embedded import embedded_ray
-from podline.cluster.cli.fork_server import start_fork_server
+from podline.cluster.cli.fork_server import start_fork_servers
 from podline.cluster.cli.progress import say
 from podline.cluster.cli.reaper import reaped_folder
 from podline.cluster.config.pools import Pools
@@ -18,7 +18,7 @@ from podline.cluster.ingress.vetting import vet_adapter
 from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
-from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
+from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
 from podline.workers.sources.source import ModelSource
@@ -35,10 +35,10 @@ def serve_until_stopped(config: ServeConfig) -> int:
         for port in filter(None, (config.port, config.grpc_port)):
             _require_free_port(config.host, port)
 
-    def run(pools: Pools, py_executable: str | None) -> None:
+    def run(pools: Pools) -> None:
         from podline.cluster.cli.console import run_application  # Ray reads its environment on import.
 
-        run_application(config, pools, py_executable)
+        run_application(config, pools)
 
     run_on_ray(config, run, say)
     return 0
@@ -46,16 +46,16 @@ def serve_until_stopped(config: ServeConfig) -> int:
 
 def run_on_ray(
     config: ServeConfig,
-    run: Callable[[Pools, str | None], None],
+    run: Callable[[Pools], None],
     say: Say,
     on_pools: Callable[[Pools], None] = lambda pools: None,
 ) -> None:
-    """Until a signal. `run` gets the pools, and the command that starts an ingress or an engine."""
+    """Until a signal."""
     if config.address is None:
         os.environ.update(EMBEDDED_RAY_ENVIRONMENT)  # Ray reads it when it is first imported.
     _stop_on_signals()
     with contextlib.suppress(_Stop), reaped_folder() as folder:
-        py_executable = start_fork_server(folder, VLLM_ENVIRONMENT) if config.address is None else None
+        launcher = start_fork_servers(folder) if config.address is None else None
         with lasting_objects():
             on_pools(pools := Pools.of(config))
             for note in pools.notes:
@@ -71,10 +71,10 @@ def run_on_ray(
             say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
             import podline.cluster.application  # noqa: F401  Here, where no garbage is collected.
 
-        with embedded_ray(config.host) if config.address is None else joined_ray(config.address):
+        with embedded_ray(config.host, launcher) if config.address is None else joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
             await_weights()
-            run(pools, py_executable)
+            run(pools)
 
 
 def _stop_on_signals() -> None:

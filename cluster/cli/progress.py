@@ -1,7 +1,6 @@
 """Tells the console what changes in the replicas' records."""
 
 import contextlib
-import re
 import statistics
 import sys
 import time
@@ -11,10 +10,6 @@ from tqdm import tqdm
 
 from podline.cluster.state.records import WAITING, Record, State
 from podline.runner.errors import SetupError
-
-_PHASES = "placing", "measuring", "downloading", "loading", "compiling", "starting"
-_STEP = re.compile(rf"\b({'|'.join(_PHASES)})\b(?: \((\d+) of (\d+)\))?")
-_FIGURES = re.compile(r" \([^)]*\)")  # A starting replica's detail has those that keep changing in brackets.
 
 
 def say(text: str) -> None:
@@ -55,11 +50,11 @@ class ProgressReporter:
             for task_id, outcome in record.outcomes.items():
                 if outcome.error and not (before and task_id in before.outcomes):
                     self._tell(record, outcome.error)
-            if before and (before.state, _phase(before)) == (record.state, _phase(record)):
+            if before and (before.state, before.phase) == (record.state, record.phase):
                 continue
             if record.state == State.STARTING:
-                if self._bar is None or record.detail.startswith(WAITING):
-                    self._tell(record, _phase(record))
+                if record.phase and (self._bar is None or record.detail.startswith(WAITING)):
+                    self._tell(record, record.phase)
             elif record.state == State.READY and record.role is not None:
                 self._tell(record, f"ready, with room for {record.kv_tokens:,} tokens and {record.detail}")
             elif record.state == State.DRAINING:
@@ -77,14 +72,5 @@ class ProgressReporter:
         self._say(f"{kind}{record.id}: {news}")
 
 
-def _phase(record: Record) -> str:
-    return record.detail if record.detail.startswith(WAITING) else _FIGURES.sub("", record.detail)
-
-
 def _share_done(record: Record) -> float:
-    """By its slowest stage."""
-    steps = (
-        _PHASES.index(phase) + int(done or 0) / int(total or 1)
-        for phase, done, total in _STEP.findall(record.detail)
-    )
-    return 1 if record.state == State.READY else min(steps, default=0) / len(_PHASES)
+    return 1 if record.state == State.READY else record.share_done

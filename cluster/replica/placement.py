@@ -5,8 +5,6 @@ Every place is a bundle of a placement group, which Ray also frees if the replic
 
 import contextlib
 import os
-import shlex
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -23,7 +21,7 @@ from podline.cluster.tpu.slices import Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.driver.pipeline import Placement
-from podline.workers.host.environment import FORKED_VARIABLE
+from podline.workers.host.environment import FORK_VARIABLE
 from podline.workers.protocol.stage_messages import HostId
 
 # Enough to keep a stage off a node that offers no CPUs, and too little to keep anything else off a node.
@@ -147,8 +145,8 @@ def _placement(group: PlacementGroup, bundle: int, environment: dict[str, str]) 
     options: dict[str, Any] = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
     if chips := group.bundle_specs[bundle].get("TPU"):
         options["resources"] = {"TPU": chips}
-    if chips and FORKED_VARIABLE in os.environ:  # A fork has imported JAX before its chips were chosen.
-        options["runtime_env"] = {"py_executable": shlex.quote(sys.executable)}
+        # A fork would have imported JAX before its chips were chosen.
+        options["runtime_env"] = {"env_vars": {FORK_VARIABLE: "none"}}
     return Placement(options, environment)
 
 

@@ -29,7 +29,7 @@ from podline.workers.driver.pipeline import Pipeline, PipelineFailed, Placement
 from podline.workers.host.background import Background
 from podline.workers.host.heap import lasting_objects
 from podline.workers.protocol.replica_messages import Loss, Status
-from podline.workers.protocol.stage_messages import HostId
+from podline.workers.protocol.stage_messages import HostId, Phase, Progress
 
 if TYPE_CHECKING:
     from podline.workers.engine.config import VllmSettings
@@ -59,7 +59,7 @@ class Supervisor:
         self._registry = registry
         self._record = Record(replica_id, spec.role, pid=os.getpid())
         self._publishing = threading.Lock()
-        self._progress: dict[int, str] = {}
+        self._progress: dict[int, Progress] = {}
         self._nodes: set[str] = set()
         self._pipeline: Pipeline | None = None
         self._link_server: LinkServer[Engine] | None = None
@@ -69,6 +69,9 @@ class Supervisor:
         self._gone = threading.Event()
         self.first_start: Future[None] = Future()
         self._background = Background()
+        importer = ThreadPoolExecutor(1, "vllm-import")  # It is as slow as loading a small model.
+        self._settings = importer.submit(_vllm_settings, spec)
+        importer.shutdown(wait=False)
         self._thread = self._background.start("engine", self._supervise)
         self._background.start("beat", self._beat)
 
@@ -156,7 +159,6 @@ class Supervisor:
                     self.first_start.set_exception(SetupError(self._record.detail))
                     return
                 backoff = 0 if was_serving else min(2 * backoff + 1, _LONGEST_BACKOFF)
-            gc.unfreeze()  # The engine that has just ended may have been frozen with it.
             gc.collect()
 
     def _report(self, error: Exception, state: State) -> None:
@@ -169,6 +171,7 @@ class Supervisor:
         self._publish(
             state=state,
             detail=cause,
+            phase=cause,
             last_failure=cause,
             failed_at=time.time(),
             endpoint=None,
@@ -182,21 +185,17 @@ class Supervisor:
         spec = self._spec
         self._progress.clear()
         self._nodes = set()
-        self._publish(state=State.STARTING, detail="placing stages")
-        with (
-            self._reserve(spec, self._note_shortage) as placements,
-            ThreadPoolExecutor(1, "vllm-import") as background,
-        ):
+        self._publish_progress(placing := Progress("placing stages"), state=State.STARTING)
+        with self._reserve(spec, self._note_shortage) as placements:
             self._nodes = nodes_under(placements.values())
-            self._publish(detail="placing stages")
-            settings = background.submit(_vllm_settings, spec)  # As slow as loading a small model.
+            self._publish_progress(placing)
             if weights := self._registry.desired().weights:
                 spec = replace(spec, weights=weights.source, weights_version=weights.version)
             self._pipeline = pipeline = Pipeline(spec, self._note_progress)
             try:
                 pipeline.start(placements)
-                self._publish(detail="starting the scheduler")
-                self._serve(pipeline, settings.result(spec.options.startup_timeout))
+                self._publish_progress(Progress("starting the scheduler", Phase.STARTING))
+                self._serve(pipeline, self._settings.result(spec.options.startup_timeout))
             finally:
                 pipeline.close()
 
@@ -245,12 +244,23 @@ class Supervisor:
             raise PipelineFailed("the replica is leaving")
         if (detail := f"{WAITING} {shortage}") != self._record.detail:
             logger.warning("Replica %s is %s", self._record.id, detail)
-            self._publish(detail=detail)
+            self._publish(detail=detail, phase=detail)
 
-    def _note_progress(self, host: HostId, text: str) -> None:
+    def _note_progress(self, host: HostId, progress: Progress) -> None:
         if host.worker == 0:
-            self._progress[host.stage] = text if len(self._spec.stages) == 1 else f"stage {host.stage} {text}"
-            self._publish(detail=", ".join(text for _, text in sorted(self._progress.items())))
+            name = f"stage {host.stage} " if len(self._spec.stages) > 1 else ""
+            self._progress[host.stage] = progress._replace(text=name + progress.text)
+            self._publish_progress(*(each for _, each in sorted(self._progress.items())))
+
+    def _publish_progress(self, *stages: Progress, **more: Any) -> None:
+        self._publish(
+            detail=", ".join(
+                f"{each.text} ({each.figures})" if each.figures else each.text for each in stages
+            ),
+            phase=", ".join(each.text for each in stages),
+            share_done=min(each.phase + each.done for each in stages) / len(Phase),
+            **more,
+        )
 
     def _beat(self) -> None:
         while not self._gone.wait(BEAT_SECONDS) and not self.fault:

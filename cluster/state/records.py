@@ -50,6 +50,8 @@ class Record:
     role: Role | None  # None for an ingress
     state: State = State.STARTING
     detail: str = ""  # progress, or why it failed
+    phase: str = ""  # While it starts: the detail without the figures that keep changing.
+    share_done: float = 0.0  # of its start, by its slowest stage
     epoch: int = 0  # how often its pipeline has been rebuilt
     last_failure: str = ""
     failed_at: float = 0.0  # by the wall clock

@@ -5,10 +5,9 @@ import logging
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from podline.runner.batching.plan import Masks, StepPlan
 from podline.runner.kv.spec import Reach
@@ -53,9 +52,11 @@ class Engine:
         self._pipeline, self._send = pipeline, send
         self._inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.grammars = make_grammars(self._inbox.put)
-        self.scheduler = Scheduler(_setup_for(pipeline, self.grammars, self._wake))
+        wake = partial(self._inbox.put, None)
+        self.scheduler = Scheduler(_setup_for(pipeline, self.grammars, wake))
         self.last_turn = time.monotonic()
-        pipeline.failure.add_done_callback(self._wake)
+        # A first pipeline may be frozen with the imports, and mustn't keep its engine alive.
+        pipeline.failure.add_done_callback(lambda _: wake())
 
     def run(self) -> None:
         """Ends by raising what the pipeline failed with."""
@@ -121,9 +122,6 @@ class Engine:
                 pipeline.discard(task_id)
             case _:
                 pipeline.broadcast(order)
-
-    def _wake(self, _: Future[Any] | None = None) -> None:
-        self._inbox.put(None)
 
 
 def _setup_for(pipeline: Pipeline, grammars: Grammars, wake: Callable[[], None]) -> Setup:

@@ -97,7 +97,7 @@ class _Step:
 
 
 class Pipeline:
-    def __init__(self, spec: ReplicaSpec, on_progress: Callable[[HostId, str], None]) -> None:
+    def __init__(self, spec: ReplicaSpec, on_progress: Callable[[HostId, Progress], None]) -> None:
         self.spec = spec
         self.hosts = spec.hosts
         self.pages = 0
@@ -250,8 +250,8 @@ class Pipeline:
                         self._outcomes.add(task_id, host, message)
                     case Copied(transfer_id):
                         self._copies.add(transfer_id, host, message)
-                    case Progress(text):
-                        self._on_progress(host, text)
+                    case Progress():
+                        self._on_progress(host, message)
                     case Failure(reason):
                         self._fail(PipelineFailed(f"{self._name(host)} failed: {reason}", Loss.CRASH, host))
         except LinkLost as error:

@@ -20,7 +20,7 @@ VLLM_ENVIRONMENT = {
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",
 }
 
-FORKED_VARIABLE = "PODLINE_FORKED"  # is set in a process that began as a fork of one with vLLM
+FORK_VARIABLE = "PODLINE_FORK"  # On an embedded Ray, it names the fork server that starts a worker.
 
 # For Ray Serve's controller, whose proxies and replicas inherit it.
 HAPROXY_ENVIRONMENT = {
@@ -43,6 +43,8 @@ EMBEDDED_RAY_ENVIRONMENT = {
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "600",
     "RAY_agent_register_timeout_ms": "600000",
     "RAY_worker_register_timeout_seconds": "3600",  # A fork also waits for vLLM's import.
+    "RAY_prestart_worker_first_driver": "0",  # Every actor has a runtime env, and so needs a new worker.
+    "RAY_enable_worker_prestart": "0",
     "RAY_worker_niceness": "0",  # At Ray's default, any other program would starve the stages.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Huge pages make weights faster to read.
     # With no dashboard, nobody reads Ray's own metrics and task events. /metrics doesn't need them.

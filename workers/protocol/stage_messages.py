@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from podline.runner.kv.spec import Reach
@@ -15,8 +16,17 @@ class HostId(NamedTuple):
         return f"stage {self.stage}, host {self.worker}"
 
 
+class Phase(IntEnum):
+    """Of a start, in order."""
+
+    PLACING, MEASURING, DOWNLOADING, LOADING, COMPILING, STARTING = range(6)
+
+
 class Progress(NamedTuple):
     text: str
+    phase: Phase = Phase.PLACING
+    figures: str = ""  # They keep changing within a phase.
+    done: float = 0.0  # of the phase
 
 
 class Heartbeat(NamedTuple):

@@ -31,21 +31,21 @@ class Compiler:
             loaded = dict(zip(keys, threads.map(self._stored.load, keys), strict=True))
         self._programs.compiled |= {key: program for key, program in loaded.items() if program}
 
-    def compile_all(self, call_each: Callable[[], None], report: Callable[[str], None]) -> None:
+    def compile_all(self, call_each: Callable[[], None], report: Callable[[str, float], None]) -> None:
         """`call_each` is only traced. Compiling, which frees Python's lock, goes on beside that."""
         coming: dict[Future[Compiled], Key] = {}
         threads = ThreadPoolExecutor(_MOST_WAITING, "compile")
 
         def submit(key: Key, lowered: Lowered) -> None:
             coming[threads.submit(self._obtain, key, lowered)] = key
-            report(f"compiling ({sum(future.done() for future in coming)} programs so far)")
+            report(f"{sum(future.done() for future in coming)} programs so far", 0)
 
         try:
             with self._programs.dry_run(submit):
                 call_each()
             for number, future in enumerate(as_completed(coming), 1):
                 self._programs.compiled[coming[future]] = future.result()
-                report(f"compiling ({number} of {len(coming)})")
+                report(f"{number} of {len(coming)}", number / len(coming))
         finally:
             threads.shutdown(wait=False)
 

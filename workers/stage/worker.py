@@ -29,7 +29,15 @@ from podline.workers.host.caches import cache_key
 from podline.workers.host.chips import usable_cpus
 from podline.workers.protocol.admin_tasks import AdapterTask, Discard, ProfileTask, SwapWeights, WeightsTask
 from podline.workers.protocol.link import LinkLost
-from podline.workers.protocol.stage_messages import Failure, Heartbeat, HostId, HostReport, Progress, RingEnd
+from podline.workers.protocol.stage_messages import (
+    Failure,
+    Heartbeat,
+    HostId,
+    HostReport,
+    Phase,
+    Progress,
+    RingEnd,
+)
 from podline.workers.protocol.wires import LinkToDriver, ToStage
 from podline.workers.sources.shards import ShardReader
 from podline.workers.stage.admin_tasks import AdminTasks
@@ -87,7 +95,7 @@ class StageWorker:
         )
 
     def _size_pool(self, mesh: Mesh, backend: Backend, neighbours: int) -> PoolSize:
-        self._report_progress("measuring memory")
+        self._driver.send(Progress("measuring memory", Phase.MEASURING))
         free = free_bytes(mesh.local_devices, neighbours)
         sizes = self._spec, Stage(self._config, mesh, backend, None), free
         with self._compiling():
@@ -98,14 +106,15 @@ class StageWorker:
     def _load(self, mesh: Mesh, backend: Backend, shard_reader: ShardReader) -> Stage:
         spec, config = self._spec, self._config
         if not spec.has_dummy_weights and (missing := spec.weights.missing_files(tensors_to_open(config))):
-            self._report_progress(f"downloading {', '.join(missing)}")
+            self._driver.send(Progress(f"downloading {', '.join(missing)}", Phase.DOWNLOADING))
         checkpoints = open_initial(spec, config, shard_reader), open_draft(spec, config, shard_reader)
-        self._report_progress(doing := f"loading layers {config.layers.start} to {config.layers.stop - 1}")
+        doing = Progress(f"loading layers {config.layers.start} to {config.layers.stop - 1}", Phase.LOADING)
+        self._driver.send(doing)
         with ThreadPoolExecutor(1, "load") as thread:
             loading = thread.submit(Stage, config, mesh, backend, *checkpoints)
             while not futures.wait([loading], _PROGRESS_SECONDS).done:
                 if fetched := shard_reader.fetcher.fetched_bytes:
-                    self._report_progress(f"{doing} ({format_bytes(fetched)} fetched)")
+                    self._driver.send(doing._replace(figures=f"{format_bytes(fetched)} fetched"))
         return loading.result()
 
     def report(self, node_id: str) -> HostReport:
@@ -135,7 +144,7 @@ class StageWorker:
         with self._compiling():
             compiler.load_stored()
             if not options.enforce_eager:
-                compiler.compile_all(partial(self._rehearse, pages), self._report_progress)
+                compiler.compile_all(partial(self._rehearse, pages), self._report_compiling)
         if options.enforce_eager:
             self._stage.allocate(pages)
         else:
@@ -155,8 +164,8 @@ class StageWorker:
         """Counts what XLA compiles or loads from its cache in this process, whoever asks for it."""
         self._compiles += event == _COMPILE_EVENT
 
-    def _report_progress(self, text: str) -> None:
-        self._driver.send(Progress(text))
+    def _report_compiling(self, figures: str, done: float) -> None:
+        self._driver.send(Progress("compiling", Phase.COMPILING, figures, done))
 
     def _rehearse(self, pages: int) -> None:
         self._stage.allocate(pages)

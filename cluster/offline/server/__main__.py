@@ -43,11 +43,11 @@ def main(pipe: int, caller: int) -> int:
         from podline.cluster.config.made_with import made_with
         from podline.cluster.config.pools import Pools
 
-        def run(pools: Pools, py_executable: str | None) -> None:
+        def run(pools: Pools) -> None:
             from podline.cluster.offline.server.keeper import Keeper  # It imports Ray.
 
             with reaped_folder() as folder:
-                Keeper(config, pools, py_executable, folder, report, is_for_llm=keys is not None).run()
+                Keeper(config, pools, folder, report, is_for_llm=keys is not None).run()
 
         def describe(pools: Pools) -> None:
             report(Description(made_with(config, pools)))

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from podline.cluster.application import actor_options
+from podline.cluster.application import ACTOR_OPTIONS
 from podline.cluster.cli.progress import ProgressReporter
 from podline.cluster.config.placement import lasting_placement
 from podline.cluster.config.pools import Pools
@@ -32,7 +32,6 @@ class Keeper:
         self,
         config: ServeConfig,
         pools: Pools,
-        py_executable: str | None,
         folder: Path,
         report: Callable[[Event], None],
         is_for_llm: bool,
@@ -40,7 +39,6 @@ class Keeper:
         self._is_for_llm = is_for_llm
         self._config, self._pools = config.anchored(), pools.with_cache_key(cache_key())
         self._folder, self._report = folder, report
-        self._options = actor_options(py_executable)
         self._registry = Registry(f"offline-{uuid.uuid4().hex}", pools.fingerprint)
         self._records: list[Record] = []
         self._progress = ProgressReporter(lambda: self._records, lambda text: report(Note(text)))
@@ -102,12 +100,12 @@ class Keeper:
 
     def _start_ingress(self, name: str) -> Any:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        ingress = ray.remote(OfflineIngress).options(**self._options, scheduling_strategy=here)
+        ingress = ray.remote(OfflineIngress).options(**ACTOR_OPTIONS, scheduling_strategy=here)
         return ingress.remote(name, self._config, self._pools, self._registry, self._folder, self._is_for_llm)
 
     def _pool(self, role: Role) -> ActorGroup:
         def start(name: str) -> Any:
-            replica = ray.remote(OfflineReplica).options(**self._options, **lasting_placement())
+            replica = ray.remote(OfflineReplica).options(**ACTOR_OPTIONS, **lasting_placement())
             return replica.remote(name, self._pools.specs[role], self._registry, self._config.drain_timeout)
 
         return ActorGroup("", start, self._pools.scales[role], self._config)

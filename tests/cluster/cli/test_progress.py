@@ -11,7 +11,7 @@ from podline.runner.errors import SetupError
 
 def test_a_shortage_is_told_once_and_does_not_use_up_the_time_of_a_start():
     said, detail = [], f"{WAITING} Too few free v6e-8 slices"
-    progress = ProgressReporter(lambda: [Record("a", "both", detail=detail)], said.append)
+    progress = ProgressReporter(lambda: [Record("a", "both", detail=detail, phase=detail)], said.append)
     for _ in range(2):
         before = progress.last_shortage
         progress.update(starting=True)
@@ -30,19 +30,19 @@ def test_a_replica_that_cannot_start_ends_the_start_and_one_that_has_served_does
     assert said == ["replica a: failed: the cause"]
 
 
-DETAILS = [
-    "placing stages",
-    "loading layers 0 to 29",
-    "loading layers 0 to 29 (1.0 GiB fetched)",
-    *(f"compiling ({number} of 59)" for number in range(1, 60)),
+STEPS = [  # phase, figures, share done
+    ("placing stages", "", 0),
+    ("loading layers 0 to 29", "", 3 / 6),
+    ("loading layers 0 to 29", " (1.0 GiB fetched)", 3 / 6),
+    *(("compiling", f" ({number} of 59)", (4 + number / 59) / 6) for number in range(1, 60)),
 ]
 
 
 def start(records):
     progress = ProgressReporter(lambda: records)
     with progress.drawing_bar():
-        for detail in DETAILS:
-            records[0] = Record("a", "both", detail=detail)
+        for phase, figures, share in STEPS:
+            records[0] = Record("a", "both", detail=phase + figures, phase=phase, share_done=share)
             progress.update(starting=True)
 
 

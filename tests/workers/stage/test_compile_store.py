@@ -39,7 +39,7 @@ def warmed_up(model, store, pages=33, **options):
         for bucket in stage.buckets.all():
             stage.rehearse(bucket)
 
-    compiler.compile_all(rehearse, report=len)
+    compiler.compile_all(rehearse, report=lambda *_: None)
     rehearse()
     stage.programs.freeze()
     return ring, loaded
