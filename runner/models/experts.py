@@ -75,7 +75,7 @@ class GroupedLinear(nnx.Module):
         self.outputs = len(modules[0]) * outputs.shard_size(weights.shards)
         self.partial = inputs.split and weights.shards > 1
         self.narrows = weights.narrows_inputs(*tensors("weight", outputs, inputs))
-        self.backend, self.may_round = weights.backend, weights.dtype != jnp.float32
+        self.backend, self.may_round = weights.backend, weights.dtype != jnp.float32 and not self.narrows
 
     def __call__(self, x: jax.Array, experts: jax.Array, sizes: jax.Array) -> jax.Array:
         """This shard's part of the sum. `experts` has each row's, and `sizes` how many rows each has."""

@@ -94,7 +94,7 @@ class Linear(nnx.Module):
         self.outputs, self.inputs = weights.shard_shape(tensors)
         self.partial = inputs.split and weights.shards > 1
         self.narrows = weights.narrows_inputs(tensors)
-        self.backend, self.may_round = weights.backend, weights.dtype != jnp.float32
+        self.backend, self.may_round = weights.backend, weights.dtype != jnp.float32 and not self.narrows
 
     def __call__(
         self,
