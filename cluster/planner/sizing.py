@@ -29,7 +29,7 @@ from podline.workers.stage.devices import choose_backend
 from podline.workers.stage.pool import PoolSize
 
 _CONTEXT_TOKENS = 1024
-# An ingress's CPU time, as `python -m benchmarks.front` measures it. docs/performance.md has the machine.
+# An ingress's CPU time, as `python -m benchmarks.front` measures it on a Xeon at 2.8 GHz.
 TOKEN_SECONDS, REQUEST_SECONDS = 75e-6, 6e-3
 ANSWER_TOKENS = 500
 
