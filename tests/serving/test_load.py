@@ -160,7 +160,7 @@ def test_clients_that_do_not_read_are_cut_off(limit, value, cut_off, monkeypatch
         await send({"type": "http.response.body", "body": bytes(1 << 20)})
 
     async def ask():
-        exchanges, read = exchange.Exchanges(answer), []
+        exchanges, read = exchange.Exchanges(answer, abort=None), []
 
         async def reads(message):
             read.append(message)

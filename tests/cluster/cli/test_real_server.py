@@ -187,9 +187,10 @@ def test_cancelling_a_deadline_and_a_disconnect_each_free_the_request(client, rp
     unary, streaming = rpc
     endless = GenerateRequest(text=PROMPT, sampling={"max_tokens": 4000, "ignore_eos": True})
     before = client.metric("vllm:generation_tokens_total")
-    stream = streaming(endless, metadata=AUTHORIZED)
-    next(stream)
-    stream.cancel()
+    for _ in range(20):  # Now and then, the cancel comes while a message is being written.
+        stream = streaming(endless, metadata=AUTHORIZED)
+        next(stream)
+        stream.cancel()
     client.assert_clean()
     with pytest.raises(grpc.RpcError) as raised:
         unary(endless, metadata=AUTHORIZED, timeout=1)

@@ -137,7 +137,8 @@ async def build_front_end(
         wrap(app.state.openai_serving_chat, "create_chat_completion")(_note_versioned)
         wrap(app.state.openai_serving_completion, "create_completion")(_note_versioned)
     # A stack that is built a second time counts no requests, since their series are taken.
-    app.middleware_stack = exchanges = Exchanges(app.middleware_stack or app.build_middleware_stack())
+    stack = app.middleware_stack or app.build_middleware_stack()
+    app.middleware_stack = exchanges = Exchanges(stack, llm.engine_core.forget)
     copy_stats_quickly()
     share_logit_bias()
     count_long_texts_first(llm.renderer)

@@ -40,7 +40,7 @@ _GRAMMAR_CHECKERS = ThreadPoolExecutor(8, "grammar")
 class ClusterCore:
     """What AsyncLLM needs of an engine core."""
 
-    forget: Callable[[str], Awaitable[None]]  # Has the AsyncLLM drop a request.
+    forget: Callable[[str | list[str]], Awaitable[None]]  # Has the AsyncLLM drop requests.
 
     def __init__(
         self, source: Source, outputs: OutputQueue, seed: int | str | None, spec: ReplicaSpec
@@ -148,7 +148,8 @@ class ClusterCore:
         return shared["prompt"]
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
-        self._source.abort(request_ids)
+        if request_ids:
+            self._source.abort(request_ids)
 
     async def get_output_async(self) -> EngineCoreOutputs:
         return await self._outputs.get()

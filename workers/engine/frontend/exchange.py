@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -91,8 +91,8 @@ class Exchange:
 class Exchanges:
     """The outermost middleware, so that chunks which go to an exchange's `send` bypass the rest."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, abort: Callable[[list[str]], Awaitable[None]]) -> None:
+        self._app, self._abort = app, abort
         self.open: set[Exchange] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -108,6 +108,9 @@ class Exchanges:
         finally:
             current_exchange.reset(token)
             self.open.remove(exchange)
+            # vLLM aborts when its generator is closed. One that was left at a yield waits for a collection.
+            if exchange.collectors:
+                await self._abort([each.request_id for each in exchange.collectors])
 
     async def watch(self) -> None:
         """Those that have not read for longest lose their connections. One alone may have any amount."""
