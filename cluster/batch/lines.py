@@ -9,7 +9,14 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 MAX_LINE_BYTES = 32 << 20  # The server takes no larger body.
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/classify",
+    "/pooling",
+)
 _ROUTE_ENDINGS = ("/score", "/rerank")  # vLLM takes these after any prefix.
 _PIECE_BYTES = 1 << 20
 

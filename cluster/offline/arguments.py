@@ -42,6 +42,19 @@ def read_conversations(messages: Any) -> list[Sequence[Any]]:
     raise TypeError("messages must be a list of messages, each a dict, or a list of such lists.")
 
 
+def read_pairs(queries: Any, documents: Any) -> list[tuple[Any, Any]]:
+    """One query goes with every document, and several each with their own."""
+    firsts, seconds = (
+        side if isinstance(side, list | tuple) else [side] for side in map(_plain, (queries, documents))
+    )
+    for each in (*firsts, *seconds):
+        if not (isinstance(each, str) or (isinstance(each, Mapping) and "content" in each)):
+            raise TypeError(f"What is scored must be text, or a dict with `content`, and not {each!r:.80}.")
+    if len(firsts) not in (1, len(seconds)):
+        raise ValueError(f"data_1 has {len(firsts)} items, and needs 1 or the {len(seconds)} of data_2.")
+    return [(firsts[place % len(firsts)], second) for place, second in enumerate(seconds)]
+
+
 def one_for_each(value: Any, count: int, name: str) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
@@ -64,11 +77,11 @@ def sampling_fields(params: Any) -> Fields:
     return {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
 
 
-def pooling_fields(params: Any) -> Fields:
+def pooling_fields(params: Any, *tasks: str) -> Fields:
     if params is None:
         return {}
-    if (task := getattr(params, "task", None)) not in (None, "embed"):
-        raise ValueError(f"pooling_params has the task {task!r}, and not 'embed'.")
+    if (task := getattr(params, "task", None)) not in (None, *tasks):
+        raise ValueError(f"pooling_params has the task {task!r}, and not {' or '.join(map(repr, tasks))}.")
     if getattr(params, "skip_reading_prefix_cache", None):
         raise unsupported("skip_reading_prefix_cache", "pooling_params")
     fields = _fields_of(params, PoolingParams, "pooling_params")

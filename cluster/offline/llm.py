@@ -15,13 +15,19 @@ from podline.cluster.offline.arguments import (
     pooling_fields,
     read_conversations,
     read_flags,
+    read_pairs,
     read_prompts,
     sampling_fields,
     tokenization_fields,
 )
 from podline.cluster.offline.client import Client
 from podline.cluster.offline.messages import Launch
-from podline.cluster.offline.outputs import EmbeddingRequestOutput, RequestOutput
+from podline.cluster.offline.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
 from podline.cluster.offline.params import SamplingParams
 from podline.cluster.offline.process import ServerProcess
 from podline.cluster.offline.routes import Routes
@@ -42,6 +48,7 @@ class LLM:
         self._routes = Routes(self._client, self._server.ready)
         self._request_ids = itertools.count()
         self._owner = os.getpid()
+        self._tokenizer: Any = None
 
     def generate(
         self,
@@ -77,8 +84,7 @@ class LLM:
         mm_processor_kwargs: Fields | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
-        if chat_template_content_format not in ("auto", self._flags.get("chat_template_content_format")):
-            raise ValueError("chat_template_content_format can't change with each call. Give it to LLM().")
+        self._require_flag("chat_template_content_format", chat_template_content_format, "auto")
         inputs = read_conversations(messages)
         shared = tokenization_fields(tokenization_kwargs) | _given(
             chat_template=chat_template,
@@ -101,10 +107,54 @@ class LLM:
         tokenization_kwargs: Fields | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt."""
-        inputs, shared = read_prompts(prompts), tokenization_fields(tokenization_kwargs, "prompt_name")
-        each = one_for_each(pooling_params, len(inputs), "pooling_params")
-        fields = [pooling_fields(params) | shared for params in each]
+        inputs = read_prompts(prompts)
+        fields = _pooling(len(inputs), pooling_params, tokenization_kwargs, "embed")
         return self._run(self._routes.embed, inputs, fields, lora_request, use_tqdm)
+
+    def classify(
+        self,
+        prompts: Any,
+        *,
+        pooling_params: Any = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: Any = None,
+        tokenization_kwargs: Fields | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """For each prompt, the probability of each label."""
+        inputs = read_prompts(prompts)
+        fields = _pooling(len(inputs), pooling_params, tokenization_kwargs, "classify")
+        return self._run(self._routes.classify, inputs, fields, lora_request, use_tqdm)
+
+    def score(
+        self,
+        data_1: Any,
+        data_2: Any,
+        /,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Any = None,
+        lora_request: Any = None,
+        tokenization_kwargs: Fields | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+    ) -> list[ScoringRequestOutput]:
+        """Scores one query with each document, or each of several queries with its own document."""
+        self._require_flag("chat_template", chat_template, None)
+        self._require_flag("chat_template_content_format", chat_template_content_format, "auto")
+        inputs = read_pairs(data_1, data_2)
+        fields = _pooling(len(inputs), pooling_params, tokenization_kwargs, "classify", "embed")
+        return self._run(self._routes.score, inputs, fields, lora_request, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer, from the files that the server uses. Changing it changes no result."""
+        if self._tokenizer is None:
+            from transformers import AutoTokenizer  # Slow to import, and most scripts do without.
+
+            trusts = bool(self._flags.get("trust_remote_code"))
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                self._server.ready.tokenizer, trust_remote_code=trusts
+            )
+        return self._tokenizer
 
     def close(self) -> None:
         """Returns when the model's processes have ended. It can be called again."""
@@ -118,6 +168,10 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"LLM({self._flags['model']!r})"
+
+    def _require_flag(self, name: str, value: Any, default: Any) -> None:
+        if value not in (default, self._flags.get(name)):
+            raise ValueError(f"{name} can't change with each call. Give it to LLM().")
 
     def _sampling(self, count: int, params: Any, priority: Any, shared: Fields) -> list[Fields]:
         """Without params, the routes take the model's own defaults, as vLLM does."""
@@ -176,6 +230,11 @@ class LLM:
             if adapter is not None and not hasattr(adapter, "lora_path"):
                 raise TypeError(f"lora_request must be a LoRARequest, and not {type(adapter).__name__}.")
         return adapters
+
+
+def _pooling(count: int, params: Any, tokenization: Fields | None, *tasks: str) -> list[Fields]:
+    shared = tokenization_fields(tokenization, "prompt_name")
+    return [pooling_fields(each, *tasks) | shared for each in one_for_each(params, count, "pooling_params")]
 
 
 def _given(**fields: Any) -> Fields:

@@ -37,6 +37,7 @@ class Ready(Struct, tag=True):
     recovery_timeout: float
     max_model_len: int
     default_max_tokens: int | None
+    tokenizer: str  # a folder on this host that has its files
 
 
 Event = Note | LaunchFailed | Description | Availability | Ready

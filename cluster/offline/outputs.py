@@ -56,9 +56,36 @@ class EmbeddingOutput:
 
 
 @dataclass
-class EmbeddingRequestOutput:
+class ClassificationOutput:
+    probs: list[float]
+    label: str | None = None  # of the highest
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class _PoolingRequestOutput[Output]:
     request_id: str
-    outputs: EmbeddingOutput
+    outputs: Output
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
+
+
+class EmbeddingRequestOutput(_PoolingRequestOutput[EmbeddingOutput]):
+    """A prompt's vector."""
+
+
+class ClassificationRequestOutput(_PoolingRequestOutput[ClassificationOutput]):
+    """A prompt's score for each label."""
+
+
+class ScoringRequestOutput(_PoolingRequestOutput[ScoringOutput]):
+    """A pair's score."""

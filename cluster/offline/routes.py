@@ -11,12 +11,16 @@ from podline.cluster.offline.arguments import Fields, Prompt, encode, unsupporte
 from podline.cluster.offline.client import Client
 from podline.cluster.offline.messages import Ready
 from podline.cluster.offline.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
     Logprobs,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
 
 _POLL_SECONDS = 0.05
@@ -53,11 +57,18 @@ class Routes:
         return await self._generate("/v1/chat/completions", request_id, body, None, best)
 
     async def embed(self, request_id: str, prompt: Prompt, fields: Fields) -> EmbeddingRequestOutput:
-        body = fields | prompt.fields | {"input": prompt.content, "return_token_ids": True}
-        (item,) = (await self._ask("/v1/embeddings", body))["data"]
-        return EmbeddingRequestOutput(
-            request_id, EmbeddingOutput(item["embedding"]), item["prompt_token_ids"]
+        item, ids = await self._pool("/v1/embeddings", fields | prompt.fields | {"input": prompt.content})
+        return EmbeddingRequestOutput(request_id, EmbeddingOutput(item["embedding"]), ids)
+
+    async def classify(self, request_id: str, prompt: Prompt, fields: Fields) -> ClassificationRequestOutput:
+        item, ids = await self._pool("/classify", fields | prompt.fields | {"input": prompt.content})
+        return ClassificationRequestOutput(
+            request_id, ClassificationOutput(item["probs"], item["label"]), ids
         )
+
+    async def score(self, request_id: str, pair: tuple[Any, Any], fields: Fields) -> ScoringRequestOutput:
+        item, ids = await self._pool("/v1/score", fields | {"data_1": pair[0], "data_2": pair[1]})
+        return ScoringRequestOutput(request_id, ScoringOutput(item["score"]), ids)
 
     async def load_adapter(self, adapter: Any) -> str:
         """Returns the name by which a request chooses it. Scripts often give all their adapters one name."""
@@ -77,6 +88,11 @@ class Routes:
         finally:
             self._loading.release()
         return name
+
+    async def _pool(self, path: str, body: Fields) -> tuple[Fields, list[int]]:
+        """The one result, and the tokens that the model has read for it."""
+        (item,) = (await self._ask(path, body | {"return_token_ids": True}))["data"]
+        return item, item["prompt_token_ids"]
 
     async def _generate(
         self, path: str, request_id: str, body: Fields, text: str | None, best: int | None

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 # What a class puts before its base model's names. A checkpoint has as many of them as its class did.
-_WRAPPERS = re.compile(r"^((model|bert|roberta|language_model)\.)+")
+_WRAPPERS = re.compile(r"^((model|bert|distilbert|mpnet|roberta|language_model)\.)+")
 _USUAL_WRAPPERS = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _STACK = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")

@@ -41,13 +41,17 @@ class Axis:
         first = index * self.units // shards * self.width if self.units < shards else index * size
         return slice(min(first, self.size), min(first + size, self.size))
 
-    def pieces(self, index: int, shards: int) -> list[slice]:
-        """What a shard holds, in its order: its units' part of each section."""
+    def pieces(self, index: int, shards: int) -> list[tuple[int, slice]]:
+        """Its units' part of each section, after the place at which the shard holds that."""
         if not self.sections:
-            return [self.shard(index, shards)]
+            return [(0, self.shard(index, shards))]
         own, starts = replace(self, width=1).shard(index, shards), accumulate(self.sections, initial=0)
+        room = self.shard_size(shards) // self.width  # A short shard has zeros after each piece.
         return [
-            slice(start * self.units + own.start * width, start * self.units + own.stop * width)
+            (
+                start * room,
+                slice(start * self.units + own.start * width, start * self.units + own.stop * width),
+            )
             for start, width in zip(starts, self.sections, strict=False)
         ]
 
@@ -86,13 +90,12 @@ def join(
     shape = shard_shape(tensors, shards)
     joined, row = np.zeros((shape[0], width) if width else shape, dtype), 0
     for name, axes in tensors.items():
-        free = rows = joined[row : (row := row + axes[0].shard_size(shards))]
-        for piece in axes[0].pieces(shard, shards):
+        rows = joined[row : (row := row + axes[0].shard_size(shards))]
+        for place, piece in axes[0].pieces(shard, shards):
             index = piece, *(axis.shard(shard, shards) for axis in axes[1:])
             if all(part.stop > part.start for part in index):
                 values = read(name, index)
-                free[tuple(map(slice, values.shape))] = values
-                free = free[len(values) :]
+                rows[place:][tuple(map(slice, values.shape))] = values
         if axes[0].paired:
             rows[:] = np.concatenate([rows[::2], rows[1::2]])
     return joined

@@ -102,8 +102,8 @@ class Adapters:
             padded = np.zeros((self._lora.rank, axis.shard_size(self._config.tp)), np.float32)
             if factors := adapter.factors.get(name):
                 whole = factors[1].T if which else factors[0]
-                own = np.hstack([whole[:, piece] for piece in axis.pieces(shard, self._config.tp)])
-                padded[: len(own), : own.shape[1]] = own
+                for place, piece in axis.pieces(shard, self._config.tp):
+                    padded[: len(whole), place : place + piece.stop - piece.start] = whole[:, piece]
             return padded
 
         parts = [part(name, outputs if which else bank.inputs) for name, outputs in bank.outputs.items()]

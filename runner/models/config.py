@@ -48,6 +48,7 @@ class AttentionConfig:
     rope: Rope
     scale: float
     window: int | None = None
+    radius: int | None = None  # In an encoder, a token sees only this many on either side.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
@@ -221,8 +222,14 @@ class ModelConfig:
         return self.pooling.task if self.pooling else "generate"
 
     @property
+    def purpose(self) -> str:
+        """The task, but "score" for a classifier with one label, since only that can rerank."""
+        has_one_output = self.pooling and self.pooling.width(self.hidden_size) == 1
+        return "score" if self.task == "classify" and has_one_output else self.task
+
+    @property
     def block_prefix(self) -> str:
-        return f"{self.prefix}.encoder.layer" if self.encoder else f"{self.prefix}.layers"
+        return f"{self.prefix}.{self.encoder.blocks if self.encoder else 'layers'}"
 
     @property
     def takes_whole_prompts(self) -> bool:

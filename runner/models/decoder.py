@@ -15,8 +15,10 @@ from podline.runner.models.config import AttentionConfig, BlockConfig, DeltaNetC
 from podline.runner.models.deltanet import GatedDeltaNet, RecurrentContext
 from podline.runner.models.experts import load_mlp
 from podline.runner.models.layers import RMSNorm, Tokens, Vocabulary, vocabulary_axis
-from podline.runner.pooling.encoder import EncoderBlock, EncoderEmbedding
+from podline.runner.pooling.bert import BertBlock, BertEmbedding
+from podline.runner.pooling.config import BertConfig, ModernBertConfig
 from podline.runner.pooling.head import PoolingHead
+from podline.runner.pooling.modernbert import ModernBertBlock, ModernBertEmbedding
 
 
 def _load_attention(
@@ -78,10 +80,11 @@ class Embedding(nnx.Module):
         return embedded * self.gain
 
 
+AnyEmbedding = Embedding | BertEmbedding | ModernBertEmbedding
+
+
 class Head(nnx.Module):
-    def __init__(
-        self, weights: Weights, model: ModelConfig, embedding: Embedding | EncoderEmbedding | None
-    ) -> None:
+    def __init__(self, weights: Weights, model: ModelConfig, embedding: AnyEmbedding | None) -> None:
         self.norm = RMSNorm.of(weights, f"{model.prefix}.norm", model)
         if embedding and model.tied_tensors and weights.can_share(*model.tied_tensors):
             self.vocabulary = embedding.vocabulary
@@ -108,15 +111,24 @@ class Trunk(nnx.Module):
         self.blocks = nnx.List([_load_block(weights, model, layer) for layer in layers])
 
 
-def _load_first(weights: Weights, model: ModelConfig) -> Embedding | EncoderEmbedding:
-    return EncoderEmbedding(weights, model, model.encoder) if model.encoder else Embedding(weights, model)
+def _load_first(weights: Weights, model: ModelConfig) -> AnyEmbedding:
+    match model.encoder:
+        case BertConfig():
+            return BertEmbedding(weights, model, model.encoder)
+        case ModernBertConfig():
+            return ModernBertEmbedding(weights, model, model.encoder)
+    return Embedding(weights, model)
 
 
-def _load_block(weights: Weights, model: ModelConfig, layer: int) -> DecoderBlock | EncoderBlock:
-    name = f"{model.block_prefix}.{layer}"
-    if model.encoder:
-        return EncoderBlock(weights, model, name)
-    return DecoderBlock(weights, model, name, model.blocks[layer])
+def _load_block(
+    weights: Weights, model: ModelConfig, layer: int
+) -> DecoderBlock | BertBlock | ModernBertBlock:
+    match model.encoder:
+        case BertConfig():
+            return BertBlock(weights, model, model.encoder, layer)
+        case ModernBertConfig():
+            return ModernBertBlock(weights, model, model.encoder, layer)
+    return DecoderBlock(weights, model, f"{model.block_prefix}.{layer}", model.blocks[layer])
 
 
 def load_model(

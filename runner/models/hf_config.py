@@ -24,13 +24,21 @@ _READ = re.compile(
     r"|position_embedding_type|classifier_from_token|is_original_qwen3_reranker|sentence_transformers|num_labels"
     r"|sbert_ce_default_activation_function|is_matryoshka|matryoshka_dimensions|use_sep_token|output_past"
 )
+# ModernBERT's old spellings. They mean nothing to another family, so --hf-overrides must refuse them there.
+_READ_BY = {"modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta")}
+_FULL_THETAS, _LOCAL_THETAS = (
+    ("rope_theta", "global_rope_theta"),
+    ("rope_local_base_freq", "local_rope_theta"),
+)
 _FULL = "full_attention"
 _IN_ROPE = re.compile(
     r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_)?factor|beta_(fast|slow)|truncate"
     r"|mscale(_all_dim)?|mrope_(section|interleaved)|original_max_position_embeddings"
 )
 # What a model's makers and their tools note for themselves.
-_NOTES = re.compile(r"_.*|.*_token_id|.*_version|unsloth.*|auto_map|transformers\.js_config|is_llama_config")
+_NOTES = re.compile(
+    r"_.*|.*_token_id|.*_version|finetuning_task|tie_weights_|unsloth.*|auto_map|transformers\.js_config|is_llama_config"
+)
 
 
 def load_config(raw: Json, model_type: str) -> "PreTrainedConfig":
@@ -99,14 +107,14 @@ def _merge(raw: Json, overrides: Json, model_type: str) -> dict[str, Any]:
 def _override(raw: Json, changes: Json, config: "PreTrainedConfig") -> dict[str, Any]:
     """RoPE has several spellings, and the one in the file must not win over the one in `changes`."""
     merged = {**raw, **changes}
-    if changes.keys().isdisjoint((*_ROPE, "rope_theta", "rope_local_base_freq")):
+    if changes.keys().isdisjoint((*_ROPE, *_FULL_THETAS, *_LOCAL_THETAS)):
         return merged
     new = next((changes[key] or {"rope_type": "default"} for key in _ROPE if key in changes), {})
-    theta = {"rope_theta": changes["rope_theta"]} if "rope_theta" in changes else {}
+    theta = _theta(changes, _FULL_THETAS)
     rope: Json = config.rope_parameters
     if _FULL in rope:  # It has a part for each type of layer. The old spellings are for one part each.
         parts = new if new.keys() & rope.keys() else {_FULL: new}
-        local = {"rope_theta": changes["rope_local_base_freq"]} if "rope_local_base_freq" in changes else {}
+        local = _theta(changes, _LOCAL_THETAS)
         rope = {
             kind: _change(part, (theta if kind == _FULL else local) | parts.get(kind, {}))
             for kind, part in rope.items()
@@ -114,6 +122,10 @@ def _override(raw: Json, changes: Json, config: "PreTrainedConfig") -> dict[str,
     else:
         rope = _change(rope, theta | new)
     return {key: value for key, value in merged.items() if key not in _ROPE} | {"rope_parameters": rope}
+
+
+def _theta(changes: Json, spellings: tuple[str, ...]) -> dict[str, Any]:
+    return next(({"rope_theta": changes[key]} for key in spellings if key in changes), {})
 
 
 def _change(rope: Json, new: Json) -> Json:
@@ -125,4 +137,5 @@ def _change(rope: Json, new: Json) -> Json:
 
 
 def _fields(config: "PreTrainedConfig") -> set[str]:
-    return {field.name for field in dataclasses.fields(config)} | config.attribute_map.keys()
+    names = {field.name for field in dataclasses.fields(config)}
+    return {*names, *config.attribute_map, *_READ_BY.get(config.model_type, ())}

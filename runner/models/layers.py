@@ -63,14 +63,15 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        self.scale, self.bias = (weights.param(f"{name}.{part}", Axis(size)) for part in ("weight", "bias"))
+    def __init__(self, weights: Weights, name: str, size: int, eps: float, bias: bool = True) -> None:
+        self.scale = weights.param(f"{name}.weight", Axis(size))
+        self.bias = weights.param(f"{name}.bias", Axis(size)) if bias else None
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        normed = normalize(wide - wide.mean(axis=-1, keepdims=True), self.eps)
-        return (normed * self.scale[...] + self.bias[...]).astype(x.dtype)
+        normed = normalize(wide - wide.mean(axis=-1, keepdims=True), self.eps) * self.scale[...]
+        return (normed if self.bias is None else normed + self.bias[...]).astype(x.dtype)
 
 
 def widened(matrix: Matrix, outputs: int, inputs: int, backend: Backend, dtype: Any) -> jax.Array:

@@ -1,1 +1,1 @@
-"""Models that give one vector or one score for a text, in the place of more tokens."""
+"""Models that give a vector or scores for a text, in the place of more tokens."""

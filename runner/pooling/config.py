@@ -1,8 +1,8 @@
-"""How a text becomes tokens, and how their hidden states become its vector or its score."""
+"""How a text becomes tokens, and how their hidden states become its vector or its scores."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,12 @@ SCORE_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "LogSigmoid": lambda x: -np.logaddexp(0, -x),
     "ReLU": lambda x: np.maximum(x, 0),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "Softmax": lambda x: np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True)),
     "Softplus": lambda x: np.logaddexp(0, x),
     "Tanh": np.tanh,
 }
 LEAST_NORM = 1e-12
+DISTANCE_BUCKETS = 32  # in MPNet's table
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Standardize:
     """A layer norm."""
 
     name: str
+    eps: float = 1e-5  # torch's default
+    has_bias: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Pooling:
     modes: tuple[Mode, ...]
     layers: tuple[Layer, ...] = ()
     token_layers: tuple[Layer, ...] = ()
-    score_activation: str | None = None  # Only a model that scores has one. A vector's is `Normalize`.
+    score_activation: str | None = None  # Only a model with labels has one. A vector's is `Normalize`.
     use_activation: bool = True  # unless a request says otherwise
     dimensions: int | None = None  # the same
     similarity: Similarity = "cosine"
@@ -109,10 +113,43 @@ def width_after(layers: tuple[Layer, ...], width: int) -> int:
     return width
 
 
-@dataclass(frozen=True)
-class EncoderConfig:
-    """Of a model like BERT, in which every token sees all others."""
+class Classifier(NamedTuple):
+    """A family's head for sequence classification: `mode`, then `layers`, then a matrix for the labels."""
 
-    positions: int
-    first_position: int
-    token_types: int
+    layers: tuple[Layer, ...]
+    labels: str = "classifier"
+    mode: Mode = "CLS"
+
+
+class BlockNames(NamedTuple):
+    qkv: tuple[str, str, str]
+    output: str
+    after_attention: str
+    up: str
+    down: str
+    after_mlp: str
+
+
+@dataclass(frozen=True)
+class BertConfig:
+    """Of an encoder with learnt positions, and a norm after each attention and MLP."""
+
+    blocks: str  # the name of their list in the checkpoint
+    classifier: Classifier
+    names: BlockNames
+    token_types: int = 0
+    positions: int = 0
+    first_position: int = 0
+    distance_bias: str | None = None  # the name of MPNet's table
+
+
+@dataclass(frozen=True)
+class ModernBertConfig:
+    blocks: str
+    classifier: Classifier
+    norm_bias: bool
+    token_types: ClassVar[int] = 0
+
+
+# An encoder's tokens see later ones too.
+EncoderConfig = BertConfig | ModernBertConfig

@@ -1,4 +1,4 @@
-"""From the last block's hidden states to one vector or one score for each row."""
+"""From the last block's hidden states to one vector, or its labels' logits, for each row."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,15 +17,16 @@ from podline.runner.pooling.config import (
     Layer,
     Logits,
     Mode,
+    ModernBertConfig,
     Normalize,
     Pooling,
     Standardize,
     width_after,
 )
+from podline.runner.pooling.modernbert import load_norm
 from podline.runner.sharding import join_shards
 from podline.runner.tensors import Extents, JaxIntermediateTensors
 
-_TORCH_NORM_EPS = 1e-5
 _ACTIVATIONS: dict[DenseActivation, Callable[[jax.Array], jax.Array]] = {
     "ELU": jax.nn.elu,
     "GELU": partial(jax.nn.gelu, approximate=False),
@@ -88,7 +89,7 @@ def _load_layers(weights: Weights, model: ModelConfig, layers: tuple[Layer, ...]
             case Logits():
                 return _Logits(weights, layer, model)
             case Standardize():
-                return LayerNorm(weights, layer.name, inputs, _TORCH_NORM_EPS)
+                return LayerNorm(weights, layer.name, inputs, layer.eps, layer.has_bias)
             case Normalize():
                 return _Normalize()
 
@@ -101,10 +102,16 @@ def _through(layers: Iterable[Callable[[jax.Array], jax.Array]], x: jax.Array) -
     return x
 
 
+def _final_norm(weights: Weights, model: ModelConfig) -> LayerNorm | RMSNorm | None:
+    if isinstance(model.encoder, ModernBertConfig):
+        return load_norm(weights, f"{model.prefix}.final_norm", model, model.encoder)
+    return None if model.encoder else RMSNorm.of(weights, f"{model.prefix}.norm", model)
+
+
 class PoolingHead(nnx.Module):
     def __init__(self, weights: Weights, model: ModelConfig, config: Pooling) -> None:
         self.modes = config.modes
-        self.norm = None if model.encoder else RMSNorm.of(weights, f"{model.prefix}.norm", model)
+        self.norm = _final_norm(weights, model)
         self.token_layers = _load_layers(weights, model, config.token_layers, model.hidden_size)
         width = len(config.modes) * width_after(config.token_layers, model.hidden_size)
         self.layers = _load_layers(weights, model, config.layers, width)

@@ -43,10 +43,16 @@ def by_block(
     return lax.fori_loop(0, filled.blocks[0], one, inputs[0] if results is None else results)
 
 
-def attend(queries: jax.Array, keys_and_values: jax.Array, spans: jax.Array) -> jax.Array:
+def attend(
+    queries: jax.Array,
+    keys_and_values: jax.Array,
+    spans: jax.Array,
+    bias: Callable[[jax.Array], jax.Array] | None = None,
+) -> jax.Array:
     """A block of queries, [patches, heads, head_dim], each over its own span of all patches' keys.
 
     `keys_and_values` is [all patches, 2 * heads * head_dim]. Only blocks that a span touches are read.
+    `bias` gives what is added to the scores, [heads, patches, keys], for the keys at some places.
     """
     size = len(queries) // 2
     exact = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
@@ -59,6 +65,7 @@ def attend(queries: jax.Array, keys_and_values: jax.Array, spans: jax.Array) -> 
         keys, values = (half.reshape(size, *queries.shape[1:]) for half in jnp.split(block, 2, axis=-1))
         places = index * size + jnp.arange(size)
         scores = jnp.einsum("qhd,khd->hqk", queries, keys, **options) * queries.shape[-1] ** -0.5
+        scores = scores if bias is None else scores + bias(places)
         scores = jnp.where((places >= firsts) & (places < ends), scores, _UNSEEN)
         higher = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         shares, fading = jnp.exp(scores - higher), jnp.exp(peak - higher)

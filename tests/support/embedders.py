@@ -7,6 +7,9 @@ import torch
 import transformers
 from tokenizers import BertWordPieceTokenizer
 
+from podline.workers.config.options import EngineOptions
+from podline.workers.config.replica_spec import read_model
+from podline.workers.sources.source import ModelSource
 from support.models import TINY, VOCABULARY, loaded_once, randomize, save_tokenizer
 
 _ENCODER = {
@@ -15,6 +18,14 @@ _ENCODER = {
     "max_position_embeddings": 66,
     "pad_token_id": 1,
 }
+_OWN_KEYS = {
+    "DistilBert": {"intermediate_size": None, "hidden_dim": TINY["intermediate_size"]},
+    "ModernBert": {
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2),
+        "local_attention": 8,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    },
+}
 _MODES = {"CLS": "cls_token", "MEAN": "mean_tokens", "LAST": "lasttoken"}
 
 
@@ -22,8 +33,12 @@ def save_pooling_model(folder, architecture, method=None, seed=0, **overrides):
     """With a method, it has sentence-transformers' files."""
     torch.manual_seed(seed)
     kind = getattr(transformers, architecture)
-    is_encoder = "bert" in architecture.lower()
-    model = randomize(kind(kind.config_class(**(_ENCODER if is_encoder else TINY) | overrides)))
+    is_encoder = "bert" in architecture.lower() or architecture.startswith("MPNet")
+    own = next((keys for family, keys in _OWN_KEYS.items() if architecture.startswith(family)), {})
+    config = (
+        {key: value for key, value in (_ENCODER | own).items() if value is not None} if is_encoder else TINY
+    )
+    model = randomize(kind(kind.config_class(**config | overrides)))
     for module in model.modules():
         if isinstance(module, torch.nn.LayerNorm):
             module.weight.data += 1
@@ -49,6 +64,10 @@ def _save_word_pieces(folder):
     transformers.BertTokenizer(vocab=tokenizer.get_vocab()).save_pretrained(folder)
 
 
+def model_of(folder, **options):
+    return read_model(EngineOptions(model=str(folder), **options), ModelSource.find(str(folder)))
+
+
 @loaded_once
 def load_pooling_model(folder):
     (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
@@ -59,6 +78,16 @@ def expected_vector(model, tokens, method):
     """Before it is scaled to the length 1."""
     hidden = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states[-1][0].numpy()
     return {"CLS": hidden[0], "LAST": hidden[-1], "MEAN": hidden.mean(0)}[method]
+
+
+def probabilities(folder, texts, **options):
+    """Of each label, from transformers' own pipeline."""
+    classify = transformers.pipeline("text-classification", str(folder), device="cpu", dtype=torch.float32)
+    labels = classify.model.config.id2label
+    by_label = (
+        {each["label"]: each["score"] for each in found} for found in classify(texts, top_k=None, **options)
+    )
+    return np.array([[scores[labels[place]] for place in range(len(labels))] for scores in by_label])
 
 
 def unit(vectors):

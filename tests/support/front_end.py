@@ -159,5 +159,11 @@ class ScriptedFrontEnd:
 def scripted_front_end(folder, **settings):
     save_tiny_model(folder, max_position_embeddings=CONTEXT, bos_token_id=256, eos_token_id=257)
     byte_tokenizer().save_pretrained(folder)
+    with front_end_of(folder, **settings) as front_end:
+        yield front_end
+
+
+@contextlib.contextmanager
+def front_end_of(folder, **settings):
     with asyncio.Runner() as runner:
         yield ScriptedFrontEnd(runner, {"model": str(folder), "served_model_name": "tiny"} | settings)

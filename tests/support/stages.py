@@ -89,6 +89,17 @@ class Ring:
             result = self.step([(slot, len(prompt) + len(output) - 1, 1, self.drafts, 1)])
 
 
+def pool(ring, texts, slots=range(4), **options):
+    """What a pooling model gives for each text, all in one step."""
+    admissions = [
+        Admission(slot, np.array(text, np.int32), len(text), Sampling(), **options)
+        for slot, text in zip(slots, texts, strict=True)
+    ]
+    result = ring.step([(each.slot, 0, len(each.tokens), 0, 1) for each in admissions], admissions)
+    by_slot = {slot: row for part in result.pooled for slot, row in zip(*part, strict=True)}
+    return np.array([by_slot[slot] for slot in slots])
+
+
 def dense(logprobs):
     """With max_logprobs at the vocabulary's size, the best tokens are all tokens."""
     values = np.empty_like(logprobs.values[..., 1:])

@@ -136,7 +136,7 @@ class EngineOptions(VllmOptions):
     override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults of your own.")
     hf_overrides: dict[str, Any] | None = option(None, "Keys that replace those of the model's config.json.")
     runner: Literal["auto", "generate", "pooling"] = option(
-        "auto", "pooling embeds or scores texts. auto chooses it for an embedding or reranking checkpoint."
+        "auto", "pooling embeds, scores or classifies texts. auto chooses it for a checkpoint that does."
     )
     pooler_config: dict[str, Any] | None = option(
         None,

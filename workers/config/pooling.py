@@ -1,4 +1,4 @@
-"""Whether a checkpoint embeds or scores, and how: by its config, sentence-transformers' files and flags."""
+"""Whether a checkpoint pools, and how: by its config, sentence-transformers' files and flags."""
 
 from dataclasses import replace
 from typing import Any, get_args
@@ -6,14 +6,15 @@ from typing import Any, get_args
 from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import CLASSIFIER, POOLING_SUFFIXES
-from podline.runner.pooling.config import SCORE_ACTIVATIONS, Dense, InputForm, Layer, Logits, Mode, Pooling
+from podline.runner.models.families.common import size
+from podline.runner.pooling.config import SCORE_ACTIVATIONS, Dense, InputForm, Logits, Mode, Pooling
 from podline.workers.config.options import EngineOptions
 from podline.workers.config.sentence_transformers import Saved, torch_class
 from podline.workers.sources.source import MODULES_FILE, ModelSource
 
 _TYPE_KEYS = ("pooling_type", "seq_pooling_type")
 _POOLER_KEYS = (*_TYPE_KEYS, "use_activation")
-_OTHER_HEADS = (r"(.*\.)?lm_head\..*", r"(classifier|score)\..*")
+_OTHER_HEADS = (r"(.*\.)?lm_head\..*", r"((pre_)?classifier|score)\..*")
 
 
 def with_pooling(model: ModelConfig, raw: Json, options: EngineOptions, source: ModelSource) -> ModelConfig:
@@ -34,12 +35,8 @@ def with_pooling(model: ModelConfig, raw: Json, options: EngineOptions, source: 
     scores_by_tokens = model.architecture.endswith(CLASSIFIER) and raw.get("classifier_from_token")
     pooling = by_modules if by_modules and not scores_by_tokens else _by_architecture(model, raw, source)
     if pooling.score_activation:
-        if (labels := pooling.width(model.hidden_size)) != 1:
-            raise SetupError(
-                f"Only a classifier with one label can score, and this one has {labels}. For Qwen3-Reranker, "
-                'add "classifier_from_token": ["no", "yes"] to --hf-overrides.'
-            )
-        pooling = replace(pooling, score_activation=_score_activation(raw, saved))
+        activation = _score_activation(raw, saved, pooling.width(model.hidden_size))
+        pooling = replace(pooling, score_activation=activation)
     joins_pairs = not raw.get("use_sep_token", bool(model.encoder or saved.has_saved(raw)))
     pooling = replace(pooling, inputs=saved.input_form(replace(pooling.inputs, joins_pairs=joins_pairs)))
     return replace(
@@ -61,7 +58,9 @@ def adapt_options(options: EngineOptions, model: ModelConfig, has_two_pools: boo
         return options
     for flag, is_given in ("--prefill", has_two_pools), ("--speculative-config", options.speculative_config):
         if is_given:
-            raise SetupError(f"{flag} is for models that generate, and this one embeds or scores.")
+            raise SetupError(
+                f"{flag} is for models that generate, and this one embeds, scores or classifies."
+            )
     if not model.takes_whole_prompts:
         return options
     if options.tiers or options.long_prefill_token_threshold:
@@ -71,26 +70,21 @@ def adapt_options(options: EngineOptions, model: ModelConfig, has_two_pools: boo
 
 
 def _by_architecture(model: ModelConfig, raw: Json, source: ModelSource) -> Pooling:
-    modes: tuple[Mode, ...] = ("CLS" if model.encoder else "LAST",)
     if not model.architecture.endswith(CLASSIFIER):
-        return Pooling(modes)
-    skips_padding = not (model.encoder or raw.get("classifier_from_token"))  # as transformers' classes do
-    padding = (raw.get("text_config") or raw).get("pad_token_id") if skips_padding else None
-    layers, inputs = _classifier(model, raw, source), InputForm(padding_token=padding)
-    return Pooling(modes, layers, score_activation="Sigmoid", inputs=inputs)
-
-
-def _classifier(model: ModelConfig, raw: Json, source: ModelSource) -> tuple[Layer, ...]:
+        return Pooling(("CLS" if model.encoder else "LAST",))
     if words := raw.get("classifier_from_token"):
-        return (Logits(model.head, _token_ids(words, source)),)
-    labels = raw.get("num_labels") or len(raw.get("id2label") or "01")
-    if not model.encoder:
-        return (Dense("score", labels, has_bias=False),)
-    is_bert = model.prefix == "bert"
-    first, last = (
-        ("bert.pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
-    )
-    return Dense(first, model.hidden_size, activation="Tanh"), Dense(last, labels)
+        logits = Logits(model.head, _token_ids(words, source))
+        return Pooling(("CLS" if model.encoder else "LAST",), (logits,), score_activation="Sigmoid")
+    if raw.get("is_original_qwen3_reranker"):
+        raise SetupError('Qwen3-Reranker needs "classifier_from_token": ["no", "yes"] in --hf-overrides.')
+    labels = size(raw, "num_labels", len(raw.get("id2label") or "01"))
+    if model.encoder:
+        head = model.encoder.classifier
+        return Pooling((head.mode,), (*head.layers, Dense(head.labels, labels)), score_activation="Sigmoid")
+    # As transformers' classes do, it reads the last token that isn't padding.
+    inputs = InputForm(padding_token=(raw.get("text_config") or raw).get("pad_token_id"))
+    layers = (Dense("score", labels, has_bias=False),)
+    return Pooling(("LAST",), layers, score_activation="Sigmoid", inputs=inputs)
 
 
 def _token_ids(words: Any, source: ModelSource) -> tuple[int, int]:
@@ -101,16 +95,18 @@ def _token_ids(words: Any, source: ModelSource) -> tuple[int, int]:
     raise SetupError(f"classifier_from_token must be two tokens of the model's vocabulary, not {words!r}.")
 
 
-def _score_activation(raw: Json, saved: Saved) -> str:
-    """From the newest place in which sentence-transformers says so, to the oldest."""
+def _score_activation(raw: Json, saved: Saved, labels: int) -> str:
+    """From the newest place in which sentence-transformers says so to the oldest, and then as a pipeline."""
     named = (
         saved.settings.activation_fn
         or (raw.get("sentence_transformers") or {}).get("activation_fn")
         or raw.get("sbert_ce_default_activation_function")
     )
-    if not named:
-        return "Identity" if raw.get("problem_type") == "regression" else "Sigmoid"
-    return torch_class(str(named), SCORE_ACTIVATIONS)
+    if named:
+        return torch_class(str(named), SCORE_ACTIVATIONS)
+    if (problem := raw.get("problem_type")) == "regression":
+        return "Identity"
+    return "Sigmoid" if labels == 1 or problem == "multi_label_classification" else "Softmax"
 
 
 def _overridden(pooling: Pooling, given: Json) -> Pooling:

@@ -117,7 +117,7 @@ def _hf_config(spec: ReplicaSpec) -> PreTrainedConfig:
         config.is_matryoshka = raw.get("is_matryoshka", True)  # Few checkpoints that are say so.
         config.use_sep_token = not pooling.inputs.joins_pairs
         config.embedding_size = pooling.width(spec.last.model.hidden_size)
-        config.num_labels = 1 if pooling.score_activation else config.num_labels
+        config.num_labels = config.embedding_size if pooling.score_activation else config.num_labels
     return config
 
 

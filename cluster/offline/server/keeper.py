@@ -67,7 +67,8 @@ class Keeper:
         ingress, *_ = self._ingresses.ready.values()
         max_tokens = ray.get(ingress.default_max_tokens.remote(), timeout=config.startup_timeout)
         key, limits = str(config.admin_key), self._pools.generating.limits
-        self._report(Ready(key, config.recovery_timeout, limits.max_model_len, max_tokens))
+        tokenizer = str((self._pools.generating.tokenizer or self._pools.generating.source).folder())
+        self._report(Ready(key, config.recovery_timeout, limits.max_model_len, max_tokens, tokenizer))
 
     def _tend(self, starting: bool) -> None:
         """While the server starts, an actor that can't start ends it. Other failures are recovered from."""

@@ -23,7 +23,7 @@ from podline.runner.models.families import (
     qwen_hybrid,
 )
 from podline.runner.models.hf_config import load_config
-from podline.runner.pooling import bert
+from podline.runner.pooling import families as encoders
 
 
 class Family(NamedTuple):
@@ -62,9 +62,12 @@ FAMILIES = {
     "KimiK25ForConditionalGeneration": Family("kimi_k25", deepseek.text_of_kimi_k25),
 }
 ENCODERS = {
-    "BertModel": Family("bert", bert.bert),
-    "RobertaModel": Family("roberta", bert.roberta),
-    "XLMRobertaModel": Family("xlm-roberta", bert.roberta),
+    "BertModel": Family("bert", encoders.bert),
+    "RobertaModel": Family("roberta", encoders.roberta),
+    "XLMRobertaModel": Family("xlm-roberta", encoders.roberta),
+    "DistilBertModel": Family("distilbert", encoders.distilbert),
+    "MPNetModel": Family("mpnet", encoders.mpnet),
+    "ModernBertModel": Family("modernbert", encoders.modernbert),
 }
 _ALIASES = {"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}  # transformers' own name
 CLASSIFIER = "ForSequenceClassification"

@@ -36,6 +36,28 @@ def llm(tiny_settings):
         llm.generate("Hello")
 
 
+def test_the_tokenizer_is_the_servers(llm):
+    text = llm.get_tokenizer().apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False)
+    (result,) = llm.chat(HELLO, GREEDY)
+    assert llm.get_tokenizer().encode(text, add_special_tokens=False) == result.prompt_token_ids
+
+
+@pytest.mark.parametrize(
+    ("ask", "error", "message"),
+    [
+        (lambda llm: llm.classify("a"), ValueError, "can't serve /classify. It generates"),
+        (lambda llm: llm.classify("a", pooling_params=vllm.PoolingParams(task="embed")), ValueError, "task"),
+        (lambda llm: llm.score("a", "b"), ValueError, "can't serve /v1/score"),
+        (lambda llm: llm.score(["a", "b"], ["c"] * 3), ValueError, "needs 1 or the 3 of data_2"),
+        (lambda llm: llm.score("a", [1, 2]), TypeError, "must be text"),
+        (lambda llm: llm.score("a", "b", chat_template="{{ 1 }}"), ValueError, "Give it to LLM"),
+    ],
+)
+def test_what_cannot_be_classified_or_scored_is_refused(llm, ask, error, message):
+    with pytest.raises(error, match=message):
+        ask(llm)
+
+
 def test_every_form_of_prompt_gets_the_models_answer_in_its_order(llm, tiny_model):
     ids = transformers.AutoTokenizer.from_pretrained(tiny_model).encode("Hello")
     forms = ["Hello", {"prompt": "Hello", "cache_salt": "x"}, ids, {"prompt_token_ids": np.array(ids)}]

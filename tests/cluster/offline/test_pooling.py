@@ -66,6 +66,12 @@ def test_a_long_text_is_cut_only_if_the_caller_says_so(llm, model, words):
     np.testing.assert_allclose(vectors_of(results), sentence_transformer(model).encode([text]), atol=1e-3)
 
 
+def test_an_embedder_scores_by_its_similarity(llm, model):
+    vectors = sentence_transformer(model).encode(TEXTS)
+    scores = [each.outputs.score for each in llm.score(TEXTS[0], TEXTS[1:])]
+    np.testing.assert_allclose(scores, vectors[1:] @ vectors[0], atol=1e-3)
+
+
 def test_what_the_model_cannot_do_is_refused(llm):
     with pytest.raises(ValueError, match="It embeds"):
         llm.generate("Hello")
@@ -78,6 +84,7 @@ def test_a_batch_embeds_scores_and_reranks(llm, model, tmp_path):
         request("embed", "/v1/embeddings", input=TEXTS),
         request("score", "/score", text_1=TEXTS[0], text_2=TEXTS[1:]),
         request("rerank", "/v2/rerank", query=TEXTS[0], documents=TEXTS[1:]),
+        request("pool", "/pooling", input=TEXTS),
         request("bytes", "/v1/embeddings", input=TEXTS, encoding_format="bytes"),
         request("generate", prompt="Hello"),
     ]
@@ -91,6 +98,8 @@ def test_a_batch_embeds_scores_and_reranks(llm, model, tmp_path):
     np.testing.assert_allclose(
         [each["score"] for each in scored["data"]], expected[1:] @ expected[0], atol=1e-3
     )
+    pooled = rows["pool"]["response"]["body"]["data"]
+    np.testing.assert_allclose([each["data"] for each in pooled], expected, atol=1e-3)
     assert [each["index"] for each in ranked["results"]] == np.argsort(-expected[1:] @ expected[0]).tolist()
     assert [rows[name]["error"]["code"] for name in ("bytes", "generate")] == [
         "invalid_response",

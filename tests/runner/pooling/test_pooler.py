@@ -11,33 +11,18 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 from podline.kernels.backend import Backend
-from podline.runner.batching.plan import Admission, Sampling
 from podline.runner.errors import SetupError
 from podline.runner.models.audit import audit
 from podline.workers.config.options import EngineOptions
-from podline.workers.config.replica_spec import read_model, resolve_spec
+from podline.workers.config.replica_spec import resolve_spec
 from podline.workers.sources.source import ModelSource
-from support.embedders import expected_vector, load_pooling_model, save_pooling_model
+from support.embedders import expected_vector, load_pooling_model, model_of, save_pooling_model
 from support.models import VOCABULARY, configure
-from support.stages import Ring
+from support.stages import Ring, pool
 
 TEXTS = [np.random.default_rng(size).integers(2, VOCABULARY, size).tolist() for size in (23, 1, 31, 6)]
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 RERANKER = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["n", "y"]}
-
-
-def model_of(folder, **options):
-    return read_model(EngineOptions(model=str(folder), **options), ModelSource.find(str(folder)))
-
-
-def pool(ring, texts, slots=range(4), unpooled=0):
-    admissions = [
-        Admission(slot, np.array(text, np.int32), len(text), Sampling(), unpooled=unpooled)
-        for slot, text in zip(slots, texts, strict=True)
-    ]
-    result = ring.step([(each.slot, 0, len(each.tokens), 0, 1) for each in admissions], admissions)
-    by_slot = {slot: row for part in result.pooled for slot, row in zip(*part, strict=True)}
-    return np.array([by_slot[slot] for slot in slots])
 
 
 @pytest.mark.parametrize(
@@ -95,7 +80,15 @@ def test_a_generating_model_scores_by_two_tokens_as_qwens_reranker_does(tmp_path
         ("BertModel", {"pooler_config": {"pooling_type": "CLS", "seq_pooling_type": "MEAN"}}, "differ"),
         ("BertModel", {"pooler_config": {"normalise": True}}, "has no key 'normalise'"),
         ("BertModel", {"hf_overrides": {"position_embedding_type": "relative_key"}}, "relative_key"),
-        ("BertForSequenceClassification", {}, "this one has 2"),
+        ("MPNetModel", {"hf_overrides": {"relative_attention_num_buckets": 64}}, "One with 32 is"),
+        ("DistilBertModel", {"hf_overrides": {"activation": "relu"}}, "activation set to 'relu'"),
+        ("ModernBertModel", {"hf_overrides": {"classifier_activation": "mish"}}, "activation 'mish'"),
+        ("BertModel", {"hf_overrides": {"local_rope_theta": 5}}, "means nothing"),
+        (
+            "Qwen3ForSequenceClassification",
+            {"hf_overrides": {"is_original_qwen3_reranker": True}},
+            "_from_token",
+        ),
         ("Qwen3ForCausalLM", {"pooler_config": {"pooling_type": "MEAN"}}, "or --runner pooling"),
         ("Qwen3ForCausalLM", {"hf_overrides": RERANKER | {"classifier_from_token": ["y"]}}, "two tokens"),
     ],
@@ -139,7 +132,7 @@ def results_of(folder, oracle, inputs, prompt=None):
         Ring(folder, model=model, checkpoint=lambda _: source.checkpoint()),
         texts,
         range(len(texts)),
-        unpooled,
+        unpooled=unpooled,
     )
     return np.array([model.pooling.finish(each, None, model.pooling.use_activation) for each in pooled])
 

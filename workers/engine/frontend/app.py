@@ -145,7 +145,9 @@ async def build_front_end(
     # A client's own template can be short, and run for long.
     render_by_size(llm.renderer, small_in_place=not arguments.trust_request_chat_template)
     server = describe_server(app.state.online_renderer, spec.options.scheduling_policy == "priority")
-    screen = Screen(arguments.served_model_name[0], task, spec.limits.max_model_len, server)
+    screen = Screen(
+        arguments.served_model_name[0], spec.last.model.purpose, spec.limits.max_model_len, server
+    )
     return FrontEnd(app, screen, exchanges, llm, outputs)
 
 

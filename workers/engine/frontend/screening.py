@@ -33,19 +33,22 @@ GENERATING_ROUTES = {
     "/v1/responses",
 }
 SCORING_ROUTES = {"/rerank", "/score", "/v1/rerank", "/v1/score", "/v2/rerank"}
-# Those that run the model, by its task. One that embeds scores a pair by the cosine of its two vectors.
+# Those that run the model, by its purpose. One that embeds scores a pair by the cosine of its two vectors.
 MODEL_ROUTES = {
     "generate": GENERATING_ROUTES,
-    "embed": SCORING_ROUTES | {"/v1/embeddings"},
-    "classify": SCORING_ROUTES,
+    "embed": SCORING_ROUTES | {"/pooling", "/v1/embeddings"},
+    "score": SCORING_ROUTES | {"/classify", "/pooling"},
+    "classify": {"/classify", "/pooling"},
 }
 _DOES = {
     "generate": "generates text. With --runner pooling it would embed",
-    "embed": "embeds and scores texts, at /v1/embeddings, /v1/rerank and /v1/score",
-    "classify": "scores pairs of texts, at /v1/rerank and /v1/score",
+    "embed": "embeds and scores texts, at /v1/embeddings, /pooling, /v1/rerank and /v1/score",
+    "score": "scores texts at /classify and /pooling, and pairs of texts at /v1/rerank and /v1/score",
+    "classify": "classifies texts, at /classify and /pooling. Only a model with one label scores pairs",
 }
 _ALL_MODEL_ROUTES = set().union(*MODEL_ROUTES.values())
 _READ_PRIORITY_HEADER = GENERATING_ROUTES - {"/v1/chat/completions/batch"}
+_WITH_INPUT = ("/classify", "/pooling", "/v1/embeddings")
 _TEXT_FIELDS = ("input", "messages", "documents", "items", "text_2", "data_2")
 SERVED_ROUTES = _ALL_MODEL_ROUTES | {
     "/detokenize",
@@ -59,7 +62,6 @@ SERVED_ROUTES = _ALL_MODEL_ROUTES | {
     "/version",
 }
 REFUSED_ROUTES = {
-    "/classify",
     "/generative_scoring",
     "/health_generate",
     "/inference/v1/abort_requests",
@@ -69,7 +71,6 @@ REFUSED_ROUTES = {
     "/kv_event_sources",
     "/load",
     "/ping",
-    "/pooling",
     "/scale_elastic_ep",
     "/v1/chat/completions/derender",
     "/v1/chat/completions/render",
@@ -140,8 +141,8 @@ class _Urgency(msgspec.Struct):
 class Screen:
     """Looks at a request's body before vLLM does, which would ignore what it doesn't know."""
 
-    def __init__(self, model: str, task: str, most_tokens: int, server: Server) -> None:
-        self._task, self._routes = task, MODEL_ROUTES[task]
+    def __init__(self, model: str, purpose: str, most_tokens: int, server: Server) -> None:
+        self._purpose, self._routes = purpose, MODEL_ROUTES[purpose]
         decided = ON_THE_DEVICE | IN_VLLM | REFUSED_PARAMS
         require(
             decided == {name for name in SamplingParams.__struct_fields__ if name[0] != "_"}, "SamplingParams"
@@ -174,10 +175,10 @@ class Screen:
         if path in REFUSED_ROUTES or path.startswith("/v1/responses/"):
             raise Refusal(f"The route {path} is not supported.", status=404)
         if path in _ALL_MODEL_ROUTES and path not in self._routes:
-            raise Refusal(f"This model can't serve {path}. It {_DOES[self._task]}.", status=404)
+            raise Refusal(f"This model can't serve {path}. It {_DOES[self._purpose]}.", status=404)
         if method != "POST" or path not in ROUTES:
             return Screened(raw, 0)
-        check_size(raw, self._most_tokens, "input" if path == "/v1/embeddings" else "prompt")
+        check_size(raw, self._most_tokens, "input" if path in _WITH_INPUT else "prompt")
         try:
             body = json.loads(raw, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
@@ -194,7 +195,8 @@ class Screen:
             raw = json.dumps(body).encode()
         if path not in self._routes:
             return Screened(raw, 0)
-        return Screened(raw, _count_sequences(path, body) if self._task == "generate" else _count_texts(body))
+        generates = self._purpose == "generate"
+        return Screened(raw, _count_sequences(path, body) if generates else _count_texts(body))
 
 
 def _refuse_constant(name: str) -> None:

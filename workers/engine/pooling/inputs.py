@@ -90,13 +90,6 @@ class InputFormer:
         return Formed(tokens, self._unpooled(prompt, how))
 
     def pair(self, query: str, document: str, choices: Choices) -> Formed:
-        """A decoder's padding token is often the one that ends its inputs, and then goes unread."""
-        tokens, unpooled = self._whole_pair(query, document, choices)
-        while len(tokens) > 1 and tokens[-1][0] == self._form.padding_token:
-            tokens.pop()
-        return Formed(tokens, unpooled)
-
-    def _whole_pair(self, query: str, document: str, choices: Choices) -> Formed:
         how = self._tokenization(choices)
         if self.template or choices.spares_query:  # sentence-transformers cuts a template's last text.
             how = replace(how, strategy="only_second")
@@ -128,6 +121,13 @@ class InputFormer:
             return [render(filled)]
 
         return Formed(self._tokenizer.tokens([whole], compose, how))
+
+    def drop_padding(self, ids: list[int]) -> list[int]:
+        """A decoder's padding token is often the one that ends its inputs, and then goes unread."""
+        end = len(ids)
+        while end > 1 and ids[end - 1] == self._form.padding_token:
+            end -= 1
+        return ids[:end]
 
     def with_prompt(self, messages: Sequence[Message], choices: Choices) -> list[Message]:
         prompt = self._prompt(choices)

@@ -1,8 +1,9 @@
-"""Has vLLM's routes for embeddings and scores form their inputs with `InputFormer`."""
+"""Has vLLM's routes for embeddings, scores and labels form their inputs with `InputFormer`."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,16 +29,23 @@ _SIMILARITIES: dict[Similarity, Callable[[torch.Tensor, torch.Tensor], torch.Ten
 
 def form_inputs(state: State, model: ModelConfig) -> None:
     assert model.pooling is not None
-    scoring = state.serving_scores.io_processor
-    former = InputFormer(scoring.renderer, model.pooling.inputs, state.serving_scores.chat_template_config)
-    _render_with(former, scoring, has_token_types=bool(model.encoder))
-    if model.pooling.score_activation:
-        former.require_both_texts()
-        return
-    _render_with(former, state.serving_embedding.io_processor, has_token_types=False)
-    wrap(state.serving_embedding, "_build_response")(_with_token_ids)
-    if similarity := _SIMILARITIES.get(model.pooling.similarity):
-        _compare_by(similarity, scoring)
+    form, pooling = model.pooling.inputs, state.serving_pooling
+    former_of = cache(lambda form: InputFormer(pooling.renderer, form, pooling.chat_template_config))
+    if scores := state.serving_scores:
+        has_token_types = bool(model.encoder and model.encoder.token_types)
+        _render_with(former_of(form), scores.io_processor, has_token_types)
+        wrap(scores, "_build_response")(_with_token_ids)
+    if model.purpose == "score":
+        former_of(form).require_both_texts()
+    if model.task == "classify":
+        # A cross-encoder's template and default prompt are for pairs. A text is read as transformers would.
+        form = replace(form, messages=None, default_prompt_name=None)
+    elif similarity := _SIMILARITIES.get(model.pooling.similarity):
+        _compare_by(similarity, scores.io_processor)
+    own = state.serving_embedding or state.serving_classification
+    for serving, processor in (own, own.io_processor), (pooling, pooling.io_processors[model.task]):
+        _render_with(former_of(form), processor, has_token_types=False)
+        wrap(serving, "_build_response")(_with_token_ids)
 
 
 def _render_with(former: InputFormer, processor: PoolingIOProcessor, has_token_types: bool) -> None:
@@ -54,6 +62,11 @@ def _render_with(former: InputFormer, processor: PoolingIOProcessor, has_token_t
 
     @wrap(processor, "render")
     def render(theirs: Callable[[Item], Any], item: Item) -> Any:
+        prompt = (rendered := render_whole(theirs, item))["prompts"]
+        prompt["prompt_token_ids"] = former.drop_padding(prompt["prompt_token_ids"])
+        return rendered
+
+    def render_whole(theirs: Callable[[Item], Any], item: Item) -> Any:
         if (formed := _form(former, item, processor.renderer.get_tokenizer())) is None:
             return theirs(_for_vllm(former, item))
         ids, types = [token for token, _ in formed.tokens], [kind for _, kind in formed.tokens]
@@ -136,15 +149,15 @@ def _for_vllm(former: InputFormer, item: Item) -> Item:
 
 
 def _with_token_ids(build: Callable[[Any], Response], context: Any) -> Response:
-    """With `return_token_ids`, each vector comes with the tokens that the model has read for it."""
+    """With `return_token_ids`, each result comes with the tokens that the model has read for it."""
     response = build(context)
     if not getattr(context.request, "return_token_ids", False):
         return response
     if response.media_type != JSONResponse.media_type:
         raise VLLMValidationError("'return_token_ids' needs an answer in JSON.", parameter="return_token_ids")
     answer = json.loads(bytes(response.body))
-    for entry, given in zip(answer["data"], context.engine_inputs, strict=True):
-        entry["prompt_token_ids"] = given["prompts"]["prompt_token_ids"]
+    for entry, result in zip(answer["data"], context.final_res_batch, strict=True):
+        entry["prompt_token_ids"] = result.prompt_token_ids
     return JSONResponse(answer)
 
 

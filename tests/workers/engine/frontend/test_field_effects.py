@@ -251,15 +251,17 @@ POOLING = [
     },
     {"truncate_prompt_tokens": 4},
     *({"truncate_prompt_tokens": 4, "truncation_side": side} for side in ("left", "right")),
-    {"dimensions": 8, "return_token_ids": True},
+    {"dimensions": 8},
+    {"return_token_ids": True},
     {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"},
     {"input": CHAT_MESSAGES, "add_generation_prompt": True, "chat_template_kwargs": {"mood": "a"}},
+    {"input": None, "messages": CHAT_MESSAGES, "add_generation_prompt": True},
     {"input": None, "messages": CHAT_MESSAGES, "continue_final_message": True},
     {"max_tokens_per_doc": 3, "max_tokens_per_query": 3},
     {"top_n": 1, "return_documents": False},
 ]
 PLAIN = {
-    "/v1/embeddings": {"input": TWO},
+    **{path: {"input": TWO} for path in ("/v1/embeddings", "/classify", "/pooling")},
     "/v1/rerank": {"query": "Which text?", "documents": TWO},
     "/v1/score": {"queries": "Which text?", "documents": TWO},
     "/v1/completions": {"prompt": HELLO[0]["content"]},
@@ -275,6 +277,7 @@ SHOWN_ELSEWHERE = {
 UNCOUNTED = {("tool_choice", "disable_parallel_tool_use"), ("format", "schema")}  # Messages shows them.
 # These need a checkpoint that has saved prompts, as those in tests/workers/engine/pooling have.
 OF_SAVED_PROMPTS = {("", "prompt_name"), ("", "instruction"), ("", "chat_template_kwargs")}
+ONLY_CHECKED = {("", "task")}  # A model has one, and test_routes.py shows that another is refused.
 FOR_THE_PARSER = {("", "skip_special_tokens")}  # It needs them, and takes them out. Completions has none.
 WORDS = {"clear_at", "effort", "model", "reasoning_effort", "status", "tool_choice", "truncation_side"}
 FOR_TEXT = ("stop", "include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens")
@@ -375,7 +378,7 @@ def unshown(front_end, path, examples):
     return set(honoured_names(rule)) - shown - SHOWN_ELSEWHERE
 
 
-@pytest.mark.parametrize("path", sorted(ROUTES.keys() - MODEL_ROUTES["embed"]))
+@pytest.mark.parametrize("path", sorted(ROUTES.keys() - MODEL_ROUTES["embed"] - MODEL_ROUTES["classify"]))
 def test_every_honoured_field_has_an_effect(front_end, path):
     excused = UNCOUNTED if path.endswith("count_tokens") else set() if path == COMPLETIONS else FOR_THE_PARSER
     assert unshown(front_end, path, OPTIONS + OWN_OPTIONS.get(path, [])) - excused == set()
@@ -388,6 +391,12 @@ def embedder(tmp_path_factory):
         yield front_end
 
 
-@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank", "/v1/score"])
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank", "/v1/score", "/pooling"])
 def test_every_honoured_field_of_pooling_has_an_effect(embedder, path):
-    assert unshown(embedder, path, POOLING) - OF_SAVED_PROMPTS == set()
+    assert unshown(embedder, path, POOLING) - OF_SAVED_PROMPTS - ONLY_CHECKED == set()
+
+
+def test_every_honoured_field_of_a_classifier_has_an_effect(tmp_path):
+    overrides = {"architectures": ["LlamaForSequenceClassification"]}
+    with scripted_front_end(tmp_path, hf_overrides=overrides, scheduling_policy="priority") as classifier:
+        assert unshown(classifier, "/classify", POOLING) - OF_SAVED_PROMPTS == set()

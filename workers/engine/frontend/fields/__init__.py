@@ -19,6 +19,8 @@ ROUTES = {
     "/v1/messages/count_tokens": messages.COUNT_TOKENS,
     "/v1/responses": responses.RESPONSES,
     "/v1/embeddings": pooling.EMBEDDINGS,
+    "/classify": pooling.CLASSIFY,
+    "/pooling": pooling.POOLING,
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), pooling.RERANK),
     **dict.fromkeys(("/score", "/v1/score"), pooling.SCORE),
     "/tokenize": chat.TOKENIZE,

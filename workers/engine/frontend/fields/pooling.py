@@ -1,4 +1,4 @@
-"""The fields of the routes that embed and score."""
+"""The fields of the routes that embed, score and classify."""
 
 from podline.workers.engine.frontend.fields import shared
 from podline.workers.engine.frontend.fields.rules import (
@@ -25,22 +25,26 @@ _POOLING = classed(
     priority=shared.PRIORITY,
     truncation_side=shared.TRUNCATION_SIDE,
 )
-_EMBEDDING = classed(
-    "add_generation_prompt chat_template continue_final_message dimensions return_token_ids",
+_INPUTS = _POOLING | classed(
+    "add_generation_prompt chat_template continue_final_message return_token_ids",
     refused="media_io_kwargs",
-    embed_dtype=words("bfloat16 float16 float32 fp8_e4m3 fp8_e5m2"),
-    encoding_format=words("base64 bytes bytes_only float"),
-    endianness=words("big little native"),
     input=shared.MESSAGES,
     messages=shared.MESSAGES,
 )
+_ENCODING = classed(
+    embed_dtype=words("bfloat16 float16 float32 fp8_e4m3 fp8_e5m2"),
+    encoding_format=words("base64 bytes bytes_only float"),
+    endianness=words("big little native"),
+)
+# A result is for a whole text, and there are no plugins. vLLM refuses the task that is not the model's.
+_TASK = words("classify embed", refused="embed&token_classify plugin token_classify token_embed")
 _SCORING = _POOLING | classed("instruction max_tokens_per_doc max_tokens_per_query")
 _TEXTS = fields(content=Requires(Feature.IMAGES, shared.CONTENT))
 _PAIRS = ("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2")
 _SIDES = sorted({name for pair in _PAIRS for name in pair})
 
 
-def _check_embedding(body: Body, server: Server) -> None:
+def _check_inputs(body: Body, server: Server) -> None:
     if body.get("input") is not None:
         refuse_beside(body, {"messages": ()}, "beside 'input'")
     match body.get("input"):
@@ -57,6 +61,12 @@ def _check_one_pair(body: Body, server: Server) -> None:
         raise Refusal(f"The request has {', '.join(map(repr, given))}, and can have only two.", given[-1])
 
 
-EMBEDDINGS = RouteRules(Object(_POOLING | _EMBEDDING), (_check_embedding,))
-SCORE = RouteRules(Object(_SCORING | dict.fromkeys(_SIDES, _TEXTS)), (_check_one_pair,))
+EMBEDDINGS = RouteRules(Object(_INPUTS | _ENCODING | classed("dimensions")), (_check_inputs,))
+CLASSIFY = RouteRules(Object(_INPUTS), (_check_inputs,))
+POOLING = RouteRules(
+    Object(_INPUTS | _ENCODING | classed(refused="data dimensions", task=_TASK)), (_check_inputs,)
+)
+SCORE = RouteRules(
+    Object(_SCORING | classed("return_token_ids") | dict.fromkeys(_SIDES, _TEXTS)), (_check_one_pair,)
+)
 RERANK = RouteRules(Object(_SCORING | classed("return_documents top_n", query=_TEXTS, documents=_TEXTS)))
