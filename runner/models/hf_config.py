@@ -109,6 +109,8 @@ def _override(raw: Json, changes: Json, config: "PreTrainedConfig") -> dict[str,
     merged = {**raw, **changes}
     if changes.keys().isdisjoint((*_ROPE, *_FULL_THETAS, *_LOCAL_THETAS)):
         return merged
+    if not hasattr(config, "rope_parameters"):
+        raise SetupError("--hf-overrides changes RoPE, and this model has none.")
     new = next((changes[key] or {"rope_type": "default"} for key in _ROPE if key in changes), {})
     theta = _theta(changes, _FULL_THETAS)
     rope: Json = config.rope_parameters

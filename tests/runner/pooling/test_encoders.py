@@ -204,5 +204,4 @@ def test_published_vectors_are_those_of_sentence_transformers(name):
     ring = Ring(None, 2, limits=limits, model=model, checkpoint=lambda _: source.checkpoint(), tp=2)
     vectors = pool(ring, oracle.tokenizer(texts).input_ids, range(3))
     ours = [model.pooling.finish(each, None, True) for each in vectors]
-    print(np.abs(ours - oracle.encode(texts, normalize_embeddings=True)).max())
     np.testing.assert_allclose(ours, oracle.encode(texts, normalize_embeddings=True), atol=1e-4)

@@ -83,7 +83,8 @@ def test_a_generating_model_scores_by_two_tokens_as_qwens_reranker_does(tmp_path
         ("MPNetModel", {"hf_overrides": {"relative_attention_num_buckets": 64}}, "One with 32 is"),
         ("DistilBertModel", {"hf_overrides": {"activation": "relu"}}, "activation set to 'relu'"),
         ("ModernBertModel", {"hf_overrides": {"classifier_activation": "mish"}}, "activation 'mish'"),
-        ("BertModel", {"hf_overrides": {"local_rope_theta": 5}}, "means nothing"),
+        ("BertModel", {"hf_overrides": {"rope_theta": 5}}, "this model has none"),
+        ("Qwen3Model", {"hf_overrides": {"local_rope_theta": 5}}, "means nothing"),
         (
             "Qwen3ForSequenceClassification",
             {"hf_overrides": {"is_original_qwen3_reranker": True}},

@@ -26,9 +26,8 @@ _POOLING = classed(
     truncation_side=shared.TRUNCATION_SIDE,
 )
 _INPUTS = _POOLING | classed(
-    "add_generation_prompt chat_template continue_final_message return_token_ids",
+    "add_generation_prompt chat_template continue_final_message input return_token_ids",
     refused="media_io_kwargs",
-    input=shared.MESSAGES,
     messages=shared.MESSAGES,
 )
 _ENCODING = classed(
@@ -61,7 +60,9 @@ def _check_one_pair(body: Body, server: Server) -> None:
         raise Refusal(f"The request has {', '.join(map(repr, given))}, and can have only two.", given[-1])
 
 
-EMBEDDINGS = RouteRules(Object(_INPUTS | _ENCODING | classed("dimensions")), (_check_inputs,))
+EMBEDDINGS = RouteRules(
+    Object(_INPUTS | _ENCODING | classed("dimensions", input=shared.MESSAGES)), (_check_inputs,)
+)
 CLASSIFY = RouteRules(Object(_INPUTS), (_check_inputs,))
 POOLING = RouteRules(
     Object(_INPUTS | _ENCODING | classed(refused="data dimensions", task=_TASK)), (_check_inputs,)
