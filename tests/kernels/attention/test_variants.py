@@ -45,6 +45,16 @@ def test_pallas_sees_ahead_across_the_edges_of_its_blocks(window):
     np.testing.assert_allclose(result, case.result, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_pallas_sees_a_window_on_either_side_as_modernbert_does():
+    options = {"window": 21, "ahead": seeing_ahead(210, (0, 7), (7, 207)).clip(max=20)}
+    case = make_case([(0, 7), (0, 200)], 210, heads=6, **options)
+    queries, *_, rows = case.arguments
+    blocks = Blocks(tokens=64, context=128, prefill=Step(1, 96, 128), decode=Step(2, 16, 128))
+    result = pallas.read(queries, case.pages, rows, scale=SCALE, blocks=blocks, interpret=STRICT, **options)
+    np.testing.assert_allclose(result, case.result, atol=1e-5)
+
+
 def two_steps(backend, folds=1, dtype="float32", waves=64, **options):
     """The results for two prompts and for their next tokens, from empty pages. Heads have 128 numbers."""
     rng, results = np.random.default_rng(0), []
