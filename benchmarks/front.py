@@ -28,6 +28,7 @@ from podline.cluster.cli.console import APPLICATION, start_serve
 from podline.cluster.cli.embedded import embedded_ray
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import Recipe
 from podline.cluster.state.registry import Registry
 from podline.workers.host.address import free_port
 
@@ -100,10 +101,11 @@ async def measure(port: int, engines: list[StandIn], count: int, arguments: argp
 
 def run(model: str, port: int, replicas: int, streams: int, arguments: argparse.Namespace) -> None:
     config = parse_config({"model": model, "port": port, "replicas": replicas})
-    pools = Pools.of(config)
+    recipe, registry = Recipe.of(config, Pools.of(config)).numbered(1), Registry(APPLICATION)
     start_serve(config)
-    with StandIns(replicas, registry := Registry(APPLICATION, pools.fingerprint)) as stand_ins:
-        serve.run(bind_ingress(config, pools), name=APPLICATION)
+    registry.list_fixed([recipe])
+    with StandIns([recipe] * replicas, registry) as stand_ins:
+        serve.run(bind_ingress(config), name=APPLICATION)
         target, deadline = Target(f"http://127.0.0.1:{port}"), time.monotonic() + _LINK_SECONDS
         while not target.get("/health").ok:
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""The Ray Serve application: one ingress deployment, and one deployment for each pool."""
+"""The Ray Serve application: the ingresses, and the controller, which keeps every model's replicas."""
 
 import logging
 import os
@@ -7,26 +7,24 @@ from typing import Any
 
 from ray import serve
 
-from podline.cluster.config.autoscaling import scaling_options
+from podline.cluster.config.autoscaling import ingress_scaling
 from podline.cluster.config.parsing import parse_config, refuse_misread_ranges
-from podline.cluster.config.placement import ingress_placement, lasting_placement
-from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import Scale, ServeConfig
+from podline.cluster.config.placement import ACTOR_OPTIONS, ON_THE_HEAD, ingress_placement
+from podline.cluster.config.serve import ServeConfig
+from podline.cluster.control.deployment import ControllerDeployment, Verdict
+from podline.cluster.control.launch import Launch, pools_of
 from podline.cluster.ingress.deployment import Ingress
-from podline.cluster.replica.deployment import Replica
+from podline.cluster.state.calls import CHECK_SECONDS
 from podline.runner.errors import SetupError
-from podline.workers.host.caches import cache_key
-from podline.workers.host.environment import FORK_VARIABLE, VLLM_ENVIRONMENT
+from podline.workers.host.environment import FORK_VARIABLE, SERVE_FORK
 
 logger = logging.getLogger("ray.serve")
 
-ACTOR_OPTIONS: dict[str, Any] = {
-    "num_cpus": 0,
-    "runtime_env": {"env_vars": VLLM_ENVIRONMENT | {FORK_VARIABLE: "model"}},
-}
-_CLOSE_SECONDS = 20
+_CLOSE_SECONDS = 60
 # The ingress answers 429 itself, with the reason. Serve's own queue would only hide the load from it.
 _UNBOUNDED = 1_000_000
+# These need no vLLM. Their default database is a file on the head.
+_LIGHT = {"num_cpus": 0, "runtime_env": {"env_vars": {FORK_VARIABLE: SERVE_FORK}}} | ON_THE_HEAD
 
 
 def build_app(settings: Mapping[str, Any]) -> serve.Application:
@@ -35,43 +33,47 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
     config = parse_config(settings).with_keys_from(os.environ)
     if theirs := sorted(config.model_fields_set & {"host", "port", "grpc_port", "address"}):
         raise SetupError(f"Here {theirs[0]} is Ray Serve's to set, in its own config or in serve.start.")
-    pools = Pools.of(config)
-    for note in pools.notes:
+    models = pools_of(config)
+    for note in (note for pools in models for note in pools.notes):
         logger.warning(note)
-    return assemble(config, pools)
+    launch = Launch.of(config, models)
+    verdict = serve.deployment(
+        Verdict, name="rollout", ray_actor_options=_LIGHT, max_constructor_retry_count=1, **_options(config)
+    )
+    seconds = config.startup_timeout + config.recovery_timeout + CHECK_SECONDS
+    return assemble(launch, verdict.bind(launch.token, seconds))
 
 
-def assemble(config: ServeConfig, pools: Pools) -> serve.Application:
-    pools = pools.with_cache_key(cache_key())  # All hosts then read each other's compiled programs.
-    deployments = []
-    for role, spec in pools.specs.items():
-        scale = pools.scales[role]
-        pool = serve.deployment(
-            Replica,
-            name=f"{role}-replica",
-            ray_actor_options=ACTOR_OPTIONS | lasting_placement(),
-            graceful_shutdown_timeout_s=config.drain_timeout + config.kv_transfer_timeout + _CLOSE_SECONDS,
-            **_deployment_options(scale, config),
-        )
-        deployments.append(pool.bind(spec, pools.fingerprint, config.drain_timeout, scale.least < scale.most))
-    return bind_ingress(config, pools, *deployments)
+def assemble(launch: Launch, *others: serve.Application) -> serve.Application:
+    controller = serve.deployment(
+        ControllerDeployment,
+        name="controller",
+        ray_actor_options=_LIGHT,
+        max_surge_percent=100,
+        graceful_shutdown_timeout_s=launch.config.drain_timeout + _CLOSE_SECONDS,
+        **_options(launch.config),
+    )
+    return bind_ingress(launch.config, controller.bind(launch), *others)
 
 
-def bind_ingress(config: ServeConfig, pools: Pools, *deployments: serve.Application) -> serve.Application:
+def bind_ingress(config: ServeConfig, *deployments: serve.Application) -> serve.Application:
     ingress = serve.deployment(
         Ingress,
         name="ingress",
         ray_actor_options=ACTOR_OPTIONS | ingress_placement(config.ingress_replicas),
         max_ongoing_requests=_UNBOUNDED,
-        # During an update, the old ingress's requests may have to wait for the new replicas.
-        graceful_shutdown_timeout_s=config.drain_timeout + config.recovery_timeout,
-        **_deployment_options(config.ingress_replicas, config),
+        # Serve replaces the ingresses whenever `args` change. The old ones then finish their streams.
+        max_surge_percent=100,
+        graceful_shutdown_timeout_s=config.drain_timeout
+        + max(config.recovery_timeout, config.finish_timeout),
+        **ingress_scaling(config),
+        **_options(config),
     )
-    return ingress.bind(config.anchored(), pools, *deployments)
+    return ingress.bind(config, *deployments)
 
 
-def _deployment_options(scale: Scale, config: ServeConfig) -> dict[str, Any]:
-    return scaling_options(scale, config) | {
+def _options(config: ServeConfig) -> dict[str, Any]:
+    return {
         "health_check_period_s": 2,
         "health_check_timeout_s": config.failure_timeout,
         "graceful_shutdown_wait_loop_s": 0.2,

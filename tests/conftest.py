@@ -13,6 +13,8 @@ os.environ["XLA_FLAGS"] = (  # Tests spend their time compiling.
 os.environ.setdefault("SHUFFLE_SEED", "1")
 os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support/site")
 os.environ.pop("VLLM_API_KEY", None)
+os.environ.pop("PODLINE_ADMIN_KEY", None)
+os.environ.pop("PODLINE_DATABASE", None)
 os.environ["PODLINE_CACHE_KEY"] = "for-tests"
 
 import jax
@@ -28,6 +30,12 @@ def shared_programs(tmp_path_factory):
     """Stages in this process compile the same sampler for one model after another."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_databases(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
+    return folder / "podline"
 
 
 @pytest.fixture(scope="session")

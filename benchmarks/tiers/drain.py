@@ -28,7 +28,7 @@ PROMPTS = [random_prompt(CONTEXT_TOKENS, random.Random(seed)) for seed in range(
 def stream(cluster: InProcessCluster, holder: str, disturb: Callable[[], object]) -> list[Answer]:
     """The ingress takes the other replica for full until all streams run on the holder."""
     assert cluster.ingress
-    target, replicas = Target(cluster.url), cluster.ingress.replicas
+    target, replicas = Target(cluster.url), cluster.model.replicas
 
     def reserve(places: int) -> None:
         for other in (each for name, each in replicas.connected.items() if name != holder):

@@ -3,11 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from podline.cluster.config.revision import Recipe
 from podline.cluster.replica.link_server import LinkServer
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
@@ -71,8 +72,10 @@ class StandIn:
 
 
 class StandIns(contextlib.AbstractContextManager["StandIns"]):
-    def __init__(self, count: int, registry: Registry) -> None:
-        self._servers = [LinkServer("127.0.0.1", _TIMEOUT, StandIn, Background()) for _ in range(count)]
+    def __init__(self, recipes: Sequence[Recipe], registry: Registry) -> None:
+        """One for each of `recipes`, in which a model may be several times."""
+        self._recipes = recipes
+        self._servers = [LinkServer("127.0.0.1", _TIMEOUT, StandIn, Background()) for _ in recipes]
         self.engines = [server.engine for server in self._servers]
         self._registry = registry
         self._closed = threading.Event()
@@ -83,8 +86,9 @@ class StandIns(contextlib.AbstractContextManager["StandIns"]):
         record = Record("", Role.BOTH, State.READY, slots=_SLOTS, kv_tokens=1 << 20)
         while not self._closed.wait(1):
             record = replace(record, beat=record.beat + 1)
-            for number, server in enumerate(self._servers):
-                self._registry.publish(replace(record, id=f"stand-in-{number}", endpoint=server.endpoint))
+            for number, (server, recipe) in enumerate(zip(self._servers, self._recipes, strict=True)):
+                own = replace(record, id=f"stand-in-{number}", model=recipe.name, build=recipe.build)
+                self._registry.publish(replace(own, endpoint=server.endpoint))
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()

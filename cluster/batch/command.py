@@ -14,7 +14,7 @@ from podline.cluster.batch.objects import open_object
 from podline.cluster.batch.progress import say, showing_progress
 from podline.cluster.batch.rows import Row, answer_row, differences, fault_row
 from podline.cluster.offline.client import Client, ServerLost
-from podline.cluster.offline.messages import Launch
+from podline.cluster.offline.messages import Invocation
 from podline.cluster.offline.process import ServerProcess
 from podline.runner.errors import SetupError
 from podline.workers.sources.source import is_url
@@ -67,8 +67,8 @@ def _fill(ledger: Ledger, output: Output, name: str, flags: Sequence[str], max_i
     lines = ledger.remaining() if ledger.done < ledger.total else iter(())
     lines = itertools.chain(list(itertools.islice(lines, 1)), lines)  # No chip waits while rows are skipped.
     if ledger.needs_model or ledger.made_with:  # Even a finished output mustn't pass for another model's.
-        launch = Launch(words=list(flags), describe_only=not ledger.needs_model)
-        with contextlib.closing(ServerProcess(launch, say)) as server:
+        invocation = Invocation(words=list(flags), describe_only=not ledger.needs_model)
+        with contextlib.closing(ServerProcess(invocation, say)) as server:
             if ledger.made_with and (changes := differences(ledger.made_with, server.made_with)):
                 raise _Mismatch(
                     f"The rows in {name} were made with other settings: {'; '.join(changes)}. "

@@ -1,5 +1,6 @@
 """Runs the application on a Ray that is already up, and tells the console how it is doing."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -8,7 +9,6 @@ import shlex
 import threading
 import time
 import urllib.request
-from contextlib import nullcontext
 
 import ray
 from ray import serve
@@ -18,13 +18,16 @@ from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 from podline.cluster.application import assemble
 from podline.cluster.cli.progress import ProgressReporter, say
 from podline.cluster.cli.watchdog import CLOSE_SECONDS, end_requests, watched
-from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import Revision
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.control.launch import Launch
+from podline.cluster.state.calls import CALLER_END, DATABASE_SECONDS, End
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, is_loopback
-from podline.workers.host.environment import FORK_VARIABLE, HAPROXY_ENVIRONMENT
+from podline.workers.host.environment import FORK_VARIABLE, HAPROXY_ENVIRONMENT, SERVE_FORK
 from podline.workers.host.loopback import LOOPBACK
+from podline.workers.protocol.link import Link
 
 APPLICATION = "podline"
 _POLL_SECONDS = 0.25
@@ -33,27 +36,29 @@ _PROXY_START_TIMEOUTS = "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "RAY_SERVE_HAPR
 _FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
     "embed": ("/v1/embeddings", {"input": "Hello!"}),
-    "classify": ("/v1/rerank", {"query": "Who sat?", "documents": ["Hello!", "A cat sat."]}),
+    "classify": ("/classify", {"input": "Hello!"}),
+    "score": ("/v1/rerank", {"query": "Who sat?", "documents": ["Hello!", "A cat sat."]}),
 }
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def run_application(config: ServeConfig, pools: Pools) -> None:
+def run_application(launch: Launch) -> None:
     """Ends only by an exception, and takes the application down with it."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    registry = Registry(APPLICATION, pools.fingerprint)
+    config, registry = launch.config, Registry(APPLICATION)
     # An embedded Ray ends with this process, and needs no watchdog.
-    with watched(APPLICATION, registry, config.startup_timeout) if config.address else nullcontext():
+    with watched(APPLICATION, config.startup_timeout) if config.address else contextlib.nullcontext():
         start_serve(config)
         if not config.controller_options:
             say("One Python process relays all streams. With --host 0.0.0.0, HAProxy would.")
         registry.clear()
-        _serve(config, pools, registry)
+        _serve(launch, registry)
 
 
-def _serve(config: ServeConfig, pools: Pools, registry: Registry) -> None:
-    progress, started = ProgressReporter(registry.read), False
-    target = serve.RunTarget(assemble(config, pools), name=APPLICATION)
+def _serve(launch: Launch, registry: Registry) -> None:
+    config, progress, started = launch.config, ProgressReporter(registry), False
+    is_orderly = True
+    target = serve.RunTarget(assemble(launch), name=APPLICATION)
     try:
         serve.run_many(
             [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
@@ -61,18 +66,37 @@ def _serve(config: ServeConfig, pools: Pools, registry: Registry) -> None:
         say(f"The status page will be at {_url(config)}/")
         with progress.drawing_bar():
             _wait_until_serving(config, progress)
-        say(_welcome(config, pools.generating.last.model.task))
+        first, *_ = (
+            registry.recipe(name, each.number) for name, each in registry.catalog.value.settled.models.items()
+        )
+        say(_welcome(config, list(registry.catalog.value.settled.models), first.resolve()))
         started = True
         while True:
             progress.update(starting=False)
             time.sleep(2 * _POLL_SECONDS)
+    except Exception:
+        is_orderly = False  # Only a signal ends the server in order.
+        raise
     finally:
         say("Stopping")
         if started:
             # On a thread that can be abandoned, since Ray may have had the same signal.
-            ending = threading.Thread(target=end_requests, args=(registry, config.drain_timeout), daemon=True)
+            ending = threading.Thread(target=_end if is_orderly else end_requests, args=(registry, config.drain_timeout), daemon=True)
             ending.start()
-            ending.join(config.drain_timeout + 2 * CLOSE_SECONDS)
+            ending.join(config.drain_timeout + 2 * CLOSE_SECONDS + DATABASE_SECONDS)
+
+
+def _end(registry: Registry, seconds: float) -> None:
+    """In order, so the next start won't bring back what was applied and loaded."""
+    end_requests(registry, seconds)
+    cause = "The controller does not answer."
+    with contextlib.suppress(OSError):
+        if endpoint := registry.catalog.read().controller:
+            with contextlib.closing(Link.connect(endpoint, CALLER_END)) as link:
+                link.send(End())
+                cause = link.receive().error
+    if cause:
+        say(f"{cause} The next start may bring this run's changes back, unless it has --fresh.")
 
 
 def start_serve(config: ServeConfig) -> None:
@@ -81,7 +105,7 @@ def start_serve(config: ServeConfig) -> None:
     # Serve gives a proxy a minute or less to start, which is too little on a busy machine.
     seconds = math.ceil(config.startup_timeout)
     serve._private.api.HTTP_PROXY_TIMEOUT = serve._private.client.HTTP_PROXY_TIMEOUT = seconds
-    environment = dict.fromkeys(_PROXY_START_TIMEOUTS, str(seconds)) | {FORK_VARIABLE: "serve"}
+    environment = dict.fromkeys(_PROXY_START_TIMEOUTS, str(seconds)) | {FORK_VARIABLE: SERVE_FORK}
     environment |= HAPROXY_ENVIRONMENT if config.controller_options else {}
     try:
         serve.start(
@@ -108,11 +132,11 @@ def _wait_until_serving(config: ServeConfig, progress: ProgressReporter) -> None
         time.sleep(_POLL_SECONDS / 2)
         progress.update(starting=True)
         # A joined cluster's proxy may be out of this machine's reach.
-        is_healthy = config.address is None and _is_healthy(_url(config))
+        is_healthy = progress.has_started and (bool(config.address) or _is_healthy(_url(config)))
         if poll % _POLLS_PER_STATUS and not is_healthy:
             continue
         application = serve.status().applications[APPLICATION]
-        if application.status == ApplicationStatus.RUNNING and (config.address or is_healthy):
+        if application.status == ApplicationStatus.RUNNING and is_healthy:
             return
         if _has_serve_given_up(application) or time.monotonic() > progress.last_shortage + seconds:
             messages = [application.message, *(each.message for each in application.deployments.values())]
@@ -150,13 +174,13 @@ def open_server_warning(config: ServeConfig) -> str:
     return f"The server is open to everyone who can reach this port{unless}. Set an API key with --api-key.\n"
 
 
-def _welcome(config: ServeConfig, task: str) -> str:
+def _welcome(config: ServeConfig, names: list[str], first: Revision) -> str:
     url, logs = _url(config), ray._private.worker.global_worker.node.get_logs_dir_path()
-    model = (config.served_model_name or [config.model])[0]
-    route, fields = _FIRST_REQUESTS[task]
-    body = json.dumps({"model": model} | fields)
+    served = ", ".join(names) if len(names) > 1 else first.config.model
+    route, fields = _FIRST_REQUESTS[first.pools.generating.last.model.purpose]
+    body = json.dumps({"model": names[0]} | fields)
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
     return (
-        f"\nServing {config.model} at {url}\n{open_server_warning(config)}Logs are in {logs}\nTry:\n"
+        f"\nServing {served} at {url}\n{open_server_warning(config)}Logs are in {logs}\nTry:\n"
         f"  curl {url}{route} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n"
     )

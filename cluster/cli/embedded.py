@@ -145,6 +145,7 @@ def _local_provider(home: Path) -> Iterator[None]:
     (home / ".ray/auth_token").write_text(secrets.token_hex(32))  # Only this Ray's own processes know it.
     real_home = str(Path.home())
     os.environ.setdefault("XDG_CACHE_HOME", f"{real_home}/.cache")
+    os.environ.setdefault("XDG_STATE_HOME", f"{real_home}/.local/state")
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(home)
     try:

@@ -7,11 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from podline.cluster.cli.config_file import read_config_file
+from podline.cluster.config.file import read_config_file
 from podline.cluster.config.parsing import FIELDS, Settings, build_config, read_flags, spellings_of, syntax_of
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.runner.errors import SetupError
 
+_LOCAL_URL = "http://127.0.0.1:8000"
 _EPILOG = "vLLM's other flags are taken too, or refused with what to do instead. docs/vllm.md lists them."
 _BATCH_EPILOG = (
     f"It exits with 0 if every row succeeded, 2 if some failed, and 1 if it could not finish. {_EPILOG}"
@@ -32,7 +33,7 @@ def parse_command(words: Sequence[str]) -> argparse.Namespace:
     parser = _build_parser(with_server_flags=not {"-h", "--help"}.isdisjoint(words))
     arguments, flags = parser.parse_known_args(words)
     arguments.flags = flags
-    if arguments.flags and arguments.command == "status":
+    if arguments.flags and arguments.command in ("status", "apply", "undo"):
         parser.error(f"unexpected argument {arguments.flags[0].partition('=')[0]!r}")
     return arguments
 
@@ -60,7 +61,7 @@ def _build_parser(with_server_flags: bool) -> _Parser:
     parser = _Parser(prog="podline", description="An LLM serving cluster for TPU pods and for laptops.")
     parser.add_argument("--version", action="version", version=f"podline {version('podline')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser("serve", help="Serve a model until Ctrl-C.", epilog=_EPILOG)
+    serve = commands.add_parser("serve", help="Serve one or several models until Ctrl-C.", epilog=_EPILOG)
     plan = commands.add_parser(
         "plan", help="Say whether a model fits a TPU slice, and predict its speed and cost."
     )
@@ -124,8 +125,15 @@ def _build_parser(with_server_flags: bool) -> _Parser:
         "--timeout", type=_seconds, default=600, metavar="SECONDS", help="For each check. Default: 600."
     )
     status = commands.add_parser("status", help="Show a running server's replicas and stages.")
-    status.add_argument("url", nargs="?", default="http://127.0.0.1:8000")
+    status.add_argument("url", nargs="?", default=_LOCAL_URL)
     status.add_argument("--api-key", "--api_key", help="Default: $VLLM_API_KEY.")
+    epilog = "It takes the admin key from $PODLINE_ADMIN_KEY, and exits with 1 if the config didn't take."
+    apply = commands.add_parser("apply", help="Roll a running server to a config, and wait.", epilog=epilog)
+    apply.add_argument("file", type=Path, help="A YAML file, as for `podline serve --config`.")
+    apply.add_argument("--dry-run", action="store_true", help="Check it, and only say what would change.")
+    undo = commands.add_parser("undo", help="Roll a running server back to the config before.", epilog=epilog)
+    for each in apply, undo:
+        each.add_argument("--url", default=_LOCAL_URL, help=f"Default: {_LOCAL_URL}.")
     return parser
 
 

@@ -20,13 +20,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from podline.workers.host.environment import FORK_VARIABLE, VLLM_ENVIRONMENT
+from podline.workers.host.environment import FORK_VARIABLE, MODEL_FORK, SERVE_FORK, VLLM_ENVIRONMENT
 from podline.workers.host.heap import lasting_objects
 
 # What each imports at once, and what it imports when it knows its workers' environment, which Ray reads.
 _SERVERS = {
-    "serve": ((), ("ray.serve._private.controller", "ray.serve._private.proxy")),
-    "model": (
+    SERVE_FORK: ((), ("ray.serve._private.controller", "ray.serve._private.proxy")),
+    MODEL_FORK: (
         ("podline.workers.engine.preload", "podline.workers.stage.worker"),
         ("ray.serve._private.replica", "podline.cluster.application"),
     ),

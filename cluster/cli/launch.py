@@ -12,9 +12,10 @@ from podline.cluster.cli.embedded import embedded_ray
 from podline.cluster.cli.fork_server import start_fork_servers
 from podline.cluster.cli.progress import say
 from podline.cluster.cli.reaper import reaped_folder
-from podline.cluster.config.pools import Pools
+from podline.cluster.config.pools import Pools, require_room_on
 from podline.cluster.config.serve import ServeConfig
-from podline.cluster.ingress.vetting import vet_adapter
+from podline.cluster.config.vetting import vet_weights
+from podline.cluster.control.launch import Launch, pools_of
 from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
@@ -35,10 +36,10 @@ def serve_until_stopped(config: ServeConfig) -> int:
         for port in filter(None, (config.port, config.grpc_port)):
             _require_free_port(config.host, port)
 
-    def run(pools: Pools) -> None:
+    def run(launch: Launch, models: list[Pools]) -> None:
         from podline.cluster.cli.console import run_application  # Ray reads its environment on import.
 
-        run_application(config, pools)
+        run_application(launch)
 
     run_on_ray(config, run, say)
     return 0
@@ -46,9 +47,9 @@ def serve_until_stopped(config: ServeConfig) -> int:
 
 def run_on_ray(
     config: ServeConfig,
-    run: Callable[[Pools], None],
+    run: Callable[[Launch, list[Pools]], None],
     say: Say,
-    on_pools: Callable[[Pools], None] = lambda pools: None,
+    on_pools: Callable[[list[Pools]], None] = lambda models: None,
 ) -> None:
     """Until a signal."""
     if config.address is None:
@@ -57,24 +58,26 @@ def run_on_ray(
     with contextlib.suppress(_Stop), reaped_folder() as folder:
         launcher = start_fork_servers(folder) if config.address is None else None
         with lasting_objects():
-            on_pools(pools := Pools.of(config))
-            for note in pools.notes:
-                say(note)
-            if config.max_model_len == "auto":
-                say(f"--max-model-len is {pools.generating.limits.max_model_len}")
+            on_pools(models := pools_of(config))
+            for each, pools in zip(config.each_model, models, strict=True):
+                notes = pools.notes
+                notes += [f"--max-model-len is {pools.generating.limits.max_model_len}"] * (
+                    each.max_model_len == "auto"
+                )
+                for note in notes:
+                    say(f"{each.names[0]}: {note}" if config.models else note)
             if config.address is None:
-                _use_local_chips(pools, say)
-            await_weights = _get_weights(config, pools, say)
-            if config.address is None:
-                for module in config.lora_modules:
-                    vet_adapter(module, pools.generating)
+                _use_local_chips(models, say)
+            downloads = [_get_weights(config, pools, say) for pools in models]
+            launch = Launch.of(config, models, is_commands=True)
             say("Starting Ray" if config.address is None else f"Joining Ray at {config.address}")
             import podline.cluster.application  # noqa: F401  Here, where no garbage is collected.
 
         with embedded_ray(config.host, launcher) if config.address is None else joined_ray(config.address):
             _stop_on_signals()  # Ray has installed a handler of its own.
-            await_weights()
-            run(pools)
+            for await_weights in downloads:
+                await_weights()
+            run(launch, models)
 
 
 def _stop_on_signals() -> None:
@@ -97,14 +100,16 @@ def _require_free_port(host: str, port: int) -> None:
         ) from None
 
 
-def _use_local_chips(pools: Pools, say: Say) -> None:
+def _use_local_chips(models: list[Pools], say: Say) -> None:
     require_libtpu_for_chips()
     host = discover()
-    pools.require_room_on(host.slice_type if host else None)
+    require_room_on(host.slice_type if host else None, models)
     if host:
         say(f"This is {host}")
         os.environ.update(host.environment)
-        if (used := pools.chips_on(host.slice_type)) < host.slice_type.chips_per_host:
+        if (
+            used := sum(pools.chips_on(host.slice_type) for pools in models)
+        ) < host.slice_type.chips_per_host:
             say(f"Only {used} of its {host.slice_type.chips_per_host} chips are in use. -tp takes more.")
 
 
@@ -114,7 +119,7 @@ def _get_weights(config: ServeConfig, pools: Pools, say: Say) -> Callable[[], No
     if pools.generating.has_dummy_weights or (config.address is not None and source.is_on_hub):
         return lambda: None  # There are none, or each of the cluster's hosts downloads its own.
     if not (missing := source.missing_files()):
-        _check_weights(pools)
+        vet_weights(pools.generating)
         return lambda: None
     say(f"Downloading {source.name}: {', '.join(missing)}")
     # If it fails, the check tries again and says why. It is a daemon, so that Ctrl-C needn't wait for it.
@@ -125,7 +130,7 @@ def _get_weights(config: ServeConfig, pools: Pools, say: Say) -> Callable[[], No
         download.join(config.startup_timeout)
         if download.is_alive():
             raise SetupError(f"{source.name} did not download within {config.startup_timeout:g} s.")
-        _check_weights(pools)
+        vet_weights(pools.generating)
 
     return finish
 
@@ -133,17 +138,6 @@ def _get_weights(config: ServeConfig, pools: Pools, say: Say) -> Callable[[], No
 def _download(source: ModelSource) -> None:
     with contextlib.suppress(SetupError):
         source.checkpoint()
-
-
-def _check_weights(pools: Pools) -> None:
-    from podline.runner.models.audit import audit, audit_draft, audit_mtp
-
-    spec = pools.generating
-    audit(spec.source.checkpoint(), spec.last.model)
-    if spec.last.mtp:
-        audit_mtp(spec.source.checkpoint(), spec.last)
-    if spec.draft_source and spec.last.eagle:
-        audit_draft(spec.draft_source.checkpoint(), spec.last.eagle)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,14 @@ def main(words: list[str] | None = None) -> int:
             from podline.cluster.cli.status import show_status
 
             return show_status(arguments.url, arguments.api_key)
+        if arguments.command == "apply":
+            from podline.cluster.cli.apply import apply_config
+
+            return apply_config(arguments.file, arguments.url, arguments.dry_run)
+        if arguments.command == "undo":
+            from podline.cluster.cli.apply import undo_config
+
+            return undo_config(arguments.url)
         if arguments.command == "selftest":
             from podline.cluster.selftest.command import selftest
 

@@ -1,4 +1,4 @@
-"""Tells the console what changes in the replicas' records."""
+"""Tells the console what changes in the replicas' records and in the catalog."""
 
 import contextlib
 import statistics
@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
+from podline.cluster.cli.remote import printable
+from podline.cluster.state.catalog import Catalog, RolloutState
 from podline.cluster.state.records import WAITING, Record, State
+from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 
 
@@ -18,12 +21,16 @@ def say(text: str) -> None:
 
 
 class ProgressReporter:
-    def __init__(self, read_records: Callable[[], list[Record]], say: Callable[[str], None] = say) -> None:
+    def __init__(self, registry: Registry, say: Callable[[str], None] = say) -> None:
         self._say = say
-        self._read_records = read_records
+        self._registry, self._catalog = registry, Catalog()
         self._seen: dict[str, Record] = {}
         self._bar: tqdm | None = None
         self.last_shortage = time.monotonic()  # The time of a start counts from then.
+
+    @property
+    def has_started(self) -> bool:
+        return self._catalog.rollout.state != RolloutState.STARTING
 
     @contextlib.contextmanager
     def drawing_bar(self) -> Iterator[None]:
@@ -36,12 +43,13 @@ class ProgressReporter:
             yield
         self._bar = None
 
-    def update(self, starting: bool) -> None:
+    def update(self, starting: bool) -> list[Record]:
         """While the server starts, a process that can't start ends it. Other failures are recovered from."""
-        records = {record.id: record for record in self._read_records()}
+        self._follow(self._registry.catalog.read(), starting)
+        records = {record.id: record for record in self._registry.read()}
         for record in records.values():
             before = self._seen.get(record.id)
-            if record.state == State.FAILED and starting and not record.last_stages:
+            if record.state == State.FAILED and starting and not record.role:
                 raise SetupError(record.detail)
             if record.detail.startswith(WAITING):
                 self.last_shortage = time.monotonic()
@@ -66,10 +74,31 @@ class ProgressReporter:
         if self._bar is not None and (replicas := [record for record in records.values() if record.role]):
             self._bar.n = statistics.mean(map(_share_done, replicas))
             self._bar.set_description_str(min(replicas, key=_share_done).detail)
+        return list(records.values())
+
+    def _follow(self, catalog: Catalog, starting: bool) -> None:
+        before, rollout, self._catalog = self._catalog, catalog.rollout, catalog
+        number, news = rollout.goal.number, []
+        if number != before.rollout.goal.number:
+            news += [f"Rolling out config {number}"] * (not starting) + list(rollout.changes)
+        # A server that comes back with several models keeps those that still work.
+        if starting and rollout.cause and not (catalog.is_restored and len(catalog.listings) > 1):
+            for line in news:
+                self._say(printable(line))
+            raise SetupError(rollout.cause)
+        if rollout.cause not in ("", before.rollout.cause):
+            news.append(f"Config {number} has failed: {rollout.cause}")
+        if not (starting or rollout.is_under_way) and rollout != before.rollout:
+            news.append(f"Config {catalog.settled.number} is serving")
+        if catalog.database_fault != before.database_fault:
+            news.append(catalog.database_fault or "The database is back")
+        for line in news:
+            self._say(printable(line))
 
     def _tell(self, record: Record, news: str) -> None:
         kind = {None: "", "both": "replica "}.get(record.role, f"{record.role} replica ")
-        self._say(f"{kind}{record.id}: {news}")
+        model = f"{record.model} " if record.role and len(self._catalog.listings) > 1 else ""
+        self._say(f"{model}{kind}{record.id}: {news}")
 
 
 def _share_done(record: Record) -> float:

@@ -1,14 +1,11 @@
 """`podline status`: a running server's /cluster, for people."""
 
-import http.client
-import json
 import os
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from podline.cluster.cli.remote import Refused, Remote, printable
 from podline.cluster.config.serve import key_in
 from podline.runner.errors import SetupError
 
@@ -17,32 +14,19 @@ _FAILURES_SHOWN = 5
 
 def show_status(url: str, api_key: str | None) -> int:
     """The exit code is 0 if /health answers 200, as it does for a degraded or a paused server too."""
-    url = (url if "://" in url else f"http://{url}").rstrip("/")
     key = key_in(os.environ, "VLLM_API_KEY") if api_key is None else api_key.strip()
-    if key is not None and not (key and key.isprintable()):
-        raise SetupError("The API key is empty, or holds a control character.")
-    cluster = _fetch(url, key)
+    url = (remote := Remote(url, key)).url
+    try:
+        cluster = remote.call("GET", "/cluster")
+    except Refused as error:
+        hint = (" It refused the key." if key else " Give --api-key.") if error.status == 401 else ""
+        raise SetupError(f"{url}/cluster answered {error.status} {error.reason}.{hint}") from None
     try:
         lines = list(_describe(cluster, url))
     except (LookupError, TypeError):
         raise SetupError(f"What answers at {url}/cluster is no server of this release of Podline.") from None
-    for line in lines:  # A cause can quote a request or a file, which mustn't steer the terminal.
-        print("".join(each if each.isprintable() else repr(each)[1:-1] for each in line))
+    print(*map(printable, lines), sep="\n")
     return 0 if cluster["healthy"] else 1
-
-
-def _fetch(url: str, key: str | None) -> Any:
-    try:
-        request = urllib.request.Request(f"{url}/cluster")
-        if key:  # The server compares the key's UTF-8, and urllib would send Latin-1.
-            request.add_unredirected_header("Authorization", f"Bearer {key}".encode().decode("latin-1"))
-        with urllib.request.urlopen(request, timeout=10) as response:
-            return json.load(response)
-    except urllib.error.HTTPError as error:
-        hint = (" It refused the key." if key else " Give --api-key.") if error.code == 401 else ""
-        raise SetupError(f"{url}/cluster answered {error.code} {error.reason}.{hint}") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise SetupError(f"No Podline server answers at {url}: {getattr(error, 'reason', error)}") from None
 
 
 def _describe(cluster: dict[str, Any], url: str) -> Iterator[str]:

@@ -24,7 +24,7 @@ CLOSE_SECONDS, _DELETE_SECONDS = 5, 90
 
 
 @contextlib.contextmanager
-def watched(application: str, registry: Registry, seconds: float) -> Iterator[None]:
+def watched(application: str, seconds: float) -> Iterator[None]:
     """The watchdog has the application's name, so a second command finds it. It gets `seconds` to start."""
     with contextlib.suppress(ValueError, ray.exceptions.RayError):  # There is none, or it has finished.
         ray.get(ray.get_actor(application, _NAMESPACE).await_clean_up.remote(), timeout=_DELETE_SECONDS)
@@ -33,7 +33,7 @@ def watched(application: str, registry: Registry, seconds: float) -> Iterator[No
         raise taken
     options = {"name": application, "namespace": _NAMESPACE, "lifetime": "detached", "num_cpus": 0}
     try:
-        watchdog = ray.remote(_Watchdog).options(**options, **ON_THE_HEAD).remote(application, registry)
+        watchdog = ray.remote(_Watchdog).options(**options, **ON_THE_HEAD).remote(application)
     except ValueError:
         raise taken from None
     try:
@@ -47,8 +47,8 @@ def watched(application: str, registry: Registry, seconds: float) -> Iterator[No
 
 
 class _Watchdog:
-    def __init__(self, application: str, registry: Registry) -> None:
-        self._application, self._registry = application, registry
+    def __init__(self, application: str) -> None:
+        self._application, self._registry = application, Registry(application)
         context = ray.get_runtime_context()
         self._job, self._handle = context.get_job_id(), context.current_actor
         self._found_serve = serve.context._get_global_client(raise_if_no_controller_running=False) is not None
@@ -91,10 +91,11 @@ class _Watchdog:
 
 def end_requests(registry: Registry, seconds: float) -> None:
     """Serve would answer new requests with 404, and cut running streams with no word."""
-    registry.amend(lambda desired: replace(desired, stop_at=time.time() + seconds))
+    for model in registry.catalog.read().listings:
+        registry.desired(model).amend(lambda desired: replace(desired, stop_at=time.time() + seconds))
     deadline = time.monotonic() + seconds + CLOSE_SECONDS
     while time.monotonic() < deadline:
-        if all(record.sync_status.stopped for record in registry.read() if record.sync_status):
+        if all(each.sync_status.stopped for record in registry.read("") for each in record.reports.values()):
             break
         time.sleep(_POLL_SECONDS)
     time.sleep(_POLL_SECONDS)  # Their last events are still on their way through the proxy.

@@ -1,15 +1,15 @@
-"""What Ray Serve's autoscaler scales a pool or the ingresses by. Serve applies the bounds and the delays."""
+"""How many processes a load needs. Ray Serve scales the ingresses, and the controller the pools."""
 
 import math
 import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Serve's controller imports this module, and needs none of these.
-    from podline.cluster.config.serve import Scale, ServeConfig
+    from podline.cluster.config.serve import ServeConfig
     from podline.workers.config.replica_spec import ReplicaSpec
     from podline.workers.protocol.replica_messages import Status
 
-LOAD, DOWN = "podline_load", "podline_down"
+LOAD = "podline_load"
 INGRESS_TARGET_SHARE = 0.6
 _TARGET_SHARE = 0.75
 _TARGET_PREFILL_STEPS = 4
@@ -35,21 +35,12 @@ class CpuLoad:
 
 
 def scale_to_load(context: Any) -> tuple[int, dict[str, Any]]:
-    """Serve can't tell a replica that is being rebuilt from one that works, and may stop either.
-
-    So a pool shrinks only so far that enough working replicas are left, whichever Serve stops.
-    """
-    metrics = context.aggregated_metrics or {}
-    if not (loads := metrics.get(LOAD)):
-        return context.target_num_replicas, {}
-    needed = math.ceil(sum(loads.values()))
-    if down := sum(share > 0 for share in metrics.get(DOWN, {}).values()):
-        safe = max(needed, context.capacity_adjusted_min_replicas) + down
-        return max(needed, min(safe, context.target_num_replicas)), {}
-    return needed, {}
+    loads = (context.aggregated_metrics or {}).get(LOAD)
+    return math.ceil(sum(loads.values())) if loads else context.target_num_replicas, {}
 
 
-def scaling_options(scale: "Scale", config: "ServeConfig") -> dict[str, Any]:
+def ingress_scaling(config: "ServeConfig") -> dict[str, Any]:
+    scale = config.ingress_replicas
     if scale.least == scale.most:
         return {"num_replicas": scale.least}
     return {

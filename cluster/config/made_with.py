@@ -6,6 +6,7 @@ out, and a flag that is added later changes no record until someone uses it.
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,19 @@ _LONGEST_VALUE = 40
 _DIGITS = 16
 
 
-def made_with(config: ServeConfig, pools: Pools) -> dict[str, str]:
+def made_with(config: ServeConfig, models: Sequence[Pools]) -> dict[str, str]:
+    """Of several models, each key begins with its model's name."""
+    records = {
+        each.names[0]: _of_one(each, pools) for each, pools in zip(config.each_model, models, strict=True)
+    }
+    return {
+        f"{name}: {key}" if len(records) > 1 else key: value
+        for name, record in records.items()
+        for key, value in record.items()
+    }
+
+
+def _of_one(config: ServeConfig, pools: Pools) -> dict[str, str]:
     spec = pools.generating
     options, source, model = spec.options, spec.source, spec.last.model
     record = {

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from podline.cluster.config.serve import ServeConfig, suggest
+from podline.cluster.config.serve import MOST_MODELS, OF_THE_ADDRESS, OF_THE_SERVER, ServeConfig, suggest
 from podline.cluster.config.vllm_flags import HARMLESS, REFUSED, SPELLINGS, SYNONYMS, WITHOUT_EFFECT
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import VLLM_ENVIRONMENT
@@ -23,13 +24,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-FIELDS = ServeConfig.model_fields
+FIELDS = {name: each for name, each in ServeConfig.model_fields.items() if name != "models"}
 YAML_BASE = 60
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # which may be written as 2k
 # An empty variable must not pass for these.
-_NEVER_UNSET = ("admin_key", "address", "prefill", "decode", "tpu")
+_NEVER_UNSET = ("admin_key", "address", "database", "prefill", "decode", "tpu")
 _SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+# Beside `models`, these are also the ingresses' and the controller's own.
+_TIMES = (
+    *("failure_timeout", "placement_timeout", "startup_timeout", "recovery_timeout"),
+    *("drain_timeout", "finish_timeout", "upscale_delay", "downscale_delay"),
+)
 
 
 def flag_of(name: str) -> str:
@@ -137,6 +143,8 @@ def read_keys(keys: Mapping[str, Any]) -> Settings:
         name, flag = head.replace("-", "_"), flag_of(head) + dot + rest
         if flag in seen:
             settings.faults.append(f"The option {key!r} is given twice.")
+        elif name == "models" and not dot:
+            settings.values[name] = _read_models(value)
         elif (
             name in FIELDS
             and not dot
@@ -144,12 +152,20 @@ def read_keys(keys: Mapping[str, Any]) -> Settings:
         ):
             settings.values[name] = value
         elif serve_parser().name_of(flag_of(head)) in (None, "config"):
-            known = (each.replace("_", "-") for each in FIELDS)
+            known = (each.replace("_", "-") for each in ServeConfig.model_fields)
             settings.faults.append(f"There is no option {key!r}.{suggest(flag[2:], known)}")
         else:
             words += _as_words(flag, value)
         seen.add(flag)
     return (settings | _parse(words) if words else settings).in_our_terms()
+
+
+def _read_models(entries: Any) -> list[Settings]:
+    if not (isinstance(entries, list) and entries and all(isinstance(each, Mapping) for each in entries)):
+        raise SetupError("`models` must be a list of one or more entries, each with keys such as `model:`.")
+    if len(entries) > MOST_MODELS:
+        raise SetupError(f"`models` has {len(entries)} entries, and the most is {MOST_MODELS}.")
+    return list(map(read_keys, entries))
 
 
 def _as_words(flag: str, value: Any) -> list[str]:
@@ -172,6 +188,9 @@ def refuse_misread_ranges(settings: Mapping[str, Any]) -> None:
         name = str(key).replace("_", "-")
         if name in ("prefill", "decode") and isinstance(value, Mapping):
             refuse_misread_ranges(value)
+        elif name == "models" and isinstance(value, list):
+            for entry in (each for each in value if isinstance(each, Mapping)):
+                refuse_misread_ranges(entry)
         elif name in ("replicas", "ingress-replicas") and isinstance(value, int) and value >= YAML_BASE:
             least, most = divmod(value, YAML_BASE)
             raise SetupError(
@@ -185,12 +204,45 @@ def parse_config(keys: Mapping[str, Any], say: Callable[[str], None] = logger.wa
 
 
 def build_config(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
+    if "models" not in settings.values:
+        return _build_one(settings, say)
+    shared = dict(settings.values)
+    entries, models, faults = shared.pop("models"), [], list(settings.faults)
+    defaults = {name: value for name, value in shared.items() if name not in OF_THE_SERVER}
+    said = cache(say)  # What it says of a default, it would say for every model.
+    for number, entry in enumerate(entries, 1):
+        try:
+            models.append(_build_one(_with_defaults(entry, defaults), said))
+        except SetupError as error:
+            faults += (f"In entry {number} of `models`: {line}" for line in str(error).splitlines())
+    if faults:
+        raise SetupError("\n".join(faults))
+    own = {name: value for name, value in shared.items() if name in OF_THE_SERVER or name in _TIMES}
+    return _build_one(Settings(own | {"model": models[0].model, "models": models}), say)
+
+
+def _with_defaults(entry: Settings, defaults: dict[str, Any]) -> Settings:
+    """An entry's own pools take the place of the default ones, however either is written."""
+    shared = sorted(entry.values.keys() & {"models", *OF_THE_SERVER, *OF_THE_ADDRESS})
+    faults = [
+        f"{flag_of(name)[2:]} holds for the whole server, and belongs beside `models`." for name in shared
+    ]
+    replaced = {"prefill", "decode"} if "replicas" in entry.values else set()
+    if entry.values.get("prefill") or entry.values.get("decode"):
+        replaced = {"replicas"}
+    values = {name: value for name, value in defaults.items() if name not in replaced} | entry.values
+    return Settings(
+        {name: value for name, value in values.items() if name not in shared}, entry.faults + faults
+    )
+
+
+def _build_one(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
     faults, idle = list(settings.faults), []
-    values = {name: value for name, value in settings.values.items() if name in FIELDS}
+    values = {name: value for name, value in settings.values.items() if name in ServeConfig.model_fields}
     for name, value in settings.values.items():
         if name in WITHOUT_EFFECT or (name in REFUSED and _asks_for_nothing(name, value)):
             idle.append(flag_of(name))
-        elif name not in FIELDS:
+        elif name not in values:
             faults.append(f"{flag_of(name)} is not supported. {REFUSED.get(name, '')}".strip())
     try:
         config = ServeConfig(**values)
@@ -242,6 +294,6 @@ def _describe(error: ValidationError) -> Iterator[tuple[str, str]]:
         if where == "model" and fault["type"] == "missing":
             yield where, "No model is given."
             continue
-        if fault["type"] != "value_error" and "key" not in where:
+        if fault["type"] != "value_error" and not re.search("key|database", where):  # Those are secrets.
             message += f", not {fault['input']!r}"
         yield where, f"{flag_of(where)}: {message}" if where else message

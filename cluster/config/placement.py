@@ -7,10 +7,15 @@ from ray.serve._private.utils import get_head_node_id
 from ray.util.accelerators import accelerators
 
 from podline.cluster.config.serve import Scale
+from podline.workers.host.environment import FORK_VARIABLE, MODEL_FORK, VLLM_ENVIRONMENT
 
 # For a node with the light install, which has no vLLM.
 STAGES_ONLY = "podline/runs", "stages"
 ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
+ACTOR_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "runtime_env": {"env_vars": VLLM_ENVIRONMENT | {FORK_VARIABLE: MODEL_FORK}},
+}
 
 
 def lasting_placement() -> dict[str, Any]:

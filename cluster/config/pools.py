@@ -1,8 +1,8 @@
 """A config, worked out into pools of replicas."""
 
-import hashlib
 import os
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +15,7 @@ from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.families import family_of
 from podline.runner.models.hf_config import unknown_keys
+from podline.workers.config.generation import GenerationDefaults
 from podline.workers.config.options import EngineOptions
 from podline.workers.config.replica_spec import (
     ReplicaSpec,
@@ -29,9 +30,16 @@ from podline.workers.sources.source import ModelSource
 _SHARES = 16
 
 
-class Fingerprint(NamedTuple):
-    model: str  # Adapters and updated weights last for as long as this does.
-    limits: str  # An ingress uses only replicas that can run every request that it admits.
+class Files(NamedTuple):
+    """What a model's settings name, as it was when the server first looked. All processes go by these."""
+
+    model: ModelSource | None = None
+    tokenizer: ModelSource | None = None
+    draft: ModelSource | None = None
+    generation: GenerationDefaults | None = None
+
+
+_UNPINNED = Files()
 
 
 @dataclass(frozen=True)
@@ -40,31 +48,34 @@ class Pools:
     scales: dict[Role, Scale]
 
     @classmethod
-    def of(cls, config: ServeConfig) -> Self:
+    def of(cls, config: ServeConfig, files: Files = _UNPINNED) -> Self:
         """The tokenizer and the template are pinned too, so that a later ingress finds no others."""
-        pools = cls.planned(config.model_copy(update={"chat_template": _template_text(config.chat_template)}))
+        with_text = config.model_copy(update={"chat_template": _template_text(config.chat_template)})
+        pools = cls.planned(with_text, files)
         if config.tokenizer in (None, config.model) and not config.tokenizer_revision:
             return pools
-        return pools._with(tokenizer=config.find(config.tokenizer or config.model, config.tokenizer_revision))
+        found = files.tokenizer or config.find(config.tokenizer or config.model, config.tokenizer_revision)
+        return pools._with(tokenizer=found)
 
     @classmethod
-    def planned(cls, config: ServeConfig) -> Self:
+    def planned(cls, config: ServeConfig, files: Files = _UNPINNED) -> Self:
         """It needs only the model's own files."""
-        source, pools = config.find(config.model, config.revision), config.pools()
+        source, pools = files.model or config.find(config.model, config.revision), config.pools()
         if config.max_model_len == "auto":
             length = _longest_that_fits(config, source)
-            return cls.planned(config.model_copy(update={"max_model_len": length}))
-        # On TPUs even a single replica gets a peer, when an update or a preemption replaces it.
+            return cls.planned(config.model_copy(update={"max_model_len": length}), files)
         specs = line_up(
             *(
-                replace(_resolve(options, source, role), has_peers=scale.most > 1 or bool(options.tpu))
+                replace(_resolve(options, source, role, files), has_peers=has_peers(options, scale))
                 for role, (options, scale) in pools.items()
             )
         )
         return cls({spec.role: spec for spec in specs}, {role: scale for role, (_, scale) in pools.items()})
 
-    def with_cache_key(self, key: str) -> Self:
-        return self._with(cache_key=key)
+    @property
+    def files(self) -> Files:
+        spec = self.generating
+        return Files(spec.source, spec.tokenizer, spec.draft_source, spec.generation)
 
     def _with(self, **changes: Any) -> Self:
         return replace(self, specs={role: replace(spec, **changes) for role, spec in self.specs.items()})
@@ -86,16 +97,6 @@ class Pools:
     def most_replicas(self) -> int:
         return sum(scale.most for scale in self.scales.values())
 
-    def require_room_on(self, slice_type: SliceType | None) -> None:
-        """For a Ray of one host, which has chips of this type or none. No other host will ever join."""
-        advice = "Join a cluster with --address, or try the layout with `podline plan`."
-        for wanted in filter(None, (spec.options.tpu for spec in self.specs.values())):
-            if SliceType.parse(wanted) != slice_type:
-                found = f"is part of a {slice_type}" if slice_type else "has no TPU chips"
-                raise SetupError(f"--tpu asks for a {wanted}, and this machine {found}. {advice}")
-        if slice_type and (chips := self.chips_on(slice_type)) > (here := slice_type.chips_per_host):
-            raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
-
     def chips_on(self, slice_type: SliceType) -> int:
         return sum(
             footprint_of(spec, slice_type).chips * len(spec.stages) * self.scales[role].least
@@ -109,15 +110,10 @@ class Pools:
             for role, spec in self.specs.items()
         ]
 
-    @property
-    def fingerprint(self) -> Fingerprint:
-        spec, limits = self.generating, self.generating.limits
-        facts = spec.model_id, limits.max_model_len, limits.max_logprobs, spec.last.logprobs_mode
-        return Fingerprint(_digest(spec.source.weights_identity), _digest(facts))
 
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+def has_peers(options: EngineOptions, scale: Scale) -> bool:
+    """On TPUs even a single replica gets a peer, when a preemption replaces it."""
+    return scale.most > 1 or bool(options.tpu)
 
 
 def _template_text(template: str | None) -> str | None:
@@ -129,9 +125,11 @@ def _template_text(template: str | None) -> str | None:
         raise SetupError(f"--chat-template {path} can't be read as UTF-8 text: {error}") from None
 
 
-def _resolve(options: EngineOptions, source: ModelSource, role: Role) -> ReplicaSpec:
+def _resolve(
+    options: EngineOptions, source: ModelSource, role: Role, files: Files = _UNPINNED
+) -> ReplicaSpec:
     try:
-        return resolve_spec(_fit_to_slice(options, source), source, role)
+        return resolve_spec(_fit_to_slice(options, source), source, role, files.draft, files.generation)
     except SetupError as error:
         raise error if role == Role.BOTH else SetupError(f"In the {role} pool: {error}") from None
 
@@ -190,6 +188,18 @@ def _fit_to_slice(options: EngineOptions, source: ModelSource) -> EngineOptions:
 def widest_split(model: ModelConfig, devices: int) -> int:
     """The largest tensor-parallel size that suits both the model and the devices."""
     return max(size for size in tensor_parallel_sizes(model) if devices % size == 0)
+
+
+def require_room_on(slice_type: SliceType | None, models: Sequence[Pools]) -> None:
+    """For a Ray of one host, which has chips of this type or none. No other host will ever join."""
+    advice = "Join a cluster with --address, or try the layout with `podline plan`."
+    for wanted in filter(None, (spec.options.tpu for pools in models for spec in pools.specs.values())):
+        if SliceType.parse(wanted) != slice_type:
+            found = f"is part of a {slice_type}" if slice_type else "has no TPU chips"
+            raise SetupError(f"--tpu asks for a {wanted}, and this machine {found}. {advice}")
+    chips = sum(pools.chips_on(slice_type) for pools in models) if slice_type else 0
+    if slice_type and chips > (here := slice_type.chips_per_host):
+        raise SetupError(f"The stages need {chips} chips, and this machine has {here}. {advice}")
 
 
 def footprint_of(spec: ReplicaSpec, slice_type: SliceType) -> Footprint:

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,9 +12,11 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -26,6 +27,18 @@ from podline.workers.host.environment import HAPROXY_ENVIRONMENT
 
 # A load balancer must be the one to close an idle connection, and Google's does that after 600 s.
 KEEP_ALIVE_SECONDS = 620
+MOST_MODELS = 256
+
+# What a server is started with, and `podline apply` can't change.
+OF_THE_SERVER = frozenset(
+    {"host", "port", "grpc_port", "address", "database", "fresh", "ingress_replicas", "otlp_traces_endpoint"}
+    | {"api_key", "require_api_key", "no_api_key", "admin_key"}
+)
+# These hold for the one address, and so can't differ among its models.
+OF_THE_ADDRESS = frozenset(
+    {"allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"}
+    | {"root_path", "disable_fastapi_docs"}
+)
 
 
 def _printable(text: str) -> str:
@@ -75,17 +88,13 @@ class LoraModule(BaseModel):
             return {"name": name, "path": path}
         return known_keys(value.items(), cls.model_fields) if isinstance(value, Mapping) else value
 
-    def anchored(self) -> Self:
-        folder = Path(self.path).expanduser()
-        return self.model_copy(update={"path": str(folder.resolve())}) if folder.is_dir() else self
-
 
 class Scale(BaseModel):
     """A number of replicas, written N, or a range to scale within, written MIN:MAX."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    least: PositiveInt = 1
+    least: NonNegativeInt = 1
     most: PositiveInt = 1
 
     @model_validator(mode="before")
@@ -96,9 +105,13 @@ class Scale(BaseModel):
         if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip())):
             raise ValueError(f"expected N or MIN:MAX, not {value!r}")
         least, most = int(match[1]), int(match[2] or match[1])
-        if not 1 <= least <= most:
-            raise ValueError(f"expected 1 <= MIN <= MAX, not {value!r}")
+        if most < max(least, 1):
+            raise ValueError(f"expected MIN <= MAX and 1 <= MAX, not {value!r}")
         return {"least": least, "most": most}
+
+    @model_serializer(when_used="json")
+    def _as_written(self) -> str:
+        return str(self.most) if self.least == self.most else f"{self.least}:{self.most}"
 
 
 class PoolOptions(BaseModel):
@@ -140,6 +153,9 @@ _POOL_SHORTHANDS = {
 
 
 class ServeConfig(EngineOptions):
+    """A server with one model. With `models` it has those, and its own keys only speak of the server."""
+
+    models: tuple["ServeConfig", ...] = ()
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The HTTP port.", ge=1, le=65535)
     grpc_port: int | None = option(None, "The gRPC port. Default: no gRPC.", ge=1, le=65535)
@@ -155,13 +171,21 @@ class ServeConfig(EngineOptions):
         "Default: $PODLINE_ADMIN_KEY.",
         repr=False,
     )
+    database: str | None = option(
+        None,
+        "Where configs, adapters and weight versions are kept: postgresql://… or sqlite:///PATH. "
+        "Default: $PODLINE_DATABASE, or a file in ~/.local/state/podline.",
+        pattern=r"^(postgres(ql)?|sqlite)://",
+        repr=False,
+    )
+    fresh: bool = option(False, "Discard what the database has kept of a run that did not end in order.")
     otlp_traces_endpoint: str | None = option(
         None, "An OpenTelemetry collector to send traces to, such as grpc://collector:4317.", pattern=r"^\S+$"
     )
     lora_modules: list[LoraModule] = option(
         [], "Adapters to serve, each NAME=PATH or JSON. A path is written as MODEL is."
     )
-    replicas: Scale = option(Scale(), "N, or MIN:MAX to scale with the load.")
+    replicas: Scale = option(Scale(), "N, or MIN:MAX to scale with the load. MIN may be 0.")
     prefill: PoolOptions | None = option(None, "A pool that runs prompts, such as replicas=1,pp=2,tp=4.")
     decode: PoolOptions | None = option(None, "A pool that generates, such as replicas=1:4,tp=4.")
     prefill_threshold: int = option(
@@ -176,6 +200,9 @@ class ServeConfig(EngineOptions):
     )
     recovery_timeout: PositiveFloat = option(600, "Seconds that a request waits when no replica is ready.")
     drain_timeout: float = option(20, "Seconds for a departing replica's requests to finish on it.", ge=0)
+    finish_timeout: float = option(
+        3600, "Seconds for requests to finish on a replaced revision that alone can run them.", ge=0
+    )
     upscale_delay: float = option(10, "Seconds of high load before a pool or the ingresses grow.", ge=0)
     downscale_delay: float = option(300, "Seconds of low load before a pool or the ingresses shrink.", ge=0)
 
@@ -185,6 +212,10 @@ class ServeConfig(EngineOptions):
             raise ValueError("--prefill and --decode go together")
         if self.prefill and self.replicas != Scale():
             raise ValueError("with --prefill and --decode, give replicas= in each of them, and no --replicas")
+        if not self.ingress_replicas.least:
+            raise ValueError("--ingress-replicas can't go down to 0")
+        if not all(name and name.isprintable() for name in self.names):
+            raise ValueError("a model's name must be printable text")
         if self.grpc_port == self.port:
             raise ValueError("--grpc-port and --port must differ")
         if self.admin_key in self.api_key:
@@ -219,17 +250,41 @@ class ServeConfig(EngineOptions):
             raise ValueError(f"--lora-modules has two adapters named {repeated[0]!r}")
         return self
 
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        """A request's `model` must mean one thing."""
+        taken: set[str] = set()
+        for each in self.models:
+            names = {*each.names, *(module.name for module in each.lora_modules)}
+            if shared := taken & names:
+                raise ValueError(
+                    f"Two of `models` answer to {min(shared)!r}. Give each a served-model-name of its own."
+                )
+            taken |= names
+        return self
+
+    @property
+    def each_model(self) -> tuple["ServeConfig", ...]:
+        return self.models or (self,)
+
+    @property
+    def names(self) -> list[str]:
+        """The first is the one by which the server knows the model, whatever else changes."""
+        return self.served_model_name or [self.model]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """One model's keys that aren't at their defaults, as JSON. They hold no secret."""
+        return self.model_dump(mode="json", exclude={"models", *OF_THE_SERVER}, exclude_defaults=True)
+
     def with_keys_from(self, environment: Mapping[str, str]) -> Self:
         """The shell that starts a server has an environment of its own, which its ingresses don't see."""
         api_keys = self.api_key or list(filter(None, [key_in(environment, "VLLM_API_KEY")]))
         admin_key = self.admin_key or key_in(environment, "PODLINE_ADMIN_KEY")
         if admin_key in api_keys:
             raise SetupError("The admin key must differ from every API key.")
-        return self.model_copy(update={"api_key": api_keys, "admin_key": admin_key})
-
-    def anchored(self) -> Self:
-        """For other processes, which have a working directory and a home of their own."""
-        return self.model_copy(update={"lora_modules": [module.anchored() for module in self.lora_modules]})
+        database = self.database or environment.get("PODLINE_DATABASE")
+        return self.model_copy(update={"api_key": api_keys, "admin_key": admin_key, "database": database})
 
     def with_private_keys(self) -> Self:
         """For a server whose only client is the process that starts it."""

@@ -1,4 +1,4 @@
-"""Changes a running cluster.
+"""Changes a running model.
 
 Adapters, weights and profiles are tasks: one is proposed, tried by every replica, and then committed. The
 rest is what a training loop does between rollouts: pauses, resumes, aborts, and clears the prefix caches.
@@ -10,17 +10,19 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import LoraModule
+from podline.cluster.config.vetting import vet_adapter, vet_checkpoint
 from podline.cluster.ingress.state_sync import POLL_SECONDS, StateSync, wait_for_none
-from podline.cluster.ingress.vetting import vet_adapter, vet_checkpoint
-from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
+from podline.cluster.routing.replica_set import GENERATING, ReplicaHandle, ReplicaSet
+from podline.cluster.state.calls import Commit
+from podline.cluster.state.catalog import REPLACING
 from podline.cluster.state.desired import AbortTask, DesiredState, PauseMode
 from podline.runner.errors import SetupError
+from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.protocol.admin_tasks import AdapterTask, AdminTask, Outcome, ProfileTask, WeightsTask
 from podline.workers.protocol.replica_messages import Refusal, ResetCache
 
@@ -35,64 +37,44 @@ _VETTERS = ThreadPoolExecutor(4, "vetting")
 
 
 class Admin:
-    def __init__(self, pools: Pools, replicas: ReplicaSet, sync: StateSync) -> None:
-        self._pools = pools
-        self._spec = pools.generating
+    def __init__(
+        self, replicas: ReplicaSet, sync: StateSync, ask_controller: Callable[[Commit], Awaitable[object]]
+    ) -> None:
         self._replicas = replicas
         self._sync = sync
+        self._ask_controller = ask_controller
         self._reset_ids = itertools.count()
 
-    async def load_modules(self, modules: Sequence[LoraModule]) -> None:
-        """Acts on what is new in --lora-modules, so a restarted ingress undoes nothing that routes did."""
-        current = await self._sync.refresh()
-        new = [
-            await asyncio.to_thread(vet_adapter, module, self._spec, current.weights)
-            for module in modules
-            if module not in current.modules
-        ]
-
-        def change(desired: DesiredState) -> DesiredState:
-            if desired.modules == tuple(modules):
-                return desired
-            for module in set(desired.modules) - set(modules):
-                desired = desired.without_adapter(module.name)
-            for adapter in new:
-                desired = desired.with_adapter(adapter)
-            return replace(desired, modules=tuple(modules))
-
-        await self._sync.amend(change)
-
     async def load_adapter(self, module: LoraModule, in_place: bool) -> None:
-        weights = self._replicas.desired.weights
-        adapter = await _vetted(_ADAPTER_SECONDS, lambda: vet_adapter(module, self._spec, weights))
+        (base, spec), weights = self._foundation(), self._replicas.desired.weights
+        adapter = await _vetted(_ADAPTER_SECONDS, lambda: vet_adapter(module, spec, weights))
         async with self._proposed(adapter) as desired:
             if module.name in desired.adapters and not in_place:
                 raise Refusal(f"The adapter {module.name!r} is loaded already. load_inplace replaces it.")
             await self._tried_everywhere(adapter, _ADAPTER_SECONDS)
-            desired = await self._commit(adapter, lambda desired: desired.with_adapter(adapter))
+            desired = await self._store(base, adapter)
         await self._sync.await_ingresses(desired)
         logger.info("Loaded the adapter %r", module.name)
 
     async def unload_adapter(self, name: str) -> None:
-        def change(desired: DesiredState) -> DesiredState:
-            if name not in desired.adapters:
-                raise Refusal(f"No adapter is named {name[:256]!r}.", "lora_name", status=404)
-            return desired.without_adapter(name)
-
-        await self._sync.await_ingresses(await self._sync.amend(change))
+        base, _ = self._foundation()
+        if name not in (await self._sync.refresh()).adapters:
+            raise Refusal(f"No adapter is named {name[:256]!r}.", "lora_name", status=404)
+        await self._sync.await_ingresses(await self._store(base, name))
         logger.info("Unloaded the adapter %r", name)
 
     async def update_weights(
         self, path: str, revision: str | None, read_seconds: float, hold_seconds: float
     ) -> tuple[int, list[str]]:
         """The new version, and the replicas that get no requests because they have yet to swap."""
-        source = await _vetted(read_seconds, lambda: vet_checkpoint(path, revision, self._spec))
+        base, spec = self._foundation()
+        source = await _vetted(read_seconds, lambda: vet_checkpoint(path, revision, spec))
         weights = WeightsTask(source, (await self._sync.refresh()).weights_version + 1)
         async with self._proposed(weights) as desired:
             if desired.weights_version >= weights.version:
                 raise Refusal("Another update of the weights came first.", status=409)
             await self._tried_everywhere(weights, read_seconds)
-            paused = await self._commit(weights, lambda desired: replace(desired, pause_for=weights))
+            paused = await self._amend_under(weights, lambda desired: replace(desired, pause_for=weights))
 
             def behind() -> list[str]:
                 return [r.record.id for r in self._ready() if r.status.weights_version < weights.version]
@@ -100,7 +82,7 @@ class Admin:
             if await self._sync.await_pause(paused, hold_seconds):
                 message = f"Requests were still running after {hold_seconds:g} s, so nothing has changed."
                 raise Refusal(message, "hold_timeout", status=504)
-            await self._commit(weights, lambda desired: replace(desired, weights=weights))
+            await self._store(base, weights)
             logger.info("Version %d of the weights is %r", weights.version, source.name)
             return weights.version, await wait_for_none(behind, self._replicas.timeout)
 
@@ -159,7 +141,7 @@ class Admin:
                 each.record.id for each in replicas if not (each.is_lost or message.id in each.cache_resets)
             ]
 
-        await wait_for_none(silent, self._replicas.step_timeout)
+        await wait_for_none(silent, self._replicas.revisions.lead.config.step_timeout)
         answers = [each.cache_resets.pop(message.id, each.is_lost) for each in replicas]
         return all(answers)
 
@@ -172,7 +154,22 @@ class Admin:
             raise Refusal(f"The call stands, but {', '.join(slow)} has yet to follow it.", status=504)
 
     def _ready(self) -> list[ReplicaHandle]:
-        return [replica for role in self._pools.specs for replica in self._replicas.ready(role)]
+        """Those of weights that a roll-out has replaced only finish their requests."""
+        base = self._replicas.desired.base
+        return [
+            each for each in self._replicas.connected.values() if each.is_ready and each.revision.base == base
+        ]
+
+    def _foundation(self) -> tuple[str, ReplicaSpec]:
+        """The first weights that a change is for, and what it has to fit."""
+        lead = self._replicas.revisions.lead
+        if lead.base != self._replicas.desired.base:
+            raise Refusal(REPLACING, status=409)
+        return lead.base, lead.pools.generating
+
+    async def _store(self, base: str, task: AdapterTask | WeightsTask | str) -> DesiredState:
+        await self._ask_controller(Commit(self._replicas.name, base, task))
+        return await self._sync.refresh()
 
     @contextlib.asynccontextmanager
     async def _proposed(self, task: AdminTask) -> AsyncIterator[DesiredState]:
@@ -191,7 +188,7 @@ class Admin:
             while True:
                 await asyncio.sleep(self._replicas.timeout / 2)
                 with contextlib.suppress(Refusal):
-                    await self._commit(task, extend)
+                    await self._amend_under(task, extend)
 
         desired = await self._sync.amend(propose)
         renewal = asyncio.create_task(renew())
@@ -201,7 +198,9 @@ class Admin:
             renewal.cancel()
             await self._sync.amend(lambda desired: desired.without_proposal(task))
 
-    async def _commit(self, task: AdminTask, change: Callable[[DesiredState], DesiredState]) -> DesiredState:
+    async def _amend_under(
+        self, task: AdminTask, change: Callable[[DesiredState], DesiredState]
+    ) -> DesiredState:
         def checked(desired: DesiredState) -> DesiredState:
             if desired.proposals.get(task, 0) < time.time():
                 raise Refusal(f"This ingress stalled, and lost its lock on {_subject(task)}.", status=503)
@@ -211,7 +210,9 @@ class Admin:
 
     async def _tried_everywhere(self, task: AdminTask, seconds: float) -> None:
         def trying() -> list[str]:
-            if not self._replicas.ready(self._spec.role):
+            if not self._replicas.ready(GENERATING):
+                if self._replicas.revisions.may_idle:  # The proposal wakes it.
+                    return ["The model's first replica"]
                 raise Refusal("No replica is ready, so nothing has changed.", status=503)
             records = [replica.record for replica in self._ready()]
             for record in records:

@@ -13,9 +13,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from podline.cluster.config.serve import AdapterName, LoraModule, PathText
-from podline.cluster.ingress.admin import Admin
 from podline.cluster.ingress.guard import offered_key
 from podline.cluster.ingress.keys import Keys
+from podline.cluster.ingress.models import Models
+from podline.cluster.ingress.overview import describe_config
+from podline.cluster.state.calls import Apply, Reply, Undo
 from podline.cluster.state.desired import PauseMode
 from podline.workers.protocol.admin_tasks import ProfileTask, StepKind
 from podline.workers.protocol.replica_messages import Refusal
@@ -32,6 +34,8 @@ def _absolute(path: str) -> str:
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    model: AdapterName | None = None
 
 
 class _Query(_Body):
@@ -79,7 +83,14 @@ class ResetPrefixCache(_Query):
     reset_external: bool = False
 
 
-def mount_admin_routes(app: FastAPI, admin: Admin, keys: Keys) -> None:
+class ApplyOptions(BaseModel, extra="forbid"):
+    dry_run: bool = False
+    folder: PathText | None = None
+
+
+def mount_admin_routes(app: FastAPI, models: Models, keys: Keys) -> None:
+    _mount_config_routes(app, models, keys)
+
     def route(path: str, options: type[_Body], method: str = "POST") -> Callable[[_Handler], None]:
         def mount(handle: _Handler) -> None:
             async def endpoint(request: Request) -> Response:
@@ -94,22 +105,25 @@ def mount_admin_routes(app: FastAPI, admin: Admin, keys: Keys) -> None:
 
     @route("/v1/load_lora_adapter", LoadAdapter)
     async def load_adapter(body: LoadAdapter) -> str:
+        admin = models.for_adapter(body.model, body.lora_name).admin
         await admin.load_adapter(LoraModule(name=body.lora_name, path=body.lora_path), body.load_inplace)
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     @route("/v1/unload_lora_adapter", UnloadAdapter)
     async def unload_adapter(body: UnloadAdapter) -> str:
-        await admin.unload_adapter(body.lora_name)
+        await models.for_admin(body.model, body.lora_name).admin.unload_adapter(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
     @route("/admin/weights", UpdateWeights)
     async def update_weights(body: UpdateWeights) -> _Json:
+        admin = models.for_admin(body.model).admin
         version, late = await admin.update_weights(body.path, body.revision, body.timeout, body.hold_timeout)
         return {"weights_version": version, "replicas_behind": late}
 
     @route("/admin/profile", Profile)
     async def profile(body: Profile) -> _Json:
         folder = Path(body.folder) / time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        admin = models.for_admin(body.model).admin
         outcomes = await admin.profile(ProfileTask(folder, body.phases, body.steps, body.seconds))
         traces = [
             {"replica": name} | trace._asdict() for name, each in outcomes.items() for trace in each.traces
@@ -122,39 +136,79 @@ def mount_admin_routes(app: FastAPI, admin: Admin, keys: Keys) -> None:
 
     @route("/pause", PauseOptions)
     async def pause(query: PauseOptions) -> _Json:
-        await admin.pause(query.mode, query.clear_cache, query.timeout)
+        await models.for_admin(query.model).admin.pause(query.mode, query.clear_cache, query.timeout)
         return {"status": "paused"}
 
     @route("/resume", _Query)
-    async def resume(_: _Query) -> _Json:
-        await admin.resume()
+    async def resume(query: _Query) -> _Json:
+        await models.for_admin(query.model).admin.resume()
         return {"status": "resumed"}
 
     @route("/is_paused", _Query, "GET")
-    async def is_paused(_: _Query) -> _Json:
-        return {"is_paused": await admin.is_paused()}
+    async def is_paused(query: _Query) -> _Json:
+        return {"is_paused": await models.for_admin(query.model).admin.is_paused()}
 
     @route("/abort_requests", AbortRequests)
     async def abort_requests(body: AbortRequests) -> _Json:
-        return {"status": "aborted", "aborted": await admin.abort(body.request_ids)}
+        return {
+            "status": "aborted",
+            "aborted": await models.for_admin(body.model).admin.abort(body.request_ids),
+        }
 
     @route("/reset_prefix_cache", ResetPrefixCache)
     async def reset_prefix_cache(query: ResetPrefixCache) -> _Json:
+        admin = models.for_admin(query.model).admin
         return {"success": await admin.reset_caches(query.reset_running_requests, query.reset_external)}
+
+
+def _mount_config_routes(app: FastAPI, models: Models, keys: Keys) -> None:
+    def answer(reply: Reply) -> Response:
+        fields = {"rollout": reply.rollout, "changes": reply.changes, "is_called_off": reply.is_called_off}
+        return JSONResponse(fields, reply.status)
+
+    @app.get("/admin/config")
+    async def show_config(request: Request) -> Response:
+        keys.check_admin_key(offered_key(dict(request.scope["headers"])))
+        return JSONResponse(describe_config(*await models.read_config()))
+
+    @app.put("/admin/config", openapi_extra={"requestBody": {"content": {"application/yaml": {}}}})
+    async def apply_config(request: Request) -> Response:
+        keys.check_admin_key(offered_key(dict(request.scope["headers"])))
+        options = _validated(lambda: ApplyOptions.model_validate(dict(request.query_params)))
+        return answer(
+            await models.ask_controller(Apply(await request.body(), options.folder, options.dry_run))
+        )
+
+    @app.post("/admin/config/undo")
+    async def undo_config(request: Request) -> Response:
+        keys.check_admin_key(offered_key(dict(request.scope["headers"])))
+        if request.query_params or not _is_blank(await request.body()):
+            raise Refusal("This route takes no options. It undoes the last config of all models.")
+        return answer(await models.ask_controller(Undo()))
+
+
+def _is_blank(raw: bytes) -> bool:
+    return raw.removeprefix(codecs.BOM_UTF8).translate(None, b" \t\r\n") in (b"", b"{}")
 
 
 def _parse(options: type[_Body], raw: bytes, query: QueryParams) -> _Body:
     """An option in the wrong place would be dropped, and `/pause` would then abort every request."""
     raw, in_query = raw.removeprefix(codecs.BOM_UTF8), issubclass(options, _Query)
-    if in_query and raw.translate(None, b" \t\r\n") not in (b"", b"{}"):
+    if in_query and not _is_blank(raw):
         raise Refusal("This route takes its options in the URL, as in /pause?mode=keep, and no body.")
     for key in query:
         if not in_query:
             raise Refusal(f"This route takes its options in its body, and the URL has {key[:100]!r}.")
         if key in options.model_fields and len(query.getlist(key)) > 1:
             raise Refusal(f"The URL has {key!r} more than once.", key)
+    return _validated(
+        lambda: options.model_validate(dict(query)) if in_query else options.model_validate_json(raw)
+    )
+
+
+def _validated[Options](validate: Callable[[], Options]) -> Options:
     try:
-        return options.model_validate(dict(query)) if in_query else options.model_validate_json(raw)
+        return validate()
     except ValidationError as error:
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")  # Typos first.
         name = str(first["loc"][0])[:100] if first["loc"] else None

@@ -9,18 +9,17 @@ from typing import Any
 
 from ray import serve
 from ray.serve._private.utils import is_grpc_enabled
-from ray.serve.schema import ApplicationStatus
 from starlette.types import ASGIApp
 
 from podline.cluster.config.autoscaling import LOAD, CpuLoad
-from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.grpc_api import generate, health
 from podline.cluster.ingress.keys import require_key
 from podline.cluster.ingress.server import IngressServer
+from podline.cluster.state.catalog import RolloutState
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
-from podline.runner.errors import SetupError
+from podline.runner.errors import describe_error
 from podline.workers.host import loopback
 from podline.workers.host.address import host_and_port, is_loopback
 from podline.workers.host.heap import lasting_objects
@@ -43,20 +42,20 @@ async def exposed_addresses() -> list[str]:
 
 @serve.ingress()
 class Ingress:
-    async def __init__(self, config: ServeConfig, pools: Pools, *deployments: object) -> None:  # type: ignore[misc]
-        """The pools' deployments are here only to make them part of the application."""
+    async def __init__(self, config: ServeConfig, *deployments: object) -> None:  # type: ignore[misc]
+        """The other deployments are here only to make them part of the application."""
         context = serve.get_replica_context()
-        ingress_id = f"ingress-{context.replica_id.unique_id}"
-        self._application = context.app_name
-        self._registry = Registry(context.app_name, pools.fingerprint)
+        ingress_id, registry = f"ingress-{context.replica_id.unique_id}", Registry(context.app_name)
         try:
             require_key(config, await exposed_addresses())
             with lasting_objects():
-                self._registry.require_own_release()
-                self._server = await IngressServer.start(ingress_id, config, pools, self._registry)
+                self._server = await IngressServer.start(ingress_id, config, registry)
+            is_starting = self._server.models.catalog.rollout.state == RolloutState.STARTING
+            await self._server.catch_up(
+                is_starting and not await asyncio.to_thread(registry.has_other_versions)
+            )
         except Exception as error:
-            cause = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
-            self._registry.publish(Record(ingress_id, None, State.FAILED, cause, pid=os.getpid()))
+            registry.publish(Record(ingress_id, None, State.FAILED, describe_error(error), pid=os.getpid()))
             raise
         self._cpu, self._load = CpuLoad(), 0.0
 
@@ -69,17 +68,15 @@ class Ingress:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """An ingress that left during a pause would take its paused requests along."""
-        load = self._cpu.measure()
-        self._load = max(self._load, load) if self._server.replicas.desired.pause_in_force else load
+        load, models = self._cpu.measure(), self._server.models.served.values()
+        self._load = (
+            max(self._load, load) if any(each.replicas.desired.pause_in_force for each in models) else load
+        )
         return {LOAD: self._load}
 
     async def __del__(self) -> None:
-        """The desired state outlasts an update, but a later application of this name mustn't get it."""
         if hasattr(self, "_server"):  # Serve also calls this after a start that failed.
             await self._server.close()
-        application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
-        if application is None or application.status == ApplicationStatus.DELETING:
-            await asyncio.to_thread(self._registry.clear_desired)
 
     # Serve's gRPC server calls the methods that have the service's names.
 

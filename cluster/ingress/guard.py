@@ -29,6 +29,7 @@ OPEN_ROUTES = {
     "/openapi.json",
     *PAGE_ROUTES,
 }
+BODY, REFUSAL = "body", "refusal"  # in a request's state, if the switch has had to read it
 _BODY_SECONDS = 120
 _DISPLACED = "The server's queue is full, and a more urgent request has taken this one's place."
 
@@ -65,11 +66,14 @@ class Guard:
         path = get_route_path(scope)  # as the router will see it
         if path not in OPEN_ROUTES:
             self._keys.check_key(offered_key(headers))
-        body, priority = await _read_body(receive, headers), 0
+        state = scope.setdefault("state", {})
+        if refusal := state.get(REFUSAL):
+            raise refusal
+        body, priority = state.pop(BODY) if BODY in state else await read_body(receive, headers), 0
         if self._screen.runs_model(scope["method"], path):
             priority = self._screen.priority_of(path, body, headers.get(b"x-vllm-priority", b""))
             self._gate.check(priority)
-        scope.setdefault("state", {})["body_bytes"] = len(body)
+        state["body_bytes"] = len(body)
         body, sequences = self._screen(scope["method"], path, body)
         if sequences:
             await self._run_call(scope, body, receive, shaper, sequences, priority)
@@ -154,7 +158,7 @@ def _as_refusal(error: Exception) -> Refusal:
     return Refusal(f"The server failed on this request ({type(error).__name__}).", status=500)
 
 
-async def _read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+async def read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
     too_large = Refusal(f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
     if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
         raise too_large

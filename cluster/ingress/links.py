@@ -1,61 +1,55 @@
-"""The sockets and the clock around the dispatcher: finds replicas in the registry, and links to each."""
+"""The sockets and the clock around the dispatcher: the links to a model's replicas."""
 
 import asyncio
-import logging
 import time
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
 
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record
-from podline.cluster.state.registry import Registry
 from podline.workers.protocol.codec import BadMessage
 from podline.workers.protocol.handshake import Stranger
 from podline.workers.protocol.link import AsyncLink, LinkLost
 from podline.workers.protocol.replica_messages import Goodbye, Job, Loss
 from podline.workers.protocol.wires import INGRESS_END
 
-logger = logging.getLogger("ray.serve")
+Spawn = Callable[
+    [Coroutine[Any, Any, None]], asyncio.Task[None]
+]  # If such a task raises, the ingress has failed.
 
-_POLL_SECONDS = 0.25
+
+class Intake(NamedTuple):
+    """Where a revision's front end hands its sequences in."""
+
+    dispatcher: Dispatcher
+    revision: int
+
+    def submit(self, job: Job) -> None:
+        self.dispatcher.submit(job._replace(revision=self.revision), time.monotonic())
+
+    def abort(self, request_ids: list[str]) -> list[str]:
+        return self.dispatcher.abort(request_ids, time.monotonic())
 
 
 class ReplicaLinks:
-    def __init__(self, registry: Registry, replicas: ReplicaSet, dispatcher: Dispatcher) -> None:
-        self._registry = registry
+    def __init__(self, replicas: ReplicaSet, dispatcher: Dispatcher, spawn: Spawn) -> None:
         self._replicas = replicas
         self._dispatcher = dispatcher
-        self._followed: set[str] = set()
+        self._spawn = spawn
+        self._followed: dict[str, asyncio.Task[None]] = {}
 
-    def submit(self, job: Job) -> None:
-        self._dispatcher.submit(job, time.monotonic())
+    def update(self, records: list[Record]) -> list[Record]:
+        """Links to the replicas that are newly ready. Gives the processes that are long gone."""
+        unlinked, gone = self._replicas.update_records(records, time.monotonic())
+        for record in unlinked:
+            if record.id not in self._followed:
+                self._followed[record.id] = self._spawn(self._follow(record))
+        return gone
 
-    def abort(self, request_ids: list[str]) -> list[str]:
-        return self._dispatcher.abort(request_ids, time.monotonic())
-
-    async def run(self) -> None:
-        """Ends only if one of its tasks raises."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._watch(tasks))
-            while True:
-                self._dispatcher.tick(time.monotonic())
-                await asyncio.sleep(_POLL_SECONDS)
-
-    async def _watch(self, tasks: asyncio.TaskGroup) -> None:
-        while True:
-            try:
-                async with asyncio.timeout(self._replicas.timeout):
-                    records = await asyncio.to_thread(self._registry.read)
-                    unlinked, gone = self._replicas.update_records(records, time.monotonic())
-                    for record_id in gone:
-                        await asyncio.to_thread(self._registry.remove, record_id)
-            except Exception as error:  # Requests go on over the links that exist.
-                logger.warning("Could not read the replicas' records: %r", error)
-                unlinked = []
-            for record in unlinked:
-                if record.id not in self._followed:
-                    self._followed.add(record.id)
-                    tasks.create_task(self._follow(record))
-            await asyncio.sleep(_POLL_SECONDS)
+    def close(self) -> None:
+        for task in self._followed.values():
+            task.cancel()
 
     async def _follow(self, record: Record) -> None:
         assert record.endpoint is not None
@@ -64,7 +58,7 @@ class ReplicaLinks:
         except OSError as error:
             reason = str(error) if isinstance(error, Stranger) else "does not answer"
             self._replicas.note_unreachable(record, reason)
-            self._followed.remove(record.id)
+            del self._followed[record.id]
             return
         replica = self._replicas.connect(record, link.send, link.close, time.monotonic())
         try:
@@ -75,4 +69,4 @@ class ReplicaLinks:
             self._dispatcher.lose(replica, Loss.CRASH, str(error), time.monotonic())
         finally:
             link.close()
-            self._followed.remove(record.id)
+            del self._followed[record.id]

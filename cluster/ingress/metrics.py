@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import REGISTRY, Histogram, generate_latest
+from prometheus_client import Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -44,27 +44,24 @@ _QUEUE_BUCKETS = 0.001, 0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 _LAG_PERIOD = 0.1
 
 
-class Metrics(Collector):
-    """The series that each ingress has for itself."""
+class LoopLag:
+    def __init__(self) -> None:
+        self.histogram = _histogram("event_loop_lag", "How late an ingress's event loop wakes.", _LAG_BUCKETS)
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._lag = _histogram("event_loop_lag", "How late an ingress's event loop wakes.", _LAG_BUCKETS)
-        self._waits = _histogram("queue_time", "Time in an ingress until a replica had room.", _QUEUE_BUCKETS)
-        dispatcher.placer.note_wait = self._waits.observe
-
-    async def measure_lag(self) -> None:
+    async def measure(self) -> None:
         while True:
             due = time.monotonic() + _LAG_PERIOD
             await asyncio.sleep(_LAG_PERIOD)
-            self._lag.observe(max(time.monotonic() - due, 0))
+            self.histogram.observe(max(time.monotonic() - due, 0))
 
-    def share(self, ingress: str | None) -> MetricsShare:
-        """On a page of several ingresses, a label tells their series apart."""
-        families = [*REGISTRY.collect(), *self.collect()]
-        for family in families if ingress else ():
-            family.samples = [s._replace(labels=s.labels | {"ingress": str(ingress)}) for s in family.samples]
-        return _as_share(families)
+
+class Metrics(Collector):
+    """The series that each ingress has for itself, of one model."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._waits = _histogram("queue_time", "Time in an ingress until a replica had room.", _QUEUE_BUCKETS)
+        dispatcher.placer.note_wait = self._waits.observe
 
     def collect(self) -> Iterator[Metric]:
         totals = {**self._dispatcher.counters, "requests_rejected": self._dispatcher.gate.rejected}
@@ -72,19 +69,36 @@ class Metrics(Collector):
             yield CounterMetricFamily(f"podline:{name}", description, totals.get(name, 0))
         queued = len(self._dispatcher.placer.waiting)
         yield GaugeMetricFamily("podline:requests_queued", "Sequences that wait in an ingress.", queued)
-        yield from (*self._lag.collect(), *self._waits.collect())
+        yield from self._waits.collect()
 
 
 def _histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
     return Histogram(f"podline:{name}_seconds", description, buckets=buckets, registry=None)
 
 
-def cluster_gauges(replicas: ReplicaSet, condition: Condition, left_out: int) -> Iterator[Metric]:
+def labelled(families: Iterable[Metric], **labels: str | None) -> list[Metric]:
+    """A label that is None is left out."""
+    families, given = list(families), {name: value for name, value in labels.items() if value}
+    for family in families if given else ():
+        family.samples = [sample._replace(labels=given | sample.labels) for sample in family.samples]
+    return families
+
+
+def left_out_gauge(ingresses: int) -> Metric:
+    return GaugeMetricFamily(
+        "podline:ingresses_left_out", "Ingresses whose series this page lacks.", ingresses
+    )
+
+
+def database_gauge(fault: str) -> Metric:
+    return GaugeMetricFamily("podline:database_up", "1 while changes can be stored.", not fault)
+
+
+def cluster_gauges(replicas: ReplicaSet, condition: Condition) -> Iterator[Metric]:
     statuses = [replica.status for replica in replicas.connected.values()]
     leases, slots = sum(each.leases for each in statuses), sum(each.slots_used for each in statuses)
     yield GaugeMetricFamily("podline:kv_leases_open", "Sequences whose pages wait to be pulled.", leases)
     yield GaugeMetricFamily("podline:slots_used", "Slots that requests hold on the stages.", slots)
-    yield GaugeMetricFamily("podline:ingresses_left_out", "Ingresses whose series this page lacks.", left_out)
     states = [replica["state"] for replica in replicas.describe(time.monotonic())]
     counts = GaugeMetricFamily("podline:replicas", "Replicas in each state.", labels=["state"])
     yield _filled(counts, {state: states.count(state) for state in State})
@@ -110,11 +124,11 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[Any, f
     return family
 
 
-def _as_share(families: list[Metric]) -> MetricsShare:
+def as_share(families: list[Metric]) -> MetricsShare:
     lines_under: dict[str, list[str]] = {}
     for line in io.StringIO(generate_latest(SimpleNamespace(collect=families.copy)).decode()):
         if line.startswith("# HELP "):
-            lines = lines_under[line] = []
+            lines = lines_under.setdefault(line, [])
         else:
             lines.append(line)
     return MetricsShare(lines_under)
@@ -123,7 +137,7 @@ def _as_share(families: list[Metric]) -> MetricsShare:
 def render_page(shares: Iterable[MetricsShare], of_the_cluster: Iterable[Metric]) -> bytes:
     """Prometheus wants the lines of a family together, under one heading."""
     families: dict[str, dict[str, None]] = {}
-    for share in (*shares, _as_share(list(of_the_cluster))):
+    for share in (*shares, as_share(list(of_the_cluster))):
         for heading, lines in share.families.items():
             families.setdefault(heading, {}).update(dict.fromkeys(lines))
     return "".join(heading + "".join(lines) for heading, lines in families.items()).encode()

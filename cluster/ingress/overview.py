@@ -1,14 +1,15 @@
 """What /cluster says: how the server is doing, and why. The status page and `podline status` only show it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from typing import Any
 
-from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import ServeConfig
+from podline.cluster.config.serve import OF_THE_ADDRESS
 from podline.cluster.routing.replica_set import ReplicaSet
+from podline.cluster.state.catalog import Catalog
 from podline.cluster.state.desired import PauseMode
+from podline.cluster.state.history import FAILURES_KEPT
 from podline.cluster.state.records import State, Totals
 from podline.workers.config.replica_spec import Role
 
@@ -30,6 +31,7 @@ class Condition(StrEnum):
     PAUSED = "paused"
     UPDATING = "updating"
     STARTING = "starting"
+    IDLE = "idle"
     STOPPING = "stopping"
     NOT_SERVING = "not_serving"
 
@@ -40,22 +42,24 @@ class Reason:
     replica: str | None = None  # If there is one, the text goes on from its id.
 
 
-def describe_cluster(
-    config: ServeConfig,
-    pools: Pools,
+def describe_model(
     view: ReplicaSet,
     ingresses: Mapping[str, Totals | None],
+    least_ingresses: int,
     own_fault: str | None,
     now: float,
     wall_time: float,
 ) -> Described:
+    lead = view.revisions.lead
+    pools = lead.pools
     cluster: Described = {
-        "model": config.model,
-        "served_model_name": (config.served_model_name or [config.model])[0],
-        "task": pools.generating.last.model.task.replace("classify", "score"),
+        "model": lead.config.model,
+        "served_model_name": view.name,
+        "revision": lead.number,
+        "task": pools.generating.last.model.purpose,
         "started_at": view.history.started_at,
         "healthy": view.healthy and not own_fault,
-        "weights_version": view.desired.weights_version,
+        "weights_version": view.desired.on(lead.base).weights_version,
         "paused": view.desired.pause,
         "pools": pools.describe(),
         "replicas": view.describe(now),
@@ -70,8 +74,95 @@ def describe_cluster(
             for process, _, time, cause, _ in view.history.failures
         ],
     }
-    condition, reasons = judge(cluster, view, config.ingress_replicas.least, own_fault)
+    condition, reasons = judge(cluster, view, least_ingresses, own_fault)
     return cluster | {"condition": condition, "reasons": list(map(asdict, reasons))}
+
+
+def describe_unserved(name: str, error: str | None) -> Described:
+    """A model of which this ingress has no front end."""
+    condition, text = (
+        (Condition.NOT_SERVING, error) if error else (Condition.STARTING, "The model is being added.")
+    )
+    names = {"model": name, "served_model_name": name, "revision": None, "task": None, "started_at": 0.0}
+    state = {"healthy": False, "weights_version": 0, "paused": None, "condition": condition}
+    lists: Described = {key: [] for key in ("pools", "replicas", "ingresses", "failures")}
+    return names | state | lists | {"reasons": [asdict(Reason(text))]}
+
+
+def describe_cluster(
+    models: Sequence[Described], catalog: Catalog, healthy: bool, only: str | None = None
+) -> Described:
+    """Its top level is that of its one model, or of the model `only`. Of several, it sums them up."""
+    shown = [each for each in models if only in (None, each["served_model_name"])]
+    cluster: Described = dict(shown[0]) if len(shown) == 1 else _summed_up(shown) | {"healthy": healthy}
+    if catalog.database_fault:
+        text = f"{catalog.database_fault} Requests are served, and changes are refused."
+        cluster["reasons"] = [*cluster["reasons"], asdict(Reason(text))]
+        if cluster["condition"] in (Condition.HEALTHY, Condition.IDLE):
+            cluster["condition"] = Condition.DEGRADED
+    entries = [
+        {key: value for key, value in each.items() if key not in ("replicas", "ingresses", "failures")}
+        | {"ready_replicas": sum(replica["state"] == State.READY for replica in each["replicas"])}
+        for each in models
+    ]
+    return cluster | {"models": entries, "rollout": describe_rollout(catalog)}
+
+
+def _summed_up(models: Sequence[Described]) -> Described:
+    conditions = {each["condition"] for each in models}
+    if conditions <= {Condition.STARTING, Condition.NOT_SERVING} or Condition.STOPPING in conditions:
+        order = Condition.STOPPING, Condition.STARTING, Condition.NOT_SERVING
+        condition = next((each for each in order if each in conditions), Condition.STARTING)
+    elif conditions & {Condition.NOT_SERVING, Condition.DEGRADED}:
+        condition = Condition.DEGRADED
+    else:
+        order = Condition.UPDATING, Condition.STARTING, Condition.PAUSED
+        condition = next((each for each in order if each in conditions), Condition.HEALTHY)
+    ingresses: dict[str, Described] = {}
+    for entry in (entry for each in models for entry in each["ingresses"]):
+        if (total := ingresses.setdefault(entry["id"], entry)) is not entry:
+            counts = (field.name for field in fields(Totals) if field.name != "time")
+            ingresses[entry["id"]] = total | {name: total[name] + entry[name] for name in counts}
+    # Every model has seen the failure of an ingress.
+    failures = {(f["replica"], f["cause"], round(f["time"])): f for each in models for f in each["failures"]}
+    return {
+        "started_at": min((each["started_at"] for each in models if each["started_at"]), default=0.0),
+        "condition": condition,
+        "reasons": [
+            reason | {"model": each["served_model_name"]}
+            for each in models
+            for reason in each["reasons"]
+            if each["condition"] != Condition.IDLE
+        ],
+        "replicas": [replica for each in models for replica in each["replicas"]],
+        "ingresses": list(ingresses.values()),
+        "failures": sorted(failures.values(), key=lambda each: -each["time"])[:FAILURES_KEPT],
+    }
+
+
+def describe_rollout(catalog: Catalog) -> Described:
+    """The latest. `refused` is why a later `serve deploy` has begun none."""
+    rollout, progress = catalog.rollout, catalog.rollout.progress
+    if rollout.is_reached and rollout.is_under_way and catalog.database_fault:
+        progress = f"It can't be acknowledged yet. {catalog.database_fault}"
+    return {
+        "number": rollout.goal.number,
+        "state": rollout.state,
+        "changes": rollout.changes,
+        "progress": progress,
+        "cause": rollout.cause or None,
+        "refused": catalog.refusal or None,
+    }
+
+
+def describe_config(catalog: Catalog, settings: Sequence[Described]) -> Described:
+    """For GET /admin/config. Its `config` can be changed, and put back."""
+    models = [{key.replace("_", "-"): value for key, value in each.items()} for each in settings]
+    shared = {key: value for key, value in models[0].items() if key.replace("-", "_") in OF_THE_ADDRESS}
+    own = [{key: value for key, value in each.items() if key not in shared} for each in models]
+    config = shared | {"models": own} if len(models) > 1 else models[0]
+    numbers = {"number": catalog.settled.number, "previous": catalog.settled.previous}
+    return numbers | {"config": config, "rollout": describe_rollout(catalog)}
 
 
 def judge(
@@ -86,7 +177,14 @@ def judge(
         return Condition.NOT_SERVING, [Reason(f"The ingress that answered has failed: {last_line}")]
 
     version = 0 if desired.is_updating else desired.weights_version  # Until the swap ends, none is late.
-    faults = [reason for pool in cluster["pools"] for reason in _faults_of(pool, replicas, version)]
+    is_rolling = view.revisions.is_rolling
+    if is_rolling:  # Its pools are then short by design, and may have other weights.
+        version = 0
+    faults = [
+        reason
+        for pool in cluster["pools"] * (not is_rolling)
+        for reason in _faults_of(pool, replicas, version)
+    ]
     if ingresses < least_ingresses:
         faults.append(Reason(f"The server has {ingresses} of the {least_ingresses} ingresses that it needs."))
     notices = []
@@ -94,9 +192,20 @@ def judge(
         notices.append(Reason(f'Paused in the mode "{desired.pause}". {_PAUSES[desired.pause]}'))
     elif desired.is_updating:
         notices.append(Reason("The weights are being swapped. New requests wait until that is done."))
+    if is_rolling:
+        notices.append(Reason(f"Revision {cluster['revision']} is rolling out."))
 
     can_generate = any(_takes_requests(each, version) for each in replicas if each["role"] != Role.PREFILL)
-    if not view.has_opened and (can_generate or not view.history.failures):
+    if view.revisions.may_idle and not (
+        can_generate or any(each["state"] == State.FAILED for each in replicas)
+    ):
+        if any(each["state"] == State.STARTING for each in replicas):
+            return Condition.STARTING, [*notices, Reason("Requests wait for the replica that is starting.")]
+        condition = Condition.PAUSED if desired.pause else Condition.IDLE
+        notices.append(Reason("It has scaled to zero. The next request waits for a replica."))
+    elif is_rolling and not can_generate:
+        condition = Condition.NOT_SERVING if view.has_opened else Condition.STARTING
+    elif not view.has_opened and (can_generate or not view.history.failures):
         condition = Condition.STARTING
     elif not (view.healthy and can_generate):
         condition = Condition.NOT_SERVING

@@ -1,9 +1,10 @@
-"""What an ingress is made of: vLLM's routes and ours, over a dispatcher and its replicas."""
+"""What an ingress is made of: its models, the switch before them, and the routes that speak of them all."""
 
 import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from traceback import format_exception
@@ -11,25 +12,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import ray
-from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.responses import Response
+from fastapi import FastAPI
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY
+from starlette.responses import JSONResponse, Response
 
-from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import this_release
 from podline.cluster.config.serve import ServeConfig
-from podline.cluster.ingress.admin import Admin
+from podline.cluster.ingress import metrics
 from podline.cluster.ingress.admin_api import mount_admin_routes
 from podline.cluster.ingress.guard import Guard
-from podline.cluster.ingress.history_sync import HistorySync
 from podline.cluster.ingress.keys import Keys
-from podline.cluster.ingress.links import ReplicaLinks
-from podline.cluster.ingress.metrics import Metrics, cluster_counters, cluster_gauges, render_page
-from podline.cluster.ingress.overview import describe_cluster
-from podline.cluster.ingress.state_sync import POLL_SECONDS, StateSync
+from podline.cluster.ingress.model import ServedModel
+from podline.cluster.ingress.models import Models, repeat
+from podline.cluster.ingress.overview import Described, describe_cluster, describe_model, describe_unserved
+from podline.cluster.ingress.state_sync import POLL_SECONDS, wait_for_none
 from podline.cluster.ingress.status_page import mount_status_page
-from podline.cluster.routing.dispatcher import Dispatcher
-from podline.cluster.routing.replica_set import ReplicaSet
+from podline.cluster.ingress.switch import Switch
+from podline.cluster.state.catalog import RolloutState
 from podline.cluster.state.records import Record, State, Totals
 from podline.cluster.state.registry import Registry
+from podline.runner.errors import SetupError
 from podline.workers.protocol.link import AsyncLink, Endpoint, Listener
 from podline.workers.protocol.wires import PEER_END, MetricsShare
 
@@ -46,121 +48,217 @@ class IngressServer:
         self,
         ingress_id: str,
         config: ServeConfig,
-        pools: Pools,
         registry: Registry,
-        replicas: ReplicaSet,
-        dispatcher: Dispatcher,
-        front_end: "FrontEnd",
+        adapt: Callable[[FastAPI], None] | None,
     ) -> None:
-        self._id = ingress_id
-        self._config, self._pools = config, pools
-        self._registry, self._front_end = registry, front_end
-        self.replicas = replicas
-        self.dispatcher = dispatcher
-        keys = Keys(config)
-        self.app = front_end.app
-        self.tasks: list[asyncio.Task[None]] = []
-        self._metrics = Metrics(dispatcher)
+        self._id, self._config, self._registry, self._adapt = ingress_id, config, registry, adapt
+        self._keys = Keys(config)
+        self.models = Models(ingress_id, config, registry, self._spawn, self._equip)
+        self.app = Switch(self.models, self._keys)
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.fault: str | None = None  # An ingress can't do without any of its loops.
+        self._lag = metrics.LoopLag()
         self._peers = Listener(
-            ray.util.get_node_ip_address(), PEER_END, lambda link: link.send(self._metrics.share(ingress_id))
+            ray.util.get_node_ip_address(), PEER_END, lambda link: link.send(self._share(ingress_id))
         )
-        self._sync = StateSync(ingress_id, registry, replicas, dispatcher, front_end)
-        self._history = HistorySync(ingress_id, registry, replicas, dispatcher, pools.most_replicas)
+        self._record = Record(
+            ingress_id, None, pid=os.getpid(), endpoint=self._peers.endpoint, release=this_release()
+        )
         self._publisher = ThreadPoolExecutor(1, "record")  # No beat can then land after the record's removal.
-        self._admin = Admin(pools, replicas, self._sync)
-
-        front_end.wrap_routes(lambda routes: Guard(routes, keys, dispatcher.gate, front_end.screen))
-        self.app.add_api_route("/health", self._health, methods=["GET"])
-        self.app.add_api_route("/cluster", self._cluster, methods=["GET"])
-        self.app.add_api_route("/metrics", self._page, methods=["GET"])
-        mount_status_page(self.app)
-        if keys.has_admin_key:
-            mount_admin_routes(self.app, self._admin, keys)
 
     @classmethod
-    async def start(cls, ingress_id: str, config: ServeConfig, pools: Pools, registry: Registry) -> Self:
-        # Not at the top, since `podline serve` imports this module and has no use for vLLM.
-        from podline.workers.engine.frontend.app import build_front_end
-        from podline.workers.engine.frontend.outputs import OutputQueue
-
-        replicas, outputs = ReplicaSet(pools), OutputQueue(pools.most_replicas)
-        dispatcher = Dispatcher(config, pools, replicas, outputs)
-        links = ReplicaLinks(registry, replicas, dispatcher)
-        name = ingress_id if config.ingress_replicas.most > 1 else ""
-        front_end = await build_front_end(pools.generating, links, outputs, config.otlp_traces_endpoint, name)
-        server = cls(ingress_id, config, pools, registry, replicas, dispatcher, front_end)
-        await server._admin.load_modules(config.lora_modules)
-        await server._history.save()
-        watches = server._sync.watch, server._history.watch, server._metrics.measure_lag
-        loops = links.run, server._report, front_end.run, *watches
-        server.tasks += (asyncio.create_task(loop(), name=loop.__qualname__) for loop in loops)
+    async def start(
+        cls,
+        ingress_id: str,
+        config: ServeConfig,
+        registry: Registry,
+        adapt: Callable[[FastAPI], None] | None = None,
+    ) -> Self:
+        """It returns with the front ends of all models. `adapt` may change each of them."""
+        server = cls(ingress_id, config, registry, adapt)
+        models, deadline = server.models, time.monotonic() + config.startup_timeout
+        for turn in models.read, models.write, models.tick:
+            server._spawn(repeat(turn))
+        try:
+            while not models.catalog.listings:
+                if time.monotonic() > deadline:
+                    raise SetupError(f"The controller did not start within {config.startup_timeout:g} s.")
+                await asyncio.sleep(POLL_SECONDS / 5)
+            await models.build()
+            if not models.served:
+                raise SetupError(next(error for each in models.errors.values() for error in each.values()))
+        except BaseException:
+            await server.close()
+            raise
+        for loop in repeat(models.build), server._report(), server._lag.measure():
+            server._spawn(loop)
         return server
 
-    @property
-    def fault(self) -> str | None:
-        """An ingress can't do without any of its loops."""
-        for task in self.tasks:
-            if task.done() and not task.cancelled():
-                return f"{task.get_name()} has ended with {''.join(format_exception(task.exception()))}"
-        return None
+    async def catch_up(self, is_first: bool) -> None:
+        """Serve stops an old ingress when its successor has started, which must then be able to serve.
+
+        The first ingress of a server has no forerunner, and shows the status page while the models start.
+        """
+        models = self.models
+
+        def behind() -> list[str]:
+            if models.catalog.rollout.state == RolloutState.STARTING:
+                return [name for name, each in models.served.items() if not each.replicas.healthy]
+            return [
+                record.id
+                for each in models.served.values()
+                for record in each.replicas.records.values()
+                if record.role and record.state == State.READY and not each.replicas.is_linked(record.id)
+            ]
+
+        if not is_first:
+            await models.read()
+            is_starting = models.catalog.rollout.state == RolloutState.STARTING
+            seconds = self._config.placement_timeout + self._config.startup_timeout
+            late = await wait_for_none(behind, seconds if is_starting else self._config.failure_timeout)
+            if is_starting and (late or models.catalog.rollout.cause):
+                raise SetupError(
+                    models.catalog.rollout.cause or f"{late[0]} did not start within {seconds:g} s."
+                )
+        self._record = replace(self._record, state=State.READY)
 
     @property
     def healthy(self) -> bool:
-        return self.replicas.healthy and not self.fault
+        """Once the server has started, one model that fails must not take the others off a load balancer."""
+        is_starting = self.models.catalog.rollout.state == RolloutState.STARTING
+        verdicts = [each.replicas.healthy for each in self.models.served.values()]
+        return (all if is_starting else any)(verdicts) and not self.fault
 
     async def close(self) -> None:
         """The others would otherwise wait for this ingress until it has been silent for too long."""
-        fault = self.fault
         for task in self.tasks:
             task.cancel()
         self._peers.close()
-        await self._history.save(own_fault=fault)
-        await asyncio.wrap_future(self._publisher.submit(self._registry.remove, self._id))
-        await self._front_end.close()
+        models = list(self.models.served.values())
+        await asyncio.gather(*(each.history.save(own_fault=self.fault) for each in models))
+        await asyncio.wrap_future(self._publisher.submit(self._registry.remove, self._record))
+        for model in models[:1]:
+            await model.lead.flush()
 
-    async def _health(self) -> Response:
-        return Response(status_code=200 if self.healthy else 503)
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def note_end(task: asyncio.Task[None]) -> None:
+            self.tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                self.fault = (
+                    self.fault or f"One of its loops has ended with {''.join(format_exception(error))}"
+                )
 
-    async def _cluster(self) -> Response:
-        # Each open status page asks every second, and Python's own encoder would hold up the streams.
-        return Response(msgspec.json.encode(self._describe()), media_type="application/json")
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(note_end)
+        return task
 
-    def _describe(self) -> dict[str, Any]:
-        totals = {record.id: record.totals for record in self.replicas.ingresses} | {self._id: self._totals()}
-        clocks = time.monotonic(), time.time()
-        return describe_cluster(self._config, self._pools, self.replicas, totals, self.fault, *clocks)
+    def _equip(self, model: ServedModel, front_end: "FrontEnd") -> None:
+        app, keys = front_end.app, self._keys
+        front_end.wrap_routes(lambda routes: Guard(routes, keys, model.dispatcher.gate, front_end.screen))
+        app.get("/health")(self._health)
+        app.get("/cluster")(self._cluster)
+        app.get("/metrics")(self._page)
+        app.get("/v1/models")(self._list_models)
+        app.get("/v1/models/{name:path}")(self._show_model)
+        mount_status_page(app)
+        if keys.has_admin_key:
+            mount_admin_routes(app, self.models, keys)
+        if self._adapt:
+            self._adapt(app)
 
-    def _totals(self) -> Totals:
-        return replace(
-            self.dispatcher.totals, time=time.monotonic(), queued=len(self.dispatcher.placer.waiting)
+    async def _health(self, model: str | None = None) -> Response:
+        healthy = self.healthy if model is None else self._named(model).replicas.healthy and not self.fault
+        return Response(status_code=200 if healthy else 503)
+
+    def _named(self, name: str) -> ServedModel:
+        if (model := self.models.served.get(name) or self.models.named(name)) is None:
+            raise self.models.unknown(name)
+        return model
+
+    async def _list_models(self) -> Response:
+        models = [each for each in self.models.served.values() if each.answering_to(None)]
+        return JSONResponse(
+            {"object": "list", "data": [card for each in models for card in await each.lead.cards()]}
         )
+
+    async def _show_model(self, name: str) -> Response:
+        for card in await self._named(name).lead.cards():
+            if card["id"] == name:
+                return JSONResponse(card)
+        raise self.models.unknown(name)
+
+    async def _cluster(self, model: str | None = None) -> Response:
+        names = self.models.catalog.listings
+        only = model if model is None or model in names else self._named(model).replicas.name
+        described = [self._describe(name) for name in {**names, **dict.fromkeys(filter(None, [only]))}]
+        cluster = describe_cluster(described, self.models.catalog, self.healthy, only)
+        # Each open status page asks every second, and Python's own encoder would hold up the streams.
+        return Response(msgspec.json.encode(cluster), media_type="application/json")
+
+    def _describe(self, name: str) -> Described:
+        if (model := self.models.served.get(name)) is None:
+            return describe_unserved(name, next(iter(self.models.errors.get(name, {}).values()), None))
+        totals = {each.id: each.reports[name].totals for each in model.replicas.ingresses}
+        facts = totals | {self._id: model.totals()}, self._config.ingress_replicas.least, self.fault
+        return describe_model(model.replicas, *facts, time.monotonic(), time.time())
+
+    def _label_of(self, name: str) -> str | None:
+        """A server with one model has no need to name it."""
+        return name if len(self.models.served) > 1 else None
+
+    def _share(self, ingress: str | None) -> MetricsShare:
+        """On a page of several ingresses, a label tells their series apart. It runs on another thread."""
+        families = [*REGISTRY.collect(), *self._lag.histogram.collect()]
+        for name, model in list(self.models.served.items()):
+            families += metrics.labelled(model.metrics.collect(), model_name=self._label_of(name))
+            for revision, front_end in list(model.front_ends.items()):
+                theirs = (family for collector in front_end.collectors for family in collector.collect())
+                number = str(revision.number) if revision.number > 1 else None
+                families += metrics.labelled(theirs, model_name=self._label_of(name), revision=number)
+        return metrics.as_share(metrics.labelled(families, ingress=ingress))
 
     async def _page(self) -> Response:
         """A scrape reaches any one ingress, which has to answer for all."""
+        models = dict(self.models.served)
+        ingresses = {each.id: each.endpoint for model in models.values() for each in model.replicas.ingresses}
         name = self._id if self._config.ingress_replicas.most > 1 else None
-        peers = [record.endpoint for record in self.replicas.ingresses if name and record.id != name]
-        history, own, theirs = await asyncio.gather(
-            self._history.save(with_counters=True),
-            asyncio.to_thread(self._metrics.share, name),
-            asyncio.gather(*map(_ask_for_share, filter(None, peers))),
+        peers = [endpoint for other, endpoint in ingresses.items() if name and other != name and endpoint]
+        histories, own, theirs = await asyncio.gather(
+            asyncio.gather(*(each.history.save(with_counters=True) for each in models.values())),
+            asyncio.to_thread(self._share, name),
+            asyncio.gather(*map(_ask_for_share, peers)),
         )
-        series = list(cluster_gauges(self.replicas, self._describe()["condition"], theirs.count(None)))
-        if history:  # A copy could be older than what another ingress has shown, which looks like a reset.
-            series += cluster_counters(history)
-        page = await asyncio.to_thread(render_page, [own, *filter(None, theirs)], series)
+        series = [
+            metrics.left_out_gauge(theirs.count(None)),
+            metrics.database_gauge(self.models.catalog.database_fault),
+        ]
+        for (name, model), history in zip(models.items(), histories, strict=True):
+            families = list(metrics.cluster_gauges(model.replicas, self._describe(name)["condition"]))
+            if (
+                history
+            ):  # A copy could be older than what another ingress has shown, which looks like a reset.
+                families += metrics.cluster_counters(history)
+            series += metrics.labelled(families, model_name=self._label_of(name))
+        page = await asyncio.to_thread(metrics.render_page, [own, *filter(None, theirs)], series)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _report(self) -> None:
         """So that the others can count this ingress, scrape it, and wait for it to follow a change."""
-        record = Record(self._id, None, State.READY, pid=os.getpid(), endpoint=self._peers.endpoint)
-        due = 0.0
+        published, due, totals = None, 0.0, dict[str, Totals]()
         while True:
-            latest = replace(record, sync_status=self._sync.status)
+            models, record = self.models, self._record
             if time.monotonic() > due:
-                latest = replace(latest, beat=record.beat + 1, totals=self._totals(), reported_at=time.time())
-                due = time.monotonic() + min(_BEAT_SECONDS, self.replicas.timeout / 3)
-            if latest != record:
-                await asyncio.wrap_future(self._publisher.submit(self._registry.publish, record := latest))
+                totals = {name: each.totals() for name, each in models.served.items()}
+                record = replace(record, beat=record.beat + 1, reported_at=time.time())
+                due = time.monotonic() + min(_BEAT_SECONDS, self._config.failure_timeout / 3)
+            reports = {
+                name: each.report(totals.get(name) or each.totals()) for name, each in models.served.items()
+            }
+            self._record = record = replace(
+                record, reports=reports, errors=models.errors, catalog=models.catalog.serial
+            )
+            if record != published:
+                await asyncio.wrap_future(self._publisher.submit(self._registry.publish, published := record))
             await asyncio.sleep(POLL_SECONDS)
 
 

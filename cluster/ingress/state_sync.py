@@ -1,23 +1,21 @@
-"""Where an ingress follows the desired state, and changes it."""
+"""Where an ingress follows a model's desired state, and changes it."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from podline.cluster.config.revision import Revision
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.gate import STOPPING
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.desired import DesiredState, PauseMode
 from podline.cluster.state.records import SyncStatus
-from podline.cluster.state.registry import Registry
+from podline.cluster.state.registry import Cell
 from podline.workers.protocol.replica_messages import Refusal
 
 if TYPE_CHECKING:
     from podline.workers.engine.frontend.app import FrontEnd
-
-logger = logging.getLogger("ray.serve")
 
 POLL_SECONDS = 0.25
 _WAIT_SECONDS = 0.05
@@ -27,16 +25,17 @@ class StateSync:
     def __init__(
         self,
         ingress_id: str,
-        registry: Registry,
+        cell: Cell[DesiredState],
         replicas: ReplicaSet,
         dispatcher: Dispatcher,
-        front_end: "FrontEnd",
+        front_ends: Mapping[Revision, "FrontEnd"],
     ) -> None:
+        """`front_ends` is the model's own mapping, and changes with its revisions."""
         self._id = ingress_id
-        self._registry = registry
+        self.cell = cell
         self._replicas = replicas
         self._dispatcher = dispatcher
-        self._front_end = front_end
+        self._front_ends = front_ends
         self._aborted: dict[int, int] = {}
 
     @property
@@ -44,7 +43,7 @@ class StateSync:
         desired, dispatcher = self._replicas.desired, self._dispatcher
         in_use = frozenset(dispatcher.adapters_in_use)
         stopped = desired.stop_at is not None and not dispatcher.gate.sequences
-        return SyncStatus(desired.revision, dispatcher.pause.is_complete, in_use, stopped, self._aborted)
+        return SyncStatus(desired.serial, dispatcher.pause.is_complete, in_use, stopped, self._aborted)
 
     @property
     def statuses(self) -> dict[str, SyncStatus]:
@@ -55,39 +54,55 @@ class StateSync:
         """Changes the desired state, and follows it. `change` runs on another thread, perhaps repeatedly."""
         try:
             async with asyncio.timeout(self._replicas.timeout):
-                desired = await asyncio.to_thread(self._registry.amend, change)
+                desired = await asyncio.to_thread(self.cell.amend, change)
         except TimeoutError:
             raise Refusal("Ray's key-value store does not answer.", status=503) from None
-        version = self._replicas.desired.weights_version
+        self.follow(desired)
+        return desired
+
+    def follow(self, desired: DesiredState) -> None:
+        """To be called often, since the pause for a swap of the weights lapses even if nothing is read."""
+        before = self._replicas.desired
         if self._replicas.follow(desired):
-            self._follow(desired, has_new_weights=desired.weights_version != version)
+            self._follow_change(before, desired)
         latest = self._replicas.desired
         self._dispatcher.pause.follow(latest.pause_in_force, time.monotonic())
         if latest.stop_at is not None and (time.time() > latest.stop_at or latest.pause == PauseMode.KEEP):
             self._dispatcher.fail_all(STOPPING)
-        return desired
 
-    def _follow(self, desired: DesiredState, has_new_weights: bool) -> None:
-        front_end = self._front_end
-        front_end.offer_adapters(desired.adapters.values())
+    def _follow_change(self, before: DesiredState, desired: DesiredState) -> None:
+        def abort(request_ids: tuple[str, ...] | None) -> int:
+            return sum(each.abort(request_ids) for each in self._front_ends.values())
+
         self._aborted = {
-            task.id: self._aborted[task.id] if task.id in self._aborted else front_end.abort(task.request_ids)
+            task.id: self._aborted[task.id] if task.id in self._aborted else abort(task.request_ids)
             for task in desired.aborts
         }
-        if has_new_weights:
-            front_end.cross_weights()
-        if desired.pause == PauseMode.KEEP and self._dispatcher.pause.mode != PauseMode.KEEP:
-            front_end.note_pause()
+        for revision, front_end in self._front_ends.items():
+            theirs = desired.on(revision.base)
+            front_end.offer_adapters(theirs.adapters.values())
+            if (
+                revision.base == desired.base
+                and theirs.weights_version != before.on(revision.base).weights_version
+            ):
+                front_end.cross_weights()
+            if desired.pause == PauseMode.KEEP and self._dispatcher.pause.mode != PauseMode.KEEP:
+                front_end.note_pause()
 
     async def refresh(self) -> DesiredState:
         """Reads the desired state, and clears away the tasks whose time is over."""
         in_use = {task_id for status in self.statuses.values() for task_id in status.adapters_in_use}
         return await self.amend(lambda desired: desired.tidied(in_use))
 
+    @property
+    def is_untidy(self) -> bool:
+        desired = self._replicas.desired
+        return bool(desired.aborts or desired.proposals or desired.retired)
+
     async def await_ingresses(self, desired: DesiredState) -> list[str]:
         """Waits until all ingresses follow it, since the next request may reach any. Gives the late ones."""
         return await wait_for_none(
-            lambda: [name for name, each in self.statuses.items() if each.revision < desired.revision],
+            lambda: [name for name, each in self.statuses.items() if each.serial < desired.serial],
             self._replicas.timeout,
         )
 
@@ -97,20 +112,10 @@ class StateSync:
             lambda: [
                 name
                 for name, each in self.statuses.items()
-                if each.revision < desired.revision or not each.paused
+                if each.serial < desired.serial or not each.paused
             ],
             seconds,
         )
-
-    async def watch(self) -> None:
-        while True:
-            try:
-                await self.refresh()
-            except Exception as error:
-                logger.warning("Could not read the desired state: %r", error)
-                # The pause for a swap of the weights lapses all the same.
-                self._dispatcher.pause.follow(self._replicas.desired.pause_in_force, time.monotonic())
-            await asyncio.sleep(POLL_SECONDS)
 
 
 async def wait_for_none(laggards: Callable[[], list[str]], seconds: float) -> list[str]:

@@ -21,7 +21,7 @@ from podline.cluster.offline.arguments import (
     tokenization_fields,
 )
 from podline.cluster.offline.client import Client
-from podline.cluster.offline.messages import Launch
+from podline.cluster.offline.messages import Invocation
 from podline.cluster.offline.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
@@ -43,7 +43,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         self._flags = _FLAGS | read_flags(flags | {"model": model})
-        self._server = ServerProcess(Launch(keys=self._flags), lambda text: tqdm.write(text, sys.stderr))
+        self._server = ServerProcess(Invocation(keys=self._flags), lambda text: tqdm.write(text, sys.stderr))
         self._client = Client(self._server)
         self._routes = Routes(self._client, self._server.ready)
         self._request_ids = itertools.count()

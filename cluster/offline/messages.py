@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Launch(Struct):
+class Invocation(Struct):
     """The caller's one message. It has either the words of a command line or the keys of a config."""
 
     words: list[str] | None = None

@@ -17,7 +17,7 @@ from podline.cluster.offline.messages import (
     Availability,
     Description,
     Event,
-    Launch,
+    Invocation,
     LaunchFailed,
     Note,
     Ready,
@@ -31,8 +31,8 @@ _COMMAND = sys.executable, "-P", "-m", "podline.cluster.offline.server"
 class ServerProcess:
     """It ends with `close`, with this object, or with this process."""
 
-    def __init__(self, launch: Launch, say: Callable[[str], None]) -> None:
-        message = msgspec.json.encode(launch) + b"\n"
+    def __init__(self, invocation: Invocation, say: Callable[[str], None]) -> None:
+        message = msgspec.json.encode(invocation) + b"\n"
         reading, writing = os.pipe()
         try:
             process = subprocess.Popen(

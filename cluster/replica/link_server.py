@@ -26,7 +26,7 @@ from podline.workers.protocol.wires import REPLICA_END, LinkToIngress
 
 STATUS_SECONDS = 0.25
 _GOODBYE_SECONDS = 2
-# Failure timeouts for which an ingress may stall. By then Ray Serve has replaced it.
+# Failure timeouts for which an ingress may stall. By then it has been replaced.
 INGRESS_PATIENCE = 6
 
 _Outbox = queue.SimpleQueue[ToIngress | Goodbye]

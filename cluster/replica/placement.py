@@ -4,7 +4,6 @@ Every place is a bundle of a placement group, which Ray also frees if the replic
 """
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,7 +14,13 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from podline.cluster.config.pools import footprint_of
-from podline.cluster.replica.slices import SURVEY_SECONDS, describe_slices, request, take_slices
+from podline.cluster.replica.slices import (
+    SURVEY_SECONDS,
+    describe_slices,
+    request,
+    resources_per_chip,
+    take_slices,
+)
 from podline.cluster.tpu.discovery import SLICE_TYPE, discover
 from podline.cluster.tpu.slices import Footprint, SliceType, alone_on
 from podline.runner.errors import SetupError
@@ -84,7 +89,7 @@ class _Placer:
     def _on_chips(self, footprint: Footprint, stages: int, by_label: bool) -> list[Placement]:
         """Packed, so that neighbouring stages share a host and other hosts stay whole."""
         slice_type = footprint.slice_type
-        chips = {"TPU": footprint.chips * int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", 1))}
+        chips = {"TPU": footprint.chips * resources_per_chip()}
         selectors = [{SLICE_TYPE.label: slice_type.ray_name}] * stages if by_label else None
         group = request(self._held, [chips] * stages, strategy="PACK", bundle_label_selector=selectors)
         self._await(

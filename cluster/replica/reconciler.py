@@ -39,16 +39,16 @@ class Reconciler:
         self._asked: dict[int, Future[Outcome]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._applied = AppliedState()
-        self.desired = DesiredState()
 
     def run(self, read_desired: Callable[[], DesiredState]) -> None:
         """Ends with the pipeline."""
+        desired = DesiredState()
         while not self._pipeline.failure.done():
             try:
-                self.desired = read_desired()
+                desired = read_desired()
             except Exception as error:  # The last ones still stand.
                 logger.warning("Could not read the desired state: %r", error)
-            self._follow(self.desired)
+            self._follow(desired)
             awaited: list[Future[Any]] = [self._pipeline.failure]
             awaited += (future for task_id, future in self._asked.items() if task_id not in self._outcomes)
             futures.wait(awaited, _POLL_SECONDS, futures.FIRST_COMPLETED)

@@ -5,8 +5,9 @@ waits is one claim, with a bundle for worker 0 of each slice. Chips are asked fo
 """
 
 import contextlib
+import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -155,6 +156,22 @@ def _survey() -> dict[str, _Slice]:
                 if available.get(f"TPU-{found.kind}-head"):
                     found.is_claimed = False
     return {name: found for name, found in slices.items() if found.alive}
+
+
+def free_chips() -> Counter[str]:
+    """By type of slice, and in all under an empty name."""
+    state, chips = ray._private.state.state, Counter[str]()
+    free, draining = state.available_resources_per_node(), state.get_draining_nodes()
+    for node in (each for each in ray.nodes() if each["Alive"] and each["NodeID"] not in draining):
+        count = int(free.get(node["NodeID"], {}).get("TPU", 0)) // resources_per_chip()
+        chips[""] += count
+        with contextlib.suppress(SetupError):
+            chips[str(SliceType.parse(node["Labels"].get(SLICE_TYPE.label, "")))] += count
+    return chips
+
+
+def resources_per_chip() -> int:
+    return int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", 1))
 
 
 def describe_slices() -> str:

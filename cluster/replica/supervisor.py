@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ from podline.cluster.config.autoscaling import load_of
 from podline.cluster.replica.link_server import STATUS_SECONDS, LinkServer
 from podline.cluster.replica.placement import is_any_leaving, nodes_under, reserve
 from podline.cluster.replica.reconciler import Reconciler
+from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import WAITING, Record, State
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
@@ -39,6 +41,7 @@ logger = logging.getLogger("ray.serve")
 BEAT_SECONDS = 1
 _LONGEST_BACKOFF = 30
 _CLOSE_SECONDS = 15
+_LOADS_AVERAGED = 5
 _NOTICE_MARGIN = 3  # seconds before a node's deadline by which its requests have moved
 
 Reserve = Callable[[ReplicaSpec, Callable[[str], None]], AbstractContextManager[dict[HostId, Placement]]]
@@ -47,24 +50,26 @@ Reserve = Callable[[ReplicaSpec, Callable[[str], None]], AbstractContextManager[
 class Supervisor:
     def __init__(
         self,
-        replica_id: str,
+        record: Record,
         spec: ReplicaSpec,
         registry: Registry,
         drain_seconds: float,
+        base: str,
         reserve: Reserve = reserve,
     ) -> None:
+        """`record` says who it is, and `base` names its first weights."""
         self._reserve = reserve
+        self._desired, self._base = registry.desired(record.model), base
         self._drain_seconds = drain_seconds
         self._spec = spec
         self._registry = registry
-        self._record = Record(replica_id, spec.role, pid=os.getpid())
+        self._record = replace(record, pid=os.getpid())
         self._publishing = threading.Lock()
         self._progress: dict[int, Progress] = {}
         self._nodes: set[str] = set()
         self._pipeline: Pipeline | None = None
         self._link_server: LinkServer[Engine] | None = None
-        self._reconciler: Reconciler | None = None
-        self._load = 0.0
+        self._loads = deque([0.0], maxlen=_LOADS_AVERAGED)
         self._leaving = threading.Event()
         self._gone = threading.Event()
         self.first_start: Future[None] = Future()
@@ -81,28 +86,25 @@ class Supervisor:
         link_server, seconds = self._link_server, 2 * self._spec.options.step_timeout
         if link_server and time.monotonic() > link_server.engine.last_turn + seconds:
             return "its engine has hung"
+        if self.first_start.done() and (error := self.first_start.exception()):
+            return str(error)
         if not (self._thread.is_alive() or self._leaving.is_set()):
             return self._background.failure or "its engine has ended"
         return self._background.failure
 
     @property
-    def is_serving(self) -> bool:
-        return self._record.state == State.READY
-
-    @property
-    def lacks_slices(self) -> bool:
-        return self._record.detail.startswith(WAITING)
-
-    @property
     def status(self) -> Status:
         return link_server.status if (link_server := self._link_server) else Status()
 
-    def measure_load(self) -> float:
+    def _measure_load(self) -> float:
         """For the autoscaler, which mustn't take a pause for a lull."""
-        if not ((reconciler := self._reconciler) and reconciler.desired.pause_in_force):
+        if not self._desired.value.pause_in_force:
             link_server = self._link_server
-            self._load = load_of(link_server.load if link_server else Status(), self._spec)
-        return self._load
+            self._loads.append(load_of(link_server.load if link_server else Status(), self._spec))
+        return sum(self._loads) / len(self._loads)
+
+    def _read_desired(self) -> DesiredState:
+        return self._desired.read().on(self._base)
 
     def drain(self, seconds: float) -> None:
         """Take no new requests, and end when the others have. Those that outlast `seconds` move."""
@@ -111,7 +113,7 @@ class Supervisor:
         self._thread.join(_CLOSE_SECONDS)
         with self._publishing:
             self._gone.set()
-            self._registry.remove(self._record.id)
+            self._registry.remove(self._record)
 
     def _wind_down(self, to_finish: float, to_move: float, reason: str) -> None:
         pipeline, deadline = self._pipeline, time.monotonic() + to_finish
@@ -132,7 +134,7 @@ class Supervisor:
             time.sleep(STATUS_SECONDS)
 
     def _heed_drain_notices(self, pipeline: Pipeline) -> None:
-        """Serve drains a replica when its own node goes, but knows nothing of its stages' nodes."""
+        """Those of its stages' nodes. When its own node goes, the controller replaces it."""
         nodes = {report.node_id: report.node for report in pipeline.reports.values()}
         while not futures.wait([pipeline.failure], BEAT_SECONDS).done:
             for node_id, deadline_ms in ray._private.state.state.get_draining_nodes().items():
@@ -152,7 +154,7 @@ class Supervisor:
                 if self._leaving.is_set():
                     return
                 was_serving = self._record.endpoint is not None
-                # Serve gives up after three failed starts, so the loss of a slice mustn't count as one.
+                # A failed start undoes a roll-out, so the loss of a slice mustn't count as one.
                 is_resumed = not self.first_start.done() and is_any_leaving(self._nodes)
                 self._report(error, State.STARTING if is_resumed else State.FAILED)
                 if not (self.first_start.done() or is_resumed):
@@ -189,7 +191,7 @@ class Supervisor:
         with self._reserve(spec, self._note_shortage) as placements:
             self._nodes = nodes_under(placements.values())
             self._publish_progress(placing)
-            if weights := self._registry.desired().weights:
+            if weights := self._read_desired().weights:
                 spec = replace(spec, weights=weights.source, weights_version=weights.version)
             self._pipeline = pipeline = Pipeline(spec, self._note_progress)
             try:
@@ -224,7 +226,7 @@ class Supervisor:
             if not self._leaving.is_set():
                 link_server.engine.run()
         finally:
-            self._link_server = self._reconciler = None
+            self._link_server = None
             loss = pipeline.failure.result().loss if pipeline.failure.done() else Loss.CRASH
             link_server.close(loss)
             link_server.engine.close()
@@ -236,8 +238,7 @@ class Supervisor:
         reconciler = Reconciler(
             self._record.id, pipeline, engine.apply, lambda got: self._publish(outcomes=got)
         )
-        self._background.start("reconciler", reconciler.run, self._registry.desired)
-        self._reconciler = reconciler
+        self._background.start("reconciler", reconciler.run, self._read_desired)
 
     def _note_shortage(self, shortage: str) -> None:
         if self._leaving.is_set():
@@ -263,8 +264,8 @@ class Supervisor:
         )
 
     def _beat(self) -> None:
-        while not self._gone.wait(BEAT_SECONDS) and not self.fault:
-            self._publish()
+        while not (self._gone.wait(BEAT_SECONDS) or self._record.fault):
+            self._publish(load=self._measure_load(), fault=self.fault or "")
 
     def _publish(self, **changes: Any) -> None:
         with self._publishing:

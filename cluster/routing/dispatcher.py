@@ -4,16 +4,17 @@ It remembers every request's tokens, so that another replica can go on from wher
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
-from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import ServeConfig
+from podline.cluster.config.revision import Revision
 from podline.cluster.routing.gate import Gate
 from podline.cluster.routing.pause import Pause
 from podline.cluster.routing.placer import Placer
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import ENDED, RECEIVING, RequestState, SequenceGroup
 from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
+from podline.cluster.state.catalog import Listing
 from podline.cluster.state.history import History
 from podline.cluster.state.records import Totals
 from podline.workers.protocol.replica_messages import (
@@ -49,9 +50,10 @@ POISONOUS = "This request was on three replicas that crashed, and on the last it
 class Dispatcher:
     """Its methods are the events. `tick` has to be called a few times a second."""
 
-    def __init__(self, config: ServeConfig, pools: Pools, replicas: ReplicaSet, sink: Sink) -> None:
+    def __init__(self, replicas: ReplicaSet, sink: Sink) -> None:
+        """`sink` is that of the first revision."""
         self._replicas = replicas
-        self._sink = sink
+        self._sinks = {replicas.revisions.lead.number: sink}
         self._arrivals = itertools.count()
         self.counters: Counter[str] = Counter()
         self.totals = Totals()
@@ -60,11 +62,19 @@ class Dispatcher:
         self.groups: dict[str, SequenceGroup] = {}
         self.adapters_in_use: Counter[int] = Counter()  # by how many requests
         self.trials = Trials()
-        self.placer = Placer(config, pools, replicas, self.trials, self.counters)
-        self.gate = Gate(replicas, config.max_queued_requests)
+        self.placer = Placer(replicas, self.trials, self.counters)
+        self.gate = Gate(replicas)
         self.pause = Pause(self.gate, self.placer, self.requests)
 
+    def follow_listing(self, listing: Listing, fronts: Mapping[Revision, Sink], now: float) -> None:
+        """A revision's requests are answered through its own front end, whichever replica runs them."""
+        self._sinks = {revision.number: sink for revision, sink in fronts.items()}
+        self._replicas.follow_listing(listing, {revision.number: revision for revision in fronts})
+        self.placer.follow_lead()
+        self.placer.fill(now)
+
     def submit(self, job: Job, now: float) -> None:
+        assert job.revision in self._sinks
         if (group := self.groups.get(job.group)) is None:
             group = self.groups[job.group] = SequenceGroup()
         request = RequestState(job, group, next(self._arrivals), now)
@@ -84,11 +94,11 @@ class Dispatcher:
 
     def follow_history(self, history: History) -> None:
         """Gives each replica the `engine` label that it has at every other ingress."""
-        if history.revision > self._replicas.history.revision:
+        if history.serial > self._replicas.history.serial:
             self._replicas.history = history
         for index, replica_id in enumerate(self._replicas.history.engines):
             if (replica := self._replicas.connected.get(replica_id)) and replica.engine_index != index:
-                self._sink.retire(replica.engine_index)
+                self._retire(replica)
                 replica.engine_index = index
 
     def fail_all(self, message: str) -> None:
@@ -113,7 +123,8 @@ class Dispatcher:
         if isinstance(message, Outputs):
             self._deliver(replica, message, now)
         elif isinstance(message, Figures):
-            self._sink.record(replica.engine_index, message)
+            if sink := self._sinks.get(replica.revision.number):
+                sink.record(replica.engine_index, message)
         elif isinstance(message, Status):
             self._replicas.hear(replica, message, now)
         elif isinstance(message, CacheNews):
@@ -150,8 +161,12 @@ class Dispatcher:
             else:
                 self._note_migration(request, replica, reason)
                 self._send_back(request, now)
-        self._sink.retire(replica.engine_index)
+        self._retire(replica)
         self.placer.fill(now)
+
+    def _retire(self, replica: ReplicaHandle) -> None:
+        if sink := self._sinks.get(replica.revision.number):
+            sink.retire(replica.engine_index)
 
     def _move_from(self, replica: ReplicaHandle, leaving: Leaving, now: float) -> None:
         """All leave before any is placed, so that the choices of a prompt stay together."""
@@ -181,13 +196,13 @@ class Dispatcher:
                 group.tokens_to_crash = max(group.tokens_to_crash, *made, 0)
 
     def _deliver(self, replica: ReplicaHandle, outputs: Outputs, now: float) -> None:
-        rows, remarks = [], outputs.remarks
+        rows, remarks = defaultdict[int, list[Made]](list), outputs.remarks
         for row, line in enumerate(outputs.table.tolist()):
             request, remark = self._numbered.get(line[NUMBER]), remarks.get(line[NUMBER])
             tokens = line[TOKENS : TOKENS + line[COUNT]]
             if request is None or not (tokens or remark):
                 continue
-            rows.append(Made(request.job, row, tokens, line[LOGPROB_COLUMNS], remark))
+            rows[request.job.revision].append(Made(request.job, row, tokens, line[LOGPROB_COLUMNS], remark))
             self._count(request, len(tokens), now)
             request.output += tokens
             if replica.backlog.tokens:
@@ -196,7 +211,8 @@ class Dispatcher:
                 self._end(request, still_runs=False)
             elif (trace := request.job.trace) and trace.phase != Phase.DECODE:
                 request.note(Phase.DECODE, replica)
-        self._sink.deliver(replica.engine_index, outputs, rows)
+        for revision, made in rows.items():
+            self._sinks[revision].deliver(replica.engine_index, outputs, made)
 
     def _count(self, request: RequestState, tokens: int, now: float) -> None:
         totals, waited, request.last_output = self.totals, now - request.last_output, now
@@ -237,9 +253,9 @@ class Dispatcher:
             case Failed(_, error, is_invalid):
                 self._end(request, still_runs=False, error=error)
                 if is_invalid:
-                    self._sink.refuse(request.job.id, error)
+                    self._sinks[request.job.revision].refuse(request.job.id, error)
                 else:
-                    self._sink.fail(request.job.id, error, retryable=False)
+                    self._sinks[request.job.revision].fail(request.job.id, error, retryable=False)
             case Prefilled(request_id, ticket):
                 replica.backlog.note_computed(request_id)
                 if ticket is None or not self.placer.hand_over(request, ticket):
@@ -275,7 +291,7 @@ class Dispatcher:
 
     def _fail(self, request: RequestState, message: str, retryable: bool) -> None:
         self._end(request, still_runs=True, error=message)
-        self._sink.fail(request.job.id, message, retryable)
+        self._sinks[request.job.revision].fail(request.job.id, message, retryable)
 
     def _end(self, request: RequestState, still_runs: bool, error: str = "") -> None:
         job = request.job

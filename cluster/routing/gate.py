@@ -31,9 +31,8 @@ class Call:
 
 
 class Gate:
-    def __init__(self, replicas: ReplicaSet, most_queued: int) -> None:
+    def __init__(self, replicas: ReplicaSet) -> None:
         self._replicas = replicas
-        self._most_queued = most_queued
         self._numbers = itertools.count(1)
         self._inside: dict[int, Call] = {}
         self._unanswered: list[Call] = []  # by seniority
@@ -99,7 +98,7 @@ class Gate:
             raise Refusal(STOPPING, status=503)
         if self._replicas.desired.pause in (PauseMode.ABORT, PauseMode.WAIT):
             raise Refusal("The server is paused. Try again after it resumes.", status=503)
-        room = max(self._replicas.own_slots + self._most_queued, 1)
+        room = max(self._replicas.own_slots + self._replicas.revisions.lead.config.max_queued_requests, 1)
         weight = min(sequences, max(room // 2, 1))
         excess, displaced = self.sequences + weight - room, []
         for call in reversed(self._unanswered):

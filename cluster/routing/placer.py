@@ -8,9 +8,8 @@ ahead of those that it has.
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import ServeConfig
-from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
+from podline.cluster.config.revision import Revision
+from podline.cluster.routing.replica_set import GENERATING, ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import (
     PREFILLING,
     QUEUED,
@@ -37,33 +36,39 @@ def _is_due_for_trial(lane: Lane, now: float) -> bool:
     return lane.needs.trial and now > lane.requests[-1].waiting_since + _SETTLING_SECONDS
 
 
+def _most_bulk_tokens(replica: ReplicaHandle) -> int:
+    """A replica goes by each prompt's own length, so a lone one would wait there for all of a large call
+    whose prompts are no longer. Those therefore enter it only a few steps' worth at a time.
+    """
+    spec = replica.spec
+    return _BULK_STEPS * spec.limits.step_tokens * len(spec.stages) * spec.last.dp
+
+
 class Placer:
-    def __init__(
-        self, config: ServeConfig, pools: Pools, replicas: ReplicaSet, trials: Trials, counters: Counter[str]
-    ) -> None:
-        self._config = config
-        self._role = pools.generating.role
-        self._specs = pools.specs
-        self._replicas = replicas
+    def __init__(self, replicas: ReplicaSet, trials: Trials, counters: Counter[str]) -> None:
+        self._replicas, self._revisions = replicas, replicas.revisions
         self._trials = trials
         self._counters = counters
-        self._router = Router(pools.generating.limits.page_size, by_prefix=config.routing == "prefix")
-        # A replica goes by each prompt's own length, so a lone one would wait there for all of a large call
-        # whose prompts are no longer. Those therefore enter it only a few steps' worth at a time.
-        self._most_bulk_tokens = {
-            role: _BULK_STEPS * spec.limits.step_tokens * len(spec.stages) * spec.last.dp
-            for role, spec in pools.specs.items()
-        }
+        self._router = Router(0)
+        self.follow_lead()
         self.waiting = WaitingRequests()
         self.paused_since: float | None = None  # No replica suits any request then.
         self.note_wait: Callable[[float], None] = lambda seconds: None
 
+    def follow_lead(self) -> None:
+        lead, router = self._revisions.lead, self._router
+        router.page_size, router.by_prefix = (
+            lead.pools.generating.limits.page_size,
+            lead.config.routing == "prefix",
+        )
+
     def enqueue(self, request: RequestState, now: float) -> None:
         """For a request that is new, or starts afresh after a pause."""
         needs = self._needs(request, resumes=bool(request.group.crashes))
-        is_long = self._role == Role.DECODE and request.length > self._config.prefill_threshold
+        config = self._revision_of(request).config
+        is_long = config.prefill is not None and request.length > config.prefill_threshold
         if is_long and not (needs.resumes or request.output or request.job.scores_prompt):
-            decoders = self._suiting(needs, self._replicas.ready(self._role))
+            decoders = self._suiting(needs, self._replicas.ready(GENERATING))
             is_cached = any(self._has_prefix(each, request) for each in decoders)
             needs = needs._replace(prefill=not is_cached, cached_prefix=is_cached)
         self._wait(request, needs, now)
@@ -95,7 +100,7 @@ class Placer:
         for lane in list(self.waiting.lanes.values()):
             if _is_due_for_trial(lane, now):
                 self._trials.seek_seats(len(lane.requests), self._able(lane.needs))
-        while self._replicas.with_room[self._role] and self._place_one(now, beyond_room=False):
+        while self._replicas.with_room[GENERATING] and self._place_one(now, beyond_room=False):
             self.waiting.turn += 1
         while self._replicas.has_changed:  # This looks at every replica, so it isn't done for every token.
             self._replicas.has_changed = self._place_one(now, beyond_room=True)
@@ -121,6 +126,7 @@ class Placer:
         needs = self._needs(request)
         group_is_on = request.group.replica
         replicas = self._suiting(needs, [group_is_on]) if group_is_on else self._able(needs)
+        replicas = [each for each in replicas if self._is_own(request, each)]
         if needs.trial or not replicas:
             return False
         request.become(RECEIVING)
@@ -154,7 +160,7 @@ class Placer:
 
     def find_hopeless(self, now: float) -> list[tuple[RequestState, str]]:
         """Queued requests that no replica will take, each with the reason."""
-        hopeless, seconds = [], self._config.recovery_timeout
+        hopeless, seconds = [], self._revisions.lead.config.recovery_timeout
         is_paused = self.paused_since is not None and now < self.paused_since + LONGEST_PAUSE
         for lane in self.waiting.lanes.values():
             if is_paused or self._able(lane.needs):
@@ -172,7 +178,7 @@ class Placer:
             lanes = [
                 lane
                 for lane in self.waiting.lanes.values()
-                if not (with_room or lane.needs.trial) and (role == self._role or lane.needs.prefill)
+                if not (with_room or lane.needs.trial) and (role == GENERATING or lane.needs.prefill)
             ]
             count = len(self._replicas.ready(role)) or 1
             requests, tokens = sum(len(lane.requests) for lane in lanes), sum(lane.tokens for lane in lanes)
@@ -195,7 +201,7 @@ class Placer:
             prefillers = self._open_to(request, Role.PREFILL, beyond_room)
             if not prefillers and self._suiting(needs, self._replicas.ready(Role.PREFILL)):
                 return False
-        replicas = self._open_to(request, self._role, beyond_room)
+        replicas = self._open_to(request, GENERATING, beyond_room)
         if needs.resumes:
             # One that hasn't spoken since may have gone in the same event, and its end would be blamed.
             replicas = [replica for replica in replicas if replica.last_status > request.waiting_since]
@@ -209,7 +215,7 @@ class Placer:
         if self._needs(request).trial:  # Another of its group has been in a crash since it came.
             self.take_back(request)
             self.enqueue_again(request, now)
-        elif prefillers:
+        elif prefillers and self._is_own(request, replica):
             prefiller = self._router.choose(prefillers, request.length, request.job.keys)
             self._prefill(request, prefiller, replica, now)
         elif needs.cached_prefix and not self._has_prefix(replica, request):
@@ -228,11 +234,11 @@ class Placer:
             ready = self._suiting(needs, self._replicas.ready(role))
             replicas = [each for each in ready if each.would_run_at_once(job, length, needs.prefill)]
         if needs.bulk and (beyond_room or not self.waiting.is_oldests_turn):
-            most = self._most_bulk_tokens[role]
             return [
                 each
                 for each in replicas
-                if each.backlog.tokens_beside(length) < most or each.backlog.less_urgent_than(job)
+                if each.backlog.tokens_beside(length) < _most_bulk_tokens(each)
+                or each.backlog.less_urgent_than(job)
             ]
         return replicas
 
@@ -268,13 +274,15 @@ class Placer:
         prefiller.send(Prefill(request.job.id, request.job.work(), self._borrow(request, prefiller)))
 
     def _submit(self, request: RequestState, replica: ReplicaHandle, now: float) -> None:
-        if request.needs.prefill and not request.group.replica:
+        if request.needs.prefill and not request.group.replica and self._is_own(request, replica):
             self._counters["prefills_skipped"] += 1
         self._stop_waiting(request, now)
         request.become(RUNNING)
+        if request.lender and not _can_pass_pages(request.lender, replica):
+            request.close_loan(received=False)
         ticket, request.ticket = request.ticket, None
         # That the replica has its prefix is a guess, which the replica checks.
-        most_uncached = self._config.prefill_threshold if request.needs.cached_prefix else None
+        most_uncached = self._threshold_for(request) if request.needs.cached_prefix else None
         self._send(request, replica, ticket, most_uncached)
 
     def _send(
@@ -295,10 +303,14 @@ class Placer:
 
     def _borrow(self, request: RequestState, replica: ReplicaHandle) -> bool:
         """Asks a peer for the request's prefix, if that pays, and says whether it did."""
-        job, role, version = request.job, replica.record.role, replica.status.weights_version
-        if job.scores_prompt or request.group.has_borrowed or not (role and self._specs[role].has_peers):
+        job, version = request.job, replica.status.weights_version
+        if job.scores_prompt or request.group.has_borrowed or not replica.spec.has_peers:
             return False
-        peers = (peer for peer in self._replicas.ready(role) if peer.status.weights_version == version)
+        peers = (
+            peer
+            for peer in self._replicas.ready(replica.kind)
+            if peer.status.weights_version == version and _can_pass_pages(peer, replica)
+        )
         if lender := self._router.choose_lender(replica, peers, job.keys):
             request.open_loan(lender)
             request.group.has_borrowed = True
@@ -323,6 +335,7 @@ class Placer:
 
     def _needs(self, request: RequestState, resumes: bool = False) -> Needs:
         return Needs(
+            request.job.revision,
             request.job.adapter,
             request.group.weights_version,
             resumes=resumes,
@@ -331,33 +344,52 @@ class Placer:
         )
 
     def _able(self, needs: Needs) -> list[ReplicaHandle]:
-        return self._suiting(needs, self._replicas.ready(self._role))
+        return self._suiting(needs, self._replicas.ready(GENERATING))
 
     def _suiting(self, needs: Needs, replicas: Iterable[ReplicaHandle]) -> list[ReplicaHandle]:
-        """Those with the adapter, and with the weights that it began with, or else the current ones."""
+        """Those that can run its revision, with its adapter, and its first weights or the current ones."""
         if self.paused_since is not None:
             return []
-        replicas = (replica for replica in replicas if not replica.is_pausing)
+        pools = self._revisions.suiting[needs.revision]
+        replicas = (replica for replica in replicas if replica.pool in pools and not replica.is_pausing)
         if needs.adapter:
             replicas = (replica for replica in replicas if needs.adapter in replica.status.adapters)
         if needs.weights_version is not None:
             return [each for each in replicas if each.status.weights_version == needs.weights_version]
-        current = self._replicas.desired.weights_version
+        current = self._replicas.desired_for(needs.revision).weights_version
         return [each for each in replicas if each.status.weights_version >= current]
 
     def _lasting_obstacle(self, needs: Needs) -> str | None:
-        desired, adapter = self._replicas.desired, needs.adapter
+        if needs.revision in self._revisions.stranded:
+            return "The model's revision that took the request in has been withdrawn. /cluster says why."
+        desired, adapter = self._replicas.desired_for(needs.revision), needs.adapter
         if needs.weights_version is not None and needs.weights_version < desired.weights_version:
             return "The request's replica was lost, and the weights that it began with have been replaced."
         if not adapter:
             return None
         if adapter not in desired.standing:
             return "The request's adapter has been unloaded."
-        outcomes = [replica.record.outcomes.get(adapter) for replica in self._replicas.ready(self._role)]
+        outcomes = [
+            replica.record.outcomes.get(adapter) for replica in self._able(needs._replace(adapter=None))
+        ]
         if outcomes and all(outcome and outcome.error for outcome in outcomes):
             return "No replica could load the request's adapter. /cluster says why."
         return None
 
     def _has_prefix(self, replica: ReplicaHandle, request: RequestState) -> bool:
         uncached = self._router.uncached_tokens(replica, request.length, request.job.keys)
-        return uncached <= self._config.prefill_threshold
+        return uncached <= self._threshold_for(request)
+
+    def _threshold_for(self, request: RequestState) -> int:
+        return self._revision_of(request).config.prefill_threshold
+
+    def _revision_of(self, request: RequestState) -> Revision:
+        return self._revisions.known[request.job.revision]
+
+    def _is_own(self, request: RequestState, replica: ReplicaHandle) -> bool:
+        """Only the decode pool of its own build is sure to suit the pages of a request's prefill pool."""
+        return replica.record.build == self._revision_of(request).build
+
+
+def _can_pass_pages(one: ReplicaHandle, other: ReplicaHandle) -> bool:
+    return one.record.build == other.record.build or one.revision.page_format == other.revision.page_format

@@ -1,21 +1,25 @@
-"""An ingress's view of the replicas: what their records say, and what they have said over their links."""
+"""An ingress's view of a model's replicas: what their records say, and what their links have."""
 
 import itertools
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import Revision
 from podline.cluster.routing.backlog import Backlog
 from podline.cluster.routing.prefixes import PrefixIndex
+from podline.cluster.routing.revisions import Revisions
 from podline.cluster.routing.router import CROWDED
+from podline.cluster.state.catalog import Listing
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.history import PAST_EPOCHS_KEPT, History
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import GROUP_SIZE, Demand, Job, Loss, Status, ToReplica
 
+GENERATING = Role.DECODE  # Here a plain pool counts as one too, since a roll-out can have both at once.
 SILENT = "stopped reporting"
 _FORGET_AFTER = 3  # failure timeouts without a beat
 _LONGEST_LOOK = 0.25  # failure timeouts between two looks, beyond which this process was stalled
@@ -26,6 +30,7 @@ class ReplicaHandle:
     """One replica, for as long as our link to it lasts. After a rebuild it gets a new handle."""
 
     record: Record
+    revision: Revision  # the newest of its build
     send: Callable[[ToReplica], None]  # never waits
     close: Callable[[], None]
     engine_index: int
@@ -47,6 +52,11 @@ class ReplicaHandle:
     # What other ingresses have there, which we know only as of the last status.
     others_requests: int = 0
     others_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.kind = Role.PREFILL if self.record.role == Role.PREFILL else GENERATING
+        self.pool = self.record.build, self.record.role
+        self.spec = self.revision.pools.specs.get(self.kind) or self.revision.pools.generating
 
     def hear(self, status: Status, ingresses: int, now: float) -> None:
         self.prefixes.age(now)
@@ -99,17 +109,16 @@ class LostLink(NamedTuple):
 
 
 class ReplicaSet:
-    def __init__(self, pools: Pools) -> None:
-        self._pools = pools
-        self.timeout = pools.generating.options.failure_timeout
-        self.step_timeout = pools.generating.options.step_timeout
-        self.desired = DesiredState()
+    def __init__(self, revision: Revision) -> None:
+        self.name = revision.config.names[0]
+        self.revisions = Revisions(revision)
+        self.desired = DesiredState(base=revision.base)
         self.history = History()
         self.records: dict[str, Record] = {}
         self.silent: dict[str, float] = {}  # the last beats of those with neither a link nor a recent one
         self.ingresses: list[Record] = []  # that still report
         self.connected: dict[str, ReplicaHandle] = {}
-        self.with_room: dict[Role, dict[ReplicaHandle, None]] = {role: {} for role in Role}
+        self.with_room: dict[Role, dict[ReplicaHandle, None]] = {Role.PREFILL: {}, GENERATING: {}}
         self.has_changed = False  # since the placer last looked for requests to send beyond the room
         self.losses = deque[LostLink](maxlen=PAST_EPOCHS_KEPT)  # that the history has yet to get
         self.has_opened = False  # Every initial replica has been ready, here or for an earlier ingress.
@@ -120,14 +129,40 @@ class ReplicaSet:
         self._last_told: dict[Role, float] = defaultdict(float)
         self._lost: dict[str, str] = {}
 
+    @property
+    def timeout(self) -> float:
+        return self.revisions.lead.config.failure_timeout
+
     def follow(self, desired: DesiredState) -> bool:
         """Adopts the desired state if it is newer than ours, and says whether it was."""
-        if is_newer := desired.revision > self.desired.revision:
+        if is_newer := desired.serial > self.desired.serial:
             self.desired = desired
         return is_newer
 
-    def update_records(self, records: list[Record], now: float) -> tuple[list[Record], list[str]]:
-        """Gives the ready replicas that we have no link to, and the ids of those that are long gone."""
+    def follow_listing(self, listing: Listing, known: Mapping[int, Revision]) -> None:
+        """`known` are the revisions that have a front end here, and there is at least one."""
+        self.revisions.follow(listing, known)
+        self.has_opened |= listing.has_started
+        self.has_changed = True
+        for replica in self.connected.values():
+            replica.revision = self.revisions.by_build.get(replica.record.build, replica.revision)
+
+    def desired_for(self, revision: int) -> DesiredState:
+        return self.desired.on(self.revisions.known[revision].base)
+
+    def choose(self, revisions: Sequence[int]) -> int:
+        """The revision for a new call: the one whose replicas are least full, and among equals the latest."""
+
+        def fullness(number: int) -> float:
+            pools = self.revisions.suiting[number]
+            replicas = [each for each in self.ready(GENERATING) if each.pool in pools]
+            slots = sum(each.slots for each in replicas)
+            return sum(each.requests for each in replicas) / slots if slots else math.inf
+
+        return revisions[0] if len(revisions) == 1 else min(reversed(revisions), key=fullness)
+
+    def update_records(self, records: list[Record], now: float) -> tuple[list[Record], list[Record]]:
+        """Gives the ready replicas that we have no link to, and the processes that are long gone."""
         self._forgive_own_stall(now)
         known = self.records
         self.records = {record.id: record for record in records}
@@ -145,7 +180,7 @@ class ReplicaSet:
         self.ingresses = [
             r
             for r in records
-            if r.sync_status and self._beats(r, now) and (r.id, r.reported_at) not in last_words
+            if self.name in r.reports and self._beats(r, now) and (r.id, r.reported_at) not in last_words
         ]
         self._find_silent_records(now)
         unlinked, gone = [], []
@@ -157,8 +192,8 @@ class ReplicaSet:
                     self._ready.clear()
                     self.review(replica)
             elif now - self._last_beats[record.id] > _FORGET_AFTER * self.timeout:
-                gone.append(record.id)
-            elif record.role and record.state == State.READY and record.endpoint:
+                gone.append(record)
+            elif record.role and record.state == State.READY and record.build in self.revisions.by_build:
                 unlinked.append(record)
         return unlinked, gone
 
@@ -181,7 +216,8 @@ class ReplicaSet:
         else:  # This one serves until the ingresses have agreed on a number.
             taken = {replica.engine_index for replica in self.connected.values()}
             index = next(index for index in itertools.count() if index not in taken)
-        replica = ReplicaHandle(record, send, close, index, now, Backlog(record.slots))
+        revision = self.revisions.by_build.get(record.build, self.revisions.lead)
+        replica = ReplicaHandle(record, revision, send, close, index, now, Backlog(record.slots))
         self.connected[record.id] = replica
         return replica
 
@@ -221,9 +257,8 @@ class ReplicaSet:
 
     def review(self, replica: ReplicaHandle) -> None:
         """To be called after anything that changes whether it has room."""
-        assert replica.record.role is not None
         self.has_changed = True
-        with_room = self.with_room[replica.record.role]
+        with_room = self.with_room[replica.kind]
         if len(replica.backlog) + replica.reserved < replica.allowance and replica.is_ready:
             with_room[replica] = None
         else:
@@ -234,7 +269,7 @@ class ReplicaSet:
         if is_due := now > self._last_told[role] + self.timeout:
             self._last_told[role] = now
         for replica in self.connected.values():
-            if replica.record.role == role and (is_due or demand != replica.demand):
+            if replica.kind == role and (is_due or demand != replica.demand):
                 replica.demand = demand
                 replica.send(demand)
 
@@ -247,33 +282,37 @@ class ReplicaSet:
         self.has_opened = (
             self.has_opened
             or status.has_served
-            or all(len(self.ready(role)) >= scale.least for role, scale in self._pools.scales.items())
+            or all(
+                len(self.ready(role)) >= each.least for role, each in self.revisions.lead.pools.scales.items()
+            )
         )
+
+    def is_linked(self, replica_id: str) -> bool:
+        return replica_id in self.connected and self.connected[replica_id].is_ready
 
     def ready(self, role: Role) -> list[ReplicaHandle]:
         if (ready := self._ready.get(role)) is None:
-            ready = self._ready[role] = [
-                replica
-                for replica in self.connected.values()
-                if replica.record.role == role and replica.is_ready
-            ]
+            kind = role if role == Role.PREFILL else GENERATING
+            ready = [each for each in self.connected.values() if each.kind == kind and each.is_ready]
+            self._ready[role] = ready
         return ready
 
     @property
     def own_slots(self) -> int:
         """This ingress's share of the slots in the pool that generates."""
-        slots = sum(replica.record.slots for replica in self.ready(self._pools.generating.role))
+        slots = sum(replica.record.slots for replica in self.ready(GENERATING))
         return -(-slots // (len(self.ingresses) or 1))
 
     @property
     def healthy(self) -> bool:
         """A decode replica can do without the prefill pool."""
-        is_open = self.has_opened and self.desired.stop_at is None
-        return is_open and bool(self.ready(self._pools.generating.role))
+        can_serve = self.revisions.may_idle or (self.has_opened and bool(self.ready(GENERATING)))
+        return can_serve and self.desired.stop_at is None
 
     def sync_statuses(self, now: float) -> dict[str, SyncStatus]:
         """How far each ingress that still reports has followed the desired state."""
-        return {r.id: r.sync_status for r in self.records.values() if r.sync_status and self._beats(r, now)}
+        living = (r for r in self.records.values() if self.name in r.reports and self._beats(r, now))
+        return {record.id: record.reports[self.name].sync_status for record in living}
 
     def _beats(self, record: Record, now: float) -> bool:
         return now - self._last_beats[record.id] <= self.timeout
@@ -293,10 +332,14 @@ class ReplicaSet:
                 state, detail = State.STARTING, "connecting"
         elif replica and replica.has_left and state == State.READY:
             state = State.DRAINING
-        adapters = sorted((name, adapter.id) for name, adapter in self.desired.adapters.items())
+        revision = self.revisions.by_build.get(record.build)
+        desired = self.desired.on(revision.base) if revision else self.desired
+        adapters = sorted((name, adapter.id) for name, adapter in desired.adapters.items())
         errors = {task_id: outcome.error for task_id, outcome in record.outcomes.items() if outcome.error}
         return {
             "id": record.id,
+            "model": self.name,
+            "revision": revision and revision.number,
             "role": record.role,
             "state": state,
             "detail": detail,

@@ -38,6 +38,7 @@ _TRANSITIONS = {
 class Needs(NamedTuple):
     """What a queued request asks of a replica."""
 
+    revision: int = 1
     adapter: int | None = None
     weights_version: int | None = None  # that it began with. A request without tokens takes the current one.
     prefill: bool = False  # Its prompt goes to the prefill pool first.

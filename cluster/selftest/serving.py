@@ -15,12 +15,14 @@ from httpx import ASGITransport, AsyncClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import Recipe
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress.server import IngressServer
 from podline.cluster.replica.link_server import STATUS_SECONDS
 from podline.cluster.replica.supervisor import Supervisor
 from podline.cluster.selftest.model import VOCABULARY
 from podline.cluster.selftest.report import Finding
+from podline.cluster.state.records import Record
 from podline.cluster.state.registry import Registry
 from podline.kernels.backend import Backend
 from podline.runner.batching.plan import Admission, NewPages, PlannedRows, Sampling, StepPlan
@@ -43,13 +45,19 @@ _POLL_SECONDS = 0.1
 def check_serving(config: ServeConfig, pools: Pools, placements: Placements, seconds: float) -> Finding:
     random, ranks = np.random.default_rng(0), max(spec.last.dp for spec in pools.specs.values())
     prompts = [random.integers(VOCABULARY, size=length).tolist() for length in _PROMPT_LENGTHS * ranks]
-    registry = Registry(f"selftest-{uuid.uuid4().hex}", pools.fingerprint)
+    registry = Registry(f"selftest-{uuid.uuid4().hex}")
+    local = config.model_copy(
+        update={"model": str(pools.generating.source.folder()), "served_model_name": ["selftest"]}
+    )
+    recipe = Recipe.of(local, Pools.of(local)).numbered(1)
     with contextlib.ExitStack() as running:
         running.callback(registry.clear)
+        registry.list_fixed([recipe])
         supervisors = []
         for role, spec in pools.specs.items():
             held = contextlib.nullcontext(placements[role])
-            supervisors.append(Supervisor(role, spec, registry, 0, lambda *_, held=held: held))
+            record = Record(role, role, model=recipe.name, build=recipe.build)
+            supervisors.append(Supervisor(record, spec, registry, 0, recipe.base, lambda *_, held=held: held))
             running.callback(supervisors[-1].drain, 0)
         try:
             for supervisor in supervisors:
@@ -65,7 +73,8 @@ def check_serving(config: ServeConfig, pools: Pools, placements: Placements, sec
 
 async def _ask(config: ServeConfig, pools: Pools, registry: Registry, prompts: list[list[int]]) -> list[Any]:
     config = config.with_private_keys()  # The shell's keys are meant for a real server.
-    ingress = await IngressServer.start("ingress", config, pools, registry)
+    ingress = await IngressServer.start("ingress", config, registry)
+    (model,) = ingress.models.served.values()
     transport, headers = ASGITransport(ingress.app), {"Authorization": f"Bearer {config.api_key[0]}"}
 
     async def complete(prompt: list[int]) -> Any:
@@ -79,7 +88,7 @@ async def _ask(config: ServeConfig, pools: Pools, registry: Registry, prompts: l
 
     try:
         async with AsyncClient(transport=transport, base_url="http://selftest", headers=headers) as client:
-            while len(ingress.replicas.connected) < len(pools.specs) or not ingress.healthy:
+            while len(model.replicas.connected) < len(pools.specs) or not ingress.healthy:
                 await asyncio.sleep(_POLL_SECONDS)
             choices = await asyncio.gather(*map(complete, prompts))
             await _require_no_recovery(client, Role.PREFILL in pools.specs)

@@ -1,16 +1,17 @@
-"""What administrators have asked of the cluster. It is one value, which replicas and ingresses follow.
+"""What administrators have asked of a model. It is one value, which replicas and ingresses follow.
 
 A change is first proposed, so that every replica can try it, and only then made.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple, Self
 
-from podline.cluster.config.serve import LoraModule
-from podline.workers.protocol.admin_tasks import AdapterTask, AdminTask, WeightsTask
+import msgspec
+
+from podline.workers.protocol.admin_tasks import AdapterTask, AdminTask, WeightsTask, new_task_id
 
 # For requests that have chosen an adapter, but have not reached a dispatcher yet.
 _RETIREMENT_SECONDS = 5
@@ -32,14 +33,24 @@ class AbortTask(NamedTuple):
     until: float
 
 
+class Tuning(NamedTuple):
+    """What administrators have put on top of a model's first weights. The database keeps it."""
+
+    weights: WeightsTask | None
+    adapters: dict[str, AdapterTask]
+    modules: dict[str, str]  # the --lora-modules that have been acted on: by name, which files they were
+
+
 @dataclass(frozen=True)
 class DesiredState:
     """Times are by the wall clock, on which the ingresses' nodes have to agree within a second or so."""
 
-    revision: int = 0
+    serial: int = 0
+    base: str = ""  # the first weights, to which `weights` and `adapters` belong
+    other_bases: dict[str, Tuning] = field(default_factory=dict)  # while a roll-out changes them
     weights: WeightsTask | None = None
     adapters: dict[str, AdapterTask] = field(default_factory=dict)
-    modules: tuple[LoraModule, ...] = ()  # the --lora-modules that have been acted on
+    modules: dict[str, str] = field(default_factory=dict)
     # Unloaded adapters stay on the stages until this time, and for as long as requests use them.
     retired: dict[AdapterTask, float] = field(default_factory=dict)
     # Each lapses at this time, unless the ingress that made it renews it.
@@ -67,6 +78,29 @@ class DesiredState:
         """All that stages are to have carried out, by id."""
         desired = [self.weights, *self.adapters.values(), *self.retired, *self.proposals]
         return {task.id: task for task in desired if task}
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.weights, self.adapters, self.modules)
+
+    def on(self, base: str) -> Self:
+        """As it holds for the replicas and requests of these first weights."""
+        if base == self.base:
+            return self
+        others = self.other_bases | {self.base: self.tuning}
+        weights, adapters, modules = others.pop(base, Tuning(None, {}, {}))
+        theirs = replace(self, base=base, other_bases=others, proposals={}, retired={})
+        return replace(theirs, weights=weights, adapters=adapters, modules=modules)
+
+    def with_modules(self, adapters: Sequence[AdapterTask]) -> Self:
+        """Acts on what is new in --lora-modules, so a restart undoes nothing that routes did."""
+        modules, desired = {each.name: f"{each.digest} {each.source.name}" for each in adapters}, self
+        for name in self.modules.keys() - modules.keys():
+            desired = desired.without_adapter(name)
+        for adapter in adapters:
+            if self.modules.get(adapter.name) != modules[adapter.name]:
+                desired = desired.with_adapter(msgspec.structs.replace(adapter, id=new_task_id()))
+        return replace(desired, modules=modules)
 
     def with_adapter(self, adapter: AdapterTask) -> Self:
         rest = self.without_adapter(adapter.name)

@@ -1,4 +1,4 @@
-"""What has happened to the cluster. It is one value, which every ingress adds to and which outlives each.
+"""What has happened to a model. It is one value, which every ingress adds to and which outlives each.
 
 Several ingresses see the same event, so to add something for a second time changes nothing.
 """
@@ -31,7 +31,7 @@ class EpochCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    revision: int = 0
+    serial: int = 0
     started_at: float = 0.0  # when the server's first ingress did
     failures: tuple[Failure, ...] = ()  # from the latest back
     totals: dict[str, float] = field(default_factory=dict)  # over all replicas and their epochs
@@ -54,6 +54,8 @@ class History:
 
     def with_tallies(self, tallies: Sequence[tuple[str, EpochCounts]]) -> Self:
         """Adds what each named epoch has counted since its last tally. Every running epoch must be given."""
+        if not tallies:
+            return self
         totals, losses, counted = dict(self.totals), dict(self.losses), dict(self.counted)
         for epoch, tally in tallies:
             known = counted.pop(epoch, EpochCounts({}))  # It goes to the end, to be forgotten last.
@@ -76,4 +78,4 @@ class History:
             engines = ["" if holder == replica_id else holder for holder in engines]
             free = next((n for n, holder in enumerate(engines) if holder not in serving), len(engines))
             engines[free : free + 1] = [replica_id]
-        return replace(self, engines=tuple(engines))
+        return self if tuple(engines) == self.engines else replace(self, engines=tuple(engines))

@@ -21,7 +21,7 @@ class State(StrEnum):
 class SyncStatus(NamedTuple):
     """How far an ingress has followed the desired state."""
 
-    revision: int
+    serial: int
     paused: bool  # It follows a pause, and none of its requests is on a replica any more.
     adapters_in_use: frozenset[int]
     stopped: bool  # The server is stopping, and its last request has ended.
@@ -45,9 +45,21 @@ class Totals:
 
 
 @dataclass(frozen=True)
+class Report:
+    """What an ingress says of one model."""
+
+    sync_status: SyncStatus
+    totals: Totals = field(default_factory=Totals)
+    is_busy: bool = False  # It has calls, or has had some since the last beat.
+    revisions: frozenset[int] = frozenset()  # whose front ends it has
+    linked: frozenset[str] = frozenset()  # the replicas that it can send requests to
+    holds: frozenset[str] = frozenset()  # builds that some of its calls can't do without
+
+
+@dataclass(frozen=True)
 class Record:
     id: str
-    role: Role | None  # None for an ingress
+    role: Role | None  # None for an ingress, or for a controller that could not start
     state: State = State.STARTING
     detail: str = ""  # progress, or why it failed
     phase: str = ""  # While it starts: the detail without the figures that keep changing.
@@ -56,6 +68,8 @@ class Record:
     last_failure: str = ""
     failed_at: float = 0.0  # by the wall clock
     last_crash: Endpoint | None = None  # of the last pipeline that crashed or hung
+    fault: str = ""  # what only a new process can mend
+    is_faulty: bool = False  # Its probes have found its numbers wrong, and it keeps its chips from others.
     beat: int = 0  # rises for as long as the process lives
     pid: int = 0
     endpoint: Endpoint | None = None
@@ -64,6 +78,13 @@ class Record:
     stages: list[dict[str, Any]] = field(default_factory=list)
     last_stages: list[dict[str, Any]] = field(default_factory=list)  # from a failure until it serves again
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the standing tasks, by id
-    sync_status: SyncStatus | None = None
-    totals: Totals | None = None
-    reported_at: float = 0.0  # an ingress's last beat, by the wall clock
+    model: str = ""
+    build: str = ""
+    node_id: str = ""
+    load: float = 0.0  # how many replicas its work would keep at their target
+    # Of an ingress:
+    reports: dict[str, Report] = field(default_factory=dict)  # by model
+    errors: dict[str, dict[int, str]] = field(default_factory=dict)  # of front ends, by model and revision
+    catalog: int = 0  # the serial of the last one that it has followed
+    release: str = ""
+    reported_at: float = 0.0  # its last beat, by the wall clock

@@ -1,24 +1,25 @@
-"""The cluster's shared state, in Ray's key-value store: records, the desired state and the history."""
+"""The cluster's shared state, in Ray's key-value store. All of it is rebuilt after a restart."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
+from urllib.parse import quote
 
 from ray.experimental import internal_kv
 
-from podline.cluster.config.pools import Fingerprint
+from podline.cluster.config.revision import Recipe
+from podline.cluster.state.catalog import Catalog, Config, Listing, Outline, Rollout, RolloutState
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.history import History
 from podline.cluster.state.records import Record
-from podline.runner.errors import SetupError
 from podline.workers.protocol.codec import VERSION, BadMessage, Codec
 
 _NAMESPACE = b"podline"
-_REVISIONS_KEPT = 32
-_RECORDS, _DESIRED = Codec[Record](Record), Codec[DesiredState](DesiredState)
-_HISTORY = Codec[History](History)
-_HEADER = b"podline %d\n" % VERSION
+_SERIALS_KEPT = 32
+_RECORDS, _RECIPES = Codec[Record](Record), Codec[Recipe](Recipe)
+_CODECS = {kind: Codec[Any](kind) for kind in (Catalog, DesiredState, History)}
 
 _get = partial(internal_kv._internal_kv_get, namespace=_NAMESPACE)
 _put = partial(internal_kv._internal_kv_put, namespace=_NAMESPACE)
@@ -26,101 +27,127 @@ _list = partial(internal_kv._internal_kv_list, namespace=_NAMESPACE)
 _delete = partial(internal_kv._internal_kv_del, namespace=_NAMESPACE)
 
 
-class Registry:
-    """During an update, two releases may share it. Each sees only the records of its own version."""
+def _get_all(keys: list[bytes]) -> dict[bytes, bytes]:
+    return internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, _NAMESPACE)
 
-    def __init__(self, application: str, fingerprint: Fingerprint) -> None:
-        self._application = f"{application}/".encode()
-        self._prefix = f"{application}/{fingerprint.limits}/".encode()
-        self._records = self._prefix + b"records-%d/" % VERSION
-        self._revisions = f"{application}/{fingerprint.model}/orders/".encode()
-        self._history = self._prefix + b"history-%d/" % VERSION
-        self._last_desired = DesiredState()
-        self._last_history = History()
+
+def _part(name: str) -> bytes:
+    return quote(name, safe="").encode() + b"/"
+
+
+class Cell[Value: (Catalog, DesiredState, History)]:
+    """A value that several processes change. Each change has the next serial, and a key of its own."""
+
+    def __init__(self, prefix: bytes, kind: type[Value]) -> None:
+        self._prefix = prefix
+        self.value: Value = kind()  # as last read
+
+    def read(self) -> Value:
+        known = self.value
+        if not (keys := _list(self._prefix)):
+            known = type(known)()
+        elif max(keys) != self.key(known.serial):
+            known = _CODECS[type(known)].decode(_get(max(keys)))
+        self.value = known
+        return known
+
+    def amend(self, change: Callable[[Value], Value]) -> Value:
+        """The store can't compare and swap, but it lets only one writer create a key.
+
+        The others apply their change again, to what that one wrote.
+        """
+        while (changed := change(current := self.read())) != current:
+            changed = replace(changed, serial=current.serial + 1)
+            if not _put(self.key(changed.serial), _CODECS[type(changed)].encode(changed), overwrite=False):
+                if (old := changed.serial - _SERIALS_KEPT) > 0:
+                    _delete(self.key(old))
+                self.value = changed
+                return changed
+        return current
+
+    def key(self, serial: int) -> bytes:
+        return self._prefix + b"%012d" % serial
+
+
+def refresh(cells: Iterable[Cell[Any]]) -> None:
+    """In one call, unless some have changed. It misses one that is far behind, which `read` doesn't."""
+    awaited = {cell.key(cell.value.serial + 1): cell for cell in cells}
+    for key in _get_all(list(awaited)):
+        awaited[key].read()
+
+
+class Registry:
+    """Releases that speak different versions of the protocol see nothing of each other's."""
+
+    def __init__(self, application: str) -> None:
+        self.application = application
+        self._prefix = _part(application) + b"%d/" % VERSION
+        self._records = self._prefix + b"records/"
+        self._decoded: dict[bytes, Record] = {}  # Most records are as they were at the last read.
+        self.catalog = Cell(self._prefix + b"catalog/", Catalog)
+
+    def desired(self, model: str) -> Cell[DesiredState]:
+        return Cell(self._of(model) + b"desired/", DesiredState)
+
+    def history(self, model: str) -> Cell[History]:
+        return Cell(self._of(model) + b"history/", History)
+
+    def put_recipe(self, recipe: Recipe) -> None:
+        _put(self._recipe_key(recipe.name, recipe.number), _RECIPES.encode(recipe))
+
+    def list_fixed(self, recipes: Sequence[Recipe]) -> None:
+        """For a server with no controller, whose replicas are started by hand."""
+        config = Config(1, None, {each.name: Outline.of(each) for each in recipes})
+        listings = {name: Listing({each.number: each}, each.number) for name, each in config.models.items()}
+        for recipe in recipes:
+            self.put_recipe(recipe)
+        rollout = Rollout(config, RolloutState.DONE)
+        self.catalog.amend(lambda now: replace(now, settled=config, rollout=rollout, listings=listings))
+
+    def recipe(self, model: str, number: int) -> Recipe:
+        return _RECIPES.decode(_get(self._recipe_key(model, number)))
+
+    def remove_recipe(self, model: str, number: int) -> None:
+        _delete(self._recipe_key(model, number))
 
     def publish(self, record: Record) -> None:
-        _put(self._records + record.id.encode(), _RECORDS.encode(record))
+        _put(self._record_key(record), _RECORDS.encode(record))
 
-    def remove(self, record_id: str) -> None:
-        _delete(self._records + record_id.encode())
+    def remove(self, record: Record) -> None:
+        _delete(self._record_key(record))
+
+    def read(self, model: str | None = None) -> list[Record]:
+        """All records, or those of one model's replicas."""
+        keys, known = _list(self._records + (b"" if model is None else _part(model))), self._decoded
+        decoded = {}
+        for _, value in sorted(_get_all(keys).items()):
+            with contextlib.suppress(BadMessage):  # One damaged record must not hide the others.
+                decoded[value] = known.get(value) or _RECORDS.decode(value)
+        self._decoded = decoded
+        return list(decoded.values())
+
+    def ingresses_of(self, version: int) -> dict[bytes, bytes]:
+        """Another version's records can't be read, but they keep changing while their processes live."""
+        return _get_all(_list(_part(self.application) + b"%d/records//" % version))
+
+    def has_other_versions(self) -> bool:
+        """Whether an ingress of a release with another protocol has a record."""
+        keys = _list(_part(self.application))
+        return any(b"/records//" in key and not key.startswith(self._prefix) for key in keys)
+
+    def has_tunings_without_database(self) -> bool:
+        """Podline 0.1.0 kept adapters and weights only here."""
+        keys = (key.split(b"/") for key in _list(_part(self.application)))
+        return any(parts[2:3] == [b"orders"] for parts in keys)
 
     def clear(self) -> None:
-        _delete(self._prefix, del_by_prefix=True)
-        self.clear_desired()
+        _delete(_part(self.application), del_by_prefix=True)
 
-    def clear_desired(self) -> None:
-        """Forgets the desired state of every model that the application has had, and its history."""
-        for key in _list(self._application):
-            if any(part in key.removeprefix(self._application) for part in (b"/orders/", b"/history-")):
-                _delete(key)
+    def _of(self, model: str) -> bytes:
+        return self._prefix + b"models/" + _part(model)
 
-    def read(self) -> list[Record]:
-        keys = _list(self._records)
-        values = internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, _NAMESPACE)
-        records = []
-        for _, value in sorted(values.items()):
-            with contextlib.suppress(BadMessage):  # One damaged record must not hide the others.
-                records.append(_RECORDS.decode(value))
-        return records
+    def _recipe_key(self, model: str, number: int) -> bytes:
+        return self._of(model) + b"recipes/%d" % number
 
-    def require_own_release(self) -> None:
-        """An upgrade in place would otherwise serve the first weights again, and look healthy."""
-        for key in _list(self._application):
-            if b"/orders/" in key and (stored := _get(key)):
-                _read_desired(stored)
-
-    def desired(self) -> DesiredState:
-        self._last_desired = desired = _latest(self._revisions, self._last_desired, _read_desired)
-        return desired
-
-    def amend(self, change: Callable[[DesiredState], DesiredState]) -> DesiredState:
-        return _amend(self._revisions, self.desired, change, lambda each: _HEADER + _DESIRED.encode(each))
-
-    def history(self) -> History:
-        self._last_history = history = _latest(self._history, self._last_history, _HISTORY.decode)
-        return history
-
-    def amend_history(self, change: Callable[[History], History]) -> History:
-        return _amend(self._history, self.history, change, _HISTORY.encode)
-
-
-def _latest[Value: (DesiredState, History)](
-    prefix: bytes, known: Value, decode: Callable[[bytes], Value]
-) -> Value:
-    if not (keys := _list(prefix)):
-        return type(known)()
-    return known if max(keys) == _key(prefix, known.revision) else decode(_get(max(keys)))
-
-
-def _amend[Value: (DesiredState, History)](
-    prefix: bytes,
-    read: Callable[[], Value],
-    change: Callable[[Value], Value],
-    encode: Callable[[Value], bytes],
-) -> Value:
-    """The store can't compare and swap, but it lets only one writer create a revision's key.
-
-    The others apply their change again, to what that one wrote.
-    """
-    while (changed := change(current := read())) != current:
-        changed = replace(changed, revision=current.revision + 1)
-        taken = _put(_key(prefix, changed.revision), encode(changed), overwrite=False)
-        if not taken:
-            if (old := changed.revision - _REVISIONS_KEPT) > 0:
-                _delete(_key(prefix, old))
-            return changed
-    return current
-
-
-def _key(prefix: bytes, revision: int) -> bytes:
-    return prefix + b"%012d" % revision
-
-
-def _read_desired(stored: bytes) -> DesiredState:
-    """A state of another version can't be read, and to ignore it would undo what administrators loaded."""
-    if not stored.startswith(_HEADER):
-        raise SetupError(
-            "Another release of Podline has loaded adapters or weights into this application. "
-            "Delete the application, deploy it again, and load them anew."
-        )
-    return _DESIRED.decode(stored.removeprefix(_HEADER))
+    def _record_key(self, record: Record) -> bytes:
+        return self._records + _part(record.model) + record.id.encode()

@@ -133,7 +133,7 @@ def traffic(cluster, lengths):
 @contextlib.contextmanager
 def endless_request(cluster):
     with cluster.abandon(fresh_prompt(5), max_tokens=500, n=100, temperature=1):
-        eventually(lambda: cluster.ingress.dispatcher.requests)
+        eventually(lambda: cluster.model.dispatcher.requests)
         yield
 
 
@@ -173,16 +173,16 @@ def test_an_adapter_is_replaced_from_the_same_path(cluster, adapters, tmp_path):
 def test_an_unloaded_adapters_requests_finish(cluster, adapters):
     prompt = fresh_prompt(40)
     with loaded(cluster, "brief", adapters["b"]), ThreadPoolExecutor(1) as pool:
-        token = cluster.ingress.replicas.desired.adapters["brief"].id
+        token = cluster.model.replicas.desired.adapters["brief"].id
         with endless_request(cluster):
             queued = pool.submit(check, cluster, "brief", adapters["b"], prompt)
-            eventually(lambda: any(f.job.adapter for f in list(cluster.ingress.dispatcher.requests.values())))
+            eventually(lambda: any(f.job.adapter for f in list(cluster.model.dispatcher.requests.values())))
             assert cluster.admin.post(UNLOAD, lora_name="brief").ok
             refusal(cluster.post("/v1/completions", model="brief", prompt=prompt), 404)
         queued.result(PATIENCE)
     assert "brief" not in models(cluster)
     assert "'brief'" in refusal(cluster.admin.post(UNLOAD, lora_name="brief"), 404)
-    connected = list(cluster.ingress.replicas.connected.values())
+    connected = list(cluster.model.replicas.connected.values())
     eventually(lambda: not any(token in replica.status.adapters for replica in connected))
 
 
@@ -252,7 +252,7 @@ def test_an_update_that_requests_outlast_changes_nothing(cluster, checkpoint):
     with ThreadPoolExecutor(2) as pool:
         with endless_request(cluster):
             first = pool.submit(call)
-            eventually(lambda: cluster.ingress.replicas.desired.pause_in_force)
+            eventually(lambda: cluster.model.replicas.desired.pause_in_force)
             held = pool.submit(check, cluster)
             assert "busy with the weights" in refusal(call(), 409)
             assert cluster.get("/health").ok
@@ -261,11 +261,11 @@ def test_an_update_that_requests_outlast_changes_nothing(cluster, checkpoint):
 
 
 def test_a_replica_declines_a_request_that_was_meant_for_other_weights(cluster, monkeypatch):
-    dispatcher, heard = cluster.ingress.dispatcher, []
+    dispatcher, heard = cluster.model.dispatcher, []
     submit, receive = dispatcher.submit, dispatcher.receive
 
     def submit_misinformed(job, now):
-        (replica,) = cluster.ingress.replicas.ready(Role.DECODE)
+        (replica,) = cluster.model.replicas.ready(Role.DECODE)
         replica.status = dataclasses.replace(replica.status, weights_version=99)
         submit(job, now)
 
@@ -351,7 +351,7 @@ def test_a_request_whose_weights_are_lost_fails_and_goes_on_with_no_others(clust
     next(stream)
     cluster.registry.amend(lambda desired: dataclasses.replace(desired, weights=weights))
     cluster.checkpoint = checkpoint
-    eventually(lambda: weights.id in cluster.ingress.replicas.records[decode["id"]].outcomes)
+    eventually(lambda: weights.id in cluster.model.replicas.records[decode["id"]].outcomes)
     assert cluster.replicas(role="decode")[0]["weights_version"] == decode["weights_version"]
     os.kill(stage_pid(decode, 0), signal.SIGKILL)
     error = next(event["error"] for event in stream if "error" in event)

@@ -133,7 +133,7 @@ def test_an_abort_while_the_prompt_runs(cluster):
     with frozen(pid_of(cluster, "prefill")):
         with cluster.abandon(fresh_prompt(100)):
             eventually(lambda: cluster.replicas(role="prefill", running=1))
-        eventually(lambda: not cluster.ingress.dispatcher.requests)
+        eventually(lambda: not cluster.model.dispatcher.requests)
 
 
 def test_an_abort_while_pages_travel(cluster):

@@ -317,7 +317,7 @@ def test_a_request_moves_to_another_replica_with_its_images(start_cluster, qwen)
     with start_cluster(model=str(qwen), replicas=2) as cluster:
         stream = events(chat(cluster, shown.messages, max_tokens=400, stream=True))
         chunks = [next(stream) for _ in range(3)]
-        (request,) = cluster.ingress.dispatcher.requests.values()
+        (request,) = cluster.model.dispatcher.requests.values()
         os.kill(stage_pid(cluster.replicas(id=request.replica.record.id)[0], 0), signal.SIGKILL)
         output = [
             token for chunk in [*chunks, *stream] for token in chunk["choices"][0].get("token_ids") or ()
@@ -379,6 +379,6 @@ def test_text_goes_on_between_the_tiles_of_an_image(start_cluster, tmp_path, mon
         next(text)
         with frozen(stage_pid(cluster.replicas()[0], 0)):
             image = pool.submit(answer, cluster, Shown(model, picture(0)), max_tokens=1)
-            eventually(lambda: len(cluster.ingress.dispatcher.requests) == 2)
+            eventually(lambda: len(cluster.model.dispatcher.requests) == 2)
         image.result()
         assert cluster.metric("vllm:generation_tokens_total") == 201

@@ -110,7 +110,7 @@ def test_a_full_queue_refuses_before_the_body_is_parsed_and_has_room_beside_a_la
 ):
     with frozen(stage_pid(cluster.replicas()[0], 0)):
         waiting = [cluster.abandon([[4]] * 64, n=4, temperature=1) for _ in range(2)]
-        eventually(lambda: len(cluster.ingress.dispatcher.requests) == 512)
+        eventually(lambda: len(cluster.model.dispatcher.requests) == 512)
         assert cluster.metric("podline:requests_queued") > 480
         monkeypatch.delattr(screening, "json")
         assert cluster.post("/v1/completions", prompt=[4]).status_code == 429
@@ -120,14 +120,14 @@ def test_a_full_queue_refuses_before_the_body_is_parsed_and_has_room_beside_a_la
 
 def test_the_largest_request_is_served_and_a_small_one_beside_it(cluster, tiny_model):
     with cluster.abandon([[4]] * 1024, n=4, temperature=1, max_tokens=1) as large:
-        eventually(lambda: cluster.ingress.dispatcher.requests)
+        eventually(lambda: cluster.model.dispatcher.requests)
         assert_greedy(tiny_model, [5], cluster.tokens([5]))
         assert b"200 OK" in large.recv(100)
 
 
 def test_the_prompts_of_a_request_share_its_large_options(cluster):
     options = {"logit_bias": {"5": 1}, "structured_outputs": {"choice": ["up", "down"]}, "ignore_eos": False}
-    requests = cluster.ingress.dispatcher.requests
+    requests = cluster.model.dispatcher.requests
     with (
         frozen(stage_pid(cluster.replicas()[0], 0)),
         cluster.abandon([[4]] * 4, n=2, temperature=1, **options),
@@ -183,8 +183,8 @@ def test_a_stream_that_is_not_read_is_ended_and_its_room_freed(cluster, monkeypa
     # About 10 MB, since the kernel's buffers take 4.
     options = {"n": 4, "temperature": 1, "echo": True, "logprobs": 20, "return_tokens_as_token_ids": True}
     with cluster.abandon([random_prompt(0, 400)] * 8, **options, stream=True) as connection:
-        eventually(lambda: cluster.ingress.dispatcher.gate.sequences)
-        eventually(lambda: not cluster.ingress.dispatcher.gate.sequences)
+        eventually(lambda: cluster.model.dispatcher.gate.sequences)
+        eventually(lambda: not cluster.model.dispatcher.gate.sequences)
         assert b"[DONE]" not in b"".join(iter(lambda: connection.recv(1 << 20), b""))
 
 
@@ -196,7 +196,7 @@ def test_a_grpc_stream_that_is_dropped_unclosed_is_ended(cluster):
         return await anext(stream)
 
     assert asyncio.run_coroutine_threadsafe(read_one(), cluster.ingress.tasks[0].get_loop()).result(60)
-    eventually(lambda: not cluster.ingress.dispatcher.gate.sequences, 30)
+    eventually(lambda: not cluster.model.dispatcher.gate.sequences, 30)
 
 
 def test_slow_admin_work_takes_no_thread_from_serving(cluster):
@@ -217,6 +217,6 @@ def test_a_loop_that_dies_fails_its_processs_health(running, monkeypatch):
     assert supervisor.fault is None and running.ingress.fault is None
     monkeypatch.setattr(supervisor._reconciler, "_follow", lambda desired: 1 / 0)
     assert "'reconciler' has died of ZeroDivisionError" in eventually(lambda: supervisor.fault)
-    monkeypatch.setattr(running.ingress.dispatcher, "receive", lambda *news: 1 / 0)
+    monkeypatch.setattr(running.model.dispatcher, "receive", lambda *news: 1 / 0)
     assert "ZeroDivisionError" in eventually(lambda: running.ingress.fault)
     assert running.get("/health").status_code == 503

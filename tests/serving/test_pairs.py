@@ -163,7 +163,7 @@ def again_from_the_tiers_and_through_a_pause(cluster, collector, asks, has_begun
     settle(cluster)
     for name in cluster.supervisors:
         empty_the_devices(cluster, name)
-    dispatcher, spans = cluster.ingress.dispatcher, len(collector.spans)
+    dispatcher, spans = cluster.model.dispatcher, len(collector.spans)
     with ThreadPoolExecutor(1) as pool:
         answers = pool.submit(together, asks)
         eventually(lambda: any(map(has_begun, list(dispatcher.requests.values()))))

@@ -180,7 +180,7 @@ def test_texts_outlast_the_loss_of_their_stage(cluster, model):
     )
     with ThreadPoolExecutor() as pool, frozen(pid):
         answer = pool.submit(embed, cluster, prompts)
-        eventually(lambda: any(each.replica for each in list(cluster.ingress.dispatcher.requests.values())))
+        eventually(lambda: any(each.replica for each in list(cluster.model.dispatcher.requests.values())))
         os.kill(pid, signal.SIGKILL)
     expected = [expected_vector(load_pooling_model(model), prompt, "LAST") for prompt in prompts]
     np.testing.assert_allclose(answer.result(), unit(np.array(expected)), **CLOSE)

@@ -37,7 +37,7 @@ def undisturbed(running):
 
 def holder_of(cluster):
     """The replica that the only request is on, once it is."""
-    requests = cluster.ingress.dispatcher.requests
+    requests = cluster.model.dispatcher.requests
     replica = eventually(lambda: next((request.replica for request in list(requests.values())), None))
     return cluster.replicas(id=replica.record.id)[0]
 
@@ -56,7 +56,7 @@ def test_beyond_the_queue_the_answer_is_429(cluster, tiny_model):
     first, second = (stage_pid(replica, 0) for replica in cluster.replicas())
     with frozen(first), frozen(second):
         waiting = [cluster.abandon([4], n=20, temperature=1) for _ in range(2)]
-        eventually(lambda: cluster.ingress.dispatcher.gate.sequences == 40)
+        eventually(lambda: cluster.model.dispatcher.gate.sequences == 40)
         refused = cluster.post("/v1/completions", prompt=[4])
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert cluster.get("/health").ok
@@ -69,7 +69,7 @@ def test_beyond_the_queue_the_answer_is_429(cluster, tiny_model):
 def test_a_client_that_reads_nothing_stalls_nobody(cluster, tiny_model):
     with cluster.abandon([4], stream=True, max_tokens=200, n=4, temperature=1, logprobs=20):
         assert_greedy(tiny_model, [5], cluster.tokens([5], max_tokens=100))
-        eventually(lambda: not cluster.ingress.dispatcher.requests)
+        eventually(lambda: not cluster.model.dispatcher.requests)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_request_that_is_in_three_crashes_is_failed(cluster, tiny_model):
         for _ in range(3):
             holder = holder_of(cluster)
             os.kill(stage_pid(holder, 0), signal.SIGKILL)
-            eventually(lambda name=holder["id"]: name not in cluster.ingress.replicas.connected)
+            eventually(lambda name=holder["id"]: name not in cluster.model.replicas.connected)
 
     ask = functools.partial(cluster.post, "/v1/completions", prompt=[4], max_tokens=500, ignore_eos=True)
     poison, _ = together([ask, crash_thrice])

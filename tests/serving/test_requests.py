@@ -399,7 +399,7 @@ def test_no_request_stops_the_replica(cluster, options):
     cluster.post("/v1/completions", prompt=random_prompt(0, 20), max_tokens=4, **options)
     assert len(cluster.tokens([4])) == 12
     assert [replica["epoch"] for replica in cluster.replicas(state="ready")] == [0]
-    eventually(lambda: not cluster.ingress.dispatcher.requests)
+    eventually(lambda: not cluster.model.dispatcher.requests)
 
 
 @pytest.mark.parametrize(
@@ -436,7 +436,7 @@ def test_a_client_that_disconnects_frees_its_slot_and_pages(cluster, stream):
     with frozen(stage_pid(cluster.replicas()[0], -1)):
         with cluster.abandon([4], max_tokens=500, stream=stream):
             eventually(lambda: cluster.metric("podline:slots_used") == 1)
-        eventually(lambda: not cluster.ingress.dispatcher.requests)
+        eventually(lambda: not cluster.model.dispatcher.requests)
     cluster.assert_clean()
     assert cluster.metric("vllm:generation_tokens_total") == before
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import Revision
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State
@@ -22,8 +23,8 @@ class Ingress:
     def __init__(self, model, slots=4, **settings):
         self.config = parse_config({"model": str(model), "replicas": 2, "recovery_timeout": 60} | settings)
         self.pools, self._slots = Pools.of(self.config), slots
-        self.replicas = ReplicaSet(self.pools)
-        self.dispatcher = Dispatcher(self.config, self.pools, self.replicas, self)
+        self.replicas = ReplicaSet(Revision(self.config, self.pools))
+        self.dispatcher = Dispatcher(self.replicas, self)
         self.sent, self.failures, self._calls = defaultdict(list), {}, itertools.count(1)
 
     def publish(self, now, **states):
@@ -36,7 +37,7 @@ class Ingress:
         for record in unlinked:
             replica = self.replicas.connect(record, self.sent[record.id].append, lambda: None, now)
             self.dispatcher.receive(replica, Status(), now)
-        return gone
+        return [record.id for record in gone]
 
     def with_one_replica(self):
         self.publish(1, a=State.READY)

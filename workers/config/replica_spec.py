@@ -180,7 +180,14 @@ def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
     return replace(model, quantization=quantization)
 
 
-def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.BOTH) -> ReplicaSpec:
+def resolve_spec(
+    options: EngineOptions,
+    source: ModelSource,
+    role: Role = Role.BOTH,
+    draft_source: ModelSource | None = None,
+    generation: GenerationDefaults | None = None,
+) -> ReplicaSpec:
+    """The last two are looked up, unless an earlier look has pinned them."""
     _check_tiers(options)
     model = read_model(options, source)
     options = adapt_options(options, model, has_two_pools=role != Role.BOTH)
@@ -203,7 +210,9 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
     model = model.limited_to(limits.max_model_len)
     if options.enable_expert_parallel:
         _check_expert_parallelism(model, tp * dp)
-    drafter, draft_source = speculation.drafter(model, tp, options) if speculation else (None, None)
+    drafter, draft_source = (
+        speculation.drafter(model, tp, options, draft_source) if speculation else (None, None)
+    )
     if limits.step_tokens <= drafts:
         raise SetupError(f"--max-num-batched-tokens must be more than the {drafts} speculative tokens.")
     shared = StageConfig(
@@ -224,7 +233,7 @@ def resolve_spec(options: EngineOptions, source: ModelSource, role: Role = Role.
     stages = tuple(
         replace(shared, layers=layers) for layers in split_layers(model, options.pipeline_parallel_size)
     )
-    generation = read_generation_defaults(options, source, model)
+    generation = generation or read_generation_defaults(options, source, model)
     spec = ReplicaSpec(options, source, source, stages, hosts, role, draft_source, generation=generation)
     if (pages := options.num_gpu_blocks_override) and pages <= spec.pages_per_sequence:
         raise SetupError(

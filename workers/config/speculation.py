@@ -42,7 +42,7 @@ class Speculation(BaseModel, extra="forbid", frozen=True):
         return speculation
 
     def drafter(
-        self, target: ModelConfig, tp: int, options: EngineOptions
+        self, target: ModelConfig, tp: int, options: EngineOptions, source: ModelSource | None = None
     ) -> tuple[NgramConfig | EagleConfig | MtpConfig, ModelSource | None]:
         if self.method == "ngram":
             longest = self.prompt_lookup_max or max(_LONGEST_NGRAM, self.prompt_lookup_min or 0)
@@ -63,7 +63,7 @@ class Speculation(BaseModel, extra="forbid", frozen=True):
             return target.mtp, None
         if not self.model:
             raise SetupError("--speculative-config: eagle3 needs a model.")
-        source = options.find(self.model, self.revision)
+        source = source or options.find(self.model, self.revision)
         eagle = parse_eagle_config(source.read_config(), target)
         if tp not in tensor_parallel_sizes(eagle.model):
             raise SetupError(f"A tensor-parallel size of {tp} can't divide the draft model's heads.")

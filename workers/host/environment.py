@@ -21,6 +21,7 @@ VLLM_ENVIRONMENT = {
 }
 
 FORK_VARIABLE = "PODLINE_FORK"  # On an embedded Ray, it names the fork server that starts a worker.
+SERVE_FORK, MODEL_FORK = "serve", "model"
 
 # For Ray Serve's controller, whose proxies and replicas inherit it.
 HAPROXY_ENVIRONMENT = {

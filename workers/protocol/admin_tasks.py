@@ -10,9 +10,13 @@ import msgspec
 from podline.workers.sources.source import ModelSource
 
 
+def new_task_id() -> int:
+    return secrets.randbits(62) + 1
+
+
 class _Task(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     # Names the task everywhere, and is never used again. For an adapter it is also vLLM's id.
-    id: int = msgspec.field(default_factory=lambda: secrets.randbits(62) + 1)
+    id: int = msgspec.field(default_factory=new_task_id)
 
 
 class AdapterTask(_Task, frozen=True):

@@ -244,6 +244,7 @@ class Job(NamedTuple):
     call: int = 0  # the number that the ingress's gate gave that call
     trace: Trace | None = None
     trace_headers: Mapping[str, str] | None = None
+    revision: int = 1  # of its model, whose front end took it in
 
 
 class Screened(NamedTuple):

@@ -1,6 +1,7 @@
 """The status page. Its files hold nothing of the server's, and so need no key."""
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -33,6 +34,7 @@ def mount_status_page(app: FastAPI) -> None:
         app.add_route(route, _serving(path), methods=["GET"], include_in_schema=False)
 
 
+@cache
 def _serving(path: Path) -> Callable[[Request], Awaitable[Response]]:
     content = path.read_bytes()
 

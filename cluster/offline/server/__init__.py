@@ -1,5 +1,5 @@
 """The private server behind `LLM` and `podline run-batch`, which runs in a process of its own.
 
-Its ingresses and replicas are plain actors and not a Serve application. So they open no HTTP port, leave
-a cluster's Serve alone, and end with the process that owns them.
+That process is the controller, and the ingresses are plain actors and not a Serve application. So they open
+no HTTP port, leave a cluster's Serve alone, and end with the process that owns them.
 """

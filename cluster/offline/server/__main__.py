@@ -15,7 +15,7 @@ from podline.cluster.cli.main import do_without_torch
 from podline.cluster.cli.reaper import reaped_folder
 from podline.cluster.config.parsing import flag_of, parse_config
 from podline.cluster.config.serve import ServeConfig
-from podline.cluster.offline.messages import Description, Event, Launch, LaunchFailed, Note
+from podline.cluster.offline.messages import Description, Event, Invocation, LaunchFailed, Note
 from podline.runner.errors import SetupError
 
 _POLL_SECONDS = 0.2
@@ -33,27 +33,31 @@ def main(pipe: int, caller: int) -> int:
     os.set_inheritable(pipe, False)
     if not (line := sys.stdin.buffer.readline()):
         return 1
-    launch = msgspec.json.decode(line, type=Launch)
+    invocation = msgspec.json.decode(line, type=Invocation)
     threading.Thread(target=_end_with, args=(caller,), name="caller", daemon=True).start()
     try:
-        words, keys = launch.words or [], launch.keys
+        words, keys = invocation.words or [], invocation.keys
         config = _made_private(config_from(words, say) if keys is None else parse_config(keys, say))
         do_without_torch()
         from podline.cluster.cli.launch import run_on_ray
         from podline.cluster.config.made_with import made_with
         from podline.cluster.config.pools import Pools
+        from podline.cluster.control.launch import Launch, pools_of
 
-        def run(pools: Pools) -> None:
-            from podline.cluster.offline.server.keeper import Keeper  # It imports Ray.
+        def run(launch: Launch, models: list[Pools]) -> None:
+            from podline.cluster.offline.server.private import PrivateServer  # It imports Ray.
 
             with reaped_folder() as folder:
-                Keeper(config, pools, folder, report, is_for_llm=keys is not None).run()
+                private = PrivateServer(launch, folder, report, is_for_llm=keys is not None)
+                private.run(models[0].generating)
 
-        def describe(pools: Pools) -> None:
-            report(Description(made_with(config, pools)))
+        def describe(models: list[Pools]) -> None:
+            report(Description(made_with(config, models)))
 
-        if launch.describe_only:
-            describe(Pools.of(config))
+        if keys and config.models:
+            raise SetupError("An LLM has one model. For several, use `podline run-batch` or a server.")
+        if invocation.describe_only:
+            describe(pools_of(config))
         else:
             run_on_ray(config, run, say, describe)
     except SetupError as error:
@@ -65,6 +69,8 @@ def main(pipe: int, caller: int) -> int:
 def _made_private(config: ServeConfig) -> ServeConfig:
     if given := sorted(config.model_fields_set & {"host", "port", "grpc_port"}):
         raise SetupError(f"Offline work opens no port, so leave out {', '.join(map(flag_of, given))}.")
+    if given := sorted(config.model_fields_set & {"database", "fresh"}):
+        raise SetupError(f"Offline work keeps no state, so leave out {', '.join(map(flag_of, given))}.")
     return config.with_private_keys()
 
 

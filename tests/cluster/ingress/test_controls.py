@@ -37,7 +37,7 @@ def running(start_cluster, tiny_model):
 @pytest.fixture
 def both(running):
     first, second = running
-    eventually(lambda: len(first.ingress._sync.statuses) == len(second.ingress._sync.statuses) == 2)
+    eventually(lambda: len(first.model.sync.statuses) == len(second.model.sync.statuses) == 2)
     yield running
     assert first.admin.post("/resume").ok
     for each in running:
@@ -56,14 +56,14 @@ def fresh_prompt(length=40):
 
 
 def tokens_in_flight(cluster):
-    return sum(len(each.output) for each in list(cluster.ingress.dispatcher.requests.values()))
+    return sum(len(each.output) for each in list(cluster.model.dispatcher.requests.values()))
 
 
 def under_load(both, pool, **options):
     """Requests at both ingresses, each with its prompt. Returns when both have tokens."""
     asked, options = [(each, fresh_prompt()) for each in 2 * both], LONG | options
     answers = [(prompt, pool.submit(each.choices, prompt, **options)) for each, prompt in asked]
-    eventually(lambda: sum(each.ingress.dispatcher.gate.sequences for each in both) == 4 * options["n"])
+    eventually(lambda: sum(each.model.dispatcher.gate.sequences for each in both) == 4 * options["n"])
     eventually(lambda: all(map(tokens_in_flight, both)))
     return answers
 
@@ -78,7 +78,7 @@ def test_rollouts_are_kept_through_an_update_and_a_restart(both, pool, tmp_path)
     answers = under_load(both, pool, logprobs=0, n=2)  # All have slots, so the pause finds them early on.
     queued = {"max_tokens": 150, "n": 20, "temperature": 1}
     stream = pool.submit(lambda: list(events(second.stream(fresh_prompt(), **queued))))
-    eventually(lambda: second.ingress.dispatcher.gate.sequences >= queued["n"])
+    eventually(lambda: second.model.dispatcher.gate.sequences >= queued["n"])
     assert first.admin.post("/pause?mode=keep").json() == {"status": "paused"}
     assert second.admin.get("/is_paused").json() == {"is_paused": True}
     assert second.get("/cluster").json()["paused"] == "keep"
@@ -116,9 +116,9 @@ def test_an_answer_that_cannot_name_versions_does_not_cross_an_update(both, pool
     body = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 480, "temperature": 1}
     with frozen(stage_pid(first.replicas(role="prefill")[0], 0)):
         answer = pool.submit(first.post, "/v1/responses", input="Tell of a crowd that goes on and on")
-        eventually(lambda: first.ingress.dispatcher.requests)
+        eventually(lambda: first.model.dispatcher.requests)
         paused = pool.submit(first.admin.post, "/pause?mode=keep&clear_cache=false")
-        eventually(lambda: first.ingress.dispatcher.placer.paused_since)
+        eventually(lambda: first.model.dispatcher.placer.paused_since)
     assert paused.result().ok
     first.checkpoints.append(save_tiny_model(tmp_path, seed=next(SEEDS)))
     update_weights(first.url, tmp_path, admin_key=KEY)
@@ -132,7 +132,7 @@ def test_a_pause_ends_or_awaits_what_runs_and_refuses_more(both, pool, mode, rea
     cached_tokens(first, prompt := fresh_prompt())
     answers = under_load(both, pool)
     assert first.admin.post(f"/pause?mode={mode}").ok
-    assert not any(each.ingress.dispatcher.requests for each in both)
+    assert not any(each.model.dispatcher.requests for each in both)
     finished = {choice["finish_reason"] for _, answer in answers for choice in answer.result()}
     assert reasons <= finished <= {*reasons, "length"}
     refused = second.post("/v1/completions", prompt=[4])
@@ -145,7 +145,7 @@ def test_a_wait_that_takes_too_long_leaves_the_server_paused(both, pool):
     first, _ = both
     with frozen(stage_pid(first.replicas(role="prefill")[0], 0)):
         answer = pool.submit(first.tokens, fresh_prompt())
-        eventually(lambda: first.ingress.dispatcher.requests)
+        eventually(lambda: first.model.dispatcher.requests)
         response = first.admin.post("/pause?mode=wait&timeout=0.3")
     assert response.status_code == 504 and first.admin.get("/is_paused").json()["is_paused"]
     assert len(answer.result()) == 12
@@ -157,7 +157,7 @@ def test_an_abort_finds_its_request_at_the_other_ingress(both, pool):
         ended, spared = (
             pool.submit(second.choices, fresh_prompt(), request_id=name, n=2, temperature=1) for name in "ab"
         )
-        eventually(lambda: len(second.ingress.dispatcher.requests) == 4)
+        eventually(lambda: len(second.model.dispatcher.requests) == 4)
         assert first.admin.post("/abort_requests", request_ids=[]).json()["aborted"] == 0
         response = first.admin.post("/abort_requests", request_ids=["cmpl-a", "cmpl-none"])
         assert response.json() == {"status": "aborted", "aborted": 2}
@@ -176,7 +176,7 @@ def test_requests_that_come_during_a_pause_can_be_aborted_and_have_crossed_nothi
         pool.submit(second.post, "/v1/responses", input="Go", max_output_tokens=2, request_id=name)
         for name in ("resp_a", "resp_b")
     )
-    eventually(lambda: len(second.ingress.dispatcher.requests) == 4)
+    eventually(lambda: len(second.model.dispatcher.requests) == 4)
     assert first.admin.post("/abort_requests", request_ids=["chatcmpl-ep", "resp_a"]).json()["aborted"] == 2
     assert ended.result(10).json()["choices"][0]["finish_reason"] == "abort"
     assert response.result(10).status_code == 503

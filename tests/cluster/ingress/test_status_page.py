@@ -119,7 +119,7 @@ class TestARealCluster:
         expect(page.locator("#try-note")).to_contain_text("1 token")
 
     def test_a_request_counts_once_however_many_sequences_it_has(self, cluster):
-        before = replace(cluster.ingress.dispatcher.totals)
+        before = replace(cluster.model.dispatcher.totals)
         assert len(cluster.choices([[3], [4], [5]], n=2, temperature=1, max_tokens=1)) == 6
         (after,) = cluster.get("/cluster").json()["ingresses"]
         assert (after["requests"] - before.requests, after["sequences"] - before.sequences) == (1, 6)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from podline.cluster.ingress.vetting import vet_checkpoint
+from podline.cluster.config.vetting import vet_checkpoint
 from podline.kernels.backend import Backend
 from podline.runner.config import StageConfig, split_layers
 from podline.runner.errors import SetupError

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from podline.cluster.config.serve import LoraModule
-from podline.cluster.ingress.vetting import vet_adapter
+from podline.cluster.config.vetting import vet_adapter
 from podline.runner.config import LoraConfig
 from podline.runner.errors import SetupError
 from podline.runner.lora.adapter import CONFIG_FILE, WEIGHTS_FILE

@@ -24,7 +24,7 @@ class LocalCluster(InProcessCluster, Client):
 
     def await_statuses(self):
         since = time.monotonic() + 0.05  # A status that arrives before that may be an older one.
-        handles = self.ingress.replicas.connected
+        handles = self.model.replicas.connected
         eventually(lambda: all(handle.last_status > since for handle in list(handles.values())))
 
 

@@ -16,7 +16,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
-from podline.cluster.ingress.overview import describe_cluster
+from podline.cluster.config.revision import Revision
+from podline.cluster.ingress.overview import describe_model
 from podline.cluster.ingress.status_page import mount_status_page
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
@@ -90,8 +91,8 @@ class View:
     def __init__(self, settings):
         self.config = parse_config(settings)
         self.pools = Pools.of(self.config)
-        self.replicas = ReplicaSet(self.pools)
-        self.dispatcher = Dispatcher(self.config, self.pools, self.replicas, self)
+        self.replicas = ReplicaSet(Revision(self.config, self.pools))
+        self.dispatcher = Dispatcher(self.replicas, self)
         self.records, self.now, self.fault = {}, time.monotonic(), None
 
     def publish(self, name, role=Role.BOTH, **changes):
@@ -112,8 +113,8 @@ class View:
         self.dispatcher.lose(self.replicas.connected[name], loss, "closed its link", self.now)
 
     def describe(self):
-        facts = self.config, self.pools, self.replicas, {"ingress": Totals()}, self.fault
-        return describe_cluster(*facts, self.now, time.time())
+        facts = self.replicas, {"ingress": Totals()}, self.config.ingress_replicas.least, self.fault
+        return describe_model(*facts, self.now, time.time())
 
     def retire(self, engine_index): ...
 

@@ -24,7 +24,7 @@ def engine_of(cluster, name):
 @contextlib.contextmanager
 def only_on(cluster, name, peers_lend=False):
     """The ingress takes the other replicas of its pool for full, or doesn't see them at all."""
-    replicas = cluster.ingress.replicas
+    replicas = cluster.model.replicas
     eventually(lambda: name in replicas.connected and replicas.connected[name].is_ready)
     role = replicas.connected[name].record.role
     others = [each for each in replicas.ready(role) if each.record.id != name]
@@ -52,7 +52,7 @@ def settle(cluster):
 
 
 def empty_the_devices(cluster, name, host_memory_too=False):
-    engine, handle = engine_of(cluster, name), cluster.ingress.replicas.connected[name]
+    engine, handle = engine_of(cluster, name), cluster.model.replicas.connected[name]
     (client, *_), reset = engine.scheduler._reports.clients, next(SEEDS)
     engine.receive(client, ResetCache(reset, running_too=False, tiers_too=host_memory_too))
     eventually(lambda: reset in handle.cache_resets)

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import Revision
 from podline.cluster.ingress.guard import Guard
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.routing.gate import Gate
@@ -26,13 +27,15 @@ class Scripted:
     """Each sequence gets the tokens of `text`, and then `end` is called with its id."""
 
     def __init__(self, settings, run):
-        config = parse_config(settings | {"api_key": [KEY], "served_model_name": ["m"]})
+        config = parse_config(
+            settings | {"api_key": [KEY], "served_model_name": ["m"], "max_queued_requests": 8}
+        )
         pools, self.run = Pools.of(config), run
         self.tokenizer = AutoTokenizer.from_pretrained(settings["model"])
         self.outputs, self.running, self.works, self._jobs = OutputQueue(1), {}, [], {}
         self.text, self.end = "", self.finish
         self.front = run(build_front_end(pools.generating, self, self.outputs))
-        self.gate = Gate(ReplicaSet(pools), most_queued=8)
+        self.gate = Gate(ReplicaSet(Revision(config, pools)))
         self.front.wrap_routes(lambda routes: Guard(routes, Keys(config), self.gate, self.front.screen))
         transport = httpx2.ASGITransport(self.front.app)
         self.http = httpx2.AsyncClient(transport=transport, base_url=URL, headers={"X-Api-Key": KEY})

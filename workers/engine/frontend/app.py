@@ -1,20 +1,21 @@
 """vLLM's own HTTP routes, tokenizer and detokenizer, in front of the cluster."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from prometheus_client import REGISTRY
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.serve import create_error_response
 from vllm.lora.request import LoRARequest
 from vllm.tracing import otel
+from vllm.v1.engine import async_llm
 
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.config import vllm_settings
@@ -42,6 +43,8 @@ from podline.workers.protocol.replica_messages import Source
 
 _ABORTED = "The request was aborted by an administrator."
 _CROSSED = "The weights have changed during this request, and its answer could not say where."
+# A model can be added while streams run. vLLM keeps some of its set-up in globals, hence only one thread.
+_BUILDER = ThreadPoolExecutor(1, "front-ends")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class FrontEnd:
     exchanges: Exchanges
     llm: ClusterLLM
     outputs: OutputQueue
+    collectors: list[Collector]  # Every front end has series of the same names, so no registry can hold them.
 
     async def run(self) -> None:
         """Ends only if one of its loops does."""
@@ -60,7 +64,10 @@ class FrontEnd:
             await asyncio.wait([self.llm.output_handler])
             raise RuntimeError("vLLM's output handler has ended")
 
-    async def close(self) -> None:
+    def shut_down(self) -> None:
+        self.llm.shutdown()
+
+    async def flush(self) -> None:
         if self.llm.observability_config.otlp_traces_endpoint:
             await flush_spans()
 
@@ -97,6 +104,11 @@ class FrontEnd:
     def _end(self, exchange: Exchange, sequences: list[SequenceIds], reason: str) -> int:
         return self.llm.engine_core.abort(exchange, sequences, reason, self.llm.output_processor)
 
+    async def cards(self) -> list[dict[str, Any]]:
+        """Its entries in /v1/models."""
+        listed = await self.app.state.openai_serving_models.show_available_models()
+        return [card.model_dump() for card in listed.data]
+
     def offer_adapters(self, adapters: Collection[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
         self.llm.engine_core.adapter_digests = {each.id: each.digest for each in adapters}
@@ -115,16 +127,47 @@ async def build_front_end(
     name: str = "",
 ) -> FrontEnd:
     """Each of several needs a `name`, or with --seed they would all draw the same samples."""
+    building = _BUILDER.submit(_build, spec, source, outputs, traces_endpoint, name)
+    front_end = await asyncio.wrap_future(building)
+    front_end.llm._run_output_handler()
+    return front_end
+
+
+def _build(
+    spec: ReplicaSpec, source: Source, outputs: OutputQueue, traces: str | None, name: str
+) -> FrontEnd:
+    before, collectors = set(REGISTRY._collector_to_names), list[Collector]()
+    try:
+        return _assemble(spec, source, outputs, traces, name, collectors)
+    finally:
+        collectors += (each for each in list(REGISTRY._collector_to_names) if each not in before)
+        for collector in collectors:
+            REGISTRY.unregister(collector)
+
+
+@functools.cache
+def _share_one_tracer() -> None:
+    wrap(otel, "get_span_exporter")(lambda _, endpoint: span_exporter(endpoint))
+    async_llm.init_tracer = functools.cache(async_llm.init_tracer)
+
+
+def _assemble(
+    spec: ReplicaSpec,
+    source: Source,
+    outputs: OutputQueue,
+    traces_endpoint: str | None,
+    name: str,
+    collectors: list[Collector],
+) -> FrontEnd:
     (arguments, config), task = vllm_settings(spec), spec.last.model.task
     config.observability_config.otlp_traces_endpoint = traces_endpoint
-    wrap(otel, "get_span_exporter")(lambda _, endpoint: span_exporter(endpoint))
+    _share_one_tracer()
     seed = f"{spec.options.seed} {name}" if name and spec.options.seed is not None else spec.options.seed
     set_generation_defaults(config.model_config, spec)
     llm = ClusterLLM(config, ClusterCore(source, outputs, seed, spec))
     app = build_app(arguments, (task,), config.model_config)
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) in SERVED_ROUTES]
-    app.add_api_route("/v1/models/{name:path}", _show_model, methods=["GET"])
-    await init_app_state(llm, app.state, arguments, (task,))
+    asyncio.run(init_app_state(llm, app.state, arguments, (task,)))
     check_template_defaults(app)
     if task != "generate":
         form_inputs(app.state, spec.last.model)
@@ -148,7 +191,7 @@ async def build_front_end(
     screen = Screen(
         arguments.served_model_name[0], spec.last.model.purpose, spec.limits.max_model_len, server
     )
-    return FrontEnd(app, screen, exchanges, llm, outputs)
+    return FrontEnd(app, screen, exchanges, llm, outputs, collectors)
 
 
 async def _note_versioned(create: Callable[..., Any], request: Any, *more: Any) -> Any:
@@ -156,14 +199,3 @@ async def _note_versioned(create: Callable[..., Any], request: Any, *more: Any) 
     if (exchange := current_exchange.get()) and not (exchange.is_grpc or request.use_beam_search):
         exchange.versioned = request
     return await create(request, *more)
-
-
-async def _show_model(name: str, request: Request) -> Response:
-    models = request.app.state.openai_serving_models
-    for card in (await models.show_available_models()).data:
-        if card.id == name:
-            return JSONResponse(card.model_dump())
-    error = create_error_response(
-        f"The model {name[:256]!r} does not exist.", "NotFoundError", HTTPStatus.NOT_FOUND
-    )
-    return JSONResponse(error.model_dump(), HTTPStatus.NOT_FOUND)

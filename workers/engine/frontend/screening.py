@@ -1,6 +1,6 @@
 """Every route that vLLM mounts and every sampling parameter is listed here, as served or as refused.
 
-Only /health and /metrics are not, since the ingress replaces them.
+Only /health, /metrics and /v1/models are not, since the ingress replaces them.
 """
 
 import codecs
@@ -58,7 +58,6 @@ SERVED_ROUTES = _ALL_MODEL_ROUTES | {
     "/redoc",
     "/tokenize",
     "/v1/messages/count_tokens",
-    "/v1/models",
     "/version",
 }
 REFUSED_ROUTES = {
@@ -153,6 +152,11 @@ class Screen:
 
     def runs_model(self, method: str, path: str) -> bool:
         return method == "POST" and path in self._routes
+
+    @staticmethod
+    def names_model(method: str, path: str) -> bool:
+        """Whether such a request says in its body which model it is for."""
+        return method == "POST" and path in ROUTES
 
     def priority_of(self, path: str, raw: bytes, header: bytes) -> int:
         """Skips over the rest of the body, so that a full queue still refuses cheaply.

@@ -16,11 +16,20 @@ _NUMERIC_OPTIONS = {"override_generation_config", "hf_overrides"}  # In these, "
 
 
 def read_config_file(path: Path) -> Settings:
-    """Values stay text until the config gives them their types. To YAML, `1:4` is 64 and `0123` is 83."""
+    return read_config_text(content_of(path), str(path))
+
+
+def content_of(path: Path) -> bytes:
     try:
-        settings = yaml.load(path.read_bytes(), _Loader)
+        return path.read_bytes()
     except OSError as error:
         raise SetupError(f"Could not read {path}: {error.strerror}.") from None
+
+
+def read_config_text(content: bytes, path: str) -> Settings:
+    """Values stay text until the config gives them their types. To YAML, `1:4` is 64 and `0123` is 83."""
+    try:
+        settings = yaml.load(content, _Loader)
     except yaml.reader.ReaderError as error:
         raise SetupError(f"{path} is not UTF-8 or UTF-16 text: {error.reason}.") from None
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
@@ -29,13 +38,17 @@ def read_config_file(path: Path) -> Settings:
         raise SetupError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict | None):
         raise SetupError(f"{path} must hold `key: value` lines.")
-    return read_keys(
-        {key: _resolve(str(key).strip().replace("-", "_"), value) for key, value in (settings or {}).items()}
-    )
+    return read_keys(_resolve_keys(settings or {}))
+
+
+def _resolve_keys(keys: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: _resolve(str(key).strip().replace("-", "_"), value) for key, value in keys.items()}
 
 
 def _resolve(name: str, value: Any) -> Any:
     """An option that takes JSON, or is vLLM's alone, has no types to go by, so there the spelling decides."""
+    if name == "models" and isinstance(value, list):
+        return [_resolve_keys(entry) if isinstance(entry, dict) else entry for entry in value]
     if name in FIELDS and not takes_json(name):
         return _map_scalars(value, str)
     if isinstance(value, str):

@@ -8,20 +8,36 @@ from podline.workers.sources.adapter_files import fetch_adapter, require_same_ba
 from podline.workers.sources.source import ModelSource
 
 
-def vet_adapter(module: LoraModule, spec: ReplicaSpec, updated: WeightsTask | None = None) -> AdapterTask:
+def vet_adapter(
+    module: LoraModule,
+    spec: ReplicaSpec,
+    updated: WeightsTask | None = None,
+    source: ModelSource | None = None,
+) -> AdapterTask:
     names = spec.options.served_model_name or [spec.options.model]
     try:
         if module.name in names:
             raise SetupError("The model itself has that name.")
         if module.base_model_name not in (None, *names):
             raise SetupError(f"Its base_model_name is not one of the model's names: {', '.join(names)}.")
-        source = spec.options.find(module.path)
+        source = source or spec.options.find(module.path)
         digest = fetch_adapter(source, spec).digest
         initial = [] if spec.has_dummy_weights else [spec.source]
         require_same_base(source, spec, [updated.source, *initial] if updated else initial)
     except (SetupError, OSError) as error:
         raise SetupError(f"The adapter {module.name!r} can't be loaded. {error}") from None
     return AdapterTask(module.name, source, digest, module.base_model_name)
+
+
+def vet_weights(spec: ReplicaSpec) -> None:
+    """Every tensor of the model and of its drafter is there, in its shape."""
+    from podline.runner.models.audit import audit, audit_draft, audit_mtp
+
+    audit(spec.source.checkpoint(), spec.last.model)
+    if spec.last.mtp:
+        audit_mtp(spec.source.checkpoint(), spec.last)
+    if spec.draft_source and spec.last.eagle:
+        audit_draft(spec.draft_source.checkpoint(), spec.last.eagle)
 
 
 def vet_checkpoint(path: str, revision: str | None, spec: ReplicaSpec) -> ModelSource:

@@ -1,0 +1,82 @@
+"""Opens a database, and brings it to this release's format."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url, text
+from sqlalchemy.exc import ArgumentError
+
+from podline.cluster.database.schema import VERSION_TABLE
+from podline.cluster.state.calls import DATABASE_SECONDS
+from podline.runner.errors import SetupError
+
+_WAIT_SECONDS = DATABASE_SECONDS // 2
+_MIGRATION_LOCK = int.from_bytes(b"podline")
+
+
+def url_for(database: str | None, server: str, folder: str) -> URL:
+    """Each server has a default file of its own. A relative path starts from `folder`."""
+    if database is None:
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "podline"
+        return URL.create("sqlite", database=str(home / f"{quote(server, safe='@')}.db"))
+    try:
+        url = make_url(database)
+    except (ArgumentError, ValueError):
+        raise SetupError(
+            "--database must be written postgresql://USER@HOST/NAME or sqlite:///PATH."
+        ) from None
+    if url.drivername in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername != "sqlite" or url.host or url.database in (None, "", ":memory:"):
+        raise SetupError(
+            "--database must be postgresql://…, or sqlite:///PATH with three slashes and a file."
+        )
+    return url.set(database=str(Path(folder, Path(str(url.database)).expanduser())))
+
+
+def engine_for(url: URL) -> Engine:
+    """Changes are rare, so each has a new connection, and none can have gone stale."""
+    if url.drivername != "sqlite":
+        limits = {"connect_timeout": str(_WAIT_SECONDS), "tcp_user_timeout": str(1000 * _WAIT_SECONDS)}
+        return create_engine(
+            url.set(query=limits | dict(url.query)), poolclass=NullPool, hide_parameters=True
+        )
+    # With mode=rw, a file that has gone is an error, and not a new database that anyone can read.
+    opening = URL.create(
+        "sqlite", database=f"file:{quote(str(url.database))}", query={"mode": "rw", "uri": "true"}
+    )
+    options: dict[str, Any] = {"timeout": _WAIT_SECONDS, "isolation_level": None}
+    engine = create_engine(opening, poolclass=NullPool, hide_parameters=True, connect_args=options)
+    # Python's driver would begin no transaction before a read or a change of the tables.
+    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+    return engine
+
+
+def create_file(url: URL) -> None:
+    if url.drivername == "sqlite" and not (path := Path(str(url.database))).exists():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.touch(0o600)
+
+
+def migrate(connection: Connection) -> None:
+    """Within the caller's transaction, so that a migration happens whole or not at all."""
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "podline.cluster.database:migrations")
+    scripts = ScriptDirectory.from_config(config)
+    if connection.dialect.name == "postgresql":  # Two servers may start at once.
+        connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+    found = MigrationContext.configure(
+        connection, opts={"version_table": VERSION_TABLE}
+    ).get_current_revision()
+    if found not in (None, *(each.revision for each in scripts.walk_revisions())):
+        raise SetupError(
+            f"The database has format {found}, from a newer release of Podline, and this one reads up to "
+            f"{scripts.get_current_head()}. It is unchanged. Use that release, or another --database."
+        )
+    command.upgrade(config, "head")

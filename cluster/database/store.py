@@ -1,0 +1,193 @@
+"""One server's rows. Each call is one transaction, which ends in time or changes nothing."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from sqlalchemy import URL, Connection, Table, and_, delete, insert, select, update
+from sqlalchemy.exc import SQLAlchemyError
+
+from podline.cluster.config.revision import Recipe
+from podline.cluster.database import documents, schema
+from podline.cluster.database.connection import create_file, engine_for, migrate
+from podline.cluster.state.calls import DATABASE_SECONDS
+from podline.cluster.state.desired import Tuning
+from podline.runner.errors import SetupError
+from podline.workers.protocol.admin_tasks import WeightsTask
+from podline.workers.protocol.replica_messages import Refusal
+
+LEASE_SECONDS = 60  # without a beat, after which an earlier run that still lives may write again
+_OF_A_TUNING = schema.adapters, schema.weights, schema.tunings
+_TAKEN = "A later start of this server has taken its database over, so this one can change nothing."
+
+
+class StoredConfig(NamedTuple):
+    number: int
+    previous: int | None
+    recipes: list[Recipe]
+
+
+class Database:
+    """During an upgrade two clusters can be one server. The later one's run is the `owner` that may write."""
+
+    def __init__(self, url: URL, server: str) -> None:
+        self._url, self._server = url, server
+        self._engine = engine_for(url)
+        self._threads = ThreadPoolExecutor(4, "database")  # A server that hangs keeps the thread that asked.
+        self._is_migrated = False
+        self.owner = ""
+        self.fault = ""  # of the last call
+
+    def claim(self, fresh: bool) -> tuple[str, StoredConfig | None]:
+        """For a start. Gives the last acknowledged config, and the digest of the launch that gets it back."""
+
+        def claim(connection: Connection) -> tuple[str, StoredConfig | None]:
+            if fresh:
+                self._delete(connection, schema.servers, schema.configs, schema.revisions, *_OF_A_TUNING)
+                self._own(connection, by_force=True)
+            [row] = self._select(connection, schema.servers)
+            return row["launch"], row["config"] and self._config(connection, row["config"])
+
+        return self._transact(claim, by_force=True)
+
+    def beat(self) -> None:
+        self._transact(lambda connection: None)
+
+    def config(self, number: int) -> StoredConfig | None:
+        return self._transact(lambda connection: self._config(connection, number))
+
+    def tuning(self, model: str, base: str) -> Tuning:
+        def read(connection: Connection) -> Tuning:
+            adapters, weights, tunings = (
+                self._select(connection, t, model=model, base=base) for t in _OF_A_TUNING
+            )
+            return Tuning(
+                next(
+                    (WeightsTask(documents.to_source(row["source"]), row["version"]) for row in weights), None
+                ),
+                {row["name"]: documents.to_adapter(row) for row in adapters},
+                next((row["modules"] for row in tunings), {}),
+            )
+
+        return self._transact(read)
+
+    def save(
+        self, tunings: Mapping[tuple[str, str], Tuning], config: StoredConfig | None = None, launch: str = ""
+    ) -> None:
+        """The tunings are by model and base. With `config`, that is from now on the acknowledged one."""
+
+        def save(connection: Connection) -> None:
+            for (model, base), (weights, adapters, modules) in tunings.items():
+                key = {"model": model, "base": base}
+                self._delete(connection, *_OF_A_TUNING, **key)
+                self._insert(connection, schema.tunings, key | {"owner": self.owner, "modules": modules})
+                self._insert(
+                    connection, schema.adapters, *(key | documents.from_adapter(a) for a in adapters.values())
+                )
+                if weights:
+                    version = {"version": weights.version, "source": documents.from_source(weights.source)}
+                    self._insert(connection, schema.weights, key | version)
+            if config:
+                self._acknowledge(connection, config, launch)
+
+        self._transact(save)
+
+    def forget_run(self) -> None:
+        """What a crash has left of a model that this run never served stays."""
+
+        def forget(connection: Connection) -> None:
+            for row in self._select(connection, schema.tunings, owner=self.owner):
+                self._delete(connection, *_OF_A_TUNING, model=row["model"], base=row["base"])
+            self._delete(connection, schema.configs, schema.revisions)
+            self._update(connection, launch="", config=None)
+
+        self._transact(forget)
+
+    def _config(self, connection: Connection, number: int) -> StoredConfig | None:
+        for row in self._select(connection, schema.configs, number=number):
+            found = (
+                self._select(connection, schema.revisions, model=m, number=n) for m, n in row["revisions"]
+            )
+            return StoredConfig(number, row["previous"], [documents.to_recipe(each) for (each,) in found])
+        return None
+
+    def _acknowledge(self, connection: Connection, config: StoredConfig, launch: str) -> None:
+        pairs = [[each.name, each.number] for each in config.recipes]
+        for recipe in config.recipes:
+            self._delete(connection, schema.revisions, model=recipe.name, number=recipe.number)
+            self._insert(connection, schema.revisions, documents.from_recipe(recipe))
+        if [row["revisions"] for row in self._select(connection, schema.configs, number=config.number)] != [
+            pairs
+        ]:
+            self._delete(connection, schema.configs, number=config.number)
+            row = {"number": config.number, "previous": config.previous, "revisions": pairs}
+            self._insert(connection, schema.configs, row | {"created_at": time.time()})
+        self._update(connection, launch=launch, config=config.number)
+
+    def _transact[Result](self, work: Callable[[Connection], Result], by_force: bool = False) -> Result:
+        deadline = time.monotonic() + DATABASE_SECONDS
+
+        def transact() -> Result:
+            if not self._is_migrated:
+                create_file(self._url)
+                with self._engine.begin() as connection:
+                    migrate(connection)
+                self._is_migrated = True
+            with self._engine.begin() as connection:
+                self._own(connection, by_force)
+                result = work(connection)
+                if (
+                    time.monotonic() > deadline - 1
+                ):  # The caller has been told, or is about to be, that it failed.
+                    raise TimeoutError
+                return result
+
+        pending, where = self._threads.submit(transact), self._url.set(query={}).render_as_string()
+        try:
+            result, self.fault = pending.result(DATABASE_SECONDS), ""
+            return result
+        except (SetupError, Refusal) as error:
+            self.fault = str(error)
+            if by_force:
+                raise
+        except TimeoutError:
+            pending.cancel()
+            self.fault = f"The database {where} gave no answer within {DATABASE_SECONDS} s."
+        except (SQLAlchemyError, OSError) as error:
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            self.fault = f"The database {where} can't be used: {cause}"
+        raise Refusal(self.fault, status=503)
+
+    def _own(self, connection: Connection, by_force: bool) -> None:
+        """The row stays locked to the end of the transaction."""
+        servers, now = schema.servers, time.time()
+        row = connection.execute(select(servers).where(self._ours(servers)).with_for_update()).first()
+        if row is None:
+            self._insert(connection, servers, {"owner": self.owner, "seen_at": now, "launch": ""})
+        elif by_force or row.owner == self.owner or now > row.seen_at + LEASE_SECONDS:
+            self._update(connection, owner=self.owner, seen_at=now)
+        else:
+            raise Refusal(_TAKEN, status=503)
+
+    def _ours(self, table: Table, **values: Any) -> Any:
+        return and_(
+            table.c.server == self._server, *(table.c[name] == value for name, value in values.items())
+        )
+
+    def _select(self, connection: Connection, table: Table, **values: Any) -> list[dict[str, Any]]:
+        return [
+            dict(row)
+            for row in connection.execute(select(table).where(self._ours(table, **values))).mappings()
+        ]
+
+    def _insert(self, connection: Connection, table: Table, *rows: Mapping[str, Any]) -> None:
+        if rows:
+            connection.execute(insert(table), [{"server": self._server, **row} for row in rows])
+
+    def _update(self, connection: Connection, **values: Any) -> None:
+        connection.execute(update(schema.servers).where(self._ours(schema.servers)).values(**values))
+
+    def _delete(self, connection: Connection, *tables: Table, **values: Any) -> None:
+        for table in tables:
+            connection.execute(delete(table).where(self._ours(table, **values)))

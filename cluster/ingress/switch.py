@@ -1,0 +1,92 @@
+"""Hands each request to the front end of the model that it names."""
+
+import codecs
+import re
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from starlette.routing import get_route_path
+from starlette.types import Receive, Scope, Send
+
+from podline.cluster.ingress.guard import BODY, REFUSAL, offered_key, read_body
+from podline.cluster.ingress.keys import Keys
+from podline.cluster.ingress.model import ServedModel
+from podline.cluster.ingress.models import Models, generates
+from podline.workers.protocol.replica_messages import Refusal
+
+if TYPE_CHECKING:
+    from podline.workers.engine.frontend.app import FrontEnd
+
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class _Named(msgspec.Struct):
+    model: Any = None
+
+
+class Switch:
+    """The ingress's ASGI application. Any front end can answer what is for no model, and refuse a request."""
+
+    def __init__(self, models: Models, keys: Keys) -> None:
+        self._models, self._keys = models, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in "startup", "shutdown":
+                await send({"type": f"{(await receive())['type']}.complete"})
+            return
+        front_end = self._any_front_end()
+        if root_path := front_end.app.root_path:
+            scope["root_path"] = root_path
+        if scope["type"] == "http" and front_end.screen.names_model(
+            scope["method"], path := get_route_path(scope)
+        ):
+            try:
+                model, revisions = await self._find(scope, receive, path)
+            except Refusal as refusal:  # The guard sends it, with the headers and in the shape of any other.
+                scope.setdefault("state", {})[REFUSAL] = refusal
+            else:
+                with model.calling(model.replicas.choose(revisions)) as chosen:
+                    await chosen.app(scope, receive, send)
+                return
+        await front_end.app(scope, receive, send)
+
+    def _any_front_end(self) -> "FrontEnd":
+        return next(iter(self._models.served.values())).lead
+
+    async def _find(self, scope: Scope, receive: Receive, path: str) -> tuple[ServedModel, list[int]]:
+        models = self._models
+        only = (
+            next(iter(models.served.values()))
+            if len(models.catalog.listings) == len(models.served) == 1
+            else None
+        )
+        if only and len(revisions := only.answering_to(None)) == 1:
+            return only, revisions
+        self._keys.check_key(offered_key(headers := dict(scope["headers"])))
+        scope.setdefault("state", {})[BODY] = body = await read_body(receive, headers)
+        if name := _model_in(body):
+            if (model := models.named(name)) is None:
+                raise models.unknown(name)
+            return model, model.answering_to(name)
+        serving = models.lone(lambda each: each.lead.screen.runs_model("POST", path))
+        if (model := serving or models.lone(generates) or models.lone(lambda _: True)) is None:
+            raise Refusal("No model is available.", status=503)
+        return model, model.answering_to(None)
+
+
+def _model_in(body: bytes) -> str | None:
+    """It skips over the rest, which only the model's own front end can judge."""
+    body = body.removeprefix(codecs.BOM_UTF8)
+    try:
+        try:
+            name = msgspec.json.decode(body, type=_Named).model
+        except msgspec.DecodeError:  # It refuses a lone surrogate, to which a front end has its own answer.
+            name = msgspec.json.decode(_SURROGATE.sub(rb"\\u00", body), type=_Named).model
+    except msgspec.ValidationError:
+        raise Refusal("The request's body must be a JSON object.") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The request's body is not valid JSON: {error}") from None
+    if not isinstance(name, str | None):
+        raise Refusal("'model' must be a model's name.", "model")
+    return name
