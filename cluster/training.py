@@ -40,6 +40,7 @@ def update_weights(
     transpose: Collection[str] = (),
     timeout: float = 600,
     hold_timeout: float = 120,
+    model: str | None = None,
 ) -> int:
     """Returns the new version's number, once every new request gets that version.
 
@@ -47,6 +48,7 @@ def update_weights(
     torch arrays. Nested keys are joined with dots. `names` turns your names into the checkpoint's, and
     `transpose` lists those of yours that are [inputs, outputs]. Arrays are written to `folder`, which must
     be new or empty, and which every host must be able to read for as long as this version is current.
+    `model` is needed where several generate.
     """
     for name, value in {
         "weights": weights,
@@ -73,6 +75,7 @@ def update_weights(
         path = Path(weights).expanduser()
     where = str(path.resolve()) if path.is_dir() else os.fspath(weights)  # type: ignore[arg-type]
     body = {"path": where, "revision": revision, "timeout": timeout, "hold_timeout": hold_timeout}
+    body |= {"model": model} if model is not None else {}
     answer = _post(f"{url.rstrip('/')}/admin/weights", key, body, 2 * timeout + hold_timeout)
     return int(answer["weights_version"])
 
@@ -133,11 +136,14 @@ def _post(url: str, key: str, body: dict[str, Any], seconds: float) -> Any:
         with urllib.request.urlopen(request, timeout=seconds + _MARGIN_SECONDS) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
-        if error.code == 404:
-            raise UpdateFailed(f"There is no {url}. The server needs --admin-key.", 404) from None
         try:
-            message = json.load(error)["error"]["message"]
+            fault = json.load(error)["error"]
+            message, is_about_model = fault["message"], fault.get("param") == "model"
         except (ValueError, KeyError, TypeError):
+            message, is_about_model = None, False
+        if error.code == 404 and not is_about_model:
+            raise UpdateFailed(f"There is no {url}. The server needs --admin-key.", 404) from None
+        if message is None:
             raise UpdateFailed(f"{url} answered {error.code} {error.reason}.") from None
         raise UpdateFailed(message, error.code) from None
     except (OSError, http.client.HTTPException) as error:

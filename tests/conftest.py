@@ -76,6 +76,14 @@ def collector():
 
 
 @pytest.fixture(scope="session")
+def postgres():
+    from support.postgres import running_postgres
+
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def ray_cluster():
     from podline.cluster.cli.embedded import embedded_ray
 

@@ -45,6 +45,9 @@ class Streams:
         family = (each for each in self._server.children(recursive=True) if each.status() != "zombie")
         return {each for each in family if name in " ".join(each.cmdline())}
 
+    def _servers(self) -> set[psutil.Process]:
+        return self.processes("ServeReplica") | self.processes("ray::Replica")
+
     def lose_a_replica(self) -> bool:
         stages = self.processes("StageActor")
         with ThreadPoolExecutor(STREAMS) as pool:
@@ -68,7 +71,7 @@ class Streams:
 
     def lose_the_controller(self) -> bool:
         wait_for(lambda: [each["state"] for each in self.target.replicas()] == ["ready"] * 2)
-        before, end = self.processes("ServeReplica"), time.monotonic() + _CONTROLLER_SECONDS
+        before, end = self._servers(), time.monotonic() + _CONTROLLER_SECONDS
 
         def keep_asking(number: int) -> list[bool]:
             return [self._is_right(number) for _ in iter(lambda: time.monotonic() < end, False)]
@@ -78,7 +81,7 @@ class Streams:
             [controller] = self.processes("ServeController")
             controller.kill()
         answers = [is_right for client in clients for is_right in client.result()]
-        replaced = len(before - self.processes("ServeReplica"))
+        replaced = len(before - self._servers())
         print(f"with the controller killed, {sum(answers)} of {len(answers)} answers were right")
         print(f"{replaced} ingresses or replicas were replaced")
         return all(answers) and not replaced and bool(self.processes("ServeController"))

@@ -112,6 +112,7 @@ class InProcessCluster:
                 thread.join(_SECONDS)
 
     async def _serve(self, ingress_id: str) -> None:
+        self.loop = asyncio.get_running_loop()
         self.ingress = await IngressServer.start(ingress_id, self.config, Registry(self.registry.application))
         await self.ingress.catch_up(is_first=True)
         options: Any = {"port": self.config.port, "log_level": "warning", "timeout_graceful_shutdown": 1}

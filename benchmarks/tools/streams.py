@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from typing import Any
 
 _OPENING_AT_ONCE = 32
@@ -24,8 +25,9 @@ class Stream(asyncio.Protocol):
 
 
 class Streams:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, models: Sequence[str | None] = (None,), prefix: str = "") -> None:
+        """Requests take turns among `models`. `prefix` is the application's route."""
+        self._port, self._models, self._prefix = port, models, prefix
         self._opening = asyncio.Semaphore(_OPENING_AT_ONCE)
         self._held: list[tuple[asyncio.Transport, Stream]] = []
 
@@ -50,6 +52,7 @@ class Streams:
 
     async def _ask(self, number: int, tokens: int) -> tuple[asyncio.Transport, Stream]:
         request: dict[str, Any] = {
+            "model": self._models[number % len(self._models)],
             "messages": [{"role": "user", "content": f"Tell story w{number % 200} w{number // 200}."}],
             "max_tokens": tokens,
             "stream": True,
@@ -57,7 +60,8 @@ class Streams:
         }
         body = json.dumps(request)
         head = "Host: localhost\r\nConnection: close\r\nContent-Type: application/json\r\n"
-        message = f"POST /v1/chat/completions HTTP/1.1\r\n{head}Content-Length: {len(body)}\r\n\r\n{body}"
+        message = f"POST {self._prefix}/v1/chat/completions HTTP/1.1\r\n{head}"
+        message += f"Content-Length: {len(body)}\r\n\r\n{body}"
         async with self._opening, asyncio.timeout(_SECONDS):
             loop = asyncio.get_running_loop()
             transport, stream = await loop.create_connection(Stream, "127.0.0.1", self._port)

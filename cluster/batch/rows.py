@@ -14,7 +14,7 @@ from podline.cluster.offline.client import HttpAnswer
 
 _START = b'{"id":"batch_req_'
 _ID = re.compile(r"batch_req_([0-9]{1,18})_([0-9a-f]{16})")
-_ADAPTER = "--lora-modules "
+_ADAPTER, _MODEL = "--lora-modules ", "the model "  # how the keys begin that hold for only some rows
 _NAMES = {"weights": "the model's weights", "configs": "the model's config and tokenizer files"}
 
 MadeWith = Mapping[str, str]  # All rows of one output have to agree in it.
@@ -86,11 +86,11 @@ def is_torn(text: bytes) -> bool:
 
 
 def differences(earlier: MadeWith, later: MadeWith) -> list[str]:
-    """An adapter that only one side has made no row of the other."""
+    """An adapter or a model that only one side has made no row of the other."""
     keys = [
         key
         for key in {**earlier, **later}
-        if (key in earlier and key in later) or not key.startswith(_ADAPTER)
+        if (key in earlier and key in later) or not key.startswith((_ADAPTER, _MODEL))
     ]
     return [
         f"{_NAMES.get(key, key)} (then {_shown(earlier.get(key))}, now {_shown(later.get(key))})"
@@ -104,9 +104,9 @@ def _shown(value: str | None) -> str:
 
 
 def _for_model(made_with: MadeWith, model: object) -> dict[str, str]:
-    """Without the adapters that a request for `model` doesn't use."""
-    own = f"{_ADAPTER}{model}"
-    return {key: value for key, value in made_with.items() if key == own or not key.startswith(_ADAPTER)}
+    """Without the adapters and the models that a request for `model` doesn't use."""
+    others, own = (_ADAPTER, _MODEL) if model else (_ADAPTER,), (f"{_ADAPTER}{model}", f"{_MODEL}{model}")
+    return {key: value for key, value in made_with.items() if key in own or not key.startswith(others)}
 
 
 def _row(line: Line, custom_id: str | None, response: Any, error: Any, **more: Any) -> Row:

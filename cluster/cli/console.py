@@ -56,7 +56,7 @@ def run_application(launch: Launch) -> None:
 
 
 def _serve(launch: Launch, registry: Registry) -> None:
-    config, progress, started = launch.config, ProgressReporter(registry), False
+    config, progress, started = launch.config, ProgressReporter(), False
     is_orderly = True
     target = serve.RunTarget(assemble(launch), name=APPLICATION)
     try:
@@ -65,14 +65,12 @@ def _serve(launch: Launch, registry: Registry) -> None:
         )
         say(f"The status page will be at {_url(config)}/")
         with progress.drawing_bar():
-            _wait_until_serving(config, progress)
-        first, *_ = (
-            registry.recipe(name, each.number) for name, each in registry.catalog.value.settled.models.items()
-        )
-        say(_welcome(config, list(registry.catalog.value.settled.models), first.resolve()))
+            _wait_until_serving(config, registry, progress)
+        (name, first), *others = registry.catalog.value.settled.models.items()
+        say(_welcome(config, [name, *dict(others)], registry.recipe(name, first.number).resolve()))
         started = True
         while True:
-            progress.update(starting=False)
+            progress.update(registry.catalog.read(), registry.read(), starting=False)
             time.sleep(2 * _POLL_SECONDS)
     except Exception:
         is_orderly = False  # Only a signal ends the server in order.
@@ -81,7 +79,11 @@ def _serve(launch: Launch, registry: Registry) -> None:
         say("Stopping")
         if started:
             # On a thread that can be abandoned, since Ray may have had the same signal.
-            ending = threading.Thread(target=_end if is_orderly else end_requests, args=(registry, config.drain_timeout), daemon=True)
+            ending = threading.Thread(
+                target=_end if is_orderly else end_requests,
+                args=(registry, config.drain_timeout),
+                daemon=True,
+            )
             ending.start()
             ending.join(config.drain_timeout + 2 * CLOSE_SECONDS + DATABASE_SECONDS)
 
@@ -126,11 +128,11 @@ def start_serve(config: ServeConfig) -> None:
                 )
 
 
-def _wait_until_serving(config: ServeConfig, progress: ProgressReporter) -> None:
+def _wait_until_serving(config: ServeConfig, registry: Registry, progress: ProgressReporter) -> None:
     seconds = config.placement_timeout + config.startup_timeout
     for poll in itertools.count():
         time.sleep(_POLL_SECONDS / 2)
-        progress.update(starting=True)
+        progress.update(registry.catalog.read(), registry.read(), starting=True)
         # A joined cluster's proxy may be out of this machine's reach.
         is_healthy = progress.has_started and (bool(config.address) or _is_healthy(_url(config)))
         if poll % _POLLS_PER_STATUS and not is_healthy:

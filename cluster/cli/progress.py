@@ -4,14 +4,13 @@ import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tqdm import tqdm
 
 from podline.cluster.cli.remote import printable
 from podline.cluster.state.catalog import Catalog, RolloutState
 from podline.cluster.state.records import WAITING, Record, State
-from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 
 
@@ -21,9 +20,9 @@ def say(text: str) -> None:
 
 
 class ProgressReporter:
-    def __init__(self, registry: Registry, say: Callable[[str], None] = say) -> None:
+    def __init__(self, say: Callable[[str], None] = say) -> None:
         self._say = say
-        self._registry, self._catalog = registry, Catalog()
+        self._catalog = Catalog()
         self._seen: dict[str, Record] = {}
         self._bar: tqdm | None = None
         self.last_shortage = time.monotonic()  # The time of a start counts from then.
@@ -43,10 +42,10 @@ class ProgressReporter:
             yield
         self._bar = None
 
-    def update(self, starting: bool) -> list[Record]:
+    def update(self, catalog: Catalog, latest: Sequence[Record], starting: bool) -> None:
         """While the server starts, a process that can't start ends it. Other failures are recovered from."""
-        self._follow(self._registry.catalog.read(), starting)
-        records = {record.id: record for record in self._registry.read()}
+        self._follow(catalog, starting)
+        records = {record.id: record for record in latest}
         for record in records.values():
             before = self._seen.get(record.id)
             if record.state == State.FAILED and starting and not record.role:
@@ -74,7 +73,6 @@ class ProgressReporter:
         if self._bar is not None and (replicas := [record for record in records.values() if record.role]):
             self._bar.n = statistics.mean(map(_share_done, replicas))
             self._bar.set_description_str(min(replicas, key=_share_done).detail)
-        return list(records.values())
 
     def _follow(self, catalog: Catalog, starting: bool) -> None:
         before, rollout, self._catalog = self._catalog, catalog.rollout, catalog

@@ -29,15 +29,16 @@ _DIGITS = 16
 
 
 def made_with(config: ServeConfig, models: Sequence[Pools]) -> dict[str, str]:
-    """Of several models, each key begins with its model's name."""
-    records = {
-        each.names[0]: _of_one(each, pools) for each, pools in zip(config.each_model, models, strict=True)
-    }
-    return {
-        f"{name}: {key}" if len(records) > 1 else key: value
-        for name, record in records.items()
-        for key, value in record.items()
-    }
+    """Of several models, it has a digest of that record for each name that a request can give."""
+    if len(models) == 1:
+        return _of_one(config.each_model[0], models[0])
+    records = {}
+    for each, pools in zip(config.each_model, models, strict=True):
+        record = _of_one(each, pools)
+        adapters = {module.name: record.pop(f"--lora-modules {module.name}") for module in each.lora_modules}
+        for name, adapter in (dict.fromkeys(each.names, "") | adapters).items():
+            records[f"the model {name}"] = _digest(json.dumps([record, adapter], sort_keys=True).encode())
+    return records
 
 
 def _of_one(config: ServeConfig, pools: Pools) -> dict[str, str]:

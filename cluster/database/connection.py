@@ -1,6 +1,8 @@
 """Opens a database, and brings it to this release's format."""
 
 import os
+import threading
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +20,7 @@ from podline.runner.errors import SetupError
 
 _WAIT_SECONDS = DATABASE_SECONDS // 2
 _MIGRATION_LOCK = int.from_bytes(b"podline")
+_MIGRATING = threading.Lock()  # Alembic keeps the migration that is running in a global.
 
 
 def url_for(database: str | None, server: str, folder: str) -> URL:
@@ -66,17 +69,31 @@ def create_file(url: URL) -> None:
 
 def migrate(connection: Connection) -> None:
     """Within the caller's transaction, so that a migration happens whole or not at all."""
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", "podline.cluster.database:migrations")
-    scripts = ScriptDirectory.from_config(config)
     if connection.dialect.name == "postgresql":  # Two servers may start at once.
         connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+    require_known_format(connection)
+    with _MIGRATING:
+        command.upgrade(_alembic_config(connection), "head")
+
+
+def require_known_format(connection: Connection) -> None:
     found = MigrationContext.configure(
         connection, opts={"version_table": VERSION_TABLE}
     ).get_current_revision()
-    if found not in (None, *(each.revision for each in scripts.walk_revisions())):
+    if found not in (None, *_formats()):
         raise SetupError(
             f"The database has format {found}, from a newer release of Podline, and this one reads up to "
-            f"{scripts.get_current_head()}. It is unchanged. Use that release, or another --database."
+            f"{_formats()[0]}. It is unchanged. Use that release, or another --database."
         )
-    command.upgrade(config, "head")
+
+
+@cache
+def _formats() -> list[str]:
+    """From the latest back."""
+    return [each.revision for each in ScriptDirectory.from_config(_alembic_config()).walk_revisions()]
+
+
+def _alembic_config(connection: Connection | None = None) -> Config:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "podline.cluster.database:migrations")
+    return config

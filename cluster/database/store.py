@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from podline.cluster.config.revision import Recipe
 from podline.cluster.database import documents, schema
-from podline.cluster.database.connection import create_file, engine_for, migrate
+from podline.cluster.database.connection import create_file, engine_for, migrate, require_known_format
 from podline.cluster.state.calls import DATABASE_SECONDS
 from podline.cluster.state.desired import Tuning
 from podline.runner.errors import SetupError
@@ -135,6 +135,7 @@ class Database:
                     migrate(connection)
                 self._is_migrated = True
             with self._engine.begin() as connection:
+                require_known_format(connection)  # A later release may have started beside this one.
                 self._own(connection, by_force)
                 result = work(connection)
                 if (

@@ -13,7 +13,6 @@ from benchmarks.tools.server import podline_serve
 from podline.cluster.application import build_app
 from podline.cluster.cli.main import main
 from podline.cluster.config.parsing import parse_config
-from podline.cluster.config.pools import Pools
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.cluster.state.registry import Registry
 from podline.cluster.training import update_weights
@@ -82,10 +81,10 @@ def test_changes_reach_both_ingresses_and_end_with_the_application(
     assert main(["status", url]) == 0
     assert "weights: version 1\n    adapters: a, b" in capsys.readouterr().out
 
-    registry = Registry("administered", Pools.of(parse_config(settings)).fingerprint)
-    assert registry.desired().weights_version == 1
+    desired = Registry("administered").desired(tiny_settings["model"])
+    assert desired.read().weights_version == 1
     serve.delete("administered")
-    assert not registry.desired().standing
+    assert not desired.read().standing
 
 
 @pytest.mark.slow

@@ -349,7 +349,7 @@ def test_a_request_whose_weights_are_lost_fails_and_goes_on_with_no_others(clust
     weights = WeightsTask(ModelSource.find(str(checkpoint)), decode["weights_version"] + 1)
     stream = events(cluster.stream(fresh_prompt(5), max_tokens=500, n=100, temperature=1))
     next(stream)
-    cluster.registry.amend(lambda desired: dataclasses.replace(desired, weights=weights))
+    cluster.model.sync.cell.amend(lambda desired: dataclasses.replace(desired, weights=weights))
     cluster.checkpoint = checkpoint
     eventually(lambda: weights.id in cluster.model.replicas.records[decode["id"]].outcomes)
     assert cluster.replicas(role="decode")[0]["weights_version"] == decode["weights_version"]

@@ -10,6 +10,7 @@ import pytest
 from podline.cluster.generate_pb2 import GenerateRequest
 from podline.cluster.grpc_api import generate
 from podline.cluster.ingress import admin
+from podline.cluster.replica.reconciler import Reconciler
 from podline.workers.engine.frontend import answers, exchange, outputs, oversize, screening
 from support.clusters.client import DEFAULTS, events, eventually, stage_pid
 from support.clusters.local import frozen
@@ -195,12 +196,12 @@ def test_a_grpc_stream_that_is_dropped_unclosed_is_ended(cluster):
     async def read_one():
         return await anext(stream)
 
-    assert asyncio.run_coroutine_threadsafe(read_one(), cluster.ingress.tasks[0].get_loop()).result(60)
+    assert asyncio.run_coroutine_threadsafe(read_one(), cluster.loop).result(60)
     eventually(lambda: not cluster.model.dispatcher.gate.sequences, 30)
 
 
 def test_slow_admin_work_takes_no_thread_from_serving(cluster):
-    release, loop = threading.Event(), cluster.ingress.tasks[0].get_loop()
+    release, loop = threading.Event(), cluster.loop
     slow = [asyncio.run_coroutine_threadsafe(admin._vetted(60, release.wait), loop) for _ in range(40)]
     try:
         assert cluster.get("/metrics").ok and not any(each.done() for each in slow)
@@ -215,7 +216,7 @@ def test_a_loop_that_dies_fails_its_processs_health(running, monkeypatch):
         "podline:queue_time_seconds_count"
     )
     assert supervisor.fault is None and running.ingress.fault is None
-    monkeypatch.setattr(supervisor._reconciler, "_follow", lambda desired: 1 / 0)
+    monkeypatch.setattr(Reconciler, "_follow", lambda *_: 1 / 0)
     assert "'reconciler' has died of ZeroDivisionError" in eventually(lambda: supervisor.fault)
     monkeypatch.setattr(running.model.dispatcher, "receive", lambda *news: 1 / 0)
     assert "ZeroDivisionError" in eventually(lambda: running.ingress.fault)

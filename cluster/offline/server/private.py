@@ -62,7 +62,7 @@ class PrivateServer:
     ) -> None:
         self._config, self._report = (config := launch.config), report
         self._registry = registry = Registry(f"offline-{uuid.uuid4().hex}")
-        self._progress = ProgressReporter(registry, lambda text: report(Note(text)))
+        self._progress = ProgressReporter(lambda text: report(Note(text)))
         self._availability = Availability([], 0)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         ingress = ray.remote(OfflineIngress).options(
@@ -97,7 +97,7 @@ class PrivateServer:
     def _look(self, starting: bool) -> None:
         """While the server starts, a process that can't start ends it. Other failures are recovered from."""
         time.sleep(_POLL_SECONDS)
-        records = self._progress.update(starting)
+        self._progress.update(self._registry.catalog.read(), records := self._registry.read(), starting)
         for cause in filter(None, [each.hear() for each in self._ingresses]):
             if starting:
                 raise SetupError(cause)

@@ -85,14 +85,15 @@ def test_no_row_fails_when_a_stage_a_replica_and_an_ingress_die(start, ours, tmp
     source, target = tmp_path / "in", tmp_path / "out"
     source.write_bytes(jsonl(requests(2500, max_tokens=8)))
     command = start(source, target)
-    for title in ("ray::StageActor", "ray::OfflineReplica", "ray::OfflineIngress"):
+    for title in ("ray::StageActor", "ray::Replica", "ray::OfflineIngress"):
         await_rows(command, lambda: lines_in(target), lines_in(target) + 200)
         ports = [each for member in ours.members() for each in listening(member)]
         assert ports and all(is_loopback(each.ip) and each.port != 8000 for each in ports)
         (victim,) = ours.named(title)
         victim.kill()
     said, _ = command.communicate(timeout=SECONDS)
-    assert command.returncode == 0 and said.count("is being replaced") == 2, said
+    assert command.returncode == 0 and said.count("is being replaced") == 1, said
+    assert len(set(re.findall(r"replica (\w+): ready", said))) == 2, said
     assert re.search(r"[\d,]+ of 2,500 rows, 0 failed, [\d.]+ rows/s, \d\d:\d\d left\n", said)
     assert len(rows_of(target.read_bytes())) == 2500
 

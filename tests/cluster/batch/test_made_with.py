@@ -11,8 +11,8 @@ from podline.cluster.batch.rows import answer_row, differences
 from podline.cluster.cli.main import main
 from podline.cluster.config.made_with import AS_GIVEN, made_with
 from podline.cluster.config.parsing import parse_config
-from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.control.launch import pools_of
 from podline.cluster.offline.client import HttpAnswer
 from podline.runner.errors import SetupError
 from podline.workers.sources.source import ModelSource
@@ -37,7 +37,8 @@ CHANGE_NO_ANSWER = """
     compile_cache compile_cache_size placement_timeout startup_timeout step_timeout failure_timeout
     kv_transfer_timeout host port grpc_port address api_key require_api_key no_api_key admin_key
     otlp_traces_endpoint replicas prefill decode prefill_threshold ingress_replicas routing
-    max_queued_requests recovery_timeout drain_timeout upscale_delay downscale_delay
+    max_queued_requests recovery_timeout drain_timeout upscale_delay downscale_delay finish_timeout
+    models database fresh
 """
 # Format 1: an input, and the first row of its output, as 3dc8816 wrote it.
 RELEASED_INPUT = b'{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1}}\n'
@@ -50,7 +51,7 @@ RELEASED_ROW = (
 
 def record(model, **settings):
     config = parse_config({"model": str(model)} | settings)
-    return made_with(config, Pools.of(config))
+    return made_with(config, pools_of(config))
 
 
 def rows_for(source, made):
@@ -107,6 +108,17 @@ def test_a_row_records_only_the_adapter_that_made_it(tmp_path):
         joined = [rows_for(source, made)[0], rows_for(source, {"weights": "5"})[1]]
         with pytest.raises(SetupError, match="line 2 was made with another model"):
             Ledger(file, "in").take_in(joined, "out")
+
+
+def test_of_several_models_a_row_records_only_its_own(tiny_model, tmp_path):
+    def several(**second):
+        return record(tiny_model, models=[{"served_model_name": "a"}, {"served_model_name": "b"} | second])
+
+    (source := tmp_path / "in").write_bytes(jsonl([request("1", model="a"), request("2", model="b")]))
+    first, second = (json.loads(row)["made_with"] for row in rows_for(source, several()))
+    assert not differences(first, several(seed=1)) and not differences(second, several(max_num_seqs=2))
+    assert [each.partition(" (")[0] for each in differences(second, several(seed=1))] == ["the model b"]
+    assert differences(first, record(tiny_model))
 
 
 @pytest.mark.parametrize("is_finished", [False, pytest.param(True, marks=pytest.mark.slow)])

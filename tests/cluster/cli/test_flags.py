@@ -168,7 +168,7 @@ def test_a_bad_file_is_refused_with_the_cause(from_file, content, message):
         ("--max-num-seqs 0", "--max-num-seqs: .*greater than 0"),
         ("--gpu-memory-utilization nan", "--gpu-memory-utilization: .*finite"),
         ("--dtype float16", "--dtype: .*'bfloat16'"),
-        ("--replicas 4:1", "--replicas: expected 1 <= MIN <= MAX"),
+        ("--replicas 4:1", "--replicas: expected MIN <= MAX"),
         ("--replicas many", "--replicas: expected N or MIN:MAX"),
         ("--prefill pp=2", "--prefill and --decode go together"),
         ("--prefill 2 --decode tp=1", "--prefill: expected key=value"),

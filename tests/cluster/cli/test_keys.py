@@ -10,7 +10,6 @@ from podline.cluster.application import bind_ingress, build_app
 from podline.cluster.cli.console import open_server_warning
 from podline.cluster.cli.flags import config_from
 from podline.cluster.config.parsing import parse_config
-from podline.cluster.config.pools import Pools
 from podline.cluster.generate_pb2 import GenerateRequest, GenerateResponse
 from podline.cluster.ingress.keys import Keys, require_key
 from podline.cluster.state.records import State
@@ -79,11 +78,7 @@ def test_serve_that_is_told_to_listen_beyond_loopback_starts_no_ingress_without_
     config = parse_config(tiny_settings)
     serve.start(proxy_location="Disabled", http_options={"host": "0.0.0.0", "port": 8123})
     try:
-        pools = Pools.of(config)
-        target, registry = (
-            serve.RunTarget(bind_ingress(config, pools), "open"),
-            Registry("open", pools.fingerprint),
-        )
+        target, registry = serve.RunTarget(bind_ingress(config), "open"), Registry("open")
         serve.run_many(
             [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
         )

@@ -5,29 +5,38 @@ import re
 import pytest
 
 from podline.cluster.cli.progress import ProgressReporter
+from podline.cluster.state.catalog import Catalog, Listing, Rollout
 from podline.cluster.state.records import WAITING, Record, State
 from podline.runner.errors import SetupError
 
 
 def test_a_shortage_is_told_once_and_does_not_use_up_the_time_of_a_start():
     said, detail = [], f"{WAITING} Too few free v6e-8 slices"
-    progress = ProgressReporter(lambda: [Record("a", "both", detail=detail, phase=detail)], said.append)
+    progress = ProgressReporter(said.append)
     for _ in range(2):
         before = progress.last_shortage
-        progress.update(starting=True)
+        progress.update(Catalog(), [Record("a", "both", detail=detail, phase=detail)], starting=True)
         assert progress.last_shortage > before
     assert said == [f"replica a: {detail}"]
 
 
-def test_a_replica_that_cannot_start_ends_the_start_and_one_that_has_served_does_not():
+def test_the_controller_decides_whether_a_replicas_failure_ends_the_start():
     failed = {"state": State.FAILED, "detail": "the cause", "last_failure": "the cause", "epoch": 1}
-    with pytest.raises(SetupError, match="the cause"):
-        ProgressReporter(lambda: [Record("a", "both", **failed)]).update(starting=True)
-    said, stages = [], [{"layers": [0, 3], "hosts": []}]
-    ProgressReporter(lambda: [Record("a", "both", last_stages=stages, **failed)], said.append).update(
-        starting=True
-    )
+    ProgressReporter((said := []).append).update(Catalog(), [Record("a", "both", **failed)], starting=True)
     assert said == ["replica a: failed: the cause"]
+    for catalog, records in (
+        (Catalog(rollout=Rollout(cause="the cause")), []),
+        (Catalog(), [Record("i", None, **failed)]),
+    ):
+        with pytest.raises(SetupError, match="the cause"):
+            ProgressReporter().update(catalog, records, starting=True)
+
+
+def test_a_server_that_comes_back_with_several_models_starts_without_one_that_fails():
+    listings = dict.fromkeys("ab", Listing())
+    catalog = Catalog(is_restored=True, rollout=Rollout(cause="a: the cause"), listings=listings)
+    ProgressReporter((said := []).append).update(catalog, [], starting=True)
+    assert said == ["Config 0 has failed: a: the cause"]
 
 
 STEPS = [  # phase, figures, share done
@@ -39,11 +48,11 @@ STEPS = [  # phase, figures, share done
 
 
 def start(records):
-    progress = ProgressReporter(lambda: records)
+    progress = ProgressReporter()
     with progress.drawing_bar():
         for phase, figures, share in STEPS:
             records[0] = Record("a", "both", detail=phase + figures, phase=phase, share_done=share)
-            progress.update(starting=True)
+            progress.update(Catalog(), records, starting=True)
 
 
 def test_a_log_gets_a_line_for_each_phase(capsys):

@@ -15,7 +15,7 @@ from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from podline.cluster.ingress.guard import Guard, run_until_gone
 from podline.cluster.ingress.keys import Keys
-from podline.cluster.ingress.links import ReplicaLinks
+from podline.cluster.ingress.links import Intake
 from podline.workers.engine.frontend.app import build_front_end
 from podline.workers.engine.frontend.exchange import current_exchange
 from podline.workers.engine.frontend.fields.rules import Server
@@ -67,7 +67,7 @@ def server(tiny_model):
     """It has room for two sequences, and a replica that answers only when a test makes it."""
     settings = {"scheduling_policy": "priority", "max_queued_requests": 1}
     ingress = Ingress(tiny_model, slots=1, **settings).with_one_replica()
-    links = ReplicaLinks(None, ingress.replicas, ingress.dispatcher)
+    links = Intake(ingress.dispatcher, 1)
     with asyncio.Runner() as runner:
         front = runner.run(build_front_end(ingress.pools.generating, links, OutputQueue(1)))
         keys, gate = Keys(ingress.config), ingress.dispatcher.gate

@@ -10,7 +10,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.tools.idle_model import save_idle_model
 from benchmarks.tools.server import podline_serve
-from podline.cluster.ingress.metrics import Metrics, cluster_counters, cluster_gauges, render_page
+from podline.cluster.ingress.metrics import (
+    LoopLag,
+    Metrics,
+    as_share,
+    cluster_counters,
+    cluster_gauges,
+    database_gauge,
+    labelled,
+    left_out_gauge,
+    render_page,
+)
 from podline.cluster.ingress.overview import Condition
 from podline.cluster.state.history import History
 from support.clusters.client import Client, eventually, stage_pid
@@ -22,8 +32,13 @@ def page_of(settings, rejected_by_ingress, history):
     view, shares = View(settings), []
     for name, rejected in rejected_by_ingress.items():
         view.dispatcher.gate.rejected = rejected
-        shares.append(Metrics(view.dispatcher).share(name))
-    series = [*cluster_gauges(view.replicas, Condition.STARTING, 0), *cluster_counters(history)]
+        shares.append(
+            as_share(
+                labelled([*Metrics(view.dispatcher).collect(), *LoopLag().histogram.collect()], ingress=name)
+            )
+        )
+    series = [*cluster_gauges(view.replicas, Condition.STARTING), *cluster_counters(history)]
+    series += left_out_gauge(0), database_gauge("")
     return list(text_string_to_metric_families(render_page(shares, series).decode()))
 
 

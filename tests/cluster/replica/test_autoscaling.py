@@ -1,5 +1,6 @@
-"""The load that a pool reports, and what Ray Serve makes of it."""
+"""The load that a pool reports, and how pools and ingresses follow theirs."""
 
+import math
 import os
 import re
 import signal
@@ -14,7 +15,7 @@ from ray.experimental import internal_kv
 from benchmarks.tools.idle_model import save_idle_model
 from benchmarks.tools.server import podline_serve
 from podline.cluster.config import autoscaling
-from podline.cluster.config.autoscaling import DOWN, LOAD, load_of, scale_to_load, scaling_options
+from podline.cluster.config.autoscaling import LOAD, ingress_scaling, load_of, scale_to_load
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
 from podline.workers.config.replica_spec import Role
@@ -32,32 +33,11 @@ from support.models import random_prompt
         (Role.DECODE, [Status(running=1), Status(running=1)], 1),
         (Role.PREFILL, [Status(running=4, waiting_tokens=128)], 1),
         (Role.PREFILL, [Status(waiting_tokens=129)], 2),
-        (Role.PREFILL, [], 3),
     ],
 )
 def test_a_pool_is_sized_by_its_slots_its_pages_or_its_prompts(tiny_settings, pool, statuses, wanted):
     spec = Pools.of(parse_config(tiny_settings | {"prefill": "pp=1", "decode": "pp=1"})).specs[pool]
-    loads = {index: load_of(status, spec) for index, status in enumerate(statuses)}
-    context = SimpleNamespace(aggregated_metrics={LOAD: loads}, target_num_replicas=3)
-    assert scale_to_load(context)[0] == wanted
-
-
-@pytest.mark.parametrize(
-    ("loads", "down", "wanted"),
-    [
-        ([0, 0], [0, 0], 0),
-        ([0, 0], [1, 0], 2),
-        ([0, 0], [1, 1], 2),
-        ([0, 0.5, 0.5, 0.5, 0], [0.2, 0, 0, 0, 0], 3),
-        ([0, 2.5], [1, 0], 3),
-    ],
-)
-def test_a_pool_shrinks_only_so_far_that_enough_working_replicas_are_left(loads, down, wanted):
-    metrics = {LOAD: dict(enumerate(loads)), DOWN: dict(enumerate(down))}
-    context = SimpleNamespace(
-        aggregated_metrics=metrics, target_num_replicas=len(loads), capacity_adjusted_min_replicas=1
-    )
-    assert scale_to_load(context)[0] == wanted
+    assert math.ceil(sum(load_of(status, spec) for status in statuses)) == wanted
 
 
 def test_ingresses_are_sized_by_their_cpu_time_since_the_last_report(monkeypatch):
@@ -70,8 +50,8 @@ def test_ingresses_are_sized_by_their_cpu_time_since_the_last_report(monkeypatch
 
 
 @pytest.mark.slow
-def test_serve_grows_and_shrinks_a_pool_by_its_reported_load(ray_cluster):
-    """With a deployment that only reports a load, since an engine takes half a minute to start."""
+def test_serve_grows_and_shrinks_the_ingresses_by_their_reported_load(ray_cluster):
+    """With a deployment that only reports a load, which is quicker to start."""
 
     class Reporter:
         async def record_autoscaling_stats(self):
@@ -86,10 +66,10 @@ def test_serve_grows_and_shrinks_a_pool_by_its_reported_load(ray_cluster):
             )
         )
 
-    config = parse_config({"model": "any", "replicas": "1:2", "upscale_delay": 0, "downscale_delay": 0})
-    pool = serve.deployment(
-        Reporter, ray_actor_options={"num_cpus": 0}, **scaling_options(config.replicas, config)
+    config = parse_config(
+        {"model": "any", "ingress_replicas": "1:2", "upscale_delay": 0, "downscale_delay": 0}
     )
+    pool = serve.deployment(Reporter, ray_actor_options={"num_cpus": 0}, **ingress_scaling(config))
     internal_kv._internal_kv_put(b"load", "0")
     serve.start(proxy_location="Disabled")
     try:

@@ -44,7 +44,7 @@ def test_a_start_outlasts_a_shortage_and_a_lost_slice_and_a_kill_leaves_nothing(
     before = run(holdings)
     command, port, await_line = serve("--placement-timeout", 15)
     await_line("Too few free v6e-1 slices")
-    time.sleep(3 * 15)  # Serve would give up after three failed starts.
+    time.sleep(3 * 15)
     run(tpu_nodes.add_slice, "a", "v6e-1")
     replica, *_ = re.findall(r"replica \w+: (?=waiting)", (tmp_path / "console").read_text())
     await_line(f".\n{replica}placing stages")  # Again, after the shortage. Later phases are too brief.
@@ -60,7 +60,6 @@ def test_a_start_outlasts_a_shortage_and_a_lost_slice_and_a_kill_leaves_nothing(
 
 
 def test_scale_down_keeps_the_working_replica_and_not_the_one_that_has_lost_its_slice(cluster):
-    """Left to itself, Serve stops the newest."""
     run, serve = cluster
     run(tpu_nodes.add_slice, "a", "v6e-1")
     command, port, await_line = serve("--replicas=1:2", "--upscale-delay=0", "--downscale-delay=1")
@@ -82,7 +81,7 @@ def test_scale_down_keeps_the_working_replica_and_not_the_one_that_has_lost_its_
         finally:
             calm.set()
     assert not any(each.exception() for each in clients)
-    eventually(lambda: run(placing.replicas_in_serve) == {"RUNNING": 1})
+    eventually(lambda: run(placing.count_replicas) == 1)
     assert [each["id"] for each in client.replicas(state="ready")] == [newer]
     assert len(client.tokens("a")) == 12
     command.terminate()

@@ -1,4 +1,4 @@
-"""The desired state, and its revisions in the registry."""
+"""The desired state, and its changes in the registry."""
 
 import functools
 import time
@@ -6,15 +6,11 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
 from ray.experimental import internal_kv
 
-from podline.cluster.config.parsing import parse_config
-from podline.cluster.config.pools import Fingerprint, Pools
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.records import Record
-from podline.cluster.state.registry import Registry
-from podline.runner.errors import SetupError
+from podline.cluster.state.registry import Registry, refresh
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 from podline.workers.protocol.codec import VERSION
 from podline.workers.sources.source import ModelSource
@@ -22,7 +18,6 @@ from support.clusters.client import together
 from support.damage import Trap
 
 SOURCE = ModelSource("/nowhere", None, Path("/nowhere"))
-FINGERPRINT = Fingerprint("model", "limits")
 
 
 def adapter(name):
@@ -33,13 +28,13 @@ def test_amendments_from_several_ingresses_all_count(ray_cluster):
     application = uuid.uuid4().hex
 
     def add_some(prefix):
-        registry = Registry(application, FINGERPRINT)
+        cell = Registry(application).desired("m")
         for number in range(10):
-            registry.amend(functools.partial(DesiredState.with_adapter, adapter=adapter(f"{prefix}{number}")))
+            cell.amend(functools.partial(DesiredState.with_adapter, adapter=adapter(f"{prefix}{number}")))
 
     together([functools.partial(add_some, prefix) for prefix in "abcd"])
-    desired = Registry(application, FINGERPRINT).desired()
-    assert len(desired.adapters) == desired.revision == 40
+    desired = Registry(application).desired("m").read()
+    assert len(desired.adapters) == desired.serial == 40
 
 
 def test_a_replaced_adapter_stands_for_as_long_as_it_is_used():
@@ -58,44 +53,47 @@ def test_the_pause_of_an_ingress_that_is_gone_lapses():
     assert not lapsed.pause_in_force and not lapsed.tidied([]).standing
 
 
+def test_adapters_and_weights_belong_to_their_first_weights():
+    ours = DesiredState(base="one", weights=WeightsTask(SOURCE, 1), pause="keep").with_adapter(adapter("a"))
+    theirs = ours.on("two")
+    assert (theirs.weights_version, theirs.standing, theirs.pause) == (0, {}, "keep")
+    assert theirs.with_adapter(adapter("b")).on("one").tuning == ours.tuning
+
+
+def test_only_what_is_new_in_the_flag_is_acted_on():
+    first, second = adapter("a"), adapter("b")
+    unloaded = DesiredState().with_modules([first, second]).without_adapter("a")
+    assert unloaded.with_modules([first, second]) == unloaded
+    changed = unloaded.with_adapter(adapter("by the route")).with_modules(
+        [AdapterTask("a", SOURCE, "other files")]
+    )
+    assert {name: each.digest for name, each in changed.adapters.items()} == {
+        "a": "other files",
+        "by the route": "digest",
+    }
+
+
+def test_one_call_finds_which_of_many_values_have_changed(ray_cluster):
+    registry = Registry(uuid.uuid4().hex)
+    cells = [registry.desired(name) for name in ("a", "a/b", "a%2Fb")]
+    registry.desired("a/b").amend(lambda desired: desired.with_adapter(adapter("x")))
+    refresh(cells)
+    assert [list(each.value.adapters) for each in cells] == [[], ["x"], []]
+
+
 def test_what_another_release_has_stored_is_never_misread(ray_cluster, tmp_path):
     application, trap = uuid.uuid4().hex, Trap(tmp_path)
-    registry, record = Registry(application, FINGERPRINT), Record("ours", None)
+    registry, record = Registry(application), Record("ours", None)
 
     def store(key):
         internal_kv._internal_kv_put(f"{application}/{key}".encode(), trap.pickled, namespace=b"podline")
 
     registry.publish(record)
-    store("limits/records/older")
-    store(f"limits/records-{VERSION}/damaged")
-    assert registry.read() == [record]
-    store("model/orders/000000000001")
-    with pytest.raises(SetupError, match="Another release of Podline has loaded adapters or weights"):
-        registry.desired()
-    assert not trap.has_run
-
-
-def test_other_models_states_are_ignored_unless_another_releases_and_go_with_the_application(ray_cluster):
-    application, other_model = uuid.uuid4().hex, Fingerprint("other model", "other limits")
-    Registry(application, other_model).amend(lambda desired: desired.with_adapter(adapter("a")))
-    assert Registry(application, FINGERPRINT).desired() == DesiredState()
-    Registry(application, FINGERPRINT).require_own_release()
-
-    key = f"{application}/older model/orders/000000000001".encode()
-    internal_kv._internal_kv_put(key, b"podline 4\n", namespace=b"podline")
-    with pytest.raises(SetupError, match="Another release"):
-        Registry(application, FINGERPRINT).require_own_release()
-
-    Registry(application, FINGERPRINT).clear_desired()
-    assert Registry(application, other_model).desired() == DesiredState()
-
-
-def test_adapters_and_weights_outlast_an_update_of_the_limits(ray_cluster, tiny_settings):
-    application, weights = uuid.uuid4().hex, WeightsTask(SOURCE, 1)
-    before, after = (
-        Registry(application, Pools.of(parse_config(tiny_settings | {"max_model_len": length})).fingerprint)
-        for length in (64, 128)
-    )
-    before.publish(Record("too short for the new ingress", None))
-    desired = before.amend(lambda desired: replace(desired.with_adapter(adapter("a")), weights=weights))
-    assert (after.desired(), after.read()) == (desired, [])
+    store(f"{VERSION}/records//damaged")
+    assert not (registry.has_other_versions() or registry.has_tunings_without_database())
+    store(f"{VERSION + 1}/records//newer")
+    store("0123456789ab/orders/000000000001")
+    assert registry.read() == [record] and not trap.has_run
+    assert registry.has_other_versions() and registry.has_tunings_without_database()
+    registry.clear()
+    assert not (registry.read() or registry.has_other_versions())

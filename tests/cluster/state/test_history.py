@@ -15,7 +15,7 @@ from podline.cluster.state.history import (
     Failure,
     History,
 )
-from podline.cluster.state.records import State, SyncStatus
+from podline.cluster.state.records import Report, State, SyncStatus
 from podline.cluster.state.registry import Registry
 from podline.workers.protocol.replica_messages import Loss
 from support.clusters.made_up import View
@@ -59,8 +59,8 @@ def test_a_replacement_takes_the_engine_label_of_the_replica_that_it_replaces():
 class Ingress(View):
     def __init__(self, name, application, settings):
         super().__init__(settings)
-        self.registry = Registry(application, self.pools.fingerprint)
-        self._sync = HistorySync(name, self.registry, self.replicas, self.dispatcher, labels=2)
+        self.registry = Registry(application)
+        self._sync = HistorySync(name, self.registry.history("m"), self.replicas, self.dispatcher)
 
     def save(self, **options):
         return asyncio.run(self._sync.save(**options))
@@ -126,9 +126,8 @@ def test_failures_outlive_their_ingress_and_its_own_death_is_one(start):
     assert first.failures() == [("a", "closed its link")]
 
     second = start("second")
-    second.publish(
-        "first", None, sync_status=SyncStatus(0, False, frozenset(), False, {}), reported_at=time.time()
-    )
+    reports = {second.replicas.name: Report(SyncStatus(0, False, frozenset(), False, {}))}
+    second.publish("first", None, reports=reports, reported_at=time.time())
     second.publish("slow starter")
     second.wait(0.9, beating=["slow starter"])
     assert second.failures() == [("a", "closed its link")] and second.replicas.ingresses
@@ -146,7 +145,7 @@ def test_failures_outlive_their_ingress_and_its_own_death_is_one(start):
     assert not third.replicas.ingresses
     assert third.describe()["started_at"] == first.describe()["started_at"] > 0
 
-    third.registry.clear_desired()
+    third.registry.clear()
     assert start("of another server").failures() == []
 
 

@@ -14,6 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from ray._private import utils as ray_utils
 from ray._private.accelerators import tpu as ray_tpu
 
+from podline.cluster.config.pools import require_room_on
 from podline.cluster.tpu.compiler import absent_devices, abstract_mesh
 from podline.cluster.tpu.discovery import SLICE_NAME, SLICE_TYPE, WORKER_ID, TpuHost, discover
 from podline.cluster.tpu.slices import GENERATIONS, Footprint, SliceType, alone_on
@@ -131,13 +132,13 @@ def test_a_layout_that_a_slice_cannot_hold_is_refused(model, settings, message):
 
 def test_one_host_refuses_at_once_what_it_would_wait_for_in_vain(model):
     host = SliceType.parse("v6e-8")
-    pools_of(model, tpu="v6e-8", prefill="tp=4", decode="pp=2,tp=2").require_room_on(host)
+    require_room_on(host, [pools_of(model, tpu="v6e-8", prefill="tp=4", decode="pp=2,tp=2")])
     with pytest.raises(SetupError, match="need 12 chips, and this machine has 8"):
-        pools_of(model, tensor_parallel_size=4, replicas=3).require_room_on(host)
+        require_room_on(host, [pools_of(model, tensor_parallel_size=4, replicas=3)])
     with pytest.raises(SetupError, match="asks for a v6e-16, and this machine is part of a v6e-8"):
-        pools_of(model, tpu="v6e-16").require_room_on(host)
+        require_room_on(host, [pools_of(model, tpu="v6e-16")])
     with pytest.raises(SetupError, match="this machine has no TPU chips"):
-        pools_of(model, tpu="v6e-8").require_room_on(None)
+        require_room_on(None, [pools_of(model, tpu="v6e-8")])
 
 
 def pci_bus(folder, devices):

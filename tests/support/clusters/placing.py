@@ -158,14 +158,14 @@ def wait_out_a_shortage(spec, name, kind):
 
     def on_shortage(text):
         said.append(text)
-        if len(said) == 4:  # One more than the failed starts after which Serve gives up.
+        if len(said) == 4:
             add_slice(name, kind)
 
     with reserve(spec, on_shortage) as placements:
         return said, set(map(name_of, nodes_under(placements.values())))
 
 
-def replicas_in_serve():
-    from ray import serve
-
-    return dict(serve.status().applications["podline"].deployments["both-replica"].replica_states)
+def count_replicas():
+    return sum(
+        each["namespace"] == "podline/podline" for each in ray.util.list_named_actors(all_namespaces=True)
+    )

@@ -11,10 +11,13 @@ import msgspec
 import numpy as np
 import pytest
 
-from podline.cluster.config.serve import LoraModule
-from podline.cluster.state.desired import DesiredState
+from podline.cluster.config.pools import Files
+from podline.cluster.config.revision import Chips, Recipe
+from podline.cluster.state import calls
+from podline.cluster.state.catalog import Catalog, Config, Listing, Outline, PoolOutline, Rollout
+from podline.cluster.state.desired import DesiredState, Tuning
 from podline.cluster.state.history import History
-from podline.cluster.state.records import Record, State, SyncStatus
+from podline.cluster.state.records import Record, Report, State, SyncStatus
 from podline.runner.batching import plan
 from podline.runner.batching.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.config import LayerRun
@@ -54,6 +57,8 @@ WORK = work.Work(
 )
 REMARK = work.Remark(work.Start(1.0, 2.0, 16, 0, 16, 32, LOGPROBS), 1, work.Finish.STOP, 3, LOGPROBS.values)
 OUTCOME = admin.Outcome(1, "", (admin.StepTrace(0, 0, "node", admin.StepKind.BALANCED, 5, "/traces"),))
+RECIPE = Recipe({"model": "m"}, Files(SOURCE), (ADAPTER,), {Role.BOTH: Chips("v6e-8", 8)}).numbered(1)
+OUTLINE = Outline(1, "build", "base", {Role.BOTH: PoolOutline(0, 2)}, 1.0, 2.0, 3.0, 4.0, 5.0)
 EXAMPLES = {
     "to a stage": (
         DRIVER_END.sent,
@@ -135,15 +140,32 @@ EXAMPLES = {
             stages=[{"layers": [0, 1]}],
             outcomes={1: OUTCOME},
         ),
-        Record("id", None, State.READY, sync_status=SyncStatus(1, True, frozenset([3]), False, {4: 2})),
+        Record(
+            "id", None, State.READY, reports={"m": Report(SyncStatus(1, True, frozenset([3]), False, {4: 2}))}
+        ),
     ),
     "history": (Codec(History), History()),
     "desired state": (
         Codec(DesiredState),
         DesiredState(
-            1, WEIGHTS, {"a": ADAPTER}, (LoraModule(name="a", path="/a"),), {ADAPTER: 1.0}, {WEIGHTS: 2.0}
+            1, "b", {"c": Tuning(WEIGHTS, {}, {})}, WEIGHTS, {"a": ADAPTER}, {"a": "files"}, {ADAPTER: 1.0}
         ),
     ),
+    "recipe": (Codec(Recipe), RECIPE),
+    "catalog": (
+        Codec(Catalog),
+        Catalog(
+            rollout=Rollout(Config(2, 1, {"m": OUTLINE})), listings={"m": Listing({1: OUTLINE}, 1, (1,))}
+        ),
+    ),
+    "to the controller": (
+        calls.CALLER_END.sent,
+        calls.Apply(b"model: m"),
+        calls.Undo(),
+        *(calls.Commit("m", "b", task) for task in (ADAPTER, WEIGHTS, "a")),
+        calls.End(),
+    ),
+    "from the controller": (calls.CALLER_END.received, calls.Reply(202, "", 2, ("a change",))),
 }
 
 

@@ -1,0 +1,163 @@
+"""`podline serve` is changed under load, and killed. The tests share one server, and follow each other."""
+
+import contextlib
+import functools
+import os
+import subprocess
+
+import psutil
+import pytest
+import yaml
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from benchmarks.changes import rollouts
+from podline.cluster.cli.main import main
+from podline.cluster.training import update_weights
+from podline.workers.host.address import free_port
+from support.adapters import comes_from, save_adapter
+from support.clusters.client import Client, eventually
+from support.clusters.offline import PODLINE, family
+from support.models import random_prompt, save_tiny_model
+
+KEY, PROMPT = "for-admins", random_prompt(0, 20)
+
+
+@pytest.fixture(scope="module")
+def first(tiny_settings):
+    settings = {name.replace("_", "-"): value for name, value in tiny_settings.items()}
+    return settings | {"served-model-name": "chat", "drain-timeout": 0, "enable-lora": True}
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("other"), with_tokenizer=True, seed=1)
+
+
+class Command:
+    def __init__(self, ours, folder, settings):
+        self._ours, self._port, self.console, self.file = (
+            ours,
+            free_port(),
+            folder / "console",
+            folder / "next.yaml",
+        )
+        (config := folder / "first.yaml").write_text(yaml.safe_dump(settings))
+        self._words = *PODLINE, "serve", "--config", config, "--port", self._port
+        self.url = f"http://127.0.0.1:{self._port}"
+        self.admin = Client(self.url, KEY)
+
+    def start(self, *flags):
+        with self.console.open("w") as output:
+            self.process = self._ours.start(*self._words, *flags, stdout=output, stderr=subprocess.STDOUT)
+        eventually(lambda: "\nServing " in self.console.read_text() or self.process.poll() is not None, 400)
+        assert self.process.poll() is None, self.console.read_text()
+
+    def kill_all(self):
+        """None of them gets to see another's end."""
+        members = self._ours.members()
+        for action in psutil.Process.suspend, psutil.Process.kill:
+            for process in members:
+                with contextlib.suppress(psutil.Error):
+                    action(process)
+        self.process.wait(60)
+        self._ours.await_end()
+
+    def apply(self, settings, *flags):
+        self.file.write_text(yaml.safe_dump(settings))
+        return main(["apply", str(self.file), "--url", self.url, *flags])
+
+    def pids(self):
+        return [each["pid"] for each in self.admin.replicas(state="ready")]
+
+    def answers_as(self, checkpoint, adapter=None):
+        choice = self.admin.complete(PROMPT, logprobs=0, model="sql" if adapter else "chat")
+        return comes_from(PROMPT, choice, checkpoint, adapter)
+
+
+@pytest.fixture(scope="module", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def command(request, first, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PODLINE_ADMIN_KEY", KEY)
+        if request.param == "postgresql":
+            patch.setenv("PODLINE_DATABASE", request.getfixturevalue("postgres").new_database())
+        with family() as ours:
+            (command := Command(ours, tmp_path_factory.mktemp("command"), first)).start()
+            yield command
+
+
+def test_no_client_can_tell_of_seven_changes_and_no_ingress_restarts(command, first, other_model):
+    def ingresses():
+        return [each["id"] for each in command.admin.get("/cluster").json()["ingresses"]]
+
+    before, load = ingresses(), rollouts.Load(command.url, clients=2, tokens=250)
+    change = functools.partial(rollouts.by_apply, command.url, command.file)
+    assert rollouts.roll(load, rollouts.steps_from(first, str(other_model)), change).faults == []
+    assert ingresses() == before and command.admin.metric("podline:requests_migrated_total") > 0
+
+
+def test_a_change_that_no_replica_reads_restarts_none(command, capsys):
+    pids, config = command.pids(), command.admin.get("/admin/config").json()["config"]
+    assert command.apply(config) == 0 and "has this config already" in capsys.readouterr().out
+    renamed = config | {"served-model-name": ["chat", "alias"], "max-queued-requests": 7}
+    assert command.apply(renamed, "--dry-run") == 0
+    assert "chat: max-queued-requests goes from 1024 to 7" in capsys.readouterr().out
+    assert command.admin.get("/v1/models/alias").status_code == 404
+    assert command.apply(renamed) == 0 and "no replica restarts" in capsys.readouterr().out
+    assert command.admin.tokens(PROMPT, model="alias") and command.pids() == pids
+    assert (
+        command.apply(renamed | {"port": 1}) == 1 and "a roll-out can't change it" in capsys.readouterr().err
+    )
+
+
+def test_all_that_was_acknowledged_outlasts_the_controller_and_then_every_process(
+    command, first, tiny_model, other_model, tmp_path, capsys
+):
+    adapter, admin = save_adapter(tiny_model, tmp_path / "adapter", 4, ["q_proj"]), command.admin
+    assert admin.post("/v1/load_lora_adapter", lora_name="sql", lora_path=str(adapter)).ok
+    pids, family = command.pids(), psutil.Process(command.process.pid).children(recursive=True)
+    next(each for each in family if ":podline:controller" in " ".join(each.cmdline())).kill()
+    eventually(lambda: admin.post("/admin/weights", path=str(other_model)).ok)
+    assert command.pids() == pids
+    assert command.apply(first | {"enable-lora": False}) == 1
+    assert "The adapter 'sql' is loaded" in capsys.readouterr().err
+    assert command.apply(first | {"served-model-name": ["chat", "alias"]}) == 0
+    assert command.answers_as(other_model, adapter)
+
+    command.kill_all()
+    command.start()
+    assert "chat has version 1 of the weights and the adapter sql back" in command.console.read_text()
+    assert command.answers_as(other_model) and command.answers_as(other_model, adapter)
+    assert admin.get("/v1/models/alias").ok and update_weights(command.url, tiny_model) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_an_orderly_end_or_fresh_leaves_nothing_of_it(command, other_model, tiny_model, is_killed):
+    update_weights(command.url, other_model)
+    if is_killed:
+        command.kill_all()
+    else:
+        command.process.terminate()
+        assert command.process.wait(90) == 0
+    command.start(*["--fresh"] * is_killed)
+    assert command.answers_as(tiny_model) and "back" not in command.console.read_text()
+
+
+@pytest.mark.slow
+def test_the_same_changes_by_a_serve_config(ray_cluster, first, other_model, default_databases):
+    """`serve deploy` makes this call through Ray's dashboard."""
+    serve.start(proxy_location="HeadOnly", http_options={"port": (port := free_port())})
+    client = serve.context._get_global_client()
+
+    def change(step):
+        client.deploy_apps(ServeDeploySchema.model_validate(rollouts.serve_config(step.settings, port)))
+        return rollouts.await_verdict(client.get_serve_details)
+
+    try:
+        assert change(rollouts.Step("the start", first)) == ""
+        load = rollouts.Load(f"http://127.0.0.1:{port}", clients=2, tokens=250)
+        assert rollouts.roll(load, rollouts.steps_from(first, str(other_model)), change).faults == []
+        assert os.listdir(default_databases)
+    finally:
+        serve.shutdown()
