@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import requests
 import yaml
+from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 
 from benchmarks.tools.load import Answer, Target
 from benchmarks.tools.server import MODEL, run_server
@@ -48,7 +48,7 @@ def steps_from(first: Settings, other_model: str) -> list[Step]:
         Step("prefill and decode pools", pools),
         Step("another model", other),
         Step("a typo", other | {"enable-auto-tool-choice": True, "tool-call-parser": "hermez"}, "hermez"),
-        Step("a model that can't load", too_large, "KV"),
+        Step("a model that can't load", too_large, "is too little"),
         Step("an undo", pools, is_undo=True),
     ]
 
@@ -67,7 +67,7 @@ def serve_config(settings: Settings, port: int) -> Settings:
         "import_path": "podline.cluster.application:build_app",
         "args": settings,
     }
-    return {"proxy_location": "HeadOnly", "http_options": {"port": port}, "applications": [application]}
+    return {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
 
 
 def by_serve_deploy(dashboard: str, port: int, file: Path, step: Step) -> str:
@@ -78,7 +78,7 @@ def by_serve_deploy(dashboard: str, port: int, file: Path, step: Step) -> str:
     subprocess.run(
         [_SERVE, "deploy", str(file), "-a", dashboard], check=True, capture_output=True, timeout=_SECONDS
     )
-    return await_verdict(lambda: requests.get(f"{dashboard}/api/serve/applications/", timeout=60).json())
+    return await_verdict(ServeSubmissionClient(dashboard).get_serve_details)
 
 
 def await_verdict(details: Callable[[], Settings]) -> str:

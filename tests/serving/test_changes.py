@@ -26,7 +26,7 @@ KEY, PROMPT = "for-admins", random_prompt(0, 20)
 @pytest.fixture(scope="module")
 def first(tiny_settings):
     settings = {name.replace("_", "-"): value for name, value in tiny_settings.items()}
-    return settings | {"served-model-name": "chat", "drain-timeout": 0, "enable-lora": True}
+    return settings | {"served-model-name": "chat", "drain-timeout": 0, "enable-lora": True, "enforce-eager": True}
 
 
 @pytest.fixture(scope="module")
