@@ -124,9 +124,10 @@ def _build_parser(with_server_flags: bool) -> _Parser:
     selftest.add_argument(
         "--timeout", type=_seconds, default=600, metavar="SECONDS", help="For each check. Default: 600."
     )
-    status = commands.add_parser("status", help="Show a running server's replicas and stages.")
+    status = commands.add_parser("status", help="Show a running server's models, replicas and roll-out.")
     status.add_argument("url", nargs="?", default=_LOCAL_URL)
     status.add_argument("--api-key", "--api_key", help="Default: $VLLM_API_KEY.")
+    status.add_argument("--model", metavar="NAME", help="Show only this one of the server's models.")
     epilog = "It takes the admin key from $PODLINE_ADMIN_KEY, and exits with 1 if the config didn't take."
     apply = commands.add_parser("apply", help="Roll a running server to a config, and wait.", epilog=epilog)
     apply.add_argument("file", type=Path, help="A YAML file, as for `podline serve --config`.")

@@ -24,7 +24,7 @@ def main(words: list[str] | None = None) -> int:
         if arguments.command == "status":
             from podline.cluster.cli.status import show_status
 
-            return show_status(arguments.url, arguments.api_key)
+            return show_status(arguments.url, arguments.api_key, arguments.model)
         if arguments.command == "apply":
             from podline.cluster.cli.apply import apply_config
 

@@ -14,7 +14,7 @@ from prometheus_client import Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from podline.cluster.ingress.overview import Condition
+from podline.cluster.ingress.condition import Condition
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.history import History
@@ -102,8 +102,12 @@ def cluster_gauges(replicas: ReplicaSet, condition: Condition) -> Iterator[Metri
     states = [replica["state"] for replica in replicas.describe(time.monotonic())]
     counts = GaugeMetricFamily("podline:replicas", "Replicas in each state.", labels=["state"])
     yield _filled(counts, {state: states.count(state) for state in State})
-    verdict = GaugeMetricFamily("podline:condition", "1 for the server's condition.", labels=["condition"])
-    yield _filled(verdict, {each: each == condition for each in Condition})
+    yield condition_gauge(condition)
+
+
+def condition_gauge(condition: Condition) -> Metric:
+    verdict = GaugeMetricFamily("podline:condition", "1 for the model's condition.", labels=["condition"])
+    return _filled(verdict, {each: each == condition for each in Condition})
 
 
 def cluster_counters(history: History) -> Iterator[Metric]:

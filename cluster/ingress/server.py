@@ -239,6 +239,9 @@ class IngressServer:
             ):  # A copy could be older than what another ingress has shown, which looks like a reset.
                 families += metrics.cluster_counters(history)
             series += metrics.labelled(families, model_name=self._label_of(name))
+        for name in self.models.catalog.listings.keys() - models.keys():  # It has no front end.
+            gauge = metrics.condition_gauge(self._describe(name)["condition"])
+            series += metrics.labelled([gauge], model_name=name)
         page = await asyncio.to_thread(metrics.render_page, [own, *filter(None, theirs)], series)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 

@@ -13,7 +13,10 @@ from playwright.sync_api import expect
 from starlette.responses import JSONResponse, Response
 
 from podline.cluster.cli.main import main
+from podline.cluster.config.revision import Revision
+from podline.cluster.ingress.overview import describe_unserved
 from podline.cluster.ingress.status_page import PAGE_ROUTES
+from podline.cluster.state.catalog import Config, Listing, Rollout, RolloutState
 from podline.cluster.state.desired import DesiredState, PauseMode
 from podline.cluster.state.history import Failure, History
 from podline.cluster.state.records import State, Totals
@@ -22,7 +25,7 @@ from podline.workers.protocol.admin_tasks import AdapterTask, Outcome, WeightsTa
 from podline.workers.protocol.replica_messages import Loss
 from support.clusters.browser import chromium, watched_page
 from support.clusters.client import stage_pid
-from support.clusters.made_up import MadeUpCluster, View, event, made_up_status
+from support.clusters.made_up import MadeUpCluster, View, event, made_up_status, status_of
 
 KEY = "clé-1"
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
@@ -128,6 +131,9 @@ class TestARealCluster:
         assert main(["status", f"{cluster.url}/llm", "--api-key", KEY]) == 0
         assert main(["status", f"{cluster.url}/llm", "--api-key", "wrong"]) == 1
         assert "refused the key" in capsys.readouterr().err
+        for name, code in (MARKUP, 0), ("a b&c", 1):
+            assert main(["status", f"{cluster.url}/llm", "--api-key", KEY, "--model", name]) == code
+        assert "The model `a b&c` does not exist." in capsys.readouterr().err
 
     def test_a_killed_replica_fails_and_returns(self, page, cluster):
         enter_key(page, KEY)
@@ -258,6 +264,14 @@ def header_cases(settings):
     crash(view, "b")
     yield view, "Not serving", ["The decode pool has no replica", "b has failed", ingresses]
 
+    view = View(settings | {"replicas": "0:2"})
+    yield view, "Idle", ["The model has scaled to zero."]
+    view.publish("a", detail="placing stages")
+    yield view, "Starting", [no_replica, "a is starting: placing stages"]
+    view.serve("a")
+    restart(view, "a")
+    yield view, "Not serving", [no_replica, restarting]
+
     view = View(settings | {"replicas": 200})
     for number in range(200):
         view.publish(f"r{number}", detail="placing stages")
@@ -269,10 +283,10 @@ def header_cases(settings):
 
 
 def test_the_header_and_the_command_say_how_the_server_is_and_why(page, made_up, tiny_settings, capsys):
-    tones = {"Healthy": "good", "Not serving": "bad", "Stopping": "bad"}
+    tones = {"Healthy": "good", "Not serving": "bad", "Stopping": "bad", "Idle": "calm"}
     page.goto(made_up.url)
     for view, health, reasons in header_cases(tiny_settings):
-        made_up.status = view.describe()
+        made_up.status = status_of([view.describe()])
         poll_now(page)
         patterns = [re.compile(f"^{re.escape(each)}") if isinstance(each, str) else each for each in reasons]
         expect(page.locator("#banner p:visible")).to_have_text(patterns)
@@ -285,6 +299,7 @@ def test_the_header_and_the_command_say_how_the_server_is_and_why(page, made_up,
         assert first.endswith(f" is {health.lower()}")
         said = [line.removeprefix("  ! ") for line in lines if line.startswith("  ! ")]
         assert said == page.locator("#banner p").all_text_contents()
+        assert page.locator("#models:visible, #rollout:visible").count() == 0
 
     assert_markup_is_text(page)
     page.locator("#banner").get_by_role("button", name="a", exact=True).click()
@@ -530,7 +545,7 @@ def test_an_embedders_inputs_are_not_requests(page, made_up):
     expect(readings(page, "a second")).to_have_text("64")
 
 
-def test_the_box_embeds_and_reranks(page, made_up):
+def test_the_box_embeds_reranks_and_classifies(page, made_up):
     made_up.status["task"] = "embed"
     made_up.answers["/v1/embeddings"] = {"data": [{"embedding": [0.6, -0.8]}], "usage": {"prompt_tokens": 3}}
     page.goto(made_up.url)
@@ -545,7 +560,176 @@ def test_the_box_embeds_and_reranks(page, made_up):
     page.get_by_label("Documents").fill(f"first\n\n{MARKUP}\n")
     send(page, "Which?")
     expect(page.locator(".ranked")).to_have_text([f"0.9000{MARKUP}", "0.1000first"])
+
+    made_up.status["task"] = "classify"
+    made_up.answers["/classify"] = {"data": [{"label": MARKUP, "probs": [0.2, 0.7, 0.1]}]}
+    poll_now(page)
+    page.get_by_label("Text to classify").fill("Good")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator(".ranked")).to_have_text([f"0.7000{MARKUP}", "0.2000label 0", "0.1000label 2"])
     assert made_up.posted == [
         {"model": "made/up", "input": "A text"},
         {"model": "made/up", "query": "Which?", "documents": ["first", MARKUP]},
+        {"model": "made/up", "input": "Good"},
     ]
+
+
+def model_row(page, name):
+    return page.locator(".model").filter(has=page.get_by_text(name, exact=True))
+
+
+def named(settings, name, *replicas, **more):
+    view = View(settings | {"served_model_name": name} | more)
+    for replica in replicas:
+        view.serve(replica)
+    return view
+
+
+def test_a_server_of_several_models_is_judged_by_all_of_them(tiny_settings):
+    def verdict(*views, **catalog):
+        status = status_of([each.describe() for each in views], **catalog)
+        return status["condition"], [(each["model"], each["text"][:18]) for each in status["reasons"]]
+
+    chat, lazy = named(tiny_settings, "chat", "a"), named(tiny_settings, "lazy", replicas="0:1")
+    assert verdict(chat, lazy) == ("healthy", [])
+    lazy.publish("b")
+    assert verdict(chat, lazy) == ("healthy", [])  # It wakes.
+    assert verdict(chat, lazy, rollout=Rollout())[0] == "starting"
+    assert verdict(chat, lazy, rollout=Rollout(state=RolloutState.ROLLING))[0] == "updating"
+    assert verdict(chat, lazy, database_fault="It is away.") == ("degraded", [(None, "It is away. Reques")])
+
+    crash(chat, "a")
+    assert verdict(chat, lazy) == (
+        "degraded",
+        [("chat", "The pool has no re"), ("chat", "has failed: <scrip")],
+    )
+    leaving = {"chat": Listing(), "lazy": Listing(target=1)}
+    assert verdict(chat, lazy, listings=leaving) == ("healthy", [])
+    lazy.serve("b")
+    crash(lazy, "b")
+    assert verdict(chat, lazy)[0] == "not_serving"
+    for view in chat, lazy:
+        wish(view, stop_at=0.0)
+        view.replicas.history = History(failures=(Failure("ingress", 0, 5.0, "silent"),))
+    assert verdict(chat, lazy) == ("stopping", [(None, "The server is stop")])
+
+    models = [each.describe() for each in (chat, lazy)]
+    for model, tokens in zip(models, (3, 4), strict=True):
+        model["ingresses"][0]["output_tokens"] = tokens
+    whole, one = status_of(models), status_of(models, only="lazy")
+    assert [(each["replica"], each["model"]) for each in whole["failures"]] == [("ingress", None)]
+    assert [each["ingresses"][0]["output_tokens"] for each in (whole, one)] == [7, 4]
+    assert [each["id"] for each in one["replicas"]] == ["b"] and one["models"] == whole["models"]
+
+
+def test_50_models_on_a_phone(page, made_up, tiny_settings, capsys):
+    views = [named(tiny_settings, f"m{number}", f"r{number}") for number in range(47)]
+    views += named(tiny_settings, MARKUP, "odd"), named(tiny_settings, "lazy", replicas="0:1")
+    views[7].serve("r7", running=77)
+    for number in range(40, 44):
+        crash(views[number], f"r{number}")
+    models = [*(each.describe() for each in views), describe_unserved("broken", "no such parser")]
+    models[7]["task"] = "embed"
+    made_up.status = status_of(models)
+    made_up.answers["/v1/embeddings"] = {"data": [{"embedding": [1]}], "usage": {"prompt_tokens": 3}}
+    page.goto(made_up.url)
+    expect(page).to_have_title("Degraded · 50 models")
+    expect(page.locator("#model-counts span")).to_have_text(["5 not serving", "44 healthy", "1 idle"])
+    assert page.locator(".model .text").all_text_contents()[:6] == [
+        "m40",
+        "m41",
+        "m42",
+        "m43",
+        "broken",
+        "m0",
+    ]
+    banner = page.locator("#banner p").all_text_contents()
+    assert banner[1] == f"m40: r40 has failed: {MARKUP}" and banner[6:] == [
+        "2 more of the models are not healthy."
+    ]
+    expect(page.locator("#replicas .id")).to_have_text(["r0"])
+
+    model_row(page, "m7").click()
+    expect(readings(page, "Inputs under way").first).to_have_text("77")
+    send(page, "A text")
+    expect(page.locator("#answer")).to_have_text("[1.0000]")
+    assert made_up.posted == [{"model": "m7", "input": "A text"}]
+    model_row(page, "m7").get_by_role("radio").press("ArrowDown")
+    expect(page.locator("#replicas .id")).to_have_text(["r8"])
+    expect(page.locator("#answer")).to_be_empty()
+    page.reload()
+    expect(page.locator("#chosen")).to_have_text("m8")
+
+    model_row(page, "broken").click()
+    expect(page.locator("#banner p").last).to_have_text("broken: no such parser")
+    expect(page.locator("#try")).to_be_hidden()
+    page.locator("#failures").get_by_role("button", name="m43: r43").click()
+    expect(row(page, "r43").locator("summary")).to_be_focused()
+    page.get_by_label("Filter models").fill("alert healthy")
+    expect(page.locator(".model .text")).to_have_text([MARKUP])
+    model_row(page, MARKUP).click()
+    expect(page.locator("#chosen")).to_have_text(MARKUP)
+    assert_markup_is_text(page)
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+    assert main(["status", made_up.url]) == 0
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first == f"The server of 50 models at {made_up.url} is degraded"
+    assert [line.removeprefix("  ! ") for line in lines[:7]] == banner
+    at = lines.index(f"m7 ({tiny_settings['model']}) is healthy")
+    assert lines[at + 1].startswith("  r7 (both) ready: 77 running")
+    assert lines[lines.index("broken is not serving") + 1] == "  ! no such parser"
+
+    made_up.status = status_of(models[:1])  # The chosen model is removed, with all others but one.
+    poll_now(page)
+    expect(page.locator("h1")).to_have_text("m0")
+    expect(page.locator("#models")).to_be_hidden()
+
+
+def test_a_roll_out_shows_both_revisions_and_why_it_was_undone(page, made_up, tiny_settings, capsys):
+    def show(state, refusal="", **fields):
+        rollout = Rollout(Config(2), state, (f"chat: chat-template goes from unset to {MARKUP}",), **fields)
+        made_up.status = status_of([view.describe()], rollout=rollout, refusal=refusal)
+        poll_now(page)
+        main(["status", made_up.url])
+        return capsys.readouterr().out
+
+    view, split = (
+        named(tiny_settings, "chat", "a"),
+        named(tiny_settings, "chat", prefill="pp=1", decode="pp=2"),
+    )
+    known = {1: view.replicas.revisions.lead, 2: Revision(split.config, split.pools, 2, "new")}
+    view.replicas.follow_listing(Listing(target=2, open=(1,), quota={}, has_started=True), known)
+    view.publish("p", Role.PREFILL, build="new", detail="loading layers")
+    view.publish("x", Role.DECODE, build="unknown")
+    page.goto(made_up.url)
+    said = show(RolloutState.ROLLING, progress="chat has 0 of 2 replicas")
+    titles = ["Prefill pool · revision 2", "Decode pool · revision 2", "Pool · revision 1", "Decode pool"]
+    expect(page.locator(".pool h3")).to_have_text(titles)
+    assert [each.locator(".id").all_text_contents() for each in page.locator(".pool").all()] == [
+        ["p"],
+        [],
+        ["a"],
+        ["x"],
+    ]
+    expect(page.locator("#health")).to_have_text("Updating")
+    expect(page.locator("#rollout summary")).to_have_text("Config 2 is rolling out.chat has 0 of 2 replicas")
+    expect(page.locator("#rollout li:visible")).to_contain_text([MARKUP])
+    assert "  a (both, revision 1) ready" in said and "  p (prefill, revision 2) starting" in said
+    assert said.endswith(f"unset to {MARKUP}\n  Progress: chat has 0 of 2 replicas\n")
+
+    page.locator("#rollout summary").click()
+    said = show(RolloutState.UNDONE, cause=f"{MARKUP}\n\x1b[2J")
+    expect(page.locator("#rollout-summary")).to_have_text(
+        "Config 2 has been undone, and config 1 is serving."
+    )
+    expect(page.locator("#rollout-cause:visible")).to_contain_text(MARKUP)
+    assert said.endswith(f"  Cause: {MARKUP}\n    \\x1b[2J\n")
+
+    assert show(RolloutState.DONE).endswith("Config 2 is serving.\n")
+    expect(page.locator("#rollout li")).to_be_hidden()
+    assert show(RolloutState.DONE, "no such parser").endswith(
+        "  A later config was refused: no such parser\n"
+    )
+    expect(page.get_by_text("A later config was refused: no such parser")).to_be_visible()
+    assert_markup_is_text(page)

@@ -17,10 +17,11 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.revision import Revision
-from podline.cluster.ingress.overview import describe_model
+from podline.cluster.ingress.overview import describe_cluster, describe_model, describe_rollout
 from podline.cluster.ingress.status_page import mount_status_page
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
+from podline.cluster.state.catalog import Catalog, Config, Listing, Rollout, RolloutState
 from podline.cluster.state.records import Record, State, Totals
 from podline.workers.config.replica_spec import Role
 from podline.workers.host.address import free_port
@@ -44,6 +45,8 @@ def made_up_replica(number, role):
 
     return {
         "id": f"replica-{number}",
+        "model": "made/up",
+        "revision": 1,
         "role": role,
         "state": "ready",
         "detail": "Pallas",
@@ -71,6 +74,7 @@ def made_up_status(**pools):
     return {
         "model": "made/up",
         "served_model_name": "made/up",
+        "revision": 1,
         "started_at": 1.0,
         "healthy": True,
         "condition": "healthy",
@@ -79,9 +83,11 @@ def made_up_status(**pools):
         "paused": None,
         "task": "generate",
         "pools": [{"role": role, "least": 1, "most": size} | layout for role, size in pools.items()],
+        "old_pools": [],
         "replicas": [made_up_replica(number, role) for number, role in enumerate(roles)],
         "ingresses": [],
         "failures": [],
+        "rollout": describe_rollout(Catalog()),
     }
 
 
@@ -119,6 +125,14 @@ class View:
     def retire(self, engine_index): ...
 
 
+def status_of(models, only=None, **catalog):
+    """What /cluster says of these described models, of a server that has started unless `catalog` differs."""
+    listings = {each["served_model_name"]: Listing(target=1) for each in models}
+    settled = {"settled": Config(1), "rollout": Rollout(Config(1), RolloutState.DONE), "listings": listings}
+    healthy = any(each["healthy"] for each in models)
+    return describe_cluster(models, Catalog(**settled | catalog), healthy, only)
+
+
 class MadeUpCluster:
     """`answers` has a POST's answer by its path: a response, JSON, or a queue of a stream's pieces.
 
@@ -132,7 +146,7 @@ class MadeUpCluster:
         self.app = FastAPI()
         mount_status_page(self.app)
         self.app.add_api_route("/cluster", self._get)
-        self.app.add_api_route("/v1/{path:path}", self._post, methods=["POST"])
+        self.app.add_api_route("/{path:path}", self._post, methods=["POST"])
 
     async def _get(self, request: Request):
         return _as_response(self.status(request) if inspect.isfunction(self.status) else self.status)

@@ -5,6 +5,7 @@ import { element } from "./dom.js";
 import { amount, counted, duration, joined } from "./format.js";
 
 const NUMBERS_SHOWN = 24;
+const LABELS_SHOWN = 5;
 const ENDINGS = { stop: "", length: "cut off at the limit", repetition: "cut off for repeating itself" };
 
 const secondsSince = (time) => (performance.now() - time) / 1000;
@@ -76,4 +77,16 @@ export async function score({ model, fields, output, signal }) {
     output.append(element("p", "ranked", element("code", "", relevance.toFixed(4)), documents[index]));
   }
   return joined(counted(results.length, "document"), duration(secondsSince(start)));
+}
+
+// The answer names only the likeliest label, so the others go by their numbers.
+export async function classify({ model, fields, output, signal }) {
+  const start = performance.now();
+  const response = await request("classify", signal, { body: { model, input: fields.prompt.value } });
+  const { data: [{ label, probs }] } = await response.json();
+  const ranked = [...probs.entries()].sort(([, a], [, b]) => b - a).slice(0, LABELS_SHOWN);
+  for (const [rank, [index, share]] of ranked.entries()) {
+    output.append(element("p", "ranked", element("code", "", share.toFixed(4)), (!rank && label) || `label ${index}`));
+  }
+  return joined(counted(probs.length, "label"), duration(secondsSince(start)));
 }

@@ -7,9 +7,9 @@ import { reveal } from "./pools.js";
 const list = new KeyedList(byId("failures"), () => {
   const node = fromTemplate("failure");
   const [button, when, why] = node.children;
-  button.addEventListener("click", () => reveal(button.textContent));
-  function update({ replica, localTime, cause, hasRow }) {
-    setText(button, replica);
+  function update({ model, replica, localTime, cause, hasRow }) {
+    button.onclick = () => reveal(replica, model);
+    setText(button, model ? `${model}: ${replica}` : replica);
     button.disabled = !hasRow;
     setText(when, ago(localTime));
     when.title = new Date(localTime).toLocaleString();

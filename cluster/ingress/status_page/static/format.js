@@ -1,4 +1,16 @@
-// Numbers, for people.
+// Numbers and conditions, for people.
+
+// From the most worrying down, each with its tone.
+export const CONDITIONS = {
+  not_serving: ["Not serving", "bad"],
+  degraded: ["Degraded", "warn"],
+  stopping: ["Stopping", "bad"],
+  paused: ["Paused", "warn"],
+  updating: ["Updating", "warn"],
+  starting: ["Starting", "warn"],
+  healthy: ["Healthy", "good"],
+  idle: ["Idle", "calm"],
+};
 
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 

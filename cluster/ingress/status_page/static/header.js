@@ -1,50 +1,52 @@
 // The top of the page: what is served, and how the server says that it is doing.
 
 import { KeyedList, byId, element, setText } from "./dom.js";
-import { clock, counted, joined } from "./format.js";
+import { CONDITIONS, clock, counted, joined } from "./format.js";
+import { choose } from "./models.js";
 import { reveal } from "./pools.js";
 import { stateOf } from "./replica.js";
 
-const CONDITIONS = {
-  healthy: ["Healthy", "good"],
-  degraded: ["Degraded", "warn"],
-  paused: ["Paused", "warn"],
-  updating: ["Updating", "warn"],
-  starting: ["Starting", "warn"],
-  stopping: ["Stopping", "bad"],
-  not_serving: ["Not serving", "bad"],
-};
+const keyOf = ({ model, replica, text }) => `${model} ${replica ?? text}`;
 
 const reasons = new KeyedList(byId("banner"), () => {
-  const [button, words] = [element("button", "link id"), element("span")];
-  button.addEventListener("click", () => reveal(button.textContent));
-  function update({ replica, text }) {
-    button.hidden = !replica;
+  const [name, button, words] = [element("button", "link"), element("button", "link id"), element("span")];
+  const colon = new Text();
+  let shown;
+  name.addEventListener("click", () => choose(shown.model));
+  button.addEventListener("click", () => reveal(shown.replica, shown.model));
+  function update(reason) {
+    const { model, replica, text } = (shown = reason);
+    [name.hidden, button.hidden] = [!model, !replica];
+    setText(name, model ?? "");
+    setText(colon, model ? ": " : "");
     setText(button, replica ?? "");
     setText(words, replica ? ` ${text}` : text);
   }
-  return { node: element("p", "", button, words), update };
+  return { node: element("p", "", name, colon, button, words), update };
 });
 
 function show(health, tone, why) {
   setText(byId("health"), health);
-  reasons.update(why, ({ replica, text }) => replica ?? text);
+  reasons.update(why, keyOf);
   byId("banner").hidden = !why.length;
-  byId("health").dataset.tone = byId("banner").dataset.tone = tone;
+  byId("health").dataset.tone = tone;
+  byId("banner").dataset.tone = tone === "good" ? "calm" : tone; // A healthy server may have an idle model.
   document.title = joined(health, byId("model").textContent);
 }
 
-export function showHeader(cluster) {
-  const { replicas, weights_version: weights } = cluster;
-  const ready = replicas.filter((replica) => stateOf(replica) === "ready");
-  setText(byId("model"), cluster.served_model_name);
+// The server names only a few of its models, so the reasons of the chosen one are added.
+export function showHeader(cluster, chosen) {
+  const isSum = cluster.models.length > 1;
+  const ready = cluster.replicas.filter((replica) => stateOf(replica) === "ready");
+  setText(byId("model"), isSum ? `${cluster.models.length} models` : cluster.served_model_name);
   setText(byId("facts"), joined(
     cluster.model !== cluster.served_model_name && cluster.model,
     `${counted(ready.length, "replica")} ready`,
     counted(cluster.ingresses.length, "ingress", "ingresses"),
-    weights && `weights version ${weights}`,
+    cluster.weights_version && `weights version ${cluster.weights_version}`,
   ));
-  show(...CONDITIONS[cluster.condition], cluster.reasons);
+  const why = isSum ? [...cluster.reasons, ...chosen.reasons] : cluster.reasons.map((each) => ({ ...each, model: null }));
+  show(...CONDITIONS[cluster.condition], why);
 }
 
 export function showSilence(why, lastAnswer) {

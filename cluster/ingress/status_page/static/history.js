@@ -1,4 +1,4 @@
-// What the page remembers between polls: a sample for each.
+// What the page remembers of a model between polls: a sample for each.
 
 import { Rates } from "./rates.js";
 import { isServing } from "./replica.js";
@@ -18,9 +18,9 @@ export class History {
     this.addGap();
   }
 
-  add(cluster, time) {
-    const { perSecond, queued } = this.#rates.measure(cluster.ingresses, time);
-    const serving = cluster.replicas.filter(isServing);
+  add(model, time) {
+    const { perSecond, queued } = this.#rates.measure(model.ingresses, time);
+    const serving = model.replicas.filter(isServing);
     const kv = serving.map((replica) => replica.kv_usage);
     this.#push({
       time,

@@ -6,7 +6,9 @@ import { refreshAges, showFailures } from "./failures.js";
 import { showHeader, showLocked, showSilence } from "./header.js";
 import { History } from "./history.js";
 import { askForKey, dropKey, hasUnprovenKey, noteKeyAccepted, onNewKey } from "./key.js";
+import { chosenOf, modelsOf, onChoice, showModels } from "./models.js";
 import { showPools } from "./pools.js";
+import { showRollout } from "./rollout.js";
 import { recall, remember } from "./storage.js";
 import { showTraffic } from "./traffic.js";
 import { resetTryIt, showTryIt } from "./try_it.js";
@@ -16,34 +18,64 @@ const HIDDEN_POLL_MS = 5000;
 const PATIENCE_MS = 5000;
 
 const main = document.querySelector("main");
-let history = new History(JSON.parse(recall("plots")) ?? {});
+let histories = recallPlots(); // by model
+let cluster = null;
 let lastShown = null;
 let round = new AbortController(); // a poll and the rest after it
 
-function show(cluster) {
+function take(answer) {
   const now = Date.now();
-  if (cluster.started_at !== history.server) forgetServer(cluster.started_at);
-  const failures = cluster.failures.map((each) => ({ ...each, localTime: now - each.seconds_ago * 1000 }));
-  for (const replica of cluster.replicas) {
-    replica.isBehind = replica.state === "ready" && replica.weights_version < cluster.weights_version;
+  const models = modelsOf(answer);
+  const failures = answer.failures.map((each) => ({ ...each, localTime: now - each.seconds_ago * 1000 }));
+  const earlier = histories;
+  histories = new Map();
+  for (const model of models) {
+    const [name, server] = [model.served_model_name, model.started_at];
+    const history = earlier.get(name)?.server === server ? earlier.get(name) : new History({ server });
+    history.add(model, now);
+    histories.set(name, history);
+    model.samples = history.samples;
   }
-  history.add(cluster, now);
+  cluster = { ...answer, models, failures };
   noteKeyAccepted();
-  showHeader(cluster);
-  showTraffic(history.samples, failures, cluster.task);
-  showPools(cluster);
-  showFailures(failures, cluster.replicas);
-  showTryIt(cluster);
+  show();
   lastShown = now;
   main.hidden = false;
   main.classList.remove("stale");
 }
 
-function forgetServer(next) {
-  history = new History({ server: next });
-  lastShown = null;
+function show() {
+  showHeader(cluster, chosenOf(cluster.models));
+  showRollout(cluster.rollout);
+  showFailures(cluster.failures, cluster.replicas);
+  showChosen();
+}
+
+function showChosen() {
+  const model = chosenOf(cluster.models);
+  const failures = cluster.failures.filter((each) => !each.model || each.model === model.served_model_name);
+  showModels(cluster.models, model);
+  showTraffic(model.samples, failures, model.task);
+  showPools(model);
+  showTryIt(model);
+}
+
+function forgetServer() {
+  [histories, cluster, lastShown] = [new Map(), null, null];
   remember("plots", null);
+  showRollout(null);
   resetTryIt();
+}
+
+// Those of every model would not fit the browser's storage.
+function rememberPlots() {
+  const name = cluster && chosenOf(cluster.models).served_model_name;
+  if (name) remember("plots", JSON.stringify([[name, histories.get(name)]]));
+}
+
+function recallPlots() {
+  const kept = JSON.parse(recall("plots"));
+  return new Map(Array.isArray(kept) ? kept.map(([name, history]) => [name, new History(history)]) : []);
 }
 
 function lock(complaint = "") {
@@ -56,16 +88,16 @@ function lock(complaint = "") {
 function showTrouble(error) {
   const lost = { TimeoutError: `nothing within ${PATIENCE_MS / 1000} s`, SyntaxError: "what came is not JSON" };
   showSilence(error instanceof Refusal ? error.message : (lost[error.name] ?? "no connection"), lastShown);
-  history.addGap();
+  for (const history of histories.values()) history.addGap();
   refreshAges();
   main.classList.add("stale");
 }
 
-// Gives the `cluster` or an `error`.
+// Gives the `answer` or an `error`.
 async function ask(signal, options) {
   try {
     const response = await request("cluster", AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]), options);
-    return { cluster: await response.json() };
+    return { answer: await response.json() };
   } catch (error) {
     return { error };
   }
@@ -77,14 +109,14 @@ async function askWithNewKey(signal) {
   if (!first.error || first.error.status === 401) return first;
   const keyless = await ask(signal, { headers: {} });
   if (keyless.error && keyless.error.status !== 401) return keyless;
-  if (keyless.cluster && !signal.aborted) dropKey();
+  if (keyless.answer && !signal.aborted) dropKey();
   return { ...(await ask(signal)), isUp: true }; // Once more, since it may have just come back.
 }
 
 async function poll(signal) {
-  const { cluster, error, isUp } = await (hasUnprovenKey() ? askWithNewKey : ask)(signal);
+  const { answer, error, isUp } = await (hasUnprovenKey() ? askWithNewKey : ask)(signal);
   if (signal.aborted) return;
-  if (!error) show(cluster);
+  if (!error) take(answer);
   else if (error.status === 401) lock("The server refused that key.");
   else if (isUp) lock("That key did not reach the server. It may be too long.");
   else showTrouble(error);
@@ -98,12 +130,13 @@ function rest(signal) {
 }
 
 onNewKey(() => round.abort());
+onChoice(() => (main.classList.contains("stale") ? showChosen() : show())); // The banner of an outage stays.
 byId("forget-key").addEventListener("click", () => {
   round.abort();
   lock();
 });
 document.addEventListener("visibilitychange", () => document.hidden || round.abort());
-addEventListener("pagehide", () => history.samples.length && remember("plots", JSON.stringify(history)));
+addEventListener("pagehide", rememberPlots);
 
 for (; ; round = new AbortController()) {
   // An answer that can't be shown, as from a newer server, must not look like a calm cluster.

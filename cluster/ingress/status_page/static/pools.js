@@ -2,6 +2,7 @@
 
 import { KeyedList, byId, element, fromTemplate, isInUse, setText } from "./dom.js";
 import { joined, percent } from "./format.js";
+import { choose } from "./models.js";
 import { ReplicaRow, STATES, progressOf, remarkOn, stagesOf, stateOf } from "./replica.js";
 
 const SMALL_POOL = 8; // which is listed whole, and has no map
@@ -21,6 +22,27 @@ function matches(replica, words) {
   return words.every((word) => text.includes(word));
 }
 
+function layoutOf({ least, most, tpu, pp, tp, dp, isOld }) {
+  if (!pp) return "of a revision that this ingress has yet to load";
+  const scale = least === most ? `needs ${least}` : `scales from ${least} to ${most}`;
+  return joined(isOld ? "on its way out" : scale, tpu, `pp ${pp}`, `tp ${tp}`, `dp ${dp}`);
+}
+
+// In a roll-out, each revision has pools of its own, whose roles need not be those of the others.
+function poolsOf({ pools, old_pools: old, revision, replicas }) {
+  const groups = [
+    ...pools.map((pool) => ({ ...pool, revision: old.length ? revision : null })),
+    ...old.map((pool) => ({ ...pool, isOld: true })),
+    ...Object.keys(TITLES).map((role) => ({ role })),
+  ].map((pool) => ({ pool, replicas: [] }));
+  for (const replica of replicas) {
+    const fits = ({ pool }) => (replica.isOld ? pool.revision === replica.revision : replica.revision && !pool.isOld);
+    const ofRole = groups.filter(({ pool }) => pool.role === replica.role);
+    (ofRole.find(fits) ?? ofRole.at(-1)).replicas.push(replica);
+  }
+  return groups.filter((group, index) => index < pools.length || group.replicas.length);
+}
+
 class PoolCard {
   node = fromTemplate("pool");
   rows = new KeyedList(this.#part(".rows"), () => new ReplicaRow());
@@ -36,9 +58,8 @@ class PoolCard {
   }
 
   update({ pool, replicas, words, revealed }) {
-    const scale = pool.least === pool.most ? `needs ${pool.least}` : `scales from ${pool.least} to ${pool.most}`;
-    setText(this.#part("h3"), TITLES[pool.role]);
-    setText(this.#part(".layout"), joined(scale, pool.tpu, `pp ${pool.pp}`, `tp ${pool.tp}`, `dp ${pool.dp}`));
+    setText(this.#part("h3"), joined(TITLES[pool.role], pool.revision && `revision ${pool.revision}`));
+    setText(this.#part(".layout"), layoutOf(pool));
     const counts = STATES.map((state) => [state, replicas.filter((each) => stateOf(each) === state).length]);
     this.#counts.update(counts.filter(([, count]) => count), ([state]) => state);
     this.#cells.update(replicas.length > SMALL_POOL ? replicas.toSorted(byName) : [], idOf);
@@ -84,14 +105,15 @@ function makeCell(id) {
 }
 
 const cards = new KeyedList(byId("pools"), () => new PoolCard());
-let cluster = null;
+let model = null;
 
 export function showPools(latest) {
-  cluster = latest;
+  model = latest;
   draw();
 }
 
-export function reveal(id) {
+export function reveal(id, modelName) {
+  if (modelName) choose(modelName);
   byId("filter").value = "";
   draw(id);
   for (const card of cards.views.values()) {
@@ -104,9 +126,9 @@ export function reveal(id) {
 
 function draw(revealed = null) {
   const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const replicasOf = (pool) => cluster.replicas.filter(({ role }) => role === pool.role);
-  const items = cluster.pools.map((pool) => ({ pool, replicas: replicasOf(pool), words, revealed }));
-  cards.update(items, ({ pool }) => pool.role);
+  const items = poolsOf(model).map((group) => ({ ...group, words, revealed }));
+  const keyOf = ({ pool }) => [model.served_model_name, pool.role, pool.isOld ? pool.revision : Boolean(pool.pp)].join();
+  cards.update(items, keyOf);
 }
 
 byId("filter").addEventListener("input", () => draw());

@@ -29,7 +29,7 @@ let shown = null;
 let pointer = null; // A mouse has a `share` of the plots' width. A tap or a key picks a `time`, and stays with it.
 
 export function showTraffic(samples, failures, task) {
-  shown = { all: samples, failures, kinds: task === "generate" ? GENERATING : POOLING };
+  shown = { all: samples, failures, kinds: task && task !== "generate" ? POOLING : GENERATING };
   draw();
 }
 

@@ -1,30 +1,34 @@
 // The try-it box's form.
 
 import { Refusal } from "./api.js";
-import { embed, generate, score } from "./calls.js";
+import { classify, embed, generate, score } from "./calls.js";
 import { byId, element, setText } from "./dom.js";
 
 const TASKS = {
   generate: { call: generate, label: "Prompt" },
   embed: { call: embed, label: "Text to embed" },
   score: { call: score, label: "Query" },
+  classify: { call: classify, label: "Text to classify" },
 };
 
 const form = byId("try-form");
 const [output, note, problem] = [byId("answer"), byId("try-note"), byId("try-error")];
-let cluster = null;
+let model = null;
 let running = null;
 
 export function showTryIt(latest) {
-  cluster = latest;
-  setText(byId("prompt-label"), TASKS[cluster.task].label);
+  if (latest.served_model_name !== model?.served_model_name || latest.started_at !== model.started_at) resetTryIt();
+  model = latest;
+  byId("try").hidden = !model.task;
+  if (!model.task) return; // The ingress has no front end for it.
+  setText(byId("prompt-label"), TASKS[model.task].label);
   for (const part of byId("try").querySelectorAll("[data-task]")) {
-    part.hidden = part.disabled = part.dataset.task !== cluster.task; // A disabled field is not required.
+    part.hidden = part.disabled = part.dataset.task !== model.task; // A disabled field is not required.
   }
   if (running) showWaiting();
 }
 
-// An answer mustn't stay under the name of another server's model.
+// An answer mustn't stay under the name of another model.
 export function resetTryIt() {
   running?.abort();
   setRunning(null);
@@ -34,7 +38,7 @@ export function resetTryIt() {
 }
 
 function showWaiting() {
-  setText(note, cluster.paused === "keep" ? "The server is paused…" : "Answering…");
+  setText(note, model.paused === "keep" ? "The server is paused…" : "Answering…");
 }
 
 // Stop is a button of its own, so that a second click or Enter never ends what the first began.
@@ -50,8 +54,8 @@ async function send() {
   const own = new AbortController();
   setRunning(own);
   showWaiting();
-  const call = { model: cluster.served_model_name, fields: form.elements, output, signal: own.signal };
-  const { summary, error } = await TASKS[cluster.task].call(call).then(
+  const call = { model: model.served_model_name, fields: form.elements, output, signal: own.signal };
+  const { summary, error } = await TASKS[model.task].call(call).then(
     (summary) => ({ summary }),
     (error) => ({ error }),
   );
