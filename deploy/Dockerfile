@@ -20,8 +20,8 @@ RUN uv pip install '.[tpu]'
 FROM python:3.12-slim-bookworm AS base
 # KubeRay's probes use wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
-# Models and compiled programs both go under /cache.
-ENV XDG_CACHE_HOME=/cache RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+# Models, compiled programs and the default database all go under /cache.
+ENV XDG_CACHE_HOME=/cache XDG_STATE_HOME=/cache/state RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
 VOLUME /cache
 
 FROM base AS stage

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,18 @@ from pydantic import BaseModel
 
 from podline.cluster.config.parsing import YAML_BASE
 from podline.cluster.config.pools import Pools
-from podline.cluster.config.serve import Scale, ServeConfig
-from podline.cluster.planner.emit_templates import CACHE, CLUSTER, FOLDER_NOTE, KEY_CHECK, SERVE, SLICES
-from podline.cluster.tpu.slices import Footprint, SliceType
+from podline.cluster.config.serve import OF_THE_SERVER, Scale, ServeConfig
+from podline.cluster.planner.emit_templates import (
+    CACHE,
+    CLUSTER,
+    DATABASE_CHECK,
+    FOLDER_NOTE,
+    KEY_CHECK,
+    SERVE,
+    SLICES,
+)
+from podline.cluster.planner.needs import Needs
+from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 
 # The TPU VM image of each generation that Ray's launcher can start.
@@ -24,10 +33,11 @@ _RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
-_HEAD_CORES = (16, 32, 48, 64, 80, 96, 128)  # of n2-standard. Each engine and ingress uses up to one.
-_OTHER_CORES = 6  # for Ray, HAProxy and NFS
+_HEAD_CORES = (16, 32, 48, 64, 80, 96, 128)  # of n2-standard
+_GIB_PER_CORE = 4
 _IDLE_MINUTES, _PIPELINE_IDLE_MINUTES = 10, 30
-_NOT_ARGUMENTS = {"host", "port", "grpc_port", "address"}
+_NOT_ARGUMENTS = {"host", "port", "grpc_port", "address", "models"}
+_OF_ONE_MODEL = {"model", "served-model-name"}
 _LONGEST_NAME = 35  # Ray makes a VM's name of it, and Google Cloud allows that 63 characters.
 _RESERVATION = r"(projects/[a-z0-9.:-]+/locations/[a-z0-9-]+/reservations/)?[a-z0-9-]+"
 _FLEX_START = {"provisioningModel": "FLEX_START", "runDuration": {"maxRunDuration": "604800s"}}  # the longest
@@ -60,10 +70,12 @@ class Purchase:
         return config
 
 
-def write_deployment(folder: Path, config: ServeConfig, pools: Pools, purchase: Purchase) -> list[Path]:
+def write_deployment(
+    folder: Path, config: ServeConfig, models: Sequence[Pools], purchase: Purchase
+) -> list[Path]:
     """Writes both files or neither. The cluster is named after the folder."""
     texts = {
-        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), config, pools, purchase),
+        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), config, models, purchase),
         folder / "serve.yaml": _serve_file(config),
     }
     try:
@@ -83,46 +95,32 @@ def _cluster_name(folder: Path) -> str:
     return "-".join(["podline", *words])[:_LONGEST_NAME].rstrip("-")
 
 
-def _cluster_file(name: str, config: ServeConfig, pools: Pools, purchase: Purchase) -> str:
-    least, most = _count_slices(pools)
+def _cluster_file(name: str, config: ServeConfig, models: Sequence[Pools], purchase: Purchase) -> str:
+    needs = Needs.of(models, config.ingress_replicas.most)
     node_types = (
         SLICES.format(
             name=slice_type,
-            least=least[slice_type],
-            most=most[slice_type],
+            least=counts.least,
+            most=counts.in_rollout,
             chips=slice_type.chips_per_host,
             accelerator=slice_type.cloud_name,
             runtime=_runtime(slice_type),
             purchase=textwrap.indent(_to_yaml(purchase.node_config()), " " * 6),
         )
-        for slice_type in most
+        for slice_type, counts in needs.slices.items()
     )
-    busy = pools.most_replicas + config.ingress_replicas.most + _OTHER_CORES
-    cores = next((size for size in _HEAD_CORES if size >= busy), _HEAD_CORES[-1])
-    has_pipelines = any(len(spec.stages) > 1 for spec in pools.specs.values())
+    wanted = max(needs.head_cores, needs.head_gib / _GIB_PER_CORE)
+    cores = next((size for size in _HEAD_CORES if size >= wanted), _HEAD_CORES[-1])
+    has_pipelines = any(len(spec.stages) > 1 for pools in models for spec in pools.specs.values())
     return CLUSTER.format(
         name=name,
         cores=cores,
         idle_minutes=_PIPELINE_IDLE_MINUTES if has_pipelines else _IDLE_MINUTES,
-        workers=most.total(),
+        workers=sum(counts.in_rollout for counts in needs.slices.values()),
         slices="".join(node_types),
         cache=CACHE,
-        key_check="" if config.no_api_key else KEY_CHECK,
+        checks=KEY_CHECK * (not config.no_api_key) + DATABASE_CHECK * bool(config.database),
     )
-
-
-def _count_slices(pools: Pools) -> tuple[Counter[SliceType], Counter[SliceType]]:
-    """How many slices of each type the pools need at their smallest, and at their largest."""
-    least: Counter[SliceType] = Counter()
-    most: Counter[SliceType] = Counter()
-    for role, spec in pools.specs.items():
-        if spec.options.tpu is None:
-            raise SetupError("A deployment needs a type of slice for every pool, such as --tpu v6e-16.")
-        slice_type, scale = SliceType.parse(spec.options.tpu), pools.scales[role]
-        footprint = Footprint.of(slice_type, spec.last.tp * spec.last.dp)
-        least[slice_type] += footprint.slices_for(len(spec.stages) * scale.least)
-        most[slice_type] += footprint.slices_for(len(spec.stages) * scale.most)
-    return least, most
 
 
 def _runtime(slice_type: SliceType) -> str:
@@ -132,14 +130,9 @@ def _runtime(slice_type: SliceType) -> str:
 
 
 def _serve_file(config: ServeConfig) -> str:
-    config = config.model_copy(update={"compile_cache": config.compile_cache or f"{CACHE}/xla"})
     host = config.host if "host" in config.model_fields_set else "0.0.0.0"
     if config.api_key and not config.no_api_key:  # The file leaves the key out, even for loopback.
         config = config.model_copy(update={"require_api_key": True})
-    arguments = {"model": config.model} | _as_typed(config)
-    for name, value in arguments.items():
-        if isinstance(value, str) and _PASSWORD.match(value):
-            raise SetupError(f"--{name} has a password, which serve.yaml would show. Leave it out.")
     served = config.model_copy(update={"address": "auto", "host": host})
     proxy: dict[str, Any] = {"proxy_location": "HeadOnly", "http_options": served.http_options}
     if config.grpc_port:
@@ -147,10 +140,44 @@ def _serve_file(config: ServeConfig) -> str:
     if controller := served.controller_options:
         proxy["controller_options"] = controller
     return SERVE.format(
-        note=FOLDER_NOTE if Path(config.model).expanduser().is_dir() else "",
+        note=FOLDER_NOTE * any(Path(each.model).expanduser().is_dir() for each in config.each_model),
         proxy=_to_yaml(proxy),
-        arguments=textwrap.indent(_to_yaml(arguments), " " * 6),
+        arguments=textwrap.indent(
+            _to_yaml(_with_models(config) if config.models else _arguments(config)), " " * 6
+        ),
     )
+
+
+def _arguments(config: ServeConfig) -> dict[str, Any]:
+    config = config.model_copy(update={"compile_cache": config.compile_cache or f"{CACHE}/xla"})
+    return _without_passwords({"model": config.model} | _as_typed(config))
+
+
+def _with_models(server: ServeConfig) -> dict[str, Any]:
+    """What all models have in common goes beside `models`, as do the server's own keys."""
+    own = {key: value for key, value in _without_passwords(_as_typed(server)).items() if key != "model"}
+    entries = list(map(_arguments, server.models))
+    for entry, model in zip(entries, server.models, strict=True):
+        # A model would otherwise inherit a timeout of the server's that it has set back to the default.
+        inherited = (key for key in own if key.replace("-", "_") not in OF_THE_SERVER)
+        entry |= {key: getattr(model, key.replace("-", "_")) for key in inherited}
+    common = {
+        key: value
+        for key, value in entries[0].items()
+        if key not in _OF_ONE_MODEL and all(each.get(key) == value for each in entries)
+    }
+    shared = common | own
+    entries = [
+        {key: value for key, value in each.items() if (key, value) not in shared.items()} for each in entries
+    ]
+    return shared | {"models": entries}
+
+
+def _without_passwords(arguments: dict[str, Any]) -> dict[str, Any]:
+    for name, value in arguments.items():
+        if isinstance(value, str) and _PASSWORD.match(value):
+            raise SetupError(f"--{name} has a password, which serve.yaml would show. Leave it out.")
+    return arguments
 
 
 def _as_typed(value: Any) -> Any:

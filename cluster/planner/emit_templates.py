@@ -25,7 +25,7 @@ head_node_type: head
 # One worker is a whole slice. Its resources are those of each of its hosts.
 # Without a serviceAccount here it runs as podline-workers, which can use the project's buckets.
 available_node_types:
-  head:  # It runs the engines and the ingresses, which must outlive any slice.
+  head:  # It runs the controller, the engines and the ingresses, which must outlive any slice.
     resources: {{CPU: 0}}
     node_config:
       machineType: n2-standard-{cores}
@@ -86,7 +86,7 @@ worker_setup_commands: []
 # Ray's first autoscaler is used because the second counts each host of a slice as a worker.
 # By default it would end for good at the sixth error that Google's API ever gives it.
 head_start_ray_commands:
-{key_check}  - ray stop
+{checks}  - ray stop
   - >-
     ulimit -n 65536; set -a; source ~/.podline.env;
     HF_HUB_CACHE=/mnt/weights RAY_USAGE_STATS_ENABLED=0 RAY_enable_autoscaler_v2=0
@@ -117,10 +117,17 @@ KEY_CHECK = """\
   - source ~/.podline.env; test "$VLLM_API_KEY" || { echo 'Save a VLLM_API_KEY in ~/.podline.env.'; exit 1; }
 """
 
+DATABASE_CHECK = """\
+  # The plan was made with a database. Without its URL the server would use a file on the head.
+  - >-
+    source ~/.podline.env;
+    test "$PODLINE_DATABASE" || { echo 'Save a PODLINE_DATABASE in ~/.podline.env.'; exit 1; }
+"""
+
 SLICES = """\
   {name}:
     min_workers: {least}
-    max_workers: {most}
+    max_workers: {most}  # This includes those that a roll-out buys for a while.
     resources: {{TPU: {chips}}}
     node_config:
       acceleratorType: {accelerator}
@@ -131,7 +138,7 @@ SLICES = """\
 
 SERVE = """\
 # For `serve deploy` and `serve run`. The args are the flags of `podline serve`.
-# HF_TOKEN, VLLM_API_KEY and PODLINE_ADMIN_KEY come from the environment that Ray was started in.
+# HF_TOKEN, VLLM_API_KEY, PODLINE_ADMIN_KEY and PODLINE_DATABASE come from the environment of `ray start`.
 # Beyond loopback the server doesn't start without VLLM_API_KEY, unless the args have `no-api-key: true`.
 {note}{proxy}
 applications:
@@ -141,4 +148,4 @@ applications:
 {arguments}
 """
 
-FOLDER_NOTE = "# The model is a folder. Put it on every host, or give a gs:// address instead.\n"
+FOLDER_NOTE = "# A model is a folder. Put it on every host, or give a gs:// address instead.\n"

@@ -12,6 +12,7 @@ from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig
 from podline.cluster.planner.constants import Calibration, calibration_for
 from podline.cluster.planner.emit import Purchase, write_deployment
+from podline.cluster.planner.needs import Needs
 from podline.cluster.planner.search import Filling, LayoutSearch, fill_slice
 from podline.cluster.planner.sizing import (
     ANSWER_TOKENS,
@@ -43,61 +44,94 @@ def show_plan(
     """Raises a SetupError, after printing the plan, if a pool doesn't fit."""
     if purchase != Purchase() and not folder:
         raise SetupError("--spot, --reservation, --flex-start and --queued are for the files of --emit.")
-    types = {role: options.tpu for role, (options, _) in config.pools().items() if options.tpu}
-    if len(types) < len(config.pools()):
-        raise SetupError("A plan is for a type of slice. Give one, such as --tpu v6e-16.")
-    calibrations = {
-        role: calibration_for(SliceType.parse(tpu).generation, question.selftest)
-        for role, tpu in types.items()
-    }
-    if question.request_rate:
-        plan = _Plan.searched(config, question, calibrations.popitem()[1])
-    else:
-        config, fillings = fill_slice(config, question, next(iter(calibrations.values())).constants)
-        if sys.stderr.isatty() and has_libtpu():
-            print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
-        plan = _Plan(config, question, calibrations, fillings=fillings)
+    plan = _ServerPlan(config, question) if config.models else _Plan.of(config, question)
 
     def emit() -> list[str]:
-        if not folder or plan.remedies:
+        if not folder or plan.refusals:
             return []
-        return list(map(str, write_deployment(folder, plan.config, plan.pools, purchase)))
+        return list(map(str, write_deployment(folder, plan.config, plan.models, purchase)))
 
     if as_json:
         print(json.dumps(plan.as_json() | {"files": emit()}, indent=2))
     else:
-        print("\n\n".join("\n".join(paragraph) for paragraph in plan.describe()), flush=True)
+        notes = (textwrap.fill(note, 110, break_on_hyphens=False) for note in plan.notes)
+        print("\n\n".join("\n".join(paragraph) for paragraph in (*plan.describe(), notes)), flush=True)
         for path in emit():
             print(f"Wrote {path}")
-    if plan.remedies:
-        refusals = (
-            _refusal(_subject(config, role), plan.sizings[role], found)
-            for role, found in plan.remedies.items()
-        )
-        raise SetupError("\n".join(refusals))
+    if plan.refusals:
+        raise SetupError("\n".join(plan.refusals))
     return 0
 
 
+class _ServerPlan:
+    """Of a config with `models`."""
+
+    def __init__(self, config: ServeConfig, question: Question) -> None:
+        if question.request_rate:
+            raise SetupError(
+                "--request-rate searches for one model's layout. Plan that model by itself, without `models`."
+            )
+        self._plans: dict[str, _Plan] = {}
+        for each in config.models:
+            try:
+                self._plans[each.names[0]] = _Plan.of(each, question, each.names[0])
+            except SetupError as error:
+                raise SetupError(f"{each.names[0]}: {error}") from None
+        plans = self._plans.values()
+        self.config = config.model_copy(update={"models": tuple(each.config for each in plans)})
+        self.models = [each.pools for each in plans]
+        self.refusals = [refusal for each in plans for refusal in each.refusals]
+        self.notes = list(dict.fromkeys(note for each in plans for note in each.notes))
+        rate = sum(each.front.tokens_per_second for each in plans if each.front)
+        self._front = FrontSizing.of(rate) if rate and not self.refusals else None
+        self._needs = None if self.refusals else Needs.of(self.models, config.ingress_replicas.most)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "fits": not self.refusals,
+            "models": [{"name": name} | plan.as_json() for name, plan in self._plans.items()],
+            "needs": self._needs and self._needs.as_json(),
+            "front": self._front and asdict(self._front),
+        }
+
+    def describe(self) -> Iterator[Iterable[str]]:
+        for plan in self._plans.values():
+            yield from plan.describe_replicas()
+        if self._needs:
+            yield self._needs.describe()
+        if self._front:
+            yield _describe_front(self._front)
+
+
 class _Plan:
+    """Of one model."""
+
     def __init__(
         self,
         config: ServeConfig,
         question: Question,
         calibrations: Mapping[Role, Calibration],
         *,
+        name: str | None = None,
         fillings: Sequence[Filling] = (),
         shortlist: Shortlist | None = None,
     ) -> None:
         self.config, self.pools = config, Pools.planned(config)
-        self._calibrations, self._fillings, self._shortlist = calibrations, fillings, shortlist
+        self.models, self._generates = [self.pools], not self.pools.generating.last.model.pooling
+        self._title = config.model if name in (None, config.model) else f"{name} ({config.model})"
+        self._calibrations, self._shortlist = calibrations, shortlist
+        self._fillings = fillings if self._generates else ()
         specs, compiles = self.pools.specs, has_libtpu() and not shortlist
         constants = {role: each.constants for role, each in calibrations.items()}
         self.sizings = {role: ReplicaSizing.of(specs[role], constants[role], compiles) for role in specs}
         too_large = (role for role, sizing in self.sizings.items() if sizing.shortfall)
         self.remedies = {role: smallest_layouts(specs[role]) for role in too_large}
         self._expected: dict[Role, Expected] = {}
-        self._front: FrontSizing | None = None
-        if self.remedies:
+        self.refusals = [
+            _refusal(self._subject(role), self.sizings[role], found) for role, found in self.remedies.items()
+        ]
+        self.front: FrontSizing | None = None
+        if self.remedies or not self._generates:
             return
         role = self.pools.generating.role
         rate = self.sizings[role].tokens_per_second
@@ -109,7 +143,23 @@ class _Plan:
             replicas = {role: scale.most for role, scale in self.pools.scales.items()}
             self._expected = expect(models, replicas, question)
             rate = self._expected[role].tokens_per_second
-        self._front = FrontSizing.of(rate * self.pools.scales[role].most)
+        self.front = FrontSizing.of(rate * self.pools.scales[role].most)
+
+    @classmethod
+    def of(cls, config: ServeConfig, question: Question, name: str | None = None) -> Self:
+        types = {role: options.tpu for role, (options, _) in config.pools().items() if options.tpu}
+        if len(types) < len(config.pools()):
+            raise SetupError("A plan is for a type of slice. Give one, such as --tpu v6e-16.")
+        calibrations = {
+            role: calibration_for(SliceType.parse(tpu).generation, question.selftest)
+            for role, tpu in types.items()
+        }
+        if question.request_rate:
+            return cls.searched(config, question, calibrations.popitem()[1])
+        config, fillings = fill_slice(config, question, next(iter(calibrations.values())).constants)
+        if sys.stderr.isatty() and has_libtpu():
+            print("Compiling the stages' largest programs, which can take a minute or two", file=sys.stderr)
+        return cls(config, question, calibrations, name=name, fillings=fillings)
 
     @classmethod
     def searched(cls, config: ServeConfig, question: Question, calibration: Calibration) -> Self:
@@ -133,7 +183,7 @@ class _Plan:
             {pool.model.spec.role: calibration for pool in best.pools},
             shortlist=Shortlist(deployments, search.lengths, question),
         )
-        plan._front = front
+        plan.front = front
         return plan
 
     def as_json(self) -> dict[str, Any]:
@@ -148,37 +198,46 @@ class _Plan:
             "fits": not self.remedies,
             "compiled": any(sizing.compiled for sizing in self.sizings.values()),
             "pools": pools,
-            "front": self._front and asdict(self._front),
+            "front": self.front and asdict(self.front),
             "compared": fillings_as_json(self._fillings),
             "search": self._shortlist and self._shortlist.as_json(),
         }
 
     def describe(self) -> Iterator[Iterable[str]]:
         """In paragraphs."""
+        yield from self.describe_replicas()
+        if self.front:
+            yield _describe_front(self.front)
+
+    def describe_replicas(self) -> Iterator[Iterable[str]]:
         if self._shortlist:
             yield self._shortlist.describe()
         for role, sizing in self.sizings.items():
-            yield _describe(_subject(self.config, role), sizing)
+            yield _describe(self._subject(role), sizing)
             if self._expected:
                 yield self._expected[role].describe(role)
         if any(each.prediction for each in self._fillings):
             yield describe_fillings(self._fillings)
-        if front := self._front:
-            yield [
-                f"Ingress cores: {front.ingress_cores}, for {front.tokens_per_second:,.0f} tokens/s from all "
-                f"replicas, in answers of {ANSWER_TOKENS}. Set them with --ingress-replicas."
-            ]
+
+    @property
+    def notes(self) -> list[str]:
         notes = [_UNCOMPILED.format("a search never does" if self._shortlist else "libtpu is not installed")]
         notes *= bool(self._shortlist) or not has_libtpu()
         if not self.remedies:
             notes += dict.fromkeys(each.caveat for each in self._calibrations.values())
             notes += [_UNQUEUED] * bool(self._shortlist)
             notes += [_UNMODELLED] * bool(self.config.speculative_config or self.config.enable_lora)
-        yield (textwrap.fill(note, 110, break_on_hyphens=False) for note in notes)
+        return notes
+
+    def _subject(self, role: Role) -> str:
+        return self._title if role == Role.BOTH else f"The {role} pool of {self._title}"
 
 
-def _subject(config: ServeConfig, role: Role) -> str:
-    return config.model if role == Role.BOTH else f"The {role} pool of {config.model}"
+def _describe_front(front: FrontSizing) -> Iterator[str]:
+    yield (
+        f"Ingress cores: {front.ingress_cores}, for {front.tokens_per_second:,.0f} tokens/s from all "
+        f"replicas, in answers of {ANSWER_TOKENS}. Set them with --ingress-replicas."
+    )
 
 
 def _as_json(role: Role, sizing: ReplicaSizing, remedies: list[Layout]) -> dict[str, Any]:
@@ -224,10 +283,9 @@ def _rows(stage: StageSizing, sizing: ReplicaSizing) -> Iterator[tuple[str, str]
         yield "KV capacity", f"{stage.kv_tokens:,} tokens, or {requests}"
         prompts = f"for prompts of {bound.context_tokens:,}"
         yield "prefill estimate", f"about {bound.prefill_tokens_per_second:,.0f} tokens/s {prompts}"
-        batch = (
-            f"for {bound.decode_requests:,} such requests, {bound.decode_step_seconds * 1e3:.1f} ms a step"
-        )
-        yield "decode estimate", f"about {bound.decode_tokens_per_second:,.0f} tokens/s {batch}"
+        if seconds := bound.decode_step_seconds:
+            batch = f"for {bound.decode_requests:,} such requests, {seconds * 1e3:.1f} ms a step"
+            yield "decode estimate", f"about {bound.decode_tokens_per_second:,.0f} tokens/s {batch}"
 
 
 def _refusal(subject: str, sizing: ReplicaSizing, remedies: list[Layout]) -> str:

@@ -74,7 +74,7 @@ def fill_slice(
         return configs[0], []
     for each in configs:
         spec = _resolve(each, question)
-        lengths, model = question.lengths(spec.limits.max_model_len), _model(spec, constants)
+        lengths, model = question.lengths_for(spec), _model(spec, constants)
         found = model.predict(lengths, question.concurrency or model.capacity(lengths)) if model else None
         fillings.append(Filling(Layout.of(spec), lengths, found))
     return max(zip(configs, fillings, strict=True), key=lambda pair: pair[1].tokens_per_second)[0], fillings
@@ -196,6 +196,8 @@ class LayoutSearch:
                     return
                 yield from filter(None, [_model(spec, constants)])
 
+        if widest.last.model.pooling:
+            raise SetupError(f"--request-rate is for a model that generates, and {config.model} only pools.")
         question.lengths(widest.limits.max_model_len)
         for mesh, spread in product(meshes, spreads):
             yield from islice(pipelines(mesh | {"enable_expert_parallel": spread}), _DEPTHS)

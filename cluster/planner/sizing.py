@@ -75,9 +75,10 @@ class Estimate:
 
     context_tokens: int
     prefill_tokens_per_second: float
-    decode_requests: int
-    decode_tokens_per_second: float
-    decode_step_seconds: float
+    # A model that only pools has none of these.
+    decode_requests: int | None = None
+    decode_tokens_per_second: float | None = None
+    decode_step_seconds: float | None = None
 
     @classmethod
     def of(cls, time: StepTime, kv_tokens: int, sequences: int) -> Self:
@@ -86,6 +87,8 @@ class Estimate:
         context = min(_CONTEXT_TOKENS, limits.max_model_len)
         tokens, rows = limits.step_tokens, min(sequences, kv_tokens // context)
         prefill = time.of_stage(stage, Mix(prompt_tokens=tokens, prompt_length=context)).total()
+        if time.config.model.pooling:
+            return cls(context, dp * tokens / prefill)
         decode = time.of_stage(stage, Mix(rows, context)).total()
         return cls(context, dp * tokens / prefill, dp * rows, dp * rows / decode, decode)
 
@@ -134,7 +137,7 @@ class ReplicaSizing:
     @property
     def tokens_per_second(self) -> float:
         """What a replica that fits makes, if it only decodes."""
-        return min(stage.estimate.decode_tokens_per_second for stage in self.stages if stage.estimate)
+        return min(each.estimate.decode_tokens_per_second or 0 for each in self.stages if each.estimate)
 
 
 @dataclass(frozen=True)

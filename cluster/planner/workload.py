@@ -66,6 +66,13 @@ class Question:
             )
         return lengths
 
+    def lengths_for(self, spec: ReplicaSpec) -> Lengths:
+        """A model that only pools answers in the step that ends its prompt, which it may cut."""
+        longest = spec.limits.max_model_len
+        if spec.last.model.pooling:
+            return Lengths(min(self.input_len or _USUAL_LENGTH, longest), 1)
+        return self.lengths(longest)
+
     def dollars_per_million(self, chips: int, tokens_per_second: float) -> float | None:
         return self.price and self.price * chips / 3600 / tokens_per_second * 1e6
 

@@ -1,5 +1,5 @@
 # For `serve deploy` and `serve run`. The args are the flags of `podline serve`.
-# HF_TOKEN, VLLM_API_KEY and PODLINE_ADMIN_KEY come from the environment that Ray was started in.
+# HF_TOKEN, VLLM_API_KEY, PODLINE_ADMIN_KEY and PODLINE_DATABASE come from the environment of `ray start`.
 # Beyond loopback the server doesn't start without VLLM_API_KEY, unless the args have `no-api-key: true`.
 proxy_location: HeadOnly
 http_options:

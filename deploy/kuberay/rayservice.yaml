@@ -69,11 +69,14 @@ spec:
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
+    # When the head is lost, KubeRay makes another and deploys serveConfigV2 again, and the database has the rest.
+    # Ray's own fault tolerance would keep no request going, since HAProxy and the engines run on the head.
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:
-        metadata: &labels
-          labels: {app: podline}
+        metadata:
+          labels: &labels {app: podline}
+          annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
         spec:
           serviceAccountName: podline
           containers:
@@ -81,26 +84,28 @@ spec:
               image: YOUR-REPOSITORY/podline:YOUR-TAG  # From deploy/Dockerfile, with a new tag for each build.
               envFrom: &secrets
                 - secretRef: {name: podline}
-              env:  # The head doesn't start without these two.
+              env:  # The head doesn't start without these three.
                 - name: VLLM_API_KEY
                   valueFrom: {secretKeyRef: {name: podline, key: VLLM_API_KEY}}
                 - name: PODLINE_CACHE_KEY  # A key that the head made would go with its pod.
                   valueFrom: {secretKeyRef: {name: podline, key: PODLINE_CACHE_KEY}}
+                - name: PODLINE_DATABASE  # So would the default database. This one is PostgreSQL's URL.
+                  valueFrom: {secretKeyRef: {name: podline, key: PODLINE_DATABASE}}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
               resources:
-                limits: {cpu: "8", memory: 32Gi}
+                limits: {cpu: "10", memory: 32Gi}
     workerGroupSpecs:
       - groupName: v6e-16
-        replicas: 2  # Each is a slice.
-        minReplicas: 2
-        maxReplicas: 2
+        replicas: 4  # Each is a slice. Two serve, and two are spare, so that a roll-out needs no pause.
+        minReplicas: 4
+        maxReplicas: 4
         numOfHosts: 4
         rayStartParams: {}
         template:
-          metadata: *labels
+          metadata: {labels: *labels}
           spec:
             serviceAccountName: podline
             nodeSelector:

@@ -12,7 +12,7 @@ auth:
   ssh_user: ubuntu
 auth_mode: token
 
-max_workers: 1
+max_workers: 2
 upscaling_speed: 100  # All that is needed, at once.
 idle_timeout_minutes: 10  # A slice is idle while its replica waits for the others.
 head_node_type: head
@@ -20,7 +20,7 @@ head_node_type: head
 # One worker is a whole slice. Its resources are those of each of its hosts.
 # Without a serviceAccount here it runs as podline-workers, which can use the project's buckets.
 available_node_types:
-  head:  # It runs the engines and the ingresses, which must outlive any slice.
+  head:  # It runs the controller, the engines and the ingresses, which must outlive any slice.
     resources: {CPU: 0}
     node_config:
       machineType: n2-standard-16
@@ -36,7 +36,7 @@ available_node_types:
           accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
   v6e-8:
     min_workers: 1
-    max_workers: 1
+    max_workers: 2  # This includes those that a roll-out buys for a while.
     resources: {TPU: 8}
     node_config:
       acceleratorType: v6e-8
@@ -97,7 +97,7 @@ head_start_ray_commands:
   - >-
     ulimit -n 65536; set -a; source ~/.podline.env;
     HF_HUB_CACHE=/mnt/weights RAY_USAGE_STATS_ENABLED=0 RAY_enable_autoscaler_v2=0
-    AUTOSCALER_MAX_LAUNCH_BATCH=1 AUTOSCALER_MAX_CONCURRENT_LAUNCHES=1
+    AUTOSCALER_MAX_LAUNCH_BATCH=2 AUTOSCALER_MAX_CONCURRENT_LAUNCHES=2
     AUTOSCALER_MAX_NUM_FAILURES=inf ray start --head --port=6379 --num-cpus=0 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import tomllib
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -18,23 +19,25 @@ from ray.serve.schema import ServeDeploySchema
 
 from podline.cluster import application
 from podline.cluster.cli.flags import config_from
-from podline.cluster.config.parsing import parse_config
+from podline.cluster.config.parsing import parse_config, refuse_misread_ranges
 from podline.cluster.config.pools import Pools
+from podline.cluster.database.connection import url_for
 from podline.cluster.planner import report
 from podline.cluster.planner.emit import Purchase, write_deployment
+from podline.cluster.planner.needs import Needs
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from podline.workers.host.environment import HAPROXY_ENVIRONMENT
 from support.cloud.google_cloud import assert_google_takes
-from support.clusters.deploy import DEPLOY
+from support.clusters.deploy import DEPLOY, alert_queries, dashboard_queries
 
 ROOT = DEPLOY.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-# With the fewest and the most slices of each type.
+# With the fewest slices of each type, and the most that a roll-out can need.
 EXAMPLES = {
-    "one-host": {"v6e-8": (1, 1)},
-    "pipeline": {"v6e-16": (2, 2)},
-    "disaggregated": {"v6e-16": (3, 6)},
+    "one-host": {"v6e-8": (1, 2)},
+    "pipeline": {"v6e-16": (2, 4)},
+    "disaggregated": {"v6e-16": (3, 8)},
 }
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -60,7 +63,7 @@ def pools_of(tmp_path):
 def emit(tmp_path, pools_of):
     def write(settings, folder="out", **capacity):
         config = parse_config({"model": "org/model"} | settings)
-        return write_deployment(tmp_path / folder, config, pools_of(settings), Purchase(**capacity))
+        return write_deployment(tmp_path / folder, config, [pools_of(settings)], Purchase(**capacity))
 
     return write
 
@@ -155,12 +158,13 @@ def test_set_up_installs_the_checkout():
 @pytest.mark.parametrize(
     ("settings", "slices"),
     [
-        ({"tpu": "v6e-8", "tensor-parallel-size": 2, "pipeline-parallel-size": 4}, {"v6e-8": (1, 1)}),
+        ({"tpu": "v6e-8", "tensor-parallel-size": 2, "pipeline-parallel-size": 4}, {"v6e-8": (1, 2)}),
         ({"tpu": "v6e-8", "tensor-parallel-size": 4, "replicas": "1:5"}, {"v6e-8": (1, 3)}),
-        ({"tpu": "v5e-16", "pipeline-parallel-size": 2, "replicas": 2}, {"v5e-16": (4, 4)}),
+        ({"tpu": "v6e-8", "replicas": "0:2"}, {"v6e-8": (0, 3)}),
+        ({"tpu": "v5e-16", "pipeline-parallel-size": 2, "replicas": 2}, {"v5e-16": (4, 6)}),
         (
             {"tpu": "v6e-16", "prefill": "tpu=v5p-8,pp=2", "decode": "replicas=1:3"},
-            {"v5p-8": (2, 2), "v6e-16": (1, 3)},
+            {"v5p-8": (2, 4), "v6e-16": (1, 4)},
         ),
     ],
 )
@@ -187,7 +191,7 @@ def test_emit_keeps_settings_as_they_are_and_leaves_out_keys(emit):
         "enable-lora": True,
         "lora-modules": [{"name": "sql", "path": "/shared/sql", "base-model-name": "no"}],
     }
-    keys = {"api-key": "hunter2", "admin-key": "hunter22"}
+    keys = {"api-key": "hunter2", "admin-key": "hunter22", "database": "postgresql://hunter2@127.0.0.1/db"}
     cluster, serve = emit(settings | keys | {"port": 9000}, folder="My Models: " + "é_x" * 30)
     checked_cluster(cluster)
     assert checked_arguments(load(serve)) == {"model": "org/model", "require-api-key": True} | settings
@@ -203,6 +207,63 @@ def test_ray_does_not_start_without_a_key(tmp_path, saved, code):
         ["/bin/bash", "-c", check], env={"HOME": tmp_path}, capture_output=True, timeout=30
     )
     assert (ended.returncode, b"Save a VLLM_API_KEY" in ended.stdout) == (code, bool(code))
+
+
+@pytest.mark.parametrize(("saved", "code"), [("", 1), ("PODLINE_DATABASE=postgresql://127.0.0.1/db", 0)])
+def test_ray_does_not_start_without_the_database_that_was_planned(emit, tmp_path, saved, code):
+    cluster, _ = emit({"tpu": "v6e-8", "database": "postgresql://127.0.0.1/db"})
+    (tmp_path / ".podline.env").write_text(saved)
+    check = load(cluster)["head_start_ray_commands"][1]
+    ended = subprocess.run(
+        ["/bin/bash", "-c", check], env={"HOME": tmp_path}, capture_output=True, timeout=30
+    )
+    assert (ended.returncode, b"Save a PODLINE_DATABASE" in ended.stdout) == (code, bool(code))
+
+
+@pytest.fixture
+def emit_models(tmp_path, pools_of):
+    def write(models, **shared):
+        entries = [{"model": str(tmp_path), "served-model-name": f"m{n}"} | m for n, m in enumerate(models)]
+        config = parse_config(shared | {"models": entries})
+        pools = list(map(Pools.of, config.models))
+        return config, *write_deployment(tmp_path / "out", config, pools, Purchase())
+
+    return write
+
+
+def test_models_share_hosts_and_the_spare_slices_of_a_roll_out(emit_models):
+    small = {"tpu": "v6e-8", "tensor-parallel-size": 2}
+    large = [{"replicas": "1:3", "pipeline-parallel-size": 2}, {"replicas": "0:1"}]
+    _, cluster, _ = emit_models([*large, *4 * [small]], tpu="v6e-16")
+    assert slice_counts(cluster) == {"v6e-16": (2, 9), "v6e-8": (1, 2)}
+    assert load(cluster)["max_workers"] == 11
+
+
+def test_the_head_has_memory_for_every_front_end_of_two_sets_of_ingresses(pools_of):
+    one, fifty = (Needs.of(count * [pools_of({"tpu": "v6e-8"})], 20) for count in (1, 50))
+    assert fifty.head_gib - one.head_gib == 49 * (2 + 2 * 20 * 0.1)
+
+
+def test_emit_keeps_each_models_settings(emit_models):
+    models = [
+        {"drain-timeout": 20, "replicas": "0:2"},  # That is the default, and not the server's.
+        {"prefill": "pp=2", "decode": "replicas=1:4", "max-model-len": 512},
+        {"compile-cache": "/own"},
+    ]
+    shared = {
+        "tpu": "v6e-8",
+        "drain-timeout": 5,
+        "root-path": "/llm",
+        "max-model-len": 4096,
+        "ingress-replicas": 2,
+    }
+    config, cluster, serve = emit_models(models, database="postgresql://me:hunter2@127.0.0.1/db", **shared)
+    refuse_misread_ranges(arguments := checked_arguments(load(serve)))
+    emitted = parse_config(arguments)
+    cache = {"compile_cache": "/var/cache/podline/xla"}
+    assert [each.settings for each in emitted.models] == [cache | each.settings for each in config.models]
+    assert (emitted.drain_timeout, emitted.ingress_replicas) == (5, config.ingress_replicas)
+    assert "hunter2" not in cluster.read_text() + serve.read_text()
 
 
 def test_an_open_server_is_emitted_only_when_it_is_asked_for(emit):
@@ -288,7 +349,7 @@ def test_the_ray_service_takes_a_new_image_and_keeps_its_keys(kubernetes):
     assert kubernetes["RayService"]["spec"]["upgradeStrategy"] == {"type": "NewCluster"}
     head, worker = pods = pods_of(kubernetes)
     assert {pod["spec"]["containers"][0]["image"].rpartition(":")[2] for pod in pods} == {"YOUR-TAG"}
-    for name in ("VLLM_API_KEY", "PODLINE_CACHE_KEY"):  # Neither is optional.
+    for name in ("VLLM_API_KEY", "PODLINE_CACHE_KEY", "PODLINE_DATABASE"):  # None is optional.
         assert variables_of(head)[name]["valueFrom"] == {"secretKeyRef": {"name": "podline", "key": name}}
     drain = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
     assert hasattr(ray_constants, drain) and float(variables_of(worker)[drain]["value"]) <= 15
@@ -311,7 +372,7 @@ def test_google_s_load_balancer_lets_a_stream_last_as_long_as_haproxy_does(kuber
     assert backend["spec"]["timeoutSec"] >= int(HAPROXY_ENVIRONMENT["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"])
 
 
-def test_the_ray_service_has_the_slices_that_its_serve_config_needs(emit, kubernetes):
+def test_the_ray_service_has_the_slices_that_its_serve_config_needs(pools_of, kubernetes):
     claim, service = kubernetes["PersistentVolumeClaim"], kubernetes["RayService"]
     arguments = checked_arguments(yaml.safe_load(service["spec"]["serveConfigV2"]))
     cluster = service["spec"]["rayClusterConfig"]
@@ -320,7 +381,15 @@ def test_the_ray_service_has_the_slices_that_its_serve_config_needs(emit, kubern
     [group] = cluster["workerGroupSpecs"]
     pod, slice_type = group["template"]["spec"], SliceType.parse(arguments["tpu"])
     [container] = pod["containers"]
-    assert slice_counts(emit(arguments)[0]) == {str(slice_type): (group["minReplicas"], group["maxReplicas"])}
+    needs = Needs.of([pools_of(arguments)], parse_config(arguments).ingress_replicas.most)
+    assert (
+        group["replicas"]
+        == group["minReplicas"]
+        == group["maxReplicas"]
+        == needs.slices[slice_type].in_rollout
+    )
+    head = pods_of(kubernetes)[0]["spec"]["containers"][0]["resources"]["limits"]
+    assert int(head["cpu"]) >= needs.head_cores and int(head["memory"].removesuffix("Gi")) >= needs.head_gib
     assert group["numOfHosts"] == slice_type.hosts
     assert pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == slice_type.topology
     assert int(container["resources"]["limits"]["google.com/tpu"]) == slice_type.chips_per_host
@@ -339,3 +408,21 @@ def test_the_dockerfile_installs_the_checkout():
     assert config_from(command[1:], print).require_api_key
     python = (ROOT / ".python-version").read_text().strip()
     assert set(re.findall(r"^FROM python:([\d.]+)", text, re.MULTILINE)) == {python}
+
+
+def test_the_dockerfiles_volume_holds_the_default_database(monkeypatch):
+    text = (DEPLOY / "Dockerfile").read_text()
+    monkeypatch.setenv("XDG_STATE_HOME", re.search(r"^ENV .*XDG_STATE_HOME=(\S+)", text, re.MULTILINE)[1])
+    volume = re.search(r"^VOLUME (.*)", text, re.MULTILINE)[1]
+    assert Path(url_for(None, "podline@0.0.0.0:8000", "/").database).is_relative_to(volume)
+
+
+def test_the_dashboard_and_the_alerts_tell_models_apart():
+    of_the_server = re.compile(r"ingresses_left_out|event_loop_lag|database_up|\(up\{")
+    panels, alerts = (
+        list(filterfalse(of_the_server.search, each())) for each in (dashboard_queries, alert_queries)
+    )
+    for query in panels:
+        assert query.count('model_name=~"$model"') == len(re.findall(r"\w+:\w+", query)), query
+    for query in (*alerts, *filter(re.compile("max|quantile").search, panels)):
+        assert re.search(r"by \([^)]*model_name", query), query

@@ -1,10 +1,14 @@
 """`podline plan`, which compiles real stages where there is libtpu."""
 
+import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+from podline.cluster.config.parsing import parse_config
 from podline.cluster.planner.sizing import FrontSizing
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import scratch_allowance
@@ -126,6 +130,52 @@ def test_each_pool_is_planned_and_the_one_that_does_not_fit_is_named(plan, small
     assert [pool["shortfall_bytes_per_chip"] > 0 for pool in report["pools"]] == [False, True]
     assert "The decode pool" in errors
     assert "a smaller KV pool may be enough" in errors
+
+
+@pytest.fixture
+def several(small, tmp_path):
+    """Writes a config of a model that generates and one that embeds, and gives the flags that read it."""
+    (folder := tmp_path / "embedder").mkdir()
+    embedder = save_config(folder, LLAMA_8B, **SMALL, architectures=["LlamaModel"])
+
+    def write(**of_the_embedder):
+        layout = {"tensor-parallel-size": 2, "data-parallel-size": 2}
+        chat = {"model": small, "served-model-name": "chat", "replicas": "2:3"} | layout
+        embed = {"model": embedder, "served-model-name": "embed", "replicas": "0:2"} | of_the_embedder
+        shared = {"tpu": "v6e-4", "max-num-seqs": 4, "max-num-batched-tokens": 16}
+        (tmp_path / "models.yaml").write_text(json.dumps(shared | {"models": [chat, embed]}))
+        return "--config", tmp_path / "models.yaml"
+
+    return write
+
+
+def test_each_model_is_planned_as_it_would_be_alone_and_they_are_added_up(plan, small, several, tmp_path):
+    code, report, _ = plan(*several(), "--json", "--emit", tmp_path / "out")
+    alone = plan(small, *SMALL_FLAGS, "--replicas", "2:3", "--json")[1]
+    chat, embed = report["models"]
+    assert code == 0 and chat | {"files": []} == alone | {"name": "chat"}
+    assert report["needs"]["slices"] == {"v6e-4": {"least": 2, "most": 5, "in_rollout": 6}}
+    assert report["front"] == alone["front"]
+    (pool,) = embed["pools"]
+    assert pool["stages"][0]["estimate"]["decode_tokens_per_second"] is None
+    emitted = yaml.safe_load((tmp_path / "out/serve.yaml").read_text())["applications"][0]["args"]
+    assert parse_config(emitted).models[1].data_parallel_size == pool["layout"]["dp"] > 1
+
+    _, text, _ = plan(*several(), "--concurrency", "2")
+    of_chat, of_embed = text.split("\nembed (")
+    assert "decode estimate" in of_chat and "Expected" in of_chat
+    assert "prefill estimate" in of_embed and not re.search("decode|output tokens|next token", of_embed)
+    assert re.search(r"v6e-4 slices +2 +5 +6\n", text) and text.count("not measurements") == 1
+
+
+def test_the_model_that_can_not_be_planned_is_named(plan, several, tmp_path):
+    too_large = several(tensor_parallel_size=2, num_gpu_blocks_override=2000000)
+    code, report, errors = plan(*too_large, "--json", "--emit", tmp_path / "out")
+    assert (code, [each["fits"] for each in report["models"]], report["needs"]) == (1, [True, False], None)
+    assert re.match(r"podline: embed \(.*\) is too large", errors) and not (tmp_path / "out").exists()
+    assert "embed: --data-parallel-size 3" in plan(*several(data_parallel_size=3))[2]
+    assert "Plan that model by itself" in plan(*several(), "--request-rate", "1")[2]
+    assert "only pools" in plan(tmp_path / "embedder", "--tpu", "v6e-1", "--request-rate", "1")[2]
 
 
 def test_a_plan_needs_a_slice_type(plan, small):
