@@ -659,6 +659,8 @@ def test_50_models_on_a_phone(page, made_up, tiny_settings, capsys):
     expect(page.locator("#answer")).to_be_empty()
     page.reload()
     expect(page.locator("#chosen")).to_have_text("m8")
+    page.locator("#model-rows").scroll_into_view_if_needed()
+    expect(model_row(page, "m8")).to_be_in_viewport()
 
     model_row(page, "broken").click()
     expect(page.locator("#banner p").last).to_have_text("broken: no such parser")

@@ -51,6 +51,7 @@ export function showModels(models, chosen) {
   byId("no-models").hidden = found.length > 0;
   const tally = WORRIES.map((kind) => [kind, models.filter(({ condition }) => condition === kind).length]);
   counts.update(tally.filter(([, count]) => count), ([condition]) => condition);
+  if (byId("chosen").textContent !== nameOf(chosen)) scrollToRow(rows.views.get(nameOf(chosen))?.node);
   setText(byId("chosen"), nameOf(chosen));
   setText(byId("chosen-facts"), joined(
     chosen.model !== nameOf(chosen) && chosen.model,
@@ -61,6 +62,15 @@ export function showModels(models, chosen) {
 
 // Models keep the config's order while they come and go with their load.
 const worry = ({ condition }) => Math.min(WORRIES.indexOf(condition), WORRIES.indexOf("starting"));
+
+// Within the table alone. It waits for a frame, since the page may still be hidden.
+function scrollToRow(row) {
+  requestAnimationFrame(() => {
+    if (!row?.isConnected) return;
+    const [own, table] = [row, row.parentNode].map((node) => node.getBoundingClientRect());
+    row.parentNode.scrollTop += Math.min(own.top - table.top, 0) + Math.max(own.bottom - table.bottom, 0);
+  });
+}
 
 function matches(model, words) {
   const text = [nameOf(model), model.model, model.task, wordsFor(model.condition)].join(" ").toLowerCase();
