@@ -20,11 +20,12 @@ from podline.cluster.config.revision import this_release
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.ingress import metrics
 from podline.cluster.ingress.admin_api import mount_admin_routes
+from podline.cluster.ingress.condition import Described
 from podline.cluster.ingress.guard import Guard
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.model import ServedModel
 from podline.cluster.ingress.models import Models, repeat
-from podline.cluster.ingress.overview import Described, describe_cluster, describe_model, describe_unserved
+from podline.cluster.ingress.overview import describe_cluster, describe_model, describe_unserved
 from podline.cluster.ingress.state_sync import POLL_SECONDS, wait_for_none
 from podline.cluster.ingress.status_page import mount_status_page
 from podline.cluster.ingress.switch import Switch
