@@ -37,10 +37,16 @@ FORBIDDEN = {
     ),
     "cluster": ENGINE,
     "cluster/batch": f"jax ray {ours('cluster', 'cli ingress offline.server replica')}",
-    "cluster/config": ours("cluster", "cli ingress replica routing state"),
-    "cluster/state": ours("cluster", "cli ingress replica routing"),
-    "cluster/ingress": f"{ours('cluster', 'cli replica')} {ours('workers', 'driver stage')}",
-    "cluster/replica": f"{ours('cluster', 'cli ingress routing')} podline.workers.engine.frontend",
+    "cluster/config": ours("cluster", "cli control database ingress replica routing state"),
+    "cluster/control": ours("cluster", "cli ingress routing"),
+    "cluster/database": ours("cluster", "cli control ingress replica routing"),
+    **{
+        f"cluster/control/{name}.py": f"{IO} {ours('cluster', 'database replica state.registry')}"
+        for name in ("keeper", "scaling", "steering", "view")
+    },
+    "cluster/state": ours("cluster", "cli control database ingress replica routing"),
+    "cluster/ingress": f"{ours('cluster', 'cli control database replica')} {ours('workers', 'driver stage')}",
+    "cluster/replica": f"{ours('cluster', 'cli control database ingress routing')} podline.workers.engine.frontend",
     "cluster/routing": (
         f"{IO} {ours('cluster', 'cli ingress replica state.registry')} "
         f"{ours('workers', 'driver engine host stage protocol.link')}"
@@ -58,7 +64,7 @@ def imports_of(path):
 
 @pytest.mark.parametrize("folder", FORBIDDEN)
 def test_imports_go_one_way(folder):
-    paths = list((ROOT / folder).rglob("*.py"))
+    paths = [ROOT / folder] if folder.endswith(".py") else list((ROOT / folder).rglob("*.py"))
     assert paths
     for path in paths:
         for name in imports_of(path):

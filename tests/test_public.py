@@ -17,7 +17,7 @@ NAMES = {
     "podline.cluster.application.build_app": "settings",
     "podline.cluster.grpc_api.add_servicer": "servicer server",
     "podline.cluster.training.update_weights": (
-        "url weights admin_key revision folder names transpose timeout hold_timeout"
+        "url weights admin_key revision folder names transpose timeout hold_timeout model"
     ),
     "podline.cluster.training.UpdateFailed": "message status",
 }
@@ -99,6 +99,9 @@ recovery-timeout: 6.5
 drain-timeout: 7.5
 upscale-delay: 8.5
 downscale-delay: 9.5
+finish-timeout: 10.5
+database: sqlite:///state.db
+fresh: true
 """)
 POOL = (
     "replicas=1:2,pp=2,tp=4,dp=3,hosts=5,tpu=v6e-8,"
@@ -188,4 +191,11 @@ def test_the_short_flags_and_the_other_commands():
     )
     plan, status = parsed("plan m --json --emit out"), parsed("status http://host:1 --api-key key")
     assert (plan.json, str(plan.emit), status.url, status.api_key) == (True, "out", "http://host:1", "key")
+    apply = parsed("apply next.yaml --url http://host:1 --dry-run")
+    assert (str(apply.file), apply.url, apply.dry_run, parsed("undo --url u").url) == (
+        "next.yaml",
+        "http://host:1",
+        True,
+        "u",
+    )
     assert parsed("selftest").command == "selftest"

@@ -100,9 +100,7 @@ def main() -> None:
             cost, memory = 1e6 * statistics.median(costs), side.process.memory_info().rss / 2**20
             print(f"{len(side.names):6}{cost:14.0f}{share:17.1%}{memory:7.0f}{side.start_seconds:10.1f}")
         ratios = sorted(theirs / ours for ours, theirs in rounds)
-        print(
-            f"A request costs {statistics.median(ratios):.3f} times as much ({ratios[0]:.3f} to {ratios[-1]:.3f})."
-        )
+        print(f"The ratio is {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}).")
         each = (many.process.memory_info().rss - one.process.memory_info().rss) / (arguments.models - 1)
         print(f"Each further model takes {each / 2**20:.0f} MiB.")
 

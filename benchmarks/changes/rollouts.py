@@ -67,7 +67,11 @@ def serve_config(settings: Settings, port: int) -> Settings:
         "import_path": "podline.cluster.application:build_app",
         "args": settings,
     }
-    return {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    return {
+        "proxy_location": "HeadOnly",
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "applications": [application],
+    }
 
 
 def by_serve_deploy(dashboard: str, port: int, file: Path, step: Step) -> str:
@@ -82,7 +86,7 @@ def by_serve_deploy(dashboard: str, port: int, file: Path, step: Step) -> str:
 
 
 def await_verdict(details: Callable[[], Settings]) -> str:
-    """Waits until Serve has replaced the application's processes, and gives the cause if it says it failed."""
+    """Waits until Serve has replaced the application's processes, and gives the cause of a failure."""
     deadline = time.monotonic() + _SECONDS
     while time.monotonic() < deadline:
         time.sleep(1)
@@ -239,9 +243,7 @@ def main() -> None:
     print(f"{'':28}{'seconds':>9}{'longest pause':>15}\n{'no change, on busy cores':28}{'':9}{control:15.2f}")
     for name, (start, end) in spans.items():
         print(f"{name:28}{end - start:9.0f}{load.longest_pause(start, end):15.2f}")
-    print(
-        f"{len(load.answers)} streams, {moved:.0f} moves at the last ingress, {len(load.statuses)} looks at /health"
-    )
+    print(f"{len(load.answers)} streams, {moved:.0f} moves, {len(load.statuses)} looks at /health")
     if faults:
         raise SystemExit("\n".join(faults))
 

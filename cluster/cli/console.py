@@ -17,10 +17,11 @@ from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
 from podline.cluster.application import assemble
 from podline.cluster.cli.progress import ProgressReporter, say
-from podline.cluster.cli.watchdog import CLOSE_SECONDS, end_requests, watched
+from podline.cluster.cli.watchdog import watched
 from podline.cluster.config.revision import Revision
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.control.launch import Launch
+from podline.cluster.control.stopping import CLOSE_SECONDS, end_requests
 from podline.cluster.state.calls import CALLER_END, DATABASE_SECONDS, End
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError

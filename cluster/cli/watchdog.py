@@ -8,19 +8,19 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 import ray
 from ray import serve
 from ray.experimental import internal_kv
 
 from podline.cluster.config.placement import ON_THE_HEAD
+from podline.cluster.control.stopping import end_requests
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 
 _NAMESPACE = "podline"
 _POLL_SECONDS = 0.25
-CLOSE_SECONDS, _DELETE_SECONDS = 5, 90
+_DELETE_SECONDS = 90
 
 
 @contextlib.contextmanager
@@ -87,15 +87,3 @@ class _Watchdog:
                 serve.shutdown()  # The command has started it, and it holds the port.
         finally:
             ray.kill(self._handle)
-
-
-def end_requests(registry: Registry, seconds: float) -> None:
-    """Serve would answer new requests with 404, and cut running streams with no word."""
-    for model in registry.catalog.read().listings:
-        registry.desired(model).amend(lambda desired: replace(desired, stop_at=time.time() + seconds))
-    deadline = time.monotonic() + seconds + CLOSE_SECONDS
-    while time.monotonic() < deadline:
-        if all(each.sync_status.stopped for record in registry.read("") for each in record.reports.values()):
-            break
-        time.sleep(_POLL_SECONDS)
-    time.sleep(_POLL_SECONDS)  # Their last events are still on their way through the proxy.

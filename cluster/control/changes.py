@@ -41,7 +41,9 @@ def _differences(old: Recipe, new: Recipe) -> Iterator[str]:
     keys = sorted(
         key for key in {*old.settings, *new.settings} if old.settings.get(key) != new.settings.get(key)
     )
-    before, after = (each.config.model_dump(mode="json", include=set(keys)) for each in (old, new))
+    before, after = (
+        each.config.model_dump(mode="json", include=set(keys)) | each.settings for each in (old, new)
+    )
     for key in keys:
         yield f"{key.replace('_', '-')} goes from {_shown(before[key])} to {_shown(after[key])}"
     if not keys and (old.files, old.adapters) != (new.files, new.adapters):

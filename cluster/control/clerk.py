@@ -117,12 +117,18 @@ class Clerk:
         if stored and last_launch == digest:
             renewed = [each.numbered(number, each) for each in stored.recipes]
             config = stored if renewed == stored.recipes else StoredConfig(number, stored.previous, renewed)
-            notes.append(f"The last run did not end in order, so its config {stored.number} is back.")
+            notes.append(f"An earlier run has not ended in order, so its config {stored.number} is back.")
         for recipe in config.recipes:
             desired = self._prepare(recipe, self._with_tuning(recipe, DesiredState()), is_new=True)
             if found := describe_tuning(desired.tuning):
                 notes.append(f"{recipe.name} has {found} back.")
         notes += ["--fresh would discard that."] * bool(notes)
+        bases = {(each.name, each.base) for each in config.recipes}
+        for recipe in (
+            each for each in (stored.recipes if stored else ()) if (each.name, each.base) not in bases
+        ):
+            if left := describe_tuning(self._database.tuning(recipe.name, recipe.base)):
+                notes.append(f"{recipe.name} had {left}, on other files. `podline undo` brings them back.")
         for note in notes:
             logger.warning(note)
         first = Catalog(
@@ -205,7 +211,10 @@ class Clerk:
             if is_dry or not (changes or catalog.rollout.is_under_way):
                 self._is_behind |= bool(launch)
                 if launch:
-                    self._amend(lambda now: replace(now, token=token, launch=launch, refusal=""))
+                    ended = replace(catalog.rollout, launch="")  # Its failure is not this launch's.
+                    self._amend(
+                        lambda now: replace(now, token=token, launch=launch, refusal="", rollout=ended)
+                    )
                 return Reply(changes=tuple(changes + checked.notes))
             for recipe in changed:
                 self._prepare(recipe, desired[recipe.name], is_new=recipe.name not in old)

@@ -15,7 +15,9 @@ from podline.cluster.config.revision import this_release
 from podline.cluster.control.clerk import Clerk
 from podline.cluster.control.fleet import Fleet, Pulses
 from podline.cluster.control.launch import Launch
+from podline.cluster.control.releases import OtherReleases
 from podline.cluster.control.steering import Steering
+from podline.cluster.control.stopping import end_requests
 from podline.cluster.control.view import Member, Order, Standing, Start, View
 from podline.cluster.database.store import Database
 from podline.cluster.replica.slices import free_chips
@@ -39,6 +41,7 @@ class Controller:
     def __init__(self, launch: Launch, registry: Registry, database: Database, fleet: Fleet) -> None:
         self._launch, self._registry, self._fleet = launch, registry, fleet
         self._steering, self._ingresses = Steering(), Pulses()
+        self._other_releases = OtherReleases(registry, fleet)
         self._closed, self._background = threading.Event(), Background()
         self._clerk = Clerk(launch, registry, database)
         self._listener = Listener(ray.util.get_node_ip_address(), CONTROLLER_END, self._answer)
@@ -68,7 +71,8 @@ class Controller:
                 self._clerk.forget_run()
             except Refusal as refusal:
                 logger.warning("The next start will restore this run's state: %s", refusal)
-        self._fleet.dismiss_all(drain_seconds)
+        end_requests(self._registry, drain_seconds)
+        self._fleet.kill_all()
         self._registry.clear()
 
     def _answer(self, link: Link[Reply, ToController]) -> None:
@@ -104,6 +108,7 @@ class Controller:
                     return  # Another controller has taken over.
         for order in orders:
             self._carry_out(order, changed, view.now)
+        self._other_releases.look(view.now)
 
     def _look(self, catalog: Catalog) -> View:
         now, records = time.time(), {record.id: record for record in self._registry.read()}

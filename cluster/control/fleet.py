@@ -1,7 +1,6 @@
 """The replicas' processes, which are named Ray actors. They outlast a controller, and the next finds them."""
 
 import contextlib
-import logging
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,8 +17,6 @@ from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.codec import VERSION
-
-logger = logging.getLogger("ray.serve")
 
 _SILENT_TIMEOUTS = 3  # failure timeouts without a beat, after which a process is ended
 _CLOSE_SECONDS = 20
@@ -51,6 +48,7 @@ class _Process:
     actor: Any
     created: Any = None  # raises if the actor's constructor could not run
     has_been_ready: bool = False
+    has_links: bool = False  # It may hold requests.
     gone_by: float | None = None  # once it has been told to leave
 
 
@@ -61,16 +59,15 @@ class Fleet:
         self._namespace = f"podline/{registry.application}"
         self._lifetime = "detached" if is_detached else None
         self._processes: dict[str, _Process] = {}  # by the actor's name
-        self._pulses, self._their_pulses = Pulses(), Pulses()
-        self._dismissed: set[str] = set()  # of other releases
+        self._pulses = Pulses()
+        self._killed: set[str] = set()  # that Ray still lists
 
     def look(
         self, records: Mapping[str, Record], recipe_of: Callable[[Member], Recipe | None], now: float
     ) -> tuple[list[Member], list[Death]]:
         """It also ends the processes that have failed, fallen silent, or not left in time."""
-        names = self._names()
-        ours = {name for name in names if name.startswith(f"{VERSION}/")}
-        self._dismiss_other_releases(names - ours, now)
+        self._killed &= (names := self._names())
+        ours = {name for name in names - self._killed if name.startswith(f"{VERSION}/")}
         for name in ours - self._processes.keys():
             with contextlib.suppress(ValueError):  # It has just ended.
                 _, model, build, role, replica_id = name.split("/")
@@ -84,9 +81,11 @@ class Fleet:
             death = self._death_of(name, process, record, recipe, name in ours, now)
             if death:
                 ray.kill(self._processes.pop(name).actor)
+                self._killed.add(name)
                 deaths += [death] * (process.gone_by is None)
             elif record and process.gone_by is None:
                 process.has_been_ready |= record.state == State.READY
+                process.has_links = record.endpoint is not None
                 process.member = _as_reported(process.member, record, recipe, notices.get(record.node_id))
         return [each.member for each in self._processes.values()], deaths
 
@@ -105,31 +104,23 @@ class Fleet:
         """Its requests get --drain-timeout to finish, and then move."""
         process = self._processes[_name_of(member)]
         process.member, process.gone_by = replace(member, standing=Standing.LEAVING, load=0), now
-        if member.standing == Standing.READY and recipe:
+        if process.has_links and recipe:
             seconds = recipe.config.drain_timeout
             if member.leave_by:
                 seconds = max(min(seconds, member.leave_by + seconds - now), 0)
             process.gone_by += seconds + recipe.config.kv_transfer_timeout + _CLOSE_SECONDS
             process.actor.leave.remote(seconds)
 
-    def dismiss_all(self, seconds: float) -> None:
-        """Waits until they have left. With 0 they are killed."""
-        actors = self._actors(self._names())
-        if seconds and (leaving := [actor.leave.remote(seconds) for actor in actors]):
-            ray.wait(leaving, num_returns=len(leaving), timeout=seconds + _CLOSE_SECONDS)
-        for actor in actors:
-            ray.kill(actor)
+    def kill_all(self, version: int | None = None) -> None:
+        """Of every release, or of those with one version of the protocol."""
+        for name in self._names():
+            with contextlib.suppress(ValueError):  # It has just ended.
+                if version is None or name.startswith(f"{version}/"):
+                    ray.kill(ray.get_actor(name, self._namespace))
 
     def _names(self) -> set[str]:
         named = ray.util.list_named_actors(all_namespaces=True)
         return {each["name"] for each in named if each["namespace"] == self._namespace}
-
-    def _actors(self, names: set[str]) -> list[Any]:
-        actors = []
-        for name in names:
-            with contextlib.suppress(ValueError):  # It has just ended.
-                actors.append(ray.get_actor(name, self._namespace))
-        return actors
 
     def _death_of(
         self,
@@ -157,20 +148,6 @@ class Fleet:
         ):
             return Death(member, f"Its process has not reported for {silence:.0f} s.")
         return None
-
-    def _dismiss_other_releases(self, names: set[str], now: float) -> None:
-        """Only their own ingresses can reach them, and Serve ends those once ours are ready."""
-        if not (names := names - self._dismissed):
-            return
-        theirs: dict[bytes, bytes] = {}
-        for version in {name.partition("/")[0] for name in names}:
-            theirs |= self._registry.ingresses_of(int(version))
-        self._their_pulses.hear(theirs, now)
-        if all(self._their_pulses.silence_of(key) > _CLOSE_SECONDS for key in theirs):
-            logger.info("The replicas of the earlier release are leaving")
-            for actor in self._actors(names):
-                actor.leave.remote(0)
-            self._dismissed |= names
 
 
 def _name_of(member: Member) -> str:

@@ -51,9 +51,7 @@ class Ingress:
             with lasting_objects():
                 self._server = await IngressServer.start(ingress_id, config, registry)
             is_starting = self._server.models.catalog.rollout.state == RolloutState.STARTING
-            await self._server.catch_up(
-                is_starting and not await asyncio.to_thread(registry.has_other_versions)
-            )
+            await self._server.catch_up(is_starting and not await asyncio.to_thread(registry.other_versions))
         except Exception as error:
             registry.publish(Record(ingress_id, None, State.FAILED, describe_error(error), pid=os.getpid()))
             raise

@@ -114,6 +114,7 @@ class IngressServer:
 
         if not is_first:
             await models.read()
+            await asyncio.to_thread(self._require_what_others_serve)
             is_starting = models.catalog.rollout.state == RolloutState.STARTING
             seconds = self._config.placement_timeout + self._config.startup_timeout
             late = await wait_for_none(behind, seconds if is_starting else self._config.failure_timeout)
@@ -122,6 +123,14 @@ class IngressServer:
                     models.catalog.rollout.cause or f"{late[0]} did not start within {seconds:g} s."
                 )
         self._record = replace(self._record, state=State.READY)
+
+    def _require_what_others_serve(self) -> None:
+        for record in self._registry.read(""):
+            for name, errors in self.models.errors.items():
+                for number in errors.keys() & (
+                    record.reports[name].revisions if name in record.reports else ()
+                ):
+                    raise SetupError(f"Other ingresses serve {name}, and this one can't: {errors[number]}")
 
     @property
     def healthy(self) -> bool:
@@ -168,7 +177,13 @@ class IngressServer:
             self._adapt(app)
 
     async def _health(self, model: str | None = None) -> Response:
-        healthy = self.healthy if model is None else self._named(model).replicas.healthy and not self.fault
+        """It needs no key, so it names no cause."""
+        healthy = self.healthy
+        if model is not None:
+            found = self.models.named(model)
+            if not (found or model in self.models.catalog.listings):
+                return Response(status_code=404)
+            healthy = bool(found and found.replicas.healthy and not self.fault)
         return Response(status_code=200 if healthy else 503)
 
     def _named(self, name: str) -> ServedModel:
@@ -183,7 +198,7 @@ class IngressServer:
         )
 
     async def _show_model(self, name: str) -> Response:
-        for card in await self._named(name).lead.cards():
+        for card in await model.lead.cards() if (model := self.models.named(name)) else ():
             if card["id"] == name:
                 return JSONResponse(card)
         raise self.models.unknown(name)

@@ -52,7 +52,8 @@ class Switch:
         await front_end.app(scope, receive, send)
 
     def _any_front_end(self) -> "FrontEnd":
-        return next(iter(self._models.served.values())).lead
+        models = self._models.served.values()
+        return next((each for each in models if each.replicas.revisions.open), next(iter(models))).lead
 
     async def _find(self, scope: Scope, receive: Receive, path: str) -> tuple[ServedModel, list[int]]:
         models = self._models

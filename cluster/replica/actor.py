@@ -37,7 +37,7 @@ class Replica:
         threading.Thread(target=self._outlive_no_server, name="orphan", daemon=True).start()
 
     def leave(self, seconds: float) -> None:
-        """Every release has this method, so that the controller of a later one can call it."""
+        """Its requests get `seconds` to finish, and then move."""
         try:
             if self._supervisor:
                 self._supervisor.drain(seconds)

@@ -130,18 +130,18 @@ class Registry:
         """Another version's records can't be read, but they keep changing while their processes live."""
         return _get_all(_list(_part(self.application) + b"%d/records//" % version))
 
-    def has_other_versions(self) -> bool:
-        """Whether an ingress of a release with another protocol has a record."""
-        keys = _list(_part(self.application))
-        return any(b"/records//" in key and not key.startswith(self._prefix) for key in keys)
+    def other_versions(self) -> set[int]:
+        """Of the protocol, whose releases have a catalog here too."""
+        keys = (key.split(b"/") for key in _list(_part(self.application)))
+        return {int(parts[1]) for parts in keys if parts[2:3] == [b"catalog"]} - {VERSION}
 
     def has_tunings_without_database(self) -> bool:
         """Podline 0.1.0 kept adapters and weights only here."""
         keys = (key.split(b"/") for key in _list(_part(self.application)))
         return any(parts[2:3] == [b"orders"] for parts in keys)
 
-    def clear(self) -> None:
-        _delete(_part(self.application), del_by_prefix=True)
+    def clear(self, version: int | None = None) -> None:
+        _delete(_part(self.application) + (b"%d/" % version if version else b""), del_by_prefix=True)
 
     def _of(self, model: str) -> bytes:
         return self._prefix + b"models/" + _part(model)

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
-import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
+import ray
 import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
@@ -15,6 +17,7 @@ from benchmarks.changes import rollouts
 from podline.cluster.cli.main import main
 from podline.cluster.training import update_weights
 from podline.workers.host.address import free_port
+from podline.workers.protocol.codec import VERSION
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import Client, eventually
 from support.clusters.offline import PODLINE, family
@@ -26,7 +29,12 @@ KEY, PROMPT = "for-admins", random_prompt(0, 20)
 @pytest.fixture(scope="module")
 def first(tiny_settings):
     settings = {name.replace("_", "-"): value for name, value in tiny_settings.items()}
-    return settings | {"served-model-name": "chat", "drain-timeout": 0, "enable-lora": True, "enforce-eager": True}
+    return settings | {
+        "served-model-name": "chat",
+        "drain-timeout": 0,
+        "enable-lora": True,
+        "enforce-eager": True,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -144,20 +152,58 @@ def test_an_orderly_end_or_fresh_leaves_nothing_of_it(command, other_model, tiny
     assert command.answers_as(tiny_model) and "back" not in command.console.read_text()
 
 
-@pytest.mark.slow
-def test_the_same_changes_by_a_serve_config(ray_cluster, first, other_model, default_databases):
-    """`serve deploy` makes this call through Ray's dashboard."""
+@pytest.fixture
+def deploy(ray_cluster):
+    """`serve deploy` makes this call through Ray's dashboard. It gives the cause of a failure."""
     serve.start(proxy_location="HeadOnly", http_options={"port": (port := free_port())})
     client = serve.context._get_global_client()
 
-    def change(step):
-        client.deploy_apps(ServeDeploySchema.model_validate(rollouts.serve_config(step.settings, port)))
+    def deploy(settings, **variables):
+        config = rollouts.serve_config(settings, port)
+        config["applications"][0]["runtime_env"] = {"env_vars": {"PODLINE_ADMIN_KEY": KEY} | variables}
+        client.deploy_apps(ServeDeploySchema.model_validate(config))
         return rollouts.await_verdict(client.get_serve_details)
 
-    try:
-        assert change(rollouts.Step("the start", first)) == ""
-        load = rollouts.Load(f"http://127.0.0.1:{port}", clients=2, tokens=250)
-        assert rollouts.roll(load, rollouts.steps_from(first, str(other_model)), change).faults == []
-        assert os.listdir(default_databases)
-    finally:
-        serve.shutdown()
+    deploy.url = f"http://127.0.0.1:{port}"
+    yield deploy
+    serve.shutdown()
+    eventually(
+        lambda: (
+            not [each for each in ray.util.list_named_actors(True) if each["namespace"] == "podline/podline"]
+        )
+    )
+
+
+@pytest.mark.slow
+def test_the_same_changes_by_a_serve_config(deploy, first, other_model):
+    assert deploy(first) == ""
+    load, steps = (
+        rollouts.Load(deploy.url, clients=2, tokens=250),
+        rollouts.steps_from(first, str(other_model)),
+    )
+    assert rollouts.roll(load, steps, lambda step: deploy(step.settings)).faults == []
+
+
+def release(folder, protocol):
+    """A copy of the source that differs in a comment, or in the version of its messages too."""
+    for part in "cluster", "kernels", "runner", "workers":
+        shutil.copytree(Path(__file__).parents[2] / part, folder / "podline" / part)
+    (folder / "podline/__init__.py").touch()
+    codec = folder / "podline/workers/protocol/codec.py"
+    codec.write_text(codec.read_text().replace(f"VERSION = {VERSION}", f"VERSION = {protocol}  # new"))
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_a_new_release_rolls_out_and_finds_what_the_old_one_stored(deploy, first, other_model, tmp_path):
+    assert deploy(first) == ""
+    update_weights(deploy.url, other_model, admin_key=KEY)
+    load, client = rollouts.Load(deploy.url, clients=1, tokens=250), Client(deploy.url)
+    (text,) = load.texts()
+    with load.running():
+        for protocol in VERSION, VERSION + 1:
+            (old,) = (psutil.Process(each["pid"]) for each in client.replicas())
+            assert deploy(first, PYTHONPATH=release(tmp_path / str(protocol), protocol)) == ""
+            eventually(lambda old=old: not old.is_running() and len(client.replicas()) == 1)
+    assert all(not each.error and each.tokens[0] == text for _, each in load.answers)
+    assert set(load.statuses) == {200} and client.get("/cluster").json()["weights_version"] == 1

@@ -74,9 +74,8 @@ class PrivateServer:
             for _ in range(config.ingress_replicas.most)
         ]
         database = Database(url_for("sqlite:///state.db", "offline", str(folder)), "offline")
-        self._controller = Controller(
-            launch, registry, database, Fleet(registry, launch.cache_key, is_detached=False)
-        )
+        self._fleet = Fleet(registry, launch.cache_key, is_detached=False)
+        self._controller = Controller(launch, registry, database, self._fleet)
 
     def run(self, spec: ReplicaSpec) -> None:
         """`spec` is the first model's. Ends only by an exception, and takes the actors with it."""
@@ -114,8 +113,9 @@ class PrivateServer:
 
     def _close(self) -> None:
         if self._config.address:  # An embedded Ray ends with this process.
+            self._controller.close()
+            self._fleet.kill_all()
             for ingress in self._ingresses:
                 ray.kill(ingress.actor)
-            self._controller.end(0, is_orderly=False)
             time.sleep(_DYING_SECONDS)
             self._registry.clear()

@@ -103,7 +103,8 @@ def test_a_dump_of_the_first_format_opens_whole(url):
         cursor = connection.cursor()
         getattr(cursor, "executescript", cursor.execute)(dump)
         connection.commit()
-    assert (database := run(url, "later")).claim(fresh=False) == ("launch", SECOND)
+    database = run(url, "later")
+    assert database.claim(fresh=False) == ("launch", SECOND)
     assert (database.config(1), tuning_in(database), CHAT.base) == (FIRST, TUNING, BASE)
 
 
