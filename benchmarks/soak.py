@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks.tools.load import Answer, Target, at_once, random_prompt
 from benchmarks.tools.server import MODEL, podline_serve
+from podline.cluster.state.records import TAKEN_OUT
 
 CLIENTS = 16
 KINDS: list[dict[str, Any]] = [
@@ -46,6 +47,7 @@ class Soak:
         self.expected = at_once(lambda index: self.ask(index).tokens, range(CLIENTS))
         self.answers: list[Answer] = []
         self.problems: list[str] = []
+        self.probed: dict[str, tuple[int, float]] = {}  # by replica: its probes, and their largest gap
         self.stop = threading.Event()
 
     def ask(self, index: int) -> Answer:
@@ -59,9 +61,20 @@ class Soak:
             if answer.error or answer.tokens != self.expected[index]:
                 self.problems.append(f"request {index}: {answer.error or 'the text differs'}")
 
+    def check_probes(self) -> None:
+        """No chip is bad here. The failures also name a replica that never got ready."""
+        cluster = self.target.get("/cluster").json()
+        self.probed |= {r["id"]: (r["probes"], r["largest_probe_gap"]) for r in cluster["replicas"]}
+        for failure in cluster["failures"]:
+            if TAKEN_OUT in failure["cause"]:
+                raise SystemExit(
+                    f"The healthy replica {failure['replica']} was taken out: {failure['cause']}"
+                )
+
     def wait_until_whole(self) -> None:
         deadline = time.monotonic() + 600
         while [replica["state"] for replica in self.target.replicas()].count("ready") < self.replicas:
+            self.check_probes()
             if time.monotonic() > deadline:
                 raise SystemExit(f"A replica did not come back: {self.target.replicas()}")
             time.sleep(0.5)
@@ -72,6 +85,7 @@ class Soak:
         ready = [r for r in self.target.replicas() if r["role"] == role and r["state"] == "ready"]
         victim = psutil.Process(find_pid(max(ready, key=lambda replica: replica["running"])))
         migrated, struck = self.target.metric("podline:requests_migrated_total"), time.perf_counter()
+        self.check_probes()
         victim.send_signal(number)
         while (
             all(r["state"] == "ready" for r in self.target.replicas()) and time.perf_counter() < struck + 60
@@ -125,6 +139,11 @@ class Soak:
         for client in clients:
             client.result()
         self.check_for_leaks()
+        self.check_probes()
+        probes, gaps = zip(*self.probed.values(), strict=True)
+        if not all(probes):
+            self.problems.append("a replica ran no probe")
+        print(f"{sum(probes)} probes took no replica out, and their largest gap was {max(gaps):.2g}")
         counts, memory = zip(*footprints, strict=True)
         if counts[-1] > counts[0]:
             self.problems.append(f"the number of processes went from {counts[0]} to {counts[-1]}")

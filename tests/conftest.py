@@ -38,6 +38,13 @@ def default_databases(tmp_path_factory):
     return folder / "podline"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def bad_chips(tmp_path_factory):
+    """From the start, so that Ray's processes inherit it. support/site/sitecustomize.py reads it."""
+    os.environ["BAD_CHIPS"] = str(folder := tmp_path_factory.mktemp("bad-chips"))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from support.models import save_tiny_model
@@ -93,6 +100,7 @@ def tiny_settings(tiny_model, compile_cache):
         "max_num_batched_tokens": 32,
         "num_gpu_blocks_override": 40,
         "compile_cache": compile_cache,
+        "probe_interval": 3600,  # Some tests count steps, so a replica probes only new pipelines and weights.
     }
 
 

@@ -38,6 +38,12 @@ def digest(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).hexdigest()[:12]
 
 
+def answers_of(spec: ReplicaSpec) -> str:
+    """The same for replicas that make the same of a request's tokens, whatever their layout."""
+    files = spec.source.identity, spec.tokenizer and spec.tokenizer.identity
+    return digest(files, spec.last.dtype, spec.options.model_dump(include=_OF_THE_ANSWER))
+
+
 def this_release() -> str:
     return code_digest("cluster", "workers")[:12]
 
@@ -130,9 +136,7 @@ class Revision:
 
     @cached_property
     def _answers(self) -> str:
-        spec = self.pools.generating
-        files = spec.source.identity, spec.tokenizer and spec.tokenizer.identity
-        return digest(files, spec.last.dtype, spec.options.model_dump(include=_OF_THE_ANSWER))
+        return answers_of(self.pools.generating)
 
     @cached_property
     def _limits(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.catalog import Catalog
 from podline.cluster.state.desired import PauseMode
 from podline.cluster.state.history import FAILURES_KEPT
-from podline.cluster.state.records import State, Totals
+from podline.cluster.state.records import Record, State, Totals
 from podline.workers.config.replica_spec import Role
 
 _CULPRITS_NAMED = 3  # in each pool
@@ -62,7 +62,7 @@ def describe_model(
         "weights_version": view.desired.on(lead.base).weights_version,
         "paused": view.desired.pause,
         "pools": pools.describe(),
-        "replicas": view.describe(now),
+        "replicas": [each | _describe_probes(view.records[each["id"]]) for each in view.describe(now)],
         "ingresses": [{"id": name} | asdict(totals) for name, totals in ingresses.items() if totals],
         "failures": [
             {
@@ -76,6 +76,10 @@ def describe_model(
     }
     condition, reasons = judge(cluster, view, least_ingresses, own_fault)
     return cluster | {"condition": condition, "reasons": list(map(asdict, reasons))}
+
+
+def _describe_probes(record: Record) -> Described:
+    return {"probes": record.probes, "largest_probe_gap": record.largest_probe_gap}
 
 
 def describe_unserved(name: str, error: str | None) -> Described:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from podline.cluster.config.autoscaling import load_of
+from podline.cluster.replica.examiner import Examiner
 from podline.cluster.replica.link_server import STATUS_SECONDS, LinkServer
 from podline.cluster.replica.placement import is_any_leaving, nodes_under, reserve
 from podline.cluster.replica.reconciler import Reconciler
@@ -40,11 +41,16 @@ logger = logging.getLogger("ray.serve")
 
 BEAT_SECONDS = 1
 _LONGEST_BACKOFF = 30
+_FAULTY_BACKOFF = 300
 _CLOSE_SECONDS = 15
 _LOADS_AVERAGED = 5
 _NOTICE_MARGIN = 3  # seconds before a node's deadline by which its requests have moved
 
 Reserve = Callable[[ReplicaSpec, Callable[[str], None]], AbstractContextManager[dict[HostId, Placement]]]
+
+
+class Faulty(SetupError):
+    """A first start has ended in failed probes. A new process would not mend that."""
 
 
 class Supervisor:
@@ -73,6 +79,7 @@ class Supervisor:
         self._leaving = threading.Event()
         self._gone = threading.Event()
         self.first_start: Future[None] = Future()
+        self._examiner = Examiner(spec, registry, lambda: self._record, self._publish)
         self._background = Background()
         importer = ThreadPoolExecutor(1, "vllm-import")  # It is as slow as loading a small model.
         self._settings = importer.submit(_vllm_settings, spec)
@@ -86,7 +93,8 @@ class Supervisor:
         link_server, seconds = self._link_server, 2 * self._spec.options.step_timeout
         if link_server and time.monotonic() > link_server.engine.last_turn + seconds:
             return "its engine has hung"
-        if self.first_start.done() and (error := self.first_start.exception()):
+        error = self.first_start.done() and self.first_start.exception()
+        if error and not isinstance(error, Faulty):
             return str(error)
         if not (self._thread.is_alive() or self._leaving.is_set()):
             return self._background.failure or "its engine has ended"
@@ -163,7 +171,7 @@ class Supervisor:
                 backoff = 0 if was_serving else min(2 * backoff + 1, _LONGEST_BACKOFF)
             gc.collect()
 
-    def _report(self, error: Exception, state: State) -> None:
+    def _report(self, error: Exception, state: State, **more: Any) -> None:
         expected = isinstance(error, SetupError | PipelineFailed)
         cause = str(error) if expected else f"{type(error).__name__}: {error}"
         logger.error("Replica %s failed: %s", self._record.id, cause, exc_info=None if expected else error)
@@ -181,48 +189,57 @@ class Supervisor:
             last_stages=last_stages,
             outcomes={},
             epoch=epoch,
+            **more,
         )
 
     def _serve_one_epoch(self) -> None:
-        spec = self._spec
-        self._progress.clear()
+        """A faulty replica tries again on the chips that it has, so that no successor gets those."""
         self._nodes = set()
         self._publish_progress(placing := Progress("placing stages"), state=State.STARTING)
-        with self._reserve(spec, self._note_shortage) as placements:
+        with self._reserve(self._spec, self._note_shortage) as placements:
             self._nodes = nodes_under(placements.values())
-            self._publish_progress(placing)
-            if weights := self._read_desired().weights:
-                spec = replace(spec, weights=weights.source, weights_version=weights.version)
-            self._pipeline = pipeline = Pipeline(spec, self._note_progress)
-            try:
-                pipeline.start(placements)
-                self._publish_progress(Progress("starting the scheduler", Phase.STARTING))
-                self._serve(pipeline, self._settings.result(spec.options.startup_timeout))
-            finally:
-                pipeline.close()
+            while not self._leaving.is_set():
+                self._publish_progress(placing, state=State.STARTING)
+                try:
+                    self._serve_on(placements)
+                except PipelineFailed as error:
+                    if error.loss != Loss.PROBE:
+                        raise
+                    self._report(error, State.FAILED, is_faulty=True)
+                if not self.first_start.done():
+                    self.first_start.set_exception(Faulty(self._record.detail))
+                self._leaving.wait(_FAULTY_BACKOFF)
+
+    def _serve_on(self, placements: dict[HostId, Placement]) -> None:
+        spec = self._spec
+        self._progress.clear()
+        if weights := self._read_desired().weights:
+            spec = replace(spec, weights=weights.source, weights_version=weights.version)
+        self._pipeline = pipeline = Pipeline(spec, self._note_progress)
+        try:
+            pipeline.start(placements)
+            self._publish_progress(Progress("starting the scheduler", Phase.STARTING))
+            self._serve(pipeline, self._settings.result(spec.options.startup_timeout))
+        finally:
+            pipeline.close()
 
     def _serve(self, pipeline: Pipeline, settings: "VllmSettings") -> None:
         from podline.workers.engine.grammars import VllmGrammars
 
-        spec, config = self._spec, self._spec.last
+        spec, examining = self._spec, None
         make_engine = functools.partial(Engine, pipeline, functools.partial(VllmGrammars, settings.config))
         ip = ray.util.get_node_ip_address()
         link_server = LinkServer(ip, spec.options.failure_timeout, make_engine, self._background)
         self._link_server = link_server
         try:
-            self._publish(
-                state=State.READY,
-                detail=pipeline.reports[pipeline.hosts[0]].kernels,
-                endpoint=link_server.endpoint,
-                slots=config.dp * config.limits.slots,
-                kv_tokens=config.dp * spec.tokens_in(pipeline.pages - 1),
-                stages=_describe_stages(pipeline),
-                last_stages=[],
-            )
-            if not self.first_start.done():
-                self.first_start.set_result(None)
-            self._start_reconciler(pipeline, link_server.engine)
-            self._background.start("drain notices", self._heed_drain_notices, pipeline)
+            get_ready = functools.partial(self._get_ready, pipeline, link_server)
+            if self._examiner.is_on:
+                self._publish_progress(Progress("checking its numbers", Phase.STARTING))
+                examining = self._background.start(
+                    "probes", self._examiner.run, pipeline, link_server.engine, get_ready
+                )
+            else:
+                get_ready()
             if not self._leaving.is_set():
                 link_server.engine.run()
         finally:
@@ -230,8 +247,28 @@ class Supervisor:
             loss = pipeline.failure.result().loss if pipeline.failure.done() else Loss.CRASH
             link_server.close(loss)
             link_server.engine.close()
+            if examining:  # It mustn't publish anything after the failure is reported.
+                pipeline.close()
+                examining.join(_CLOSE_SECONDS)
             if loss.is_suspicious:
                 self._publish(last_crash=link_server.endpoint)
+
+    def _get_ready(self, pipeline: Pipeline, link_server: LinkServer[Engine]) -> None:
+        spec, config = self._spec, self._spec.last
+        self._publish(
+            state=State.READY,
+            is_faulty=False,
+            detail=pipeline.reports[pipeline.hosts[0]].kernels,
+            endpoint=link_server.endpoint,
+            slots=config.dp * config.limits.slots,
+            kv_tokens=config.dp * spec.tokens_in(pipeline.pages - 1),
+            stages=_describe_stages(pipeline),
+            last_stages=[],
+        )
+        if not self.first_start.done():
+            self.first_start.set_result(None)
+        self._start_reconciler(pipeline, link_server.engine)
+        self._background.start("drain notices", self._heed_drain_notices, pipeline)
 
     def _start_reconciler(self, pipeline: Pipeline, engine: Engine) -> None:
         """Until an adapter is loaded, ingresses send only the requests that don't need it."""

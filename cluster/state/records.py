@@ -9,6 +9,7 @@ from podline.workers.protocol.admin_tasks import Outcome
 from podline.workers.protocol.link import Endpoint
 
 WAITING = "waiting for hosts."  # how the detail of a replica's record begins during a shortage
+TAKEN_OUT = "it failed its probes:"  # how that of a faulty replica begins
 
 
 class State(StrEnum):
@@ -56,6 +57,19 @@ class Report:
     holds: frozenset[str] = frozenset()  # builds that some of its calls can't do without
 
 
+class Vote(NamedTuple):
+    """The numbers that a replica's first probe of its weights gave."""
+
+    kind: str  # the same for all replicas that should give the same answers
+    weights_version: int
+    numbers: tuple[float, ...]  # none, if updated weights failed the replica's own check
+    is_accepted: bool = False  # It has served with them, and has not been outvoted.
+
+    @property
+    def subject(self) -> tuple[str, int]:
+        return self.kind, self.weights_version
+
+
 @dataclass(frozen=True)
 class Record:
     id: str
@@ -70,6 +84,9 @@ class Record:
     last_crash: Endpoint | None = None  # of the last pipeline that crashed or hung
     fault: str = ""  # what only a new process can mend
     is_faulty: bool = False  # Its probes have found its numbers wrong, and it keeps its chips from others.
+    vote: Vote | None = None
+    probes: int = 0  # that have run
+    largest_probe_gap: float = 0.0  # within one of those, or to its vote
     beat: int = 0  # rises for as long as the process lives
     pid: int = 0
     endpoint: Endpoint | None = None

@@ -97,6 +97,7 @@ def settings_for(head, width, stored, collector):
         "kv_offloading_size": 0.1,
         "kv_offloading_dir": f"{stored}/pages",
         "admin_key": "admin",
+        "probe_interval": 2,
         "otlp_traces_endpoint": collector.endpoint,
         **WIDTHS[width],
     }

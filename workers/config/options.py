@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -221,6 +222,9 @@ class EngineOptions(VllmOptions):
     startup_timeout: PositiveFloat = option(3600, "Seconds for a replica to download, load and compile.")
     step_timeout: PositiveFloat = option(300, "Seconds after which a step counts as hung.")
     failure_timeout: float = option(10, "Seconds of silence after which a process counts as lost.", ge=1)
+    probe_interval: NonNegativeFloat = option(
+        20, "Seconds between a replica's checks of its own numbers. 0 turns them off, also at its start."
+    )
     kv_transfer_timeout: PositiveFloat = option(
         30,
         "Seconds for pages to come from another replica or a tier, and for a link to prove itself.",

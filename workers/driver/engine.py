@@ -13,12 +13,13 @@ from podline.runner.batching.plan import Masks, StepPlan
 from podline.runner.kv.spec import Reach
 from podline.workers.driver.folder_tier import FolderTier
 from podline.workers.driver.pipeline import Pipeline
+from podline.workers.driver.prober import Prober
 from podline.workers.protocol.admin_tasks import AppliedState, Discard
 from podline.workers.protocol.kv_tiers import RestorePages, StorePages
 from podline.workers.protocol.kv_transfer import DropPages, Geometry, PullPages
 from podline.workers.protocol.replica_messages import Lend, Prefill, Status, Submit, ToEngine, ToIngress
 from podline.workers.scheduler.outbox import Order
-from podline.workers.scheduler.request import Request
+from podline.workers.scheduler.request import PROBER, Request
 from podline.workers.scheduler.scheduler import (
     Connected,
     Disconnected,
@@ -54,6 +55,7 @@ class Engine:
         self.grammars = make_grammars(self._inbox.put)
         wake = partial(self._inbox.put, None)
         self.scheduler = Scheduler(_setup_for(pipeline, self.grammars, wake))
+        self.prober = Prober(pipeline.spec, self._inbox.put)
         self.last_turn = time.monotonic()
         # A first pipeline may be frozen with the imports, and mustn't keep its engine alive.
         pipeline.failure.add_done_callback(lambda _: wake())
@@ -67,12 +69,16 @@ class Engine:
             for order in orders:
                 self._carry_out(order)
             for client, message in messages:
-                self._send(client, message)
+                if client == PROBER:
+                    self.prober.hear(message)
+                else:
+                    self._send(client, message)
             for warning in warnings:
                 logger.warning(warning)
         raise self._pipeline.failure.result()
 
     def close(self) -> None:
+        self.prober.close()
         self.grammars.close()
         self.scheduler.tiers.close()
 

@@ -194,8 +194,8 @@ class Pipeline:
             except LinkLost as error:
                 self._lose(host, error)
 
-    def close(self, reason: str = "the pipeline was closed") -> None:
-        self._fail(PipelineFailed(reason))
+    def close(self, reason: str = "the pipeline was closed", loss: Loss = Loss.DRAIN) -> None:
+        self._fail(PipelineFailed(reason, loss))
         self._listener.close()
         for actor in self._actors.values():
             ray.kill(actor)

@@ -118,6 +118,7 @@ class Loss(StrEnum):
     HANG = "hang"  # A step did not end.
     SILENCE = "silence"
     DRAIN = "drain"
+    PROBE = "probe"  # Its numbers were wrong.
 
     @property
     def is_suspicious(self) -> bool:

@@ -10,7 +10,7 @@ from podline.workers.protocol.replica_messages import Failed, Prefill
 from podline.workers.protocol.work import COUNT, NUMBER, TOKENS, Finish, Remark, Start, Work
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.rank import Rank, table_of
-from podline.workers.scheduler.request import Request
+from podline.workers.scheduler.request import PROBER, Request
 from podline.workers.scheduler.rows import NEVER
 from podline.workers.scheduler.setup import Setup
 
@@ -93,8 +93,12 @@ class Answers:
     ) -> None:
         rows, tally, window = self._rank.rows, self._outbox.tally, self._config.window
         drafted, had_room = np.minimum((rows.drafts[slots] >= 0).sum(axis=1), rooms), rooms > 0
-        tally.drafted = (np.bincount(drafted[had_room], minlength=window) + (tally.drafted or 0)).tolist()
-        tally.accepted = (np.bincount(accepted[had_room], minlength=window) + (tally.accepted or 0)).tolist()
+        if self._rank.probe:
+            had_room &= rows.client[slots] != PROBER
+        if had_room.any():
+            counts = [np.bincount(each[had_room], minlength=window) for each in (drafted, accepted)]
+            tally.drafted = (counts[0] + (tally.drafted or 0)).tolist()
+            tally.accepted = (counts[1] + (tally.accepted or 0)).tolist()
         rows.start[slots] -= rooms - accepted
         rows.drafts[slots], rows.accepted[slots] = drafts, accepted
 

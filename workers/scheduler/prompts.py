@@ -79,7 +79,9 @@ class PromptPlanner:
         if oldest.status is not WAITING:
             self._stuck = None
         elif peers := [
-            r for r in prompts if r.status is PREFILLING and r.work.priority == oldest.work.priority
+            r
+            for r in prompts
+            if r.status is PREFILLING and (oldest.is_probe or r.work.priority == oldest.work.priority)
         ]:
             tokens = self._extend(min(peers, key=by_seniority), share)
         if tokens:

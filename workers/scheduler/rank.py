@@ -25,6 +25,7 @@ class Rank:
         self.images = ImageCache(number, config, setup.has_slow_encoder)
         self.requests: dict[Request, None] = {}
         self.prompts: dict[Request, None] = {}  # those that wait or prefill
+        self.probe: Request | None = None  # It is among the requests, and no figure counts it.
         self.step = 0  # the next one to be planned
         self._outbox = outbox
         self._moves_pages = bool(config.layer_runs)
@@ -36,7 +37,19 @@ class Rank:
         self._calls: Counter[tuple[int, int]] = Counter()
         self._crowds: set[tuple[int, int]] = set()  # calls with more than a fair share
 
+    @property
+    def running(self) -> int:
+        probe = self.probe
+        return max(len(self.rows.requests) - bool(probe and probe.slot >= 0), 0)
+
+    @property
+    def usage(self) -> float:
+        table = (probe := self.probe) and probe.table
+        return self.cache.usage_without(table) if table else self.cache.usage
+
     def add(self, request: Request) -> None:
+        if request.is_probe:
+            self.probe = request
         request.rank = self.number
         request.become(WAITING)
         self.requests[request] = self.prompts[request] = None
@@ -73,6 +86,8 @@ class Rank:
         request.become(ENDED)
         del self.requests[request]
         self.prompts.pop(request, None)
+        if request is self.probe:
+            self.probe = None
 
     def drop_pages(self, request: Request) -> None:
         if table := request.table:
@@ -91,7 +106,7 @@ class Rank:
         self, request: Request, busy: Iterable[Request], by_adapter: bool = False
     ) -> Request | None:
         priority = request.work.priority
-        if max(self._priorities, default=priority) <= priority:
+        if max(self._priorities, default=priority) <= priority or self._outbox.now < request.patient_until:
             return None
         return self._last(
             busy, lambda each: each.work.priority > priority and (each.work.adapter or not by_adapter)
@@ -99,6 +114,8 @@ class Rank:
 
     def yields_slot_to(self, request: Request, busy: Iterable[Request]) -> Request | None:
         """One that is less urgent, or else one of a call that has many sequences running."""
+        if self._outbox.now < request.patient_until:
+            return None
         priority = request.work.priority
         if max(self._priorities) > priority:
             return self._last(busy, lambda each: each.slot >= 0 and each.work.priority > priority)
@@ -141,7 +158,7 @@ class Rank:
         if request.is_cacheable and not request.scores_prompt:
             tally.queried_tokens += tokens
             tally.hit_tokens += request.hit_tokens
-        if self._moves_pages:
+        if self._moves_pages and not request.is_probe:
             tally.tokens_queried_elsewhere += tokens - request.hit_tokens
             tally.loaded_tokens += request.loaded_tokens
 

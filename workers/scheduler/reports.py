@@ -93,11 +93,11 @@ class Reports:
 
 
 def _measure(ranks: Sequence[Rank], requests: Collection[Request], loads: Loads) -> Levels:
-    running = sum(len(rank.rows.requests) for rank in ranks)
+    running = sum(rank.running for rank in ranks)
     others = [each for each in requests if each.slot < 0] if len(requests) > running else []
     statuses = Counter(each.status for each in others)
     to_load = sum(each.status is WAITING and loads.expects(each) for each in others)
     loaded = sum(each.status is WAITING and each.table is not None for each in others)
     deferred = statuses[COMPILING] + statuses[LOADING]
-    usage = sum(rank.cache.usage for rank in ranks) / len(ranks)
+    usage = sum(rank.usage for rank in ranks) / len(ranks)
     return Levels(running, statuses[WAITING], deferred, to_load, statuses[LOADING], loaded, usage)

@@ -1,5 +1,6 @@
 """One sequence on a replica, from its arrival to its end."""
 
+import math
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,8 +40,11 @@ _TRANSITIONS = {
 }
 
 
+PROBER = -1  # the client that sends the replica's own probes
+
+
 class RequestKey(NamedTuple):
-    """A client is one link from an ingress."""
+    """A client is one link from an ingress, or the prober."""
 
     client: int
     id: str
@@ -59,12 +63,14 @@ class Request:
         # Those that are known while it has no slot. With one, its output goes on in `RowTable.tokens`.
         self.tokens = np.concatenate([work.prompt, output], dtype=np.int32, casting="unsafe")
         self.longest = min(len(work.prompt) + work.max_tokens, spec.limits.max_model_len)
-        self.is_cacheable = spec.options.enable_prefix_caching
+        self.is_probe = client == PROBER
+        self.is_cacheable = spec.options.enable_prefix_caching and not self.is_probe
         self.hashes = PageHashes(spec.last, work)
         self.hash(self.tokens)
         self._page_size = spec.limits.page_size
 
         self.seniority = work.priority, 0  # The lowest is preempted last. The second counts arrivals.
+        self.patient_until = -math.inf  # Before this time it preempts nobody in order to be let in.
         self.rank = self.slot = -1
         self.table: PageTable | None = None
         self.planned = 0  # of `tokens`, those that are cached or in a plan. Without a table it is a guess.

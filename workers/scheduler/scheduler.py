@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from podline.runner.batching.plan import StepPlan, StepResult
 from podline.workers.protocol import replica_messages as messages
 from podline.workers.protocol.admin_tasks import AppliedState, Discard, SwapWeights
@@ -17,19 +19,21 @@ from podline.workers.protocol.replica_messages import (
     ToEngine,
     ToIngress,
 )
+from podline.workers.protocol.work import Work
 from podline.workers.scheduler.kv.leases import Leases
 from podline.workers.scheduler.kv.loads import Loads
 from podline.workers.scheduler.kv.tiers import Tiers
 from podline.workers.scheduler.outbox import Order, Outbox
 from podline.workers.scheduler.rank import Rank, table_of
 from podline.workers.scheduler.reports import Reports
-from podline.workers.scheduler.request import COMPILING, DECODING, ENDED, Request, RequestKey
+from podline.workers.scheduler.request import COMPILING, DECODING, ENDED, PROBER, Request, RequestKey
 from podline.workers.scheduler.setup import Setup
 from podline.workers.scheduler.steps import Steps
 
 # A rank is worth one more request to wait behind for each this many tokens of the prompt that it holds.
 _TOKENS_PER_REQUEST = 64
 _BUSY_SECONDS, _IDLE_SECONDS = 0.05, 0.5
+_PROBES_PRIORITY = -(2**64)  # more urgent than any that a link can carry
 _TOO_MANY_IMAGES = "This model reads all images of an input at once, and these exceed --encoder-cache-size."
 
 
@@ -63,7 +67,22 @@ class Leave(NamedTuple):
     """Stop all requests, and keep their pages for the replicas that they move to."""
 
 
-Event = Stepped | Request | Heard | Copied | Compiled | Connected | Disconnected | AppliedState | Leave
+class Probe(NamedTuple):
+    """One request for each rank, in the place of the last probe. Their numbers count up from `number`.
+
+    Each gets the next room that comes free, and preempts for it only after `patient_until`. It is declined
+    as soon as it would hold up a cache reset, a swap of the weights or a drain.
+    """
+
+    number: int
+    work: Work
+    weights_version: int
+    patient_until: float
+
+
+Event = (
+    Stepped | Request | Probe | Heard | Copied | Compiled | Connected | Disconnected | AppliedState | Leave
+)
 
 
 class Actions(NamedTuple):
@@ -85,7 +104,7 @@ class Scheduler:
         self.leases = Leases(setup, self.ranks, self.tiers, outbox)
         self.loads = Loads(setup, self.ranks, self.tiers, outbox)
         self.steps = Steps(setup, self.ranks, self.loads, outbox, self._finish)
-        self.requests: dict[RequestKey, Request] = {}
+        self.requests: dict[RequestKey, Request] = {}  # without the probes, which only their ranks know
         self.weights_version = self._spec.weights_version
         self._arrivals = 0
         self._applied = AppliedState()
@@ -116,12 +135,12 @@ class Scheduler:
     def status(self) -> Status:
         """Safe from any thread."""
         requests = list(self.requests.values())
-        running = sum(len(rank.rows.requests) for rank in self.ranks)
+        running = sum(rank.running for rank in self.ranks)
         return Status(
             running=running,
             waiting=max(len(requests) - running, 0),
             waiting_tokens=sum(each.unplanned for each in requests),
-            kv_usage=sum(rank.cache.usage for rank in self.ranks) / len(self.ranks),
+            kv_usage=sum(rank.usage for rank in self.ranks) / len(self.ranks),
             slots_used=running,
             leases=len(self.leases.open),
             has_served=bool(self._arrivals),
@@ -158,6 +177,8 @@ class Scheduler:
                 self._outbox.tell(event.key.client, messages.Lent(event.key.id, self.leases.lend(event)))
             case Request():
                 self._receive(event)
+            case Probe():
+                self._start_probe(event)
             case Heard(client, message):
                 self._hear(client, message)
             case Copied():
@@ -178,6 +199,7 @@ class Scheduler:
                 self._applied = event
             case Leave():
                 self._is_leaving = True
+                self._drop_probes()
 
     def _hear(self, client: int, message: ToEngine) -> None:
         key = partial(RequestKey, client)
@@ -227,6 +249,23 @@ class Scheduler:
         request.become(COMPILING)
         return self._grammars.compile(request)
 
+    def _start_probe(self, probe: Probe) -> None:
+        self._drop_probes()
+        if self._is_leaving or probe.weights_version != self.weights_version:
+            self._outbox.tell(PROBER, messages.Declined(str(probe.number)))
+            return
+        work = replace(probe.work, priority=_PROBES_PRIORITY)
+        for number, rank in enumerate(self.ranks, probe.number):
+            request = Request(self._spec, PROBER, Submit(str(number), work, number))
+            request.patient_until = probe.patient_until
+            rank.add(request)
+
+    def _drop_probes(self) -> None:
+        for rank in self.ranks:
+            if probe := rank.probe:
+                self._outbox.tell(PROBER, messages.Declined(probe.key.id))
+                rank.remove(probe)
+
     def _enqueue(self, request: Request) -> None:
         at_hand = self._at_hand(request)
 
@@ -263,6 +302,9 @@ class Scheduler:
                 self._end(request)
 
     def _end(self, request: Request) -> None:
+        if request.is_probe:
+            self.ranks[request.rank].remove(request)
+            return
         del self.requests[request.key]
         self.loads.abandon(request, reason=None)
         if request.work.grammar is not None:
@@ -301,6 +343,7 @@ class Scheduler:
 
     def _reset_cache(self, running_too: bool, tiers_too: bool) -> bool:
         """It fails while pages are in use. Requests and loans may also pin those of host memory."""
+        self._drop_probes()
         tiers_too &= bool(self._spec.options.tiers)
         if tiers_too and (self.requests or self.leases.open):
             return False

@@ -24,7 +24,7 @@ from podline.workers.scheduler.kv.loads import Loads
 from podline.workers.scheduler.outbox import Outbox
 from podline.workers.scheduler.planner import Planner, RankPlan
 from podline.workers.scheduler.rank import Rank
-from podline.workers.scheduler.request import Request
+from podline.workers.scheduler.request import PROBER, Request
 from podline.workers.scheduler.setup import Setup
 
 
@@ -105,7 +105,7 @@ class Steps:
                     )
         if owed:
             raise RuntimeError(f"step {step.number} lacks the results of some of its requests")
-        if answers and self._spec.role != Role.PREFILL:
+        if answers:
             self._send(answers[0] if len(answers) == 1 else _join_answers(answers), weights_version)
 
     def _join(self, parts: list[RankPlan | None]) -> StepPlan:
@@ -134,7 +134,7 @@ class Steps:
 
     def _send(self, answer: Answer, weights_version: int) -> None:
         clients = dict.fromkeys(answer.clients.tolist())
-        for client in clients:
+        for client in clients.keys() & {PROBER} if self._spec.role == Role.PREFILL else clients:
             mine = answer.clients == client if len(clients) > 1 else slice(None)
             table, logprobs = answer.table[mine], None
             if answer.logprobs and (width := table[:, LOGPROB_COLUMNS].max()):

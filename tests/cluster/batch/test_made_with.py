@@ -37,7 +37,7 @@ CHANGE_NO_ANSWER = """
     compile_cache compile_cache_size placement_timeout startup_timeout step_timeout failure_timeout
     kv_transfer_timeout host port grpc_port address api_key require_api_key no_api_key admin_key
     otlp_traces_endpoint replicas prefill decode prefill_threshold ingress_replicas routing
-    max_queued_requests recovery_timeout drain_timeout upscale_delay downscale_delay
+    max_queued_requests recovery_timeout drain_timeout upscale_delay downscale_delay probe_interval
 """
 # Format 1: an input, and the first row of its output, as 3dc8816 wrote it.
 RELEASED_INPUT = b'{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1}}\n'

@@ -58,6 +58,8 @@ def made_up_replica(number, role):
         "adapters": [],
         "adapter_errors": {},
         "last_stages": [],
+        "probes": 1,
+        "largest_probe_gap": 0.0,
         "stages": [
             {"layers": [40 * i, 40 * i + 40], "hosts": [host(2 * i), host(2 * i + 1)]} for i in (0, 1)
         ],

@@ -3,8 +3,12 @@
 On a slice, neither a host's number in JAX nor its devices' positions in the mesh follow from its worker id.
 `SHUFFLE_SEED` decides both, differently for each stage. The file that `PLANTED_FAULT` names may plant a fault
 on one host, as in `{"kind": "dead link", "role": "both", "stage": 0, "worker": 1}`.
+
+A file in the folder `BAD_CHIPS` spoils one device of a stage's host before its next step. It is named by that
+host's pid, or `next` for the first host that takes its first step.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -88,10 +92,40 @@ def swapped(jax, tree):
     return jax.tree.map(swap, tree)
 
 
+def damage_a_shard(jax, stage, every=16):
+    """The last device gets a dead lane: in each of its layers' matrices, every 16th number is 0."""
+    import numpy as np
+
+    def damaged(array):
+        *shards, last = (shard.data for shard in array.addressable_shards)
+        numbers = np.array(last)
+        numbers.reshape(-1)[::every] = 0
+        shards.append(jax.device_put(numbers, last.device))
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+    stage._replace([(array, damaged(array)) for array in stage._trunk.arrays if array.ndim > 1])
+
+
+def plant_bad_chips(module):
+    forward, folder, has_stepped = module.Stage.forward, os.environ["BAD_CHIPS"], set()
+
+    def forward_on_a_bad_chip(stage, plan, bucket, inflow):
+        if not bucket.rehearsal:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(os.path.join(folder, str(os.getpid()) if stage in has_stepped else "next"))
+                damage_a_shard(module.jax, stage)
+            has_stepped.add(stage)
+        return forward(stage, plan, bucket, inflow)
+
+    module.Stage.forward = forward_on_a_bad_chip
+
+
 if "SHUFFLE_SEED" in os.environ and any("default_worker" in word for word in sys.orig_argv):
     from wrapt import register_post_import_hook
 
     register_post_import_hook(shuffle_devices, "jax.experimental.mesh_utils")
     register_post_import_hook(reverse_hosts, "jax.distributed")
+    if "BAD_CHIPS" in os.environ:
+        register_post_import_hook(plant_bad_chips, "podline.runner.stage")
     if "PLANTED_FAULT" in os.environ:
         register_post_import_hook(plant_fault, "jax")

@@ -65,6 +65,13 @@ class Cache:
     def usage(self) -> float:
         return max(pool.usage for pool in self.pools)
 
+    def usage_without(self, table: PageTable) -> float:
+        """The table shares no page with another."""
+        held = Counter[Pool]()
+        for pool, ids in zip(self._pool_of, table.ids, strict=True):
+            held[pool] += len(ids) - ids.count(NULL)
+        return max(pool.usage_without(held[pool]) for pool in self.pools)
+
     def forget_all(self) -> None:
         for pool in self.pools:
             pool.forget_all()

@@ -25,7 +25,10 @@ class Pool:
 
     @property
     def usage(self) -> float:
-        return 1 - self.free / (len(self._users) - 1) if len(self._users) > 1 else 0.0
+        return self.usage_without(0)
+
+    def usage_without(self, pages: int) -> float:
+        return max(1 - (self.free + pages) / (len(self._users) - 1), 0.0) if len(self._users) > 1 else 0.0
 
     def take(self) -> int:
         if self._empty:
