@@ -15,7 +15,7 @@ from podline.runner.config import StageConfig
 from podline.workers.driver.prober import Reading
 
 # For logprobs, and then for a pooling model. docs/resilience.md has the gaps that these lie between.
-_EXACT, _ROUNDED, _COARSE = (0.01, 0.005), (0.3, 0.08), (0.8, 0.25)
+_FLOAT32, _BFLOAT16, _NARROW, _NARROW_ACTIVATIONS = (0.01, 0.005), (0.3, 0.08), (0.5, 0.15), (1.0, 0.3)
 
 
 class Verdict(NamedTuple):
@@ -24,12 +24,14 @@ class Verdict(NamedTuple):
 
 
 def tolerance_of(config: StageConfig) -> float:
-    """Quantized weights are the same in every run, so only what is rounded while it runs counts."""
+    """It goes by the narrowest of the replica's numbers."""
     quantization = config.model.quantization
-    if config.kv_dtype or (quantization and quantization.activations):
-        tolerances = _COARSE
+    if quantization and quantization.activations:
+        tolerances = _NARROW_ACTIVATIONS
+    elif quantization or config.kv_dtype:
+        tolerances = _NARROW
     else:
-        tolerances = _EXACT if config.dtype == "float32" and not quantization else _ROUNDED
+        tolerances = _FLOAT32 if config.dtype == "float32" else _BFLOAT16
     return tolerances[bool(config.model.pooling)]
 
 
@@ -87,7 +89,7 @@ def judge(own: Record, peers: Sequence[Record], tolerance: float, may_wait: bool
         rivals = [vote for vote in rivals if any(each.state == State.READY for each, _ in camp_of(vote))]
     rival, allies = max(rivals, key=strength, default=None), len(camp_of(mine))
     if rival is None or strength(mine) > strength(rival):
-        return Verdict(is_open=bool(awaited) and allies == 1)
+        return Verdict(is_open=bool(awaited) and allies == 1 and not mine.is_accepted)
     if awaited and allies + awaited >= len(camp_of(rival)):
         return Verdict(is_open=True)
     return loss_to(rival, "")

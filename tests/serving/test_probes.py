@@ -85,7 +85,8 @@ def test_updated_weights_that_give_no_numbers_take_no_replica_out(cluster, tiny_
     expected, serving = cluster.tokens(PROMPT), [each["id"] for each in cluster.replicas(state="ready")]
     broken = shutil.copytree(tiny_model, tmp_path / "broken")
     tensors = load_file(broken / "model.safetensors")
-    tensors["model.norm.weight"] = tensors["model.norm.weight"] * np.nan
+    # Weights that aren't finite are refused as they load, and these overflow only as they run.
+    tensors["model.norm.weight"] = np.full_like(tensors["model.norm.weight"], 3e38)
     save_file(tensors, broken / "model.safetensors")
     for version, checkpoint in enumerate([broken, tiny_model], 1):
         assert update_weights(cluster.url, checkpoint, admin_key="admin") == version

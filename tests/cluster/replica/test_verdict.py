@@ -56,17 +56,18 @@ CASES = {
         "in in out",
     ),
     "other answers": ([serving(RIGHT), new(WRONG, "b", kind="another")], "in in"),
-    "older weights are no rival": ([serving(RIGHT, version=1), new(WRONG)], "waits in"),
+    "older weights are no rival": ([serving(RIGHT, version=1), new(WRONG)], "in in"),
     "no numbers anywhere": ([serving(NONE, version=1)] * 2 + [new(NONE, version=1)], "in in in"),
     "no numbers on one of two": ([serving(RIGHT, version=1), serving(NONE, version=1)], "in out"),
     "a peer is starting": ([new(RIGHT), new(None)], "waits"),
+    "a rebuilt one waits for nobody": ([replace(serving(RIGHT), state=State.STARTING), new(None)], "in"),
     "it could break a tie": ([new(RIGHT), new(WRONG), new(None)], "waits waits"),
     "it could not": ([serving(RIGHT)] * 3 + [new(WRONG), new(None)], "in in in out"),
     "an ally is enough": ([serving(RIGHT), new(RIGHT), new(None)], "in in"),
     "a peer waits for chips": ([new(RIGHT), replace(new(None), detail=f"{WAITING} None is free.")], "in"),
     "a peer has yet to probe an update": (
         [serving(RIGHT, version=1), serving(WRONG, version=1), serving(OTHER)],
-        "waits waits in",
+        "waits in in",
     ),
 }
 
