@@ -74,6 +74,7 @@ class Examiner:
             if (reading := engine.prober.read(version, patience)) is None:
                 return None
             words, size = max(own_gaps(reading, first).items(), key=lambda each: each[1])
+            numbers = tuple(reading.signatures[0].tolist())
             if is_sound := size <= self._tolerance:
                 break
         largest = max(record.largest_probe_gap, size if math.isfinite(size) else 0)
@@ -82,9 +83,9 @@ class Examiner:
         if not is_sound and (first or not version):
             return words + describe_gap(size, self._tolerance)
         if not first:
-            numbers = tuple(reading.signatures[0].tolist()) if is_sound else ()
+            is_serving = self._record().state == State.READY
             kind = f"{answers_of(self._spec)}/{prompt_length(self._spec)}"
-            self._publish(vote=Vote(kind, version, numbers, self._record().state == State.READY))
+            self._publish(vote=Vote(kind, version, numbers if is_sound else (), is_serving))
         return ""
 
     def _mark_vote(self, is_accepted: bool) -> None:

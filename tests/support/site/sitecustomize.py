@@ -125,7 +125,11 @@ if "SHUFFLE_SEED" in os.environ and any("default_worker" in word for word in sys
 
     register_post_import_hook(shuffle_devices, "jax.experimental.mesh_utils")
     register_post_import_hook(reverse_hosts, "jax.distributed")
-    if "BAD_CHIPS" in os.environ:
-        register_post_import_hook(plant_bad_chips, "podline.runner.stage")
     if "PLANTED_FAULT" in os.environ:
         register_post_import_hook(plant_fault, "jax")
+
+# Under `podline serve` a stage's host is a fork, and has the command line of its fork server.
+if "BAD_CHIPS" in os.environ and any("default_worker" in w or "fork_server" in w for w in sys.orig_argv):
+    from wrapt import register_post_import_hook
+
+    register_post_import_hook(plant_bad_chips, "podline.runner.stage")
