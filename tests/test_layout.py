@@ -46,7 +46,9 @@ FORBIDDEN = {
     },
     "cluster/state": ours("cluster", "cli control database ingress replica routing"),
     "cluster/ingress": f"{ours('cluster', 'cli control database replica')} {ours('workers', 'driver stage')}",
-    "cluster/replica": f"{ours('cluster', 'cli control database ingress routing')} podline.workers.engine.frontend",
+    "cluster/replica": (
+        f"{ours('cluster', 'cli control database ingress routing')} podline.workers.engine.frontend"
+    ),
     "cluster/routing": (
         f"{IO} {ours('cluster', 'cli ingress replica state.registry')} "
         f"{ours('workers', 'driver engine host stage protocol.link')}"

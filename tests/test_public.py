@@ -100,6 +100,7 @@ drain-timeout: 7.5
 upscale-delay: 8.5
 downscale-delay: 9.5
 finish-timeout: 10.5
+probe-interval: 11.5
 database: sqlite:///state.db
 fresh: true
 """)

@@ -16,7 +16,7 @@ from podline.cluster.ingress.condition import (
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.catalog import Catalog, RolloutState
 from podline.cluster.state.history import FAILURES_KEPT
-from podline.cluster.state.records import State, Totals
+from podline.cluster.state.records import Record, State, Totals
 
 _COUNTS = [field.name for field in fields(Totals) if field.name != "time"]
 _SUMMARIES = {
@@ -49,7 +49,7 @@ def describe_model(
         "paused": view.desired.pause,
         "pools": lead.pools.describe(),
         "old_pools": [pool | {"revision": each.number} for each in others for pool in each.pools.describe()],
-        "replicas": view.describe(now),
+        "replicas": [each | _describe_probes(view.records[each["id"]]) for each in view.describe(now)],
         "ingresses": [{"id": name} | vars(totals) for name, totals in ingresses.items() if totals],
         "failures": [
             {
@@ -62,6 +62,10 @@ def describe_model(
         ],
     }
     return _judged(model, judge_model(model, view, least_ingresses, own_fault))
+
+
+def _describe_probes(record: Record) -> Described:
+    return {"probes": record.probes, "largest_probe_gap": record.largest_probe_gap}
 
 
 def describe_unserved(name: str, error: str | None) -> Described:
