@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from podline.cluster.ingress.links import ReplicaLinks, Spawn
 from podline.cluster.ingress.metrics import Metrics
 from podline.cluster.ingress.state_sync import StateSync
 from podline.cluster.routing.dispatcher import Dispatcher
+from podline.cluster.routing.fronts import Fronts
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.calls import Commit
 from podline.cluster.state.catalog import Listing
@@ -24,8 +24,6 @@ from podline.workers.protocol.replica_messages import Sink
 
 if TYPE_CHECKING:
     from podline.workers.engine.frontend.app import FrontEnd
-
-_LINGER_SECONDS = 3  # for which a call that has ended still counts, so that no look at the ingress misses it
 
 
 class ServedModel:
@@ -51,9 +49,7 @@ class ServedModel:
         self.metrics = Metrics(dispatcher)
         self._spawn = spawn
         self._loops: dict[Revision, asyncio.Task[None]] = {}
-        self._listing = Listing()
-        self._calls: Counter[int] = Counter()  # by revision
-        self._last_calls: dict[int, float] = {}
+        self._fronts = Fronts(replicas, dispatcher)
 
     @property
     def lead(self) -> "FrontEnd":
@@ -63,20 +59,15 @@ class ServedModel:
     def add(self, revision: Revision, front_end: "FrontEnd", listing: Listing) -> None:
         self.front_ends[revision], self._loops[revision] = front_end, self._spawn(front_end.run())
         front_end.offer_adapters(self.replicas.desired.on(revision.base).adapters.values())
-        self._follow(listing)
+        self._fronts.add(revision, front_end.outputs, listing, time.monotonic())
 
     def follow(self, listing: Listing) -> None:
-        """A revision that is no longer listed stays until its last call has ended."""
-        if listing != self._listing:
-            self._follow(listing)
-        if len(self.front_ends) > 1 and (spent := [each for each in self.front_ends if self._is_spent(each)]):
-            for revision in spent[: len(self.front_ends) - 1]:
-                self._drop(revision)
-            self._follow(listing)
+        for revision in self._fronts.follow(listing, time.monotonic()):
+            self._drop(revision)
 
     @property
     def is_spent(self) -> bool:
-        return not self._listing.revisions and all(map(self._is_spent, self.front_ends))
+        return self._fronts.are_spent(time.monotonic())
 
     def close(self) -> None:
         self.links.close()
@@ -84,24 +75,15 @@ class ServedModel:
             self._drop(revision)
 
     def answering_to(self, name: str | None) -> list[int]:
-        """The open revisions that have this name, or an adapter of it. All answer to None."""
-        revisions, desired = self.replicas.revisions, self.replicas.desired
-        return [
-            number
-            for number in revisions.open
-            if name is None
-            or name in (each := revisions.known[number]).config.names
-            or name in desired.on(each.base).adapters
-        ]
+        return self._fronts.answering_to(name)
 
     @contextlib.contextmanager
     def calling(self, number: int) -> Iterator["FrontEnd"]:
-        self._calls[number] += 1
+        self._fronts.begin_call(number)
         try:
             yield self.front_ends[self.replicas.revisions.known[number]]
         finally:
-            self._calls[number] -= 1
-            self._last_calls[number] = time.monotonic()
+            self._fronts.end_call(number, time.monotonic())
 
     def totals(self) -> Totals:
         return replace(
@@ -109,39 +91,8 @@ class ServedModel:
         )
 
     def report(self, totals: Totals) -> Report:
-        replicas, with_calls = self.replicas, [number for number, count in self._calls.items() if count]
-        return Report(
-            self.sync.status,
-            totals,
-            any(map(self._is_busy, self._calls)) or bool(replicas.desired.proposals),
-            frozenset(replicas.revisions.known),
-            frozenset(name for name, each in replicas.connected.items() if each.is_ready),
-            replicas.revisions.holds(with_calls),
-        )
-
-    def _follow(self, listing: Listing) -> None:
-        self._listing = listing
-        sinks = {revision: front_end.outputs for revision, front_end in self.front_ends.items()}
-        self.dispatcher.follow_listing(listing, sinks, time.monotonic())
-
-    def _is_busy(self, number: int) -> bool:
-        return (
-            bool(self._calls[number]) or time.monotonic() < self._last_calls.get(number, 0) + _LINGER_SECONDS
-        )
-
-    def _is_spent(self, revision: Revision) -> bool:
-        number, requests = revision.number, self.dispatcher.requests.values()
-        if number in self._listing.revisions or self._is_busy(number):
-            return False
-        # Calls of others may have moved to its replicas, which are known by it.
-        builds = [each.build for each in self.front_ends]
-        is_linked = any(each.record.build == revision.build for each in self.replicas.connected.values())
-        return not (is_linked and builds.count(revision.build) == 1) and all(
-            r.job.revision != number for r in requests
-        )
+        return self._fronts.report(self.sync.status, totals, time.monotonic())
 
     def _drop(self, revision: Revision) -> None:
         self._loops.pop(revision).cancel()
-        self._calls.pop(revision.number, None)
-        self._last_calls.pop(revision.number, None)
         self.front_ends.pop(revision).shut_down()

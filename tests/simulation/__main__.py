@@ -6,13 +6,14 @@ import sys
 import traceback
 from collections import Counter
 
-from simulation.scenarios import Scenario, first_token_waits
+from simulation.scenarios import first_token_waits
+from simulation.seeds import has_rollouts, scenario_of
 
 
 def run_seed(seed):
-    scenario = Scenario(seed)
-    size = len(scenario.cluster.replicas)
+    size = 0
     try:
+        size = len((scenario := scenario_of(seed)).cluster.replicas)
         return size, scenario.run(), None
     except Exception:
         replay = f"Replay it with: make simulate ARGS='--first {seed} --seeds 1'"
@@ -47,7 +48,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--crash", action="store_true", help="time first tokens with one replica of 50 lost")
     parser.add_argument("--processes", type=int, help="default: one for each core")
+    parser.add_argument("--rollouts", action="store_true", help="leave out the seeds that have no roll-outs")
     arguments = parser.parse_args()
-    (compare_waits if arguments.crash else run_seeds)(
-        range(arguments.first, arguments.first + arguments.seeds), arguments.processes
-    )
+    seeds = range(arguments.first, arguments.first + arguments.seeds)
+    chosen = list(filter(has_rollouts, seeds)) if arguments.rollouts else seeds
+    (compare_waits if arguments.crash else run_seeds)(chosen, arguments.processes)

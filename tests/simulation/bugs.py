@@ -31,7 +31,7 @@ BUGS = {
         "None",
     ),
     "a replica is sent requests while it recalls others": Bug(
-        "cluster/routing/placer.py", "if not replica.is_pausing", "if True"
+        "cluster/routing/placer.py", " and not replica.is_pausing)", ")"
     ),
     "a decode replica's place stays reserved when a prefill is given up": Bug(
         "cluster/routing/placer.py",
@@ -91,11 +91,11 @@ def plant(bug):
 def hunt(name):
     """The first seed that fails, and how."""
     plant(BUGS[name])
-    from simulation.scenarios import QUICK_SEEDS, Scenario
+    from simulation.seeds import QUICK_SEEDS, scenario_of
 
     for seed in QUICK_SEEDS:
         try:
-            Scenario(seed).run()
+            scenario_of(seed).run()
         except Exception as error:
             return f"seed {seed}: {error!r}"
     return None

@@ -164,7 +164,7 @@ class Folder:
         self._engine.put(None)
 
     def _name(self, block_hash):
-        return f"{self._version}/{block_hash.hex()}"
+        return f"{self._engine.stages.weights}/{self._version}/{block_hash.hex()}"
 
     def learn(self, search):
         self._written |= search.found.keys()

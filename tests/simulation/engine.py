@@ -25,11 +25,11 @@ _WEIGHTS_TASKS = 1000  # Their ids begin here, beyond those of adapters.
 class Engine(Process):
     """Subclasses say where its messages go. `pages` and `host_pages` are those of each rank."""
 
-    def __init__(self, world, network, address, spec, pages, host_pages=0, has_slow_encoder=False):
+    def __init__(self, world, network, address, spec, pages, host_pages=0, has_slow_encoder=False, weights=0):
         super().__init__(world)
         self.network, self.address, self.spec, config = network, address, spec, spec.last
         host_slots = dict.fromkeys(config.cache_groups.reaches, host_pages)
-        self.stages = Stages(spec, pages, world.dice)
+        self.stages = Stages(spec, pages, world.dice, weights)
         self.copies = Copies(self, host_slots)
         self.grammars = Grammars(
             config.window, lambda done: self.later(world.dice.random() / 10, self.put, done)

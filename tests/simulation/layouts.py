@@ -33,7 +33,7 @@ _FOLDERS = tempfile.TemporaryDirectory()
 
 
 class Model(NamedTuple):
-    """What all replicas of a cluster have in common."""
+    """What all replicas of a revision have in common."""
 
     layers: str = "full"
     window: int = 24
@@ -41,6 +41,7 @@ class Model(NamedTuple):
     drafter_has_layer: bool = False
     images: str | None = None
     pooling: str | None = None
+    weights: int = 0  # Each number stands for other files, which give other answers.
 
     @classmethod
     def drawn(cls, dice, page_size):
@@ -58,7 +59,7 @@ class Model(NamedTuple):
             flags["speculative_config"] = {"method": "ngram", "num_speculative_tokens": self.drafts}
         if self.pooling:
             flags |= {"runner": "pooling", "pooler_config": {"pooling_type": self.pooling}}
-        options, source = checkpoint(self.layers, self.window)
+        options, source = checkpoint(self.layers, self.window, self.weights)
         spec = resolve_spec(options.model_copy(update=flags), source, role)
         return replace(spec, stages=tuple(map(self._adapt, spec.stages)))
 
@@ -78,8 +79,8 @@ class Model(NamedTuple):
 
 
 @functools.cache
-def checkpoint(layers, window):
-    config = _SIZES | _HEADS | {"layer_types": LAYERS[layers], "max_position_embeddings": 8192}
+def checkpoint(layers, window, weights=0):
+    config = _SIZES | _HEADS | {"layer_types": LAYERS[layers], "max_position_embeddings": 8192 + weights}
     if STATE in LAYERS[layers]:
         config |= {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"]}
     else:

@@ -22,12 +22,12 @@ def mix(mark, token):
     return hash((mark, token))
 
 
-def marks_of(version, adapter, tokens, images=()):
+def marks_of(weights, version, adapter, tokens, images=()):
     inputs = list(tokens)
     for key, places, _ in images:
         for index, place in enumerate(places.tolist()):
             inputs[place] = mix(int(key), index)
-    return list(accumulate(inputs, mix, initial=mix(version, adapter)))[1:]
+    return list(accumulate(inputs, mix, initial=mix(1000 * weights + version, adapter)))[1:]
 
 
 def token_after(mark, seed, allowed=ANY):
@@ -83,10 +83,10 @@ class Answer:
     """What a client has been given for one `Work`, each part of which is checked as it comes."""
 
     def __init__(self, work, max_model_len):
-        self.work = work
+        self.work, self.weights = work, 0
         self.tokens, self.preemptions = [], 0
         self.version = self.start = self.finish = self._mark = None
-        self._most = min(work.max_tokens, max_model_len - len(work.prompt))
+        self.most = min(work.max_tokens, max_model_len - len(work.prompt))
 
     @property
     def is_at_dead_end(self):
@@ -100,7 +100,8 @@ class Answer:
         assert is_first == bool(remark and remark.start), "the first output, and no other, tells of the start"
         if outputs.weights_version != self.version:
             self.version, known = outputs.weights_version, work.prompt.tolist() + self.tokens
-            marks = marks_of(self.version, work.adapter, known, [image.placed for image in work.images])
+            images = [image.placed for image in work.images]
+            marks = marks_of(self.weights, self.version, work.adapter, known, images)
             self._mark = marks[-1]
             if is_first:
                 self._check_start(remark.start, marks)
@@ -130,7 +131,7 @@ class Answer:
         work, tokens = self.work, self.tokens
         if tokens[-1] in (work.end_token, *work.stop_tokens):
             return Finish.STOP
-        if len(tokens) == self._most:
+        if len(tokens) == self.most:
             return Finish.LENGTH
         lengths, count = work.repetition or ((), 0)
         is_repeating = any(tokens[-size * count :] == tokens[-size:] * count for size in lengths)

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+from podline.cluster.config.autoscaling import load_of
 from podline.cluster.replica.link_server import INGRESS_PATIENCE, Seat
 from podline.cluster.state.records import Record, State
 from podline.workers.config.replica_spec import Role
@@ -11,26 +12,35 @@ from podline.workers.protocol.kv_transfer import Purpose
 from podline.workers.protocol.link import Endpoint
 from podline.workers.protocol.replica_messages import Goodbye, Loss
 from podline.workers.scheduler.scheduler import Connected, Disconnected, Leave
+from simulation.admin import ADAPTERS
 from simulation.engine import Engine
 from simulation.world import FAILURE_TIMEOUT, PERIOD
 
 
 class Replica(Engine):
-    def __init__(self, cluster, name, role, epoch):
-        spec = replace(cluster.pools.specs[role], weights_version=cluster.desired.weights_version)
-        pages = 1 + int(cluster.layout.sequences * spec.pages_per_sequence)
-        super().__init__(cluster.world, cluster.network, f"{name}/{epoch}", spec, pages, 2 * pages)
+    def __init__(self, cluster, revision, name, role, epoch):
+        self.revision, self.admin = revision, cluster.admins[revision.name]
+        spec = replace(revision.pools.specs[role], weights_version=self._desired_version)
+        pages, weights = 1 + int(revision.sequences * spec.pages_per_sequence), revision.model.weights
+        address = f"{name}/{epoch}"
+        super().__init__(cluster.world, cluster.network, address, spec, pages, 2 * pages, weights=weights)
         self.cluster, self.role, self.slots = cluster, role, spec.last.dp * spec.limits.slots
         self.links, self._by_client, self._clients = {}, {}, itertools.count()
         self._held = {}  # for each client, the ids of the requests that it has sent and not called off
+        self._demands = {}
         self.seat = Seat(self.send)
         self.idle_since = self.world.now
         self._has_adapters_at = self.world.now + self.world.dice.uniform(0, 2)
         endpoint = Endpoint(name, epoch, "")
         self.record = Record(name, role, State.READY, epoch=epoch, endpoint=endpoint, slots=self.slots)
         earlier = self.world.records.get(name, self.record)
+        self.record = replace(self.record, model=revision.name, build=revision.build)
         self.publish(kv_tokens=spec.tokens_in(pages), last_crash=earlier.last_crash)
         self.later(self.world.dice.uniform(0, PERIOD), self._report)
+
+    @property
+    def _desired_version(self):
+        return self.admin.desired.on(self.revision.base).weights_version
 
     @property
     def requests(self):
@@ -50,6 +60,7 @@ class Replica(Engine):
 
     def drop(self, link):
         del self._by_client[client := self.links.pop(link)], self._held[client]
+        self._demands.pop(client, None)
         self.seat.free(client)
         self.put(Disconnected(client))
 
@@ -71,12 +82,12 @@ class Replica(Engine):
         if loss:
             last_crash = self.record.endpoint if loss.is_suspicious else self.record.last_crash
             self.publish(state=State.FAILED, endpoint=None, last_crash=last_crash)
-        self.cluster.note_end(self)
+        self.cluster.note_end(self, loss)
 
     def drain(self, seconds, to_move=2):
         """Its requests have `seconds` to finish, and then `to_move` to fetch their pages."""
         self.publish(state=State.DRAINING)
-        if self.role == Role.PREFILL:
+        if self.role == Role.PREFILL or not self.spec.has_peers:
             self.later(seconds, self.end, Loss.DRAIN, object())
         else:
             self.later(seconds, self.put, Leave())
@@ -94,8 +105,8 @@ class Replica(Engine):
         match message:
             case None:
                 self.drop(link)
-            case messages.Demand():
-                pass
+            case messages.Demand(requests, tokens):
+                self._demands[client] = requests, tokens
             case messages.ClaimSeat():
                 self.seat.claim(client)
             case messages.FreeSeat():
@@ -113,6 +124,9 @@ class Replica(Engine):
                 held.clear()
             case messages.Submit() | messages.Prefill():
                 assert message.request_id not in held, "a request was sent to a replica that has it"
+                theirs = self.cluster.sequences[message.request_id].request.revision
+                assert self.revision.name == theirs.name, "a request was sent to another model"
+                assert self.revision.can_run(theirs), "a replica has other weights or lower limits"
                 if isinstance(message, messages.Submit):
                     self._check_submit(client, message)
                 held.add(message.request_id)
@@ -162,8 +176,8 @@ class Replica(Engine):
         return None
 
     def _report(self):
-        cluster, now = self.cluster, self.world.now
-        self.apply(cluster.adapters if now > self._has_adapters_at else (), cluster.desired.weights_version)
+        now = self.world.now
+        self.apply(ADAPTERS if now > self._has_adapters_at else (), self._desired_version)
         status = replace(self.scheduler.status(), seat_claims=len(self.seat.claims))
         for link in list(self.links):
             if now - max(link.heard_by_replica, self.awake_from) > INGRESS_PATIENCE * FAILURE_TIMEOUT:
@@ -171,5 +185,9 @@ class Replica(Engine):
                 self.drop(link)
             else:
                 link.to_ingress(status)
-        self.publish(beat=self.record.beat + 1)
+        requests, tokens = map(
+            sum, zip((status.waiting, status.waiting_tokens), *self._demands.values(), strict=True)
+        )
+        load = load_of(replace(status, waiting=requests, waiting_tokens=tokens), self.spec)
+        self.publish(beat=self.record.beat + 1, load=load)
         self.later(PERIOD, self._report)

@@ -1,16 +1,16 @@
-"""What a seed draws: a cluster, its traffic and its faults."""
+"""What a seed draws: a cluster of one model, its traffic and its faults."""
 
 import random
 
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.replica_messages import Loss
-from simulation.cluster import Cluster, Layout
-from simulation.ingress import Prompt
+from simulation.admin import ADAPTERS
+from simulation.calls import ONLY, Prompt
+from simulation.fixed import FixedCluster, Layout
 from simulation.layouts import Model
 from simulation.traffic import drawn_work
 from simulation.world import FAILURE_TIMEOUT
 
-QUICK_SEEDS = range(60)  # those of `make test`
 _START, _SECONDS = 2.5, 6
 # Most faults need few replicas to show, and a small cluster runs a hundred times as quickly.
 _SIZES = {(1, 4): 930, (5, 12): 63, (13, 50): 6, (51, 200): 1}
@@ -61,7 +61,7 @@ class Scenario:
         if replicas > 1 and dice.random() < 0.4:
             prefillers = dice.randint(1, replicas // 2)
             sizes = {Role.PREFILL: prefillers, Role.DECODE: replicas - prefillers}
-        self.cluster = cluster = Cluster(
+        self.cluster = cluster = FixedCluster(
             seed,
             sizes,
             ingresses=dice.choice([1, 1, 2, 3, 4]),
@@ -82,42 +82,48 @@ class Scenario:
         kinds = dice.sample(FAULTS, dice.randint(1, 4))
         for _ in range(dice.randint(2, 7 + replicas // 10)):
             cluster.world.at(
-                dice.choice(bursts) + min(dice.expovariate(1.5), 2), self._strike, dice.choice(kinds)
+                dice.choice(bursts) + min(dice.expovariate(1.5), 2), self.strike, dice.choice(kinds)
             )
 
     def run(self):
         self.cluster.world.run_until(_START + _SECONDS + 4)
         self.cluster.settle()
+        return self.count_events()
+
+    def count_events(self):
         self.events.update(request.outcome for request in self.cluster.requests)
-        for ingress in self.cluster.ingresses:
-            self.events.update(ingress.dispatcher.counters)
+        for served in self.cluster.served:
+            self.events.update(served.dispatcher.counters)
         return self.events + self.cluster.counters
 
-    def ask(self, poison=None, lengths=(1, 4, 12, 30)):
+    def ask(self, name=ONLY, poison=None, lengths=(1, 4, 12, 30)):
         dice, cluster = self.dice, self.cluster
-        ingress, length = dice.choice(cluster.ingresses), dice.choice(lengths)
+        ingress, length = dice.choice(cluster.entrances), dice.choice(lengths)
 
         def draw_prompt():
-            choices, adapters = dice.choice([1, 1, 1, 1, 3]), cluster.adapters * (dice.random() < 0.3)
+            choices, adapters = dice.choice([1, 1, 1, 1, 3]), ADAPTERS * (dice.random() < 0.3)
             if poison:
                 return cluster.prompt(dice.choice([20, 100]), 60, choices=choices, poison=poison)
             tokens = cluster.text(dice.randrange(2), dice.choice([0, 64, 320]), dice.choice([1, 20, 100]))
-            return Prompt(drawn_work(dice, cluster.layout.model, tokens, length, adapters), choices)
+            return Prompt(drawn_work(dice, cluster.models[name], tokens, length, adapters), choices)
 
         prompts = [draw_prompt() for _ in range(1 if poison or dice.random() < 0.95 else 5)]
-        request = cluster.send(ingress, prompts, priority=dice.choice([0] * 9 + [-1]))
+        request = cluster.send(ingress, prompts, dice.choice([0] * 9 + [-1]), name)
         if dice.random() < 0.1:
-            cluster.world.after(dice.uniform(0, 2), ingress.run, ingress.leave, (request, "abandoned"), True)
+            cluster.world.after(dice.uniform(0, 2), ingress.run, ingress.abandon, (request,), True)
 
     def strike_after(self, seconds, fault):
-        self.cluster.world.after(seconds, self._strike, fault)
+        self.cluster.world.after(seconds, self.strike, fault)
 
-    def _strike(self, fault):
+    def strike(self, fault):
         living = [replica for replica in self.cluster.replicas.values() if not replica.is_dead]
         busy = [replica for replica in living if replica.requests or replica.leases]
         if living:
             self.events[fault.__name__] += 1
-            fault(self, self.dice.choice(busy or living))
+            self.afflict(self.dice.choice(busy or living), fault)
+
+    def afflict(self, replica, fault):
+        fault(self, replica)
 
     def link_of(self, replica):
         return self.dice.sample(list(replica.links), min(len(replica.links), 1))
@@ -177,15 +183,16 @@ def scale_down(scenario, replica):
 
 
 def update_weights(scenario, replica):
-    scenario.cluster.update_weights(is_forced=scenario.dice.random() < 0.3)
+    replica.admin.update_weights(is_forced=scenario.dice.random() < 0.3)
 
 
 def pause(scenario, replica):
-    scenario.cluster.pause(scenario.dice.choice([0.3, 0.6, 2, 5]), with_update=scenario.dice.random() < 0.7)
+    replica.admin.pause(scenario.dice.choice([0.3, 0.6, 2, 5]), with_update=scenario.dice.random() < 0.7)
 
 
 def poison(scenario, replica):
-    scenario.ask(scenario.dice.choice(list(POISONS.values()))(scenario.dice.choice([0, 1, 5, 30])))
+    kind = scenario.dice.choice(list(POISONS.values()))
+    scenario.ask(replica.revision.name, kind(scenario.dice.choice([0, 1, 5, 30])))
 
 
 def stall_ingress(scenario, replica):
@@ -202,17 +209,17 @@ def end_lease(scenario, replica):
 
 def crash_during_update(scenario, replica):
     """Idle replicas have the new weights by then, and a busy one still has the old."""
-    scenario.ask(lengths=[100])
-    scenario.cluster.update_weights(is_forced=True)
+    scenario.ask(replica.revision.name, lengths=[100])
+    replica.admin.update_weights(is_forced=True)
     scenario.strike_after(scenario.dice.uniform(1.5, 3), scenario.dice.choice([crash, drain, reset_link]))
 
 
 def resume_before_recalled(scenario, replica):
     for link in replica.links:
         link.slow_down(scenario.dice.uniform(0.5, 1), 2)
-    scenario.cluster.pause(0.6, with_update=False)
+    replica.admin.pause(0.6, with_update=False)
     for _ in range(3):
-        scenario.cluster.world.after(scenario.dice.uniform(0, 1.5), scenario.ask)
+        scenario.cluster.world.after(scenario.dice.uniform(0, 1.5), scenario.ask, replica.revision.name)
 
 
 def replace_replica(scenario, replica):
@@ -232,7 +239,7 @@ FAULTS = [
 
 def first_token_waits(seed, replicas, crashes, seconds=30, slots=32, share=0.8):
     """Of the requests that arrive in the `seconds` after the moment of a crash, under steady traffic."""
-    cluster, dice = Cluster(seed, {Role.BOTH: replicas}, 2, plain_layout(slots)), random.Random(seed)
+    cluster, dice = FixedCluster(seed, {Role.BOTH: replicas}, 2, plain_layout(slots)), random.Random(seed)
     cluster.restart_seconds, world, moment = 10 * seconds, cluster.world, _START + 12
     rate, time = share * replicas * slots / (100 * 0.065), _START
 

@@ -62,7 +62,7 @@ class Row(NamedTuple):
 
 
 class Stages:
-    def __init__(self, spec, pages, dice):
+    def __init__(self, spec, pages, dice, weights):
         self._config = config = spec.last
         self._limits, self._size, self._dice = config.limits, config.limits.page_size, dice
         self._reaches = config.cache_groups.reaches
@@ -70,7 +70,7 @@ class Stages:
         pools = defaultdict(dict)
         # By rank and cache group. Groups of one kind share their ids.
         self.pages = [[pools[rank, reach.kind] for reach in self._reaches] for rank in range(config.dp)]
-        self.version, self.adapters = spec.weights_version, set()
+        self.weights, self.version, self.adapters = weights, spec.weights_version, set()
         self.images = [{} for _ in range(config.dp)]
         self._slots = {}
         self._step = self._frontier_step = -1
@@ -125,7 +125,7 @@ class Stages:
             assert held <= self._limits.image_tokens, "the cache of images has overflowed"
         for admission in plan.admissions:
             tokens = admission.tokens.tolist()
-            marks = marks_of(self.version, admission.adapter, tokens, admission.images)
+            marks = marks_of(self.weights, self.version, admission.adapter, tokens, admission.images)
             self._slots[admission.slot] = Slot(admission, tokens, marks, [{} for _ in self._reaches])
         for slot, group, first, ids in plan.new_pages:
             assert 0 <= min(ids) <= max(ids) < self._pool_sizes[group], "a page lies outside its pool"

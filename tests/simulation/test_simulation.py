@@ -1,14 +1,17 @@
+import itertools
+
 import pytest
 
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.kv_tiers import Tier, hit_counter
 from podline.workers.protocol.replica_messages import Loss
-from simulation.cluster import Cluster
-from simulation.scenarios import FAULTS, POISONS, QUICK_SEEDS, Scenario, plain_layout
+from simulation.fixed import FixedCluster
+from simulation.scenarios import FAULTS, POISONS, Scenario, plain_layout
+from simulation.seeds import QUICK_SEEDS, has_rollouts
 
 
 def started(replicas, ingresses=1, slots=8, **flags):
-    cluster = Cluster(0, {Role.BOTH: replicas}, ingresses, plain_layout(slots, **flags))
+    cluster = FixedCluster(0, {Role.BOTH: replicas}, ingresses, plain_layout(slots, **flags))
     cluster.restart_seconds = 20
     cluster.world.run_until(3)
     return cluster
@@ -31,7 +34,7 @@ def outcomes(requests):
 
 def test_seeds_pass_and_between_them_meet_every_fault():
     events = set()
-    for seed in QUICK_SEEDS:
+    for seed in itertools.filterfalse(has_rollouts, QUICK_SEEDS):
         print("seed", seed)
         events |= (+Scenario(seed).run()).keys()
     assert events >= {fault.__name__ for fault in FAULTS} | {"answered", "refused", "poisonous", "abandoned"}
@@ -147,7 +150,7 @@ def test_an_ingress_that_stalls_accuses_no_replica_that_had_been_slow_before():
     run(cluster, 2.4)
     cluster.ingresses[0].stall(10)
     run(cluster, 12)
-    assert not cluster.ingresses[0].replicas.losses
+    assert not cluster.served[0].replicas.losses
 
 
 def test_an_ingress_that_stalls_accuses_no_replica():
@@ -155,4 +158,4 @@ def test_an_ingress_that_stalls_accuses_no_replica():
     requests = send(cluster, 40, 400)
     cluster.ingresses[0].stall(10)
     cluster.settle()
-    assert outcomes(requests) == {"answered"} and not cluster.ingresses[0].replicas.losses
+    assert outcomes(requests) == {"answered"} and not cluster.served[0].replicas.losses

@@ -67,7 +67,7 @@ class Link:
     def __init__(self, world, ingress, replica):
         self.world, self.ingress, self.replica = world, ingress, replica
         self.latency = world.dice.uniform(0.0002, 0.003)
-        self.handle = None
+        self.served = self.handle = None  # its model and its replica, as the ingress knows them
         self.heard_by_replica = self.calm_from = world.now
         self.is_cut = False
         self.broken_by = None  # the poisonous prompt, or the fault, that ended it
