@@ -53,5 +53,5 @@ class Revisions:
     @property
     def may_idle(self) -> bool:
         """With no replica the model is then not down, and a request wakes it."""
-        pools = self.lead.pools
-        return bool(self.open) and not pools.scales[pools.generating.role].least
+        pools = (self.known[number].pools for number in self.open)
+        return any(not each.scales[each.generating.role].least for each in pools)

@@ -44,6 +44,10 @@ class Outline:
         timeouts = config.placement_timeout, config.startup_timeout, config.finish_timeout
         return cls(recipe.number, recipe.build, recipe.base, pools, *delays, *timeouts)
 
+    @property
+    def least_chips(self) -> int:
+        return sum(pool.least * pool.chips.total for pool in self.pools.values())
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -51,9 +55,8 @@ class Listing:
 
     revisions: dict[int, Outline] = field(default_factory=dict)  # that have replicas, or are to get some
     target: int | None = None  # None while the model is being removed
-    open: tuple[
-        int, ...
-    ] = ()  # Those that take new calls, the latest last. With none, calls await the target.
+    # Those that take new calls, the latest last. With none, calls await the target.
+    open: tuple[int, ...] = ()
     closed_in: int = 0  # the serial of the catalog that last closed one
     wanted: dict[str, Sizes] = field(default_factory=dict)  # by build. That of an old one is as it last was.
     quota: Sizes | None = None  # what the target has yet to reach. Its pools may grow beyond that meanwhile.
@@ -63,6 +66,10 @@ class Listing:
     @property
     def outline(self) -> Outline | None:
         return None if self.target is None else self.revisions[self.target]
+
+    @property
+    def open_builds(self) -> set[str]:
+        return {self.revisions[number].build for number in self.open}
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,11 @@ class Promises:
         )
 
     def may_lack(self, ingress, name):
-        listing = ingress.catalog.listings.get(name)
-        return not (listing and listing.open) or self._unheard[ingress.name] > self._world.now - 5
+        """It may if the model is being added or removed, or if it gets a second target while none is open."""
+        catalog = ingress.catalog
+        listing, settled = catalog.listings.get(name) or Listing(), catalog.settled.models.get(name)
+        is_due = listing.open or (listing.has_started and settled and listing.target == settled.number)
+        return not is_due or self._unheard[ingress.name] > self._world.now - 5
 
     def note_change(self, before, after):
         revisions = self._cluster.revisions

@@ -86,7 +86,10 @@ class RolloutScenario(scenarios.Scenario):
     def _ask_any(self):
         listings = self.cluster.catalog.listings
         moving = [name for name, each in listings.items() if each.quota is not None]
-        self.ask(self.dice.choice([*listings, *moving * 3]), lengths=(1, 4, 12, 30, 30, 90))
+        self.ask(
+            self.dice.choice([*self.cluster.catalog.aim.models, *listings, *moving * 3]),
+            lengths=(1, 4, 12, 30, 30, 90),
+        )
 
     def _run_for(self, seconds, while_rolling=False):
         world, end = self.cluster.world, self.cluster.world.now + seconds
