@@ -13,13 +13,19 @@ def aimed_at(listing: Listing, target: Outline | None, needs_proof: bool) -> Lis
         return replace(listing, target=None, quota={})
     current = listing.wanted[listing.outline.build] if listing.outline else {}
     sizes = carried_over(listing.wanted.get(target.build, current), target)
-    least = int(needs_proof and target.build not in listing.open_builds)
+    if listing.open_builds == {
+        target.build
+    }:  # Nothing is replaced, so it awaits no chips that load asks for.
+        quota = {role: pool.least for role, pool in target.pools.items()}
+    else:
+        least = int(needs_proof and target.build not in listing.open_builds)
+        quota = {role: max(size, least) for role, size in sizes.items()}
     return replace(
         listing,
         revisions=listing.revisions | {target.number: target},
         target=target.number,
         wanted=listing.wanted | {target.build: sizes},
-        quota={role: max(size, least) for role, size in sizes.items()},
+        quota=quota,
         finishing={build: end for build, end in listing.finishing.items() if build != target.build},
     )
 

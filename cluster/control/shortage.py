@@ -20,12 +20,14 @@ def choose_victim(
 ) -> Victim | None:
     """One of a model that is to go, or else the model's own that it misses least.
 
-    There is none if even the chips of them all would be too few.
+    An undo moves several models at once, and their old replicas come last. There is no victim if even the
+    chips of them all would be too few.
     """
     keeper = keepers[name]
     kind = target.pools[keeper.own_that_are(Standing.WAITING)[0].role].chips.slice_type
-    doomed = (keepers[other] for other in catalog.listings if other not in catalog.aim.models)
-    candidates = keeper.old + [member for each in doomed for member in each.old + each.own]
+    doomed = [model for model in catalog.listings if model not in catalog.aim.models]
+    candidates = [each for model in doomed for each in keepers[model].own]
+    candidates += (each for model in {*doomed, *catalog.moving} for each in keepers[model].old)
     chips = {
         member: count
         for member in by_worth(candidates)
@@ -48,7 +50,7 @@ def choose_victim(
     def dispensability(victim: Victim) -> tuple[bool, ...]:
         member = victim.member
         has_peers = sizes[member.model, member.build, member.role] > 1
-        return member.model != name, has_peers, member.role == Role.PREFILL
+        return member.model in doomed, member.model == name, has_peers, member.role == Role.PREFILL
 
     return max(victims, key=dispensability)
 

@@ -91,7 +91,7 @@ class Steering:
 
     def _review(self, catalog: Catalog) -> Catalog:
         """Undoes a roll-out that has failed, finds chips for one that lacks them, and says how it stands."""
-        moving, now = _moving(catalog), self._view.now
+        moving, now = catalog.moving, self._view.now
         keys = [(name, each.target) for name, each in moving.items()]
         self._watches = {key: self._watches.get(key) or _Watch(now, now) for key in keys}
         progress, state = [], catalog.rollout.state
@@ -129,10 +129,14 @@ class Steering:
         )
 
     def _is_freeing(self, catalog: Catalog) -> bool:
-        """Whether some replica is on its way out, so that its chips will be free."""
-        is_any_leaving = any(each.standing == Standing.LEAVING for each in self._view.members)
-        is_any_stopped = any(isinstance(order, Stop) for order in self._orders)
-        return is_any_leaving or is_any_stopped or any(each.finishing for each in catalog.listings.values())
+        """Whether some replica is on its way out, or soon will be, so that its chips will be free."""
+        moving = (self._keepers[name] for name in catalog.moving)
+        return (
+            any(each.standing == Standing.LEAVING for each in self._view.members)
+            or any(isinstance(order, Stop) for order in self._orders)
+            or any(each.finishing for each in catalog.listings.values())
+            or any(each.old and not each.own_that_are(Standing.WAITING) for each in moving)
+        )
 
     def _fault_in(self, name: str, target: Outline, watch: _Watch) -> str | None:
         view, keeper = self._view, self._keepers[name]
@@ -162,14 +166,15 @@ class Steering:
             # It needs no replica now, so it goes unproved and doesn't take another model's chips.
             return _with_listing(catalog, name, replace(listing, quota={}))
         member, catalog = victim.member, replace(catalog, rollout=replace(catalog.rollout, in_place=True))
-        if member.model != name:  # It was to go at the roll-out's end.
-            removed = aimed_at(catalog.listings[member.model], None, needs_proof=False)
-            return _with_listing(catalog, member.model, removed)
-        numbers = [number for number in listing.open if listing.revisions[number].build == member.build]
-        if victim.is_last and numbers and not member.leave_by:  # Its calls finish first.
-            return _with_listing(catalog, name, closed(listing, numbers, catalog.serial + 1, self._view.now))
-        self._orders.append(Stop(member))
-        return catalog
+        theirs = catalog.listings[member.model]
+        numbers = [number for number in theirs.open if theirs.revisions[number].build == member.build]
+        if member.model not in catalog.aim.models:  # It was to go at the roll-out's end.
+            theirs = aimed_at(theirs, None, needs_proof=False)
+        elif victim.is_last and numbers and not member.leave_by:  # Its calls finish first.
+            theirs = closed(theirs, numbers, catalog.serial + 1, self._view.now)
+        else:
+            self._orders.append(Stop(member))
+        return _with_listing(catalog, member.model, theirs)
 
     def _describe(self, name: str, listing: Listing) -> str:
         keeper = self._keepers[name]
@@ -195,10 +200,6 @@ def _with_listing(catalog: Catalog, name: str, listing: Listing) -> Catalog:
     return replace(catalog, listings=catalog.listings | {name: listing})
 
 
-def _moving(catalog: Catalog) -> dict[str, Listing]:
-    return {name: each for name, each in catalog.listings.items() if each.quota is not None}
-
-
 def _unaimed(catalog: Catalog) -> list[str]:
     """The models whose listings have yet to be given their part of the roll-out, in the order of their turns.
 
@@ -216,7 +217,7 @@ def _with_targets(catalog: Catalog) -> Catalog:
     names, is_rolling = _unaimed(catalog), catalog.rollout.state == ROLLING
     if is_rolling:
         # What a roll-out that this one replaces has left unfinished goes first.
-        moving = _moving(catalog)
+        moving = catalog.moving
         names = [name for name in names if name in moving] if moving else names[:1]
     for name in names:
         listing, target = catalog.listings.get(name, Listing()), catalog.aim.models.get(name)

@@ -73,6 +73,7 @@ class ServedModel:
         self.links.close()
         for revision in list(self.front_ends):
             self._drop(revision)
+        self._fronts = Fronts(self.replicas, self.dispatcher)  # A front end that is being built may yet come.
 
     def answering_to(self, name: str | None) -> list[int]:
         return self._fronts.answering_to(name)

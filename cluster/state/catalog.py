@@ -124,6 +124,11 @@ class Catalog:
     def aim(self) -> Config:
         return self.rollout.goal if self.rollout.state == RolloutState.ROLLING else self.settled
 
+    @property
+    def moving(self) -> dict[str, Listing]:
+        """The models that have yet to reach their targets."""
+        return {name: each for name, each in self.listings.items() if each.quota is not None}
+
     def is_replacing(self, model: str) -> bool:
         """Whether a roll-out is giving the model other first weights, or is adding or removing it."""
         one, other = (each.models.get(model) for each in (self.settled, self.rollout.goal))

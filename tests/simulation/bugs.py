@@ -73,6 +73,19 @@ BUGS = {
     "host memory keeps a page whose copy has failed": Bug(
         "workers/scheduler/kv/host_tier.py", "if copied.error is None:", "if True:"
     ),
+    "a request moves to a revision whose limits are lower": Bug(
+        "cluster/config/revision.py", "all(ours >= theirs for", "any(ours >= theirs for"
+    ),
+    "an old revision's replicas stop under calls that need them": Bug(
+        "cluster/control/keeper.py", "len(pool) if build in finishing else 0", "0"
+    ),
+    "an old pool shrinks ahead of the new one": Bug(
+        "cluster/control/keeper.py", "math.ceil(wanted * (1 - share))", "math.ceil(wanted * (1 - share)) - 1"
+    ),
+    "a roll-out starts all new replicas at once": Bug(
+        "cluster/control/keeper.py", "if is_replacing:", "if False:"
+    ),
+    "a call does not wake a model": Bug("cluster/control/scaling.py", "int(is_busy)", "0"),
 }
 
 
@@ -91,9 +104,10 @@ def plant(bug):
 def hunt(name):
     """The first seed that fails, and how."""
     plant(BUGS[name])
-    from simulation.seeds import QUICK_SEEDS, scenario_of
+    from simulation.seeds import QUICK_SEEDS, has_rollouts, scenario_of
 
-    for seed in QUICK_SEEDS:
+    is_of_rollouts = BUGS[name].path.startswith(("cluster/config", "cluster/control"))
+    for seed in sorted(QUICK_SEEDS, key=lambda each: has_rollouts(each) != is_of_rollouts):
         try:
             scenario_of(seed).run()
         except Exception as error:

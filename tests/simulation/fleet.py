@@ -20,17 +20,13 @@ class Actor(Process):
         self.member = Member(name, revision.name, revision.build, role)
         self._record = Record(name, role, model=revision.name, build=revision.build)
         self.replica = self.leave_by = None
-        self.chips, self.is_faulty, self._epochs = 0, False, 0
+        self.chips, self._epochs, self.is_faulty, self.is_leaving = 0, 0, False, False
         self.later(self.world.dice.uniform(0, PERIOD), self._place)
         self.later(PERIOD, self._beat)
 
-    @property
-    def is_leaving(self):
-        return self.member.standing == Standing.LEAVING
-
     def leave(self):
-        was_ready, self.member = self.member.standing == Standing.READY, replace(self.member, load=0)
-        self.member = replace(self.member, standing=Standing.LEAVING)
+        was_ready, self.is_leaving = self.member.standing == Standing.READY, True
+        self.member = replace(self.member, standing=Standing.LEAVING, load=0)
         if was_ready and self.replica:
             self.replica.drain(self.revision.config.drain_timeout)
         else:
@@ -94,18 +90,23 @@ class Fleet:
         actor = Actor(self, revision, role)
         self.actors[actor.member.id] = actor
 
+    def forget_orders(self):
+        """A new controller can't tell which replicas the last one has told to leave."""
+        for actor in self.actors.values():
+            actor.member = replace(actor.member, standing=Standing.STARTING)
+
     def look(self):
         records, deaths = self.cluster.world.records, []
         for name, actor in list(self.actors.items()):
-            record = records.get(name)
+            record, was_stopped = records.get(name), actor.member.standing == Standing.LEAVING
             if actor.is_dead or (record and record.fault):
                 self.actors.pop(name).kill()
                 if actor.is_leaving:
                     records.pop(name, None)
-                else:
+                if not was_stopped:
                     fault = record and record.fault
                     deaths.append(Death(actor.member, fault or DIES, could_not_start=bool(fault)))
-            elif record and not actor.is_leaving:
+            elif record and not was_stopped:
                 facts = {"detail": record.detail, "load": record.load, "leave_by": actor.leave_by}
                 actor.member = replace(actor.member, standing=Standing.of(record), **facts)
         return [each.member for each in self.actors.values()], deaths

@@ -45,7 +45,7 @@ class Ingress(Process):
         self._publish()
         for served in self.served.values():
             served.read_records()
-        if self.is_leaving and not any(each.calls for each in self.served.values()):
+        if self.is_leaving and all(each.outcome for each in self.cluster.requests if each.ingress is self):
             self._end()
         self.later(PERIOD, self._tick)
 

@@ -28,7 +28,7 @@ class Promises:
         self.troubled = set()  # the models that a fault has struck. The others are held to more.
         self._changed = set()  # the models that a roll-out has had to do with
         self._largest = Counter()  # by model and kind of pool: the most replicas that any revision wanted
-        self._crowded = set()  # the models that have had replicas of more than two builds
+        self._crowded = set()  # the models whose roll-out has had more than two builds, or a growing load
         self._worth, self._healthy = (
             {},
             set(),
@@ -88,7 +88,8 @@ class Promises:
                 has_spares or name not in self._changed
             )
             if is_spared and listing.has_started and listing.target and listing.open:
-                members = [each.member for each in cluster.fleet.actors.values() if each.member.model == name]
+                staying = (each.member for each in cluster.fleet.actors.values() if not each.is_leaving)
+                members = [each for each in staying if each.model == name]
                 self._check_worth(name, listing, members)
                 self._check_surge(name, listing, members)
                 self._check_health(name, listing)
@@ -108,9 +109,13 @@ class Promises:
             self._worth.pop(name, None)
 
     def _check_surge(self, name, listing, members):
-        """Replicas that only finish their calls don't count."""
+        """Replicas that only finish their calls don't count. Nor is a pool held back whose load grows."""
         builds = {listing.revisions[number].build for number in (*listing.open, listing.target)}
-        if len(builds) > 2:
+        wanted, quota = listing.wanted[listing.outline.build], listing.quota
+        if quota is None:
+            self._crowded.discard(name)
+            del self._largest[name, True], self._largest[name, False]
+        elif len(builds) > 2 or any(wanted[role] > size for role, size in quota.items()):
             self._crowded.add(name)
         for build in builds:
             for role, size in listing.wanted[build].items():
@@ -140,7 +145,8 @@ class Promises:
             assert rollout.state == RolloutState.UNDONE, "a bad revision has been settled on"
         if self.troubled:
             return
-        assert "Going back failed" not in rollout.cause, rollout.cause
+        old_one_fits = chips_of(cluster.revisions_of(catalog.settled).values()) <= cluster.fleet.chips
+        assert not (old_one_fits and "Going back failed" in rollout.cause), rollout.cause
         causes = [CALLED_OFF, *flaws] + ["waiting for hosts"] * (chips_of(goal) > cluster.fleet.chips)
         assert not rollout.cause or any(each in rollout.cause for each in causes), (
             f"a roll-out was undone for no good cause: {rollout.cause}"

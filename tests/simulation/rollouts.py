@@ -84,10 +84,9 @@ class RolloutScenario(scenarios.Scenario):
             self.strike_after(dice.uniform(0, 2.5), dice.choice(self._faults))
 
     def _ask_any(self):
-        listings = self.cluster.catalog.listings
-        moving = [name for name, each in listings.items() if each.quota is not None]
+        catalog = self.cluster.catalog
         self.ask(
-            self.dice.choice([*self.cluster.catalog.aim.models, *listings, *moving * 3]),
+            self.dice.choice([*catalog.aim.models, *catalog.listings, *list(catalog.moving) * 3]),
             lengths=(1, 4, 12, 30, 30, 90),
         )
 

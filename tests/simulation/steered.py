@@ -54,6 +54,7 @@ class Controller(Process):
     def restart(self, seconds):
         """Its successor has only the catalog and the records."""
         self._steering, self._ingresses = steering.Steering(), Pulses()
+        self._cluster.fleet.forget_orders()
         self.stall(seconds)
 
     def apply(self, wishes, previous=None):
