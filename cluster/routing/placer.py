@@ -65,8 +65,8 @@ class Placer:
     def enqueue(self, request: RequestState, now: float) -> None:
         """For a request that is new, or starts afresh after a pause."""
         needs = self._needs(request, resumes=bool(request.group.crashes))
-        config = self._revision_of(request).config
-        is_long = config.prefill is not None and request.length > config.prefill_threshold
+        has_two_pools = Role.PREFILL in self._revision_of(request).pools.specs
+        is_long = has_two_pools and request.length > self._threshold_for(request)
         if is_long and not (needs.resumes or request.output or request.job.scores_prompt):
             decoders = self._suiting(needs, self._replicas.ready(GENERATING))
             is_cached = any(self._has_prefix(each, request) for each in decoders)

@@ -68,6 +68,9 @@ class Promises:
             new = after.listings.get(name) or Listing()
             for number in set(old.open) - set(new.open):
                 self._deadlines[name].append((revisions[name, number], self._world.now))
+            if not new.target:  # If it comes back, it starts from nothing.
+                self._worth.pop(name, None)
+                self._healthy = {(ingress, model) for ingress, model in self._healthy if model != name}
             if old.target and old.target != new.target:
                 self._changed.add(name)
                 if old.target not in old.open:
