@@ -96,6 +96,7 @@ class Promises:
                 self._check_worth(name, listing, members)
                 self._check_surge(name, listing, members)
                 self._check_health(name, listing)
+                self._check_old_calls(name, listing)
 
     def _check_worth(self, name, listing, members):
         """One replica of a pool of three is worth a third."""
@@ -137,6 +138,16 @@ class Promises:
             assert is_healthy or not has_been, f"{name} is unhealthy at {ingress.name}"
             if is_healthy:
                 self._healthy.add((ingress, name))
+
+    def _check_old_calls(self, name, listing):
+        """An answer that has begun, and that the target can't go on with, keeps a replica that can."""
+        cluster = self._cluster
+        target, staying = cluster.revisions[name, listing.target], cluster.fleet.actors.values()
+        for call in (call for each in cluster.served if each.replicas.name == name for call in each.calls):
+            own, has_begun = call.revision, any(each.tokens for each in call.sequences)
+            if has_begun and own.number not in listing.open and not target.can_run(own):
+                is_kept = any(each.revision.can_run(own) and not each.is_leaving for each in staying)
+                assert is_kept or self.may_strand(call), f"{name} has lost the replicas of a running call"
 
     def _check_end(self, catalog):
         cluster, rollout = self._cluster, catalog.rollout
