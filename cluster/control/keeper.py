@@ -22,11 +22,6 @@ _QUARANTINE_SECONDS = 60  # after its pool is whole again. Until then its number
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1, 60
 
 
-def by_worth(members: Iterable[Member]) -> list[Member]:
-    """The one that would be missed most comes first."""
-    return sorted(members, key=lambda each: (each.standing.value, -each.load, each.id))
-
-
 class Keeper:
     """`tend` takes one look. The public attributes are what that look has found."""
 
@@ -36,10 +31,11 @@ class Keeper:
         self._backoffs: dict[str, tuple[float, float]] = {}  # by build: its length, and its end
         self._whole_since: dict[Role, float] = {}
         self._view, self._orders = View(0), list[Order]()
+        # In both, the one that would be missed most comes first.
         self.own: list[Member] = []  # of the target
         self.old: list[Member] = []  # that are to be replaced
         self.ready: Counter[Role] = Counter()  # of `own`, those that every ingress has a link to
-        self.has_front_ends = False  # Every ingress has the target's.
+        self._has_front_ends = False  # Every ingress has the target's.
 
     def tend(self, catalog: Catalog, members: Sequence[Member], view: View) -> tuple[Listing, list[Order]]:
         """`members` are the model's. The listing is for the catalog after this one."""
@@ -71,22 +67,18 @@ class Keeper:
         return [each for each in self.own if each.standing == standing]
 
     def _sort(self, target: Outline | None, members: Sequence[Member]) -> None:
+        voters = self._view.voters
+        reports = [each.reports[self._model] for each in voters if self._model in each.reports]
+        if len(reports) < len(voters):
+            reports = []
+        linked = frozenset.intersection(*(each.linked for each in reports)) if reports else frozenset()
         self.own, self.old = [], []
-        for each in members:
+        for each in sorted(members, key=lambda m: (m.standing.value, m.id not in linked, -m.load, m.id)):
             if each.standing != Standing.LEAVING:
                 is_own = target and each.build == target.build and not each.leave_by
                 (self.own if is_own else self.old).append(each)
-        voters = self._view.voters
-        reports = [each.reports[self._model] for each in voters if self._model in each.reports]
-        all_report = 0 < len(reports) == len(voters)
-        self.has_front_ends = bool(
-            target and all_report and all(target.number in r.revisions for r in reports)
-        )
-        self.ready = Counter(
-            each.role
-            for each in self.own_that_are(Standing.READY)
-            if all_report and all(each.id in report.linked for report in reports)
-        )
+        self.ready = Counter(each.role for each in self.own_that_are(Standing.READY) if each.id in linked)
+        self._has_front_ends = bool(target and reports and all(target.number in r.revisions for r in reports))
 
     def _scale(self, listing: Listing, target: Outline) -> Listing:
         view, sizes = self._view, listing.wanted[target.build]
@@ -97,7 +89,7 @@ class Keeper:
 
     def _share_reached(self, listing: Listing, target: Outline) -> Fraction:
         """How much of the model's work the target can take over, which its weakest pool decides."""
-        if not self.has_front_ends:
+        if not self._has_front_ends:
             return Fraction(0)
         wanted, share = listing.wanted[target.build], Fraction(1)
         for role, size in (wanted if listing.quota is None else listing.quota).items():
@@ -107,14 +99,12 @@ class Keeper:
         return share
 
     def _tend_own(self, listing: Listing, target: Outline, share: Fraction) -> None:
-        is_replacing = any(
-            each.standing == Standing.READY and each.build != target.build for each in self.old
-        )
+        is_replacing = any(each.is_working and each.build != target.build for each in self.old)
         # An old revision with the same replicas still needs them all, should the target's front end fail.
         may_shrink = target.number in listing.open or target.build not in listing.open_builds
         for role, wanted in listing.wanted[target.build].items():
             quota = (listing.quota or {}).get(role, 0)
-            pool, size = by_worth(each for each in self.own if each.role == role), max(wanted, quota)
+            pool, size = [each for each in self.own if each.role == role], max(wanted, quota)
             sound = [each for each in pool if each.standing != Standing.FAULTY]
             faulty = pool[len(sound) :]
             if may_shrink:
@@ -137,7 +127,7 @@ class Keeper:
         may_be_held = held if view.all_follow(listing.closed_in) else listing.finishing
         finishing = {b: end for b, end in listing.finishing.items() if view.now < end and b in may_be_held}
         pools: dict[tuple[str, Role], list[Member]] = defaultdict(list)
-        for member in by_worth(self.old):
+        for member in self.old:
             pools[member.build, member.role].append(member)
         for build, outline in {each.build: each for each in listing.revisions.values()}.items():
             for role, wanted in listing.wanted[build].items():

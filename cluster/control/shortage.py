@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from podline.cluster.control.keeper import Keeper, by_worth
+from podline.cluster.control.keeper import Keeper
 from podline.cluster.control.view import Member, Standing
 from podline.cluster.state.catalog import Catalog, Outline
 from podline.workers.config.replica_spec import Role
@@ -27,13 +27,13 @@ def choose_victim(
     kind = target.pools[keeper.own_that_are(Standing.WAITING)[0].role].chips.slice_type
     doomed = [model for model in catalog.listings if model not in catalog.aim.models]
     candidates = [each for model in doomed for each in keepers[model].own]
-    candidates += (each for model in {*doomed, *catalog.moving} for each in keepers[model].old)
+    candidates += (each for model in dict.fromkeys([*doomed, *catalog.moving]) for each in keepers[model].old)
     chips = {
         member: count
-        for member in by_worth(candidates)
+        for member in sorted(candidates, key=lambda each: each.standing.value)
         if member.standing != Standing.WAITING and (count := _chips_of(member, kind, catalog))
     }
-    placed = Counter(each.role for each in keeper.own if each.standing in (Standing.READY, Standing.STARTING))
+    placed = Counter(each.role for each in keeper.own if each.is_working)
     lacking = sum(
         max(quota - placed[role], 0) * pool.chips.total
         for role, quota in (catalog.listings[name].quota or {}).items()

@@ -40,6 +40,11 @@ class Member:
     load: float = 0.0
     leave_by: float | None = None  # Ray is draining its own node.
 
+    @property
+    def is_working(self) -> bool:
+        """It has chips, and serves or is about to."""
+        return self.standing in (Standing.READY, Standing.STARTING)
+
 
 class Death(NamedTuple):
     """Of a member that nobody had stopped."""

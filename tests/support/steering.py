@@ -82,7 +82,9 @@ class Server:
 
     def _ingress(self):
         status = SyncStatus(0, False, frozenset(), False, {})
-        linked = frozenset(each.id for each in self.members if each.build not in self.unlinked)
+        linked = frozenset(
+            each.id for each in self.members if self.unlinked.isdisjoint((each.build, each.id))
+        )
         reports = {
             name: Report(
                 status,

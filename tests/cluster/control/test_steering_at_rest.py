@@ -59,6 +59,14 @@ def test_a_pool_that_shrinks_gives_up_a_replica_that_is_down_before_one_that_wor
     assert server.builds() == server.builds(READY) == "a"
 
 
+def test_it_gives_up_one_that_an_ingress_has_yet_to_reach_before_one_that_all_use():
+    server = Server(m=outline(1, "a", 2, 2)).started()
+    unreached, used = server.members
+    server.unlinked = {unreached.id}
+    server.apply(m=outline(2, "a", 1))
+    assert server.members == [used]
+
+
 def test_a_call_wakes_a_model_that_has_no_replica_and_it_sleeps_again():
     server = Server(m=outline(1, "a", 0, 2)).started()
     assert server.builds() == ""
