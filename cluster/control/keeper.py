@@ -129,14 +129,18 @@ class Keeper:
         pools: dict[tuple[str, Role], list[Member]] = defaultdict(list)
         for member in self.old:
             pools[member.build, member.role].append(member)
-        for build, outline in {each.build: each for each in listing.revisions.values()}.items():
+        outlines = (listing.revisions[number] for number in (*listing.revisions, *listing.open))
+        for build, outline in {each.build: each for each in outlines}.items():
             for role, wanted in listing.wanted[build].items():
                 pool = pools.pop((build, role), [])
                 if target and build == target.build:  # Their nodes are going, and each awaits a successor.
                     self._keep(pool, max(wanted - self.ready[role], 0))
                 elif build in listing.open_builds:
-                    self._keep(pool, max(math.ceil(wanted * (1 - share)), 1))
-                    if wanted or build in held:
+                    size = max(
+                        wanted, outline.pools[role].least
+                    )  # A target that never opened may want fewer.
+                    self._keep(pool, max(math.ceil(size * (1 - share)), 1))
+                    if size or build in held:
                         self._keep_serving(outline, role, pool)
                 else:
                     self._keep(pool, len(pool) if build in finishing else 0)

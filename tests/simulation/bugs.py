@@ -80,7 +80,7 @@ BUGS = {
         "cluster/control/keeper.py", "len(pool) if build in finishing else 0", "0"
     ),
     "an old pool shrinks ahead of the new one": Bug(
-        "cluster/control/keeper.py", "math.ceil(wanted * (1 - share))", "math.ceil(wanted * (1 - share)) - 1"
+        "cluster/control/keeper.py", "math.ceil(size * (1 - share))", "math.ceil(size * (1 - share)) - 1"
     ),
     "a roll-out starts all new replicas at once": Bug(
         "cluster/control/keeper.py", "if is_replacing:", "if False:"
