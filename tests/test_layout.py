@@ -42,7 +42,7 @@ FORBIDDEN = {
     "cluster/database": ours("cluster", "cli control ingress replica routing"),
     **{
         f"cluster/control/{name}.py": f"{IO} {ours('cluster', 'database replica state.registry')}"
-        for name in ("keeper", "scaling", "steering", "view")
+        for name in ("keeper", "listings", "scaling", "shortage", "steering", "view")
     },
     "cluster/state": ours("cluster", "cli control database ingress replica routing"),
     "cluster/ingress": f"{ours('cluster', 'cli control database replica')} {ours('workers', 'driver stage')}",

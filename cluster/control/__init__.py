@@ -1,4 +1,4 @@
 """Runs in the controller: the one process that takes configs in, and keeps replicas as they say.
 
-`steering`, `keeper` and `scaling` decide. They open no socket and read no clock, so the simulation runs them.
+`steering` and what it imports decide. They open no socket and read no clock, so the simulation runs them.
 """

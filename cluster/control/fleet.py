@@ -160,9 +160,8 @@ def _as_reported(member: Member, record: Record, recipe: Recipe | None, deadline
     if deadline_ms is not None:
         seconds = _NOTICE_MARGIN + (recipe.config.drain_timeout if recipe else 0)
         leave_by = deadline_ms / 1000 - seconds if deadline_ms else float("inf")
-    return replace(
-        member, standing=Standing.of(record), detail=record.detail, load=record.load, leave_by=leave_by
-    )
+    detail = record.last_failure if record.is_faulty else record.detail  # It may be trying again.
+    return replace(member, standing=Standing.of(record), detail=detail, load=record.load, leave_by=leave_by)
 
 
 def _why_it_ended(process: _Process) -> str:

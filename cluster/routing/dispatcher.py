@@ -69,7 +69,11 @@ class Dispatcher:
     def follow_listing(self, listing: Listing, fronts: Mapping[Revision, Sink], now: float) -> None:
         """A revision's requests are answered through its own front end, whichever replica runs them."""
         self._sinks = {revision.number: sink for revision, sink in fronts.items()}
+        earlier = {replica: replica.revision for replica in self._replicas.connected.values()}
         self._replicas.follow_listing(listing, {revision.number: revision for revision in fronts})
+        for replica, revision in earlier.items():
+            if replica.revision is not revision and (sink := fronts.get(revision)):
+                sink.retire(replica.engine_index)  # or both front ends would count its requests
         self.placer.follow_lead()
         self.placer.fill(now)
 
