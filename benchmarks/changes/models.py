@@ -64,10 +64,10 @@ class Side:
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
 
-    def cost_of_a_request(self, port: int, requests: int) -> float:
-        """They take turns among the models. What the ingress does besides in that time is counted too."""
+    def cost_of_a_request(self, port: int, requests: int, among: int | None = None) -> float:
+        """They take turns among that many models. What the ingress does besides in that time is counted too."""
         before = self.cpu_seconds()
-        uvloop.run(Streams(port, self.names, f"/{self._application}").ask_for_one_token(requests))
+        uvloop.run(Streams(port, self.names[:among], f"/{self._application}").ask_for_one_token(requests))
         return (self.cpu_seconds() - before) / requests
 
 
@@ -91,16 +91,20 @@ def main() -> None:
             (side.cpu_seconds() - earlier) / _IDLE_SECONDS
             for side, earlier in zip(sides, before, strict=True)
         ]
-        rounds = [
-            [side.cost_of_a_request(port, arguments.requests) for side in sides]
-            for _ in range(arguments.rounds)
-        ]
-        print(f"{'models':>6}{'µs a request':>14}{'idle, of a core':>17}{'MiB':>7}{'start, s':>10}")
-        for side, costs, share in zip(sides, zip(*rounds, strict=True), idle, strict=True):
-            cost, memory = 1e6 * statistics.median(costs), side.process.memory_info().rss / 2**20
-            print(f"{len(side.names):6}{cost:14.0f}{share:17.1%}{memory:7.0f}{side.start_seconds:10.1f}")
-        ratios = sorted(theirs / ours for ours, theirs in rounds)
-        print(f"The ratio is {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}).")
+        loads = {"one model": (one, 1), "one of many": (many, 1), "all in turn": (many, None)}
+        costs: dict[str, list[float]] = {name: [] for name in loads}
+        for _ in range(arguments.rounds):
+            for name, (side, among) in loads.items():
+                costs[name].append(side.cost_of_a_request(port, arguments.requests, among))
+        print(f"{'requests to':12}{'µs each':>9}{'ratio':>7}")
+        for name, found in costs.items():
+            ratios = sorted(theirs / ours for ours, theirs in zip(costs["one model"], found, strict=True))
+            cost, ratio = 1e6 * statistics.median(found), statistics.median(ratios)
+            print(f"{name:12}{cost:9.0f}{ratio:7.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+        print(f"{'models':>6}{'idle, of a core':>17}{'MiB':>7}{'start, s':>10}")
+        for side, share in zip(sides, idle, strict=True):
+            memory = side.process.memory_info().rss / 2**20
+            print(f"{len(side.names):6}{share:17.1%}{memory:7.0f}{side.start_seconds:10.1f}")
         each = (many.process.memory_info().rss - one.process.memory_info().rss) / (arguments.models - 1)
         print(f"Each further model takes {each / 2**20:.0f} MiB.")
 

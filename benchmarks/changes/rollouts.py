@@ -111,7 +111,8 @@ class Load:
         return self.target.generate(prompt, self._tokens, temperature=1, seed=client)
 
     def texts(self) -> list[list[int]]:
-        with ThreadPoolExecutor(self._clients) as pool:
+        """Two at a time, since more would take the clients' slots."""
+        with ThreadPoolExecutor(2) as pool:
             return [each.tokens[0] for each in pool.map(self.ask, range(self._clients))]
 
     @contextlib.contextmanager
