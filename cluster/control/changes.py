@@ -85,5 +85,7 @@ def _shortage(
 
 
 def _shown(value: Any) -> str:
-    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    if value in (None, {}):
+        return "unset" if value is None else "its defaults"
+    text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:40]}… ({digest(value)[:6]})"

@@ -25,6 +25,7 @@ from podline.workers.protocol.replica_messages import Declined
 from podline.workers.sources.source import ModelSource
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import PATIENCE, Client, events, eventually, stage_pid, together
+from support.clusters.local import frozen
 from support.models import random_prompt, save_tiny_model
 
 API_KEY, ADMIN_KEY = "for-clients", "for-admins"
@@ -174,7 +175,7 @@ def test_an_unloaded_adapters_requests_finish(cluster, adapters):
     prompt = fresh_prompt(40)
     with loaded(cluster, "brief", adapters["b"]), ThreadPoolExecutor(1) as pool:
         token = cluster.model.replicas.desired.adapters["brief"].id
-        with endless_request(cluster):
+        with frozen(stage_pid(cluster.replicas(role="decode")[0], 0)):
             queued = pool.submit(check, cluster, "brief", adapters["b"], prompt)
             eventually(lambda: any(f.job.adapter for f in list(cluster.model.dispatcher.requests.values())))
             assert cluster.admin.post(UNLOAD, lora_name="brief").ok

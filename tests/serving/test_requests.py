@@ -300,7 +300,7 @@ def test_tokenize_and_models(cluster):
     assert cluster.post("/detokenize", tokens=tokens).json()["prompt"] == "a b"
     assert [card["id"] for card in cluster.get("/v1/models").json()["data"]] == ["tiny"]
     assert cluster.get("/v1/models/tiny").json()["max_model_len"] == 512
-    assert "'org/other'" in cluster.get("/v1/models/org/other").json()["error"]["message"]
+    assert "`org/other`" in cluster.get("/v1/models/org/other").json()["error"]["message"]
 
 
 EPHEMERAL = {"type": "ephemeral"}

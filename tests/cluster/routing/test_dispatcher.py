@@ -1,9 +1,11 @@
 """The dispatcher by itself: messages and times go in, and messages come out."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from podline.cluster.state.catalog import Listing
 from podline.cluster.state.records import State
 from podline.workers.protocol.replica_messages import Demand, Loss
 from support.routing import Ingress
@@ -101,3 +103,11 @@ def test_a_replica_whose_record_stands_still_is_shown_as_failed_and_then_forgott
     ]
     assert not any(ingress.publish(now, a=State.FAILED, b=State.READY) for now in range(2, 32))
     assert ingress.publish(32, a=State.FAILED, b=State.READY) == ["a"]
+
+
+def test_an_old_front_end_stops_counting_the_replicas_that_a_new_one_shares(ingress):
+    old, retired = ingress.replicas.revisions.lead, []
+    fronts = {old: SimpleNamespace(retire=retired.append), replace(old, number=2): ingress}
+    for _ in range(2):
+        ingress.dispatcher.follow_listing(Listing(target=2), fronts, now=2)
+    assert retired == [each.engine_index for each in ingress.replicas.connected.values()] != []

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from podline.cluster.config.parsing import parse_config
 from podline.cluster.config.pools import Pools
+from podline.cluster.config.revision import answers_of
 from podline.runner.errors import SetupError
 from podline.runner.loading.files import is_finite
 from podline.workers.sources import local
@@ -69,7 +70,7 @@ def test_a_copy_with_other_times_and_strays_is_the_same_model(model, tmp_path):
     (copy / "checkpoint-5").mkdir()
     (copy / "checkpoint-5/config.json").write_text("{}")
     one, other = (Pools.of(parse_config({"model": str(each)})) for each in (model, copy))
-    assert one.fingerprint == other.fingerprint
+    assert answers_of(one.generating) == answers_of(other.generating)
     assert one.generating.source.cache_stamp == other.generating.source.cache_stamp
 
 
@@ -84,9 +85,9 @@ def test_a_later_process_gets_the_first_small_files_or_a_refusal(model, tmp_path
     assert spec.options.chat_template == "{{ messages }}\n"
     for source in spec.source, spec.tokenizer:
         assert (source.folder() / "tokenizer.json").read_bytes() == first
-    # Adapters and updates outlast that, but an old ingress mustn't use the new replicas.
-    assert after.fingerprint.model == before.fingerprint.model
-    assert after.fingerprint.limits != before.fingerprint.limits
+    # Adapters and updates outlast that, but an old request mustn't move to the new replicas.
+    assert after.generating.source.weights_identity == spec.source.weights_identity
+    assert answers_of(after.generating) != answers_of(spec)
     shutil.rmtree(spec.source.folder())  # as on a new host
     with pytest.raises(SetupError, match=f"{model}/tokenizer.json has changed since"):
         spec.source.folder()
@@ -139,10 +140,11 @@ def test_a_commit_that_changes_no_file_that_is_read_changes_nothing(hub, tmp_pat
     second = pools()
     old, new = first.generating.source, second.generating.source
     assert old.commit != new.commit
-    assert (first.fingerprint, old.cache_stamp) == (second.fingerprint, new.cache_stamp)
+    assert answers_of(first.generating) == answers_of(second.generating)
+    assert old.cache_stamp == new.cache_stamp
     weights = hub.commits[old.commit][WEIGHTS]
     hub.commit({WEIGHTS: weights[:-4] + bytes(4)})
-    assert pools().fingerprint.model != first.fingerprint.model
+    assert pools().generating.source.weights_identity != old.weights_identity
     assert MATRIX in old.checkpoint() and (old.folder() / WEIGHTS).read_bytes() == weights
 
 

@@ -124,7 +124,8 @@ def vllm_routes(tiny_model):
 
 
 def test_every_route_is_served_or_refused(vllm_routes):
-    assert vllm_routes.keys() == screening.SERVED_ROUTES | {"/health", "/metrics"} | screening.REFUSED_ROUTES
+    of_the_ingress = {"/health", "/metrics", "/v1/models"}
+    assert vllm_routes.keys() == screening.SERVED_ROUTES | of_the_ingress | screening.REFUSED_ROUTES
     served = (vllm_routes[path] for path in screening.SERVED_ROUTES)
     assert {
         route.path for route in served if isinstance(route, APIRoute) and route.body_field
