@@ -65,7 +65,7 @@ class Side:
         return sum(self.process.cpu_times()[:2])
 
     def cost_of_a_request(self, port: int, requests: int, among: int | None = None) -> float:
-        """They take turns among that many models. What the ingress does besides in that time is counted too."""
+        """They take turns among that many models. All that the ingress does in that time counts."""
         before = self.cpu_seconds()
         uvloop.run(Streams(port, self.names[:among], f"/{self._application}").ask_for_one_token(requests))
         return (self.cpu_seconds() - before) / requests

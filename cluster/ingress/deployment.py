@@ -22,7 +22,6 @@ from podline.cluster.state.registry import Registry
 from podline.runner.errors import describe_error
 from podline.workers.host import loopback
 from podline.workers.host.address import host_and_port, is_loopback
-from podline.workers.host.heap import lasting_objects
 
 _WATCH_SECONDS, _POLL_SECONDS = 15, 0.5
 
@@ -48,8 +47,7 @@ class Ingress:
         ingress_id, registry = f"ingress-{context.replica_id.unique_id}", Registry(context.app_name)
         try:
             require_key(config, await exposed_addresses())
-            with lasting_objects():
-                self._server = await IngressServer.start(ingress_id, config, registry)
+            self._server = await IngressServer.start(ingress_id, config, registry)
             is_starting = self._server.models.catalog.rollout.state == RolloutState.STARTING
             await self._server.catch_up(is_starting and not await asyncio.to_thread(registry.other_versions))
         except Exception as error:

@@ -14,8 +14,9 @@ from podline.cluster.tpu.slices import Footprint, SliceType
 from podline.runner.errors import SetupError
 
 _OTHER_CORES = 6  # for Ray, HAProxy, NFS and the controller
-# Allowances, in GiB. An ingress has a front end for each revision of each model.
-_ENGINE, _INGRESS, _FRONT_END, _CONTROLLER, _OTHER_MEMORY = 2, 2, 0.1, 2, 8
+_ENGINE, _INGRESS, _CONTROLLER, _OTHER_MEMORY = 2, 2, 2, 8  # allowances, in GiB
+# An ingress has a front end for each revision of each model, which is mostly its tokenizers.
+_FRONT_END_GIB_PER_TOKEN = 2.5 / (1 << 20)
 
 
 class Slices(NamedTuple):
@@ -50,8 +51,9 @@ class Needs:
             for kind in dict.fromkeys(footprint.slice_type for footprint in most)
         }
         engines = sum(each.most_replicas for each in models) + max(len(each.specs) for each in models)
+        fronts = [each.generating.last.model.vocab_size * _FRONT_END_GIB_PER_TOKEN for each in models]
         # `serve deploy` starts new ingresses and a new controller beside the old ones, which have less to do.
-        doubled = ingresses * (_INGRESS + _FRONT_END * (len(models) + 1)) + _CONTROLLER
+        doubled = ingresses * (_INGRESS + sum(fronts) + max(fronts)) + _CONTROLLER
         memory = engines * _ENGINE + 2 * doubled + _OTHER_MEMORY
         return cls(slices, engines + ingresses + _OTHER_CORES, math.ceil(memory))
 

@@ -240,8 +240,11 @@ def test_models_share_hosts_and_the_spare_slices_of_a_roll_out(emit_models):
 
 
 def test_the_head_has_memory_for_every_front_end_of_two_sets_of_ingresses(pools_of):
-    one, fifty = (Needs.of(count * [pools_of({"tpu": "v6e-8"})], 20) for count in (1, 50))
-    assert fifty.head_gib - one.head_gib == 49 * (2 + 2 * 20 * 0.1)
+    pools = pools_of({"tpu": "v6e-8"})
+    one, fifty = (Needs.of(count * [pools], 20) for count in (1, 50))
+    front_end = pools.generating.last.model.vocab_size * 2.5 / (1 << 20)
+    assert fifty.head_gib - one.head_gib == pytest.approx(49 * (2 + 2 * 20 * front_end), abs=1)
+    assert 49 * 2 * 20 * front_end > 2
 
 
 def test_emit_keeps_each_models_settings(emit_models):

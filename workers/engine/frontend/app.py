@@ -26,6 +26,7 @@ from podline.workers.engine.frontend.endings import end_failed_streams_properly
 from podline.workers.engine.frontend.exchange import Exchange, Exchanges, SequenceIds, current_exchange
 from podline.workers.engine.frontend.fields import describe_server
 from podline.workers.engine.frontend.handling import complete_handlers
+from podline.workers.engine.frontend.memory import room_for_a_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.oversize import count_long_texts_first
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
@@ -138,7 +139,8 @@ def _build(
 ) -> FrontEnd:
     before, collectors = set(REGISTRY._collector_to_names), list[Collector]()
     try:
-        return _assemble(spec, source, outputs, traces, name, collectors)
+        with room_for_a_front_end():
+            return _assemble(spec, source, outputs, traces, name, collectors)
     finally:
         collectors += (each for each in list(REGISTRY._collector_to_names) if each not in before)
         for collector in collectors:
