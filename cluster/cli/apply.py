@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from podline.cluster.cli.remote import Refused, Remote, Unreachable, printable
+from podline.cluster.cli.remote import Refused, Remote, Unreachable, call_as_admin, printable, remote_as_admin
 from podline.cluster.config.file import content_of
-from podline.cluster.config.serve import key_in
 from podline.runner.errors import SetupError
 
 _POLL_SECONDS = 0.5
@@ -17,34 +16,22 @@ _LOST_SECONDS = 120  # for which the server may be out of reach while it rolls
 
 
 def apply_config(file: Path, url: str, is_dry: bool) -> int:
-    content, remote = content_of(file), _remote(url)
+    content, remote = content_of(file), remote_as_admin(url)
     query = urlencode({"folder": os.getcwd(), "dry_run": is_dry})
     _say(f"Checking {file}")
     return _follow(remote, _call(remote, "PUT", f"/admin/config?{query}", content), is_dry)
 
 
 def undo_config(url: str) -> int:
-    remote = _remote(url)
+    remote = remote_as_admin(url)
     return _follow(remote, _call(remote, "POST", "/admin/config/undo", b""))
-
-
-def _remote(url: str) -> Remote:
-    if (key := key_in(os.environ, "PODLINE_ADMIN_KEY")) is None:
-        raise SetupError("Set PODLINE_ADMIN_KEY to the server's admin key.")
-    return Remote(url, key)
 
 
 def _call(remote: Remote, method: str, path: str, body: bytes) -> dict[str, Any]:
     try:
-        return remote.call(method, path, body, _CALL_SECONDS)
+        return call_as_admin(remote, method, path, body, _CALL_SECONDS)
     except Refused as refusal:
-        if refusal.status == 404:
-            raise SetupError(f"{remote.url} has no /admin/config. The server needs --admin-key.") from None
-        if refusal.status == 401:
-            raise SetupError("The server has refused the key in PODLINE_ADMIN_KEY.") from None
-        raise SetupError(
-            f"{refusal}\nNothing has changed." if refusal.status == 400 else str(refusal)
-        ) from None
+        raise SetupError(f"{refusal}" + "\nNothing has changed." * (refusal.status == 400)) from None
 
 
 def _follow(remote: Remote, begun: dict[str, Any], is_dry: bool = False) -> int:

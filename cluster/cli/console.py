@@ -171,7 +171,7 @@ def _is_healthy(url: str) -> bool:
 def open_server_warning(config: ServeConfig) -> str:
     """A line, or nothing. A joined cluster may have a key of its own, and without one needs --no-api-key."""
     is_exposed = not is_loopback(config.host) or (config.address and config.grpc_port)
-    if config.api_key or not is_exposed or (config.address and not config.no_api_key):
+    if config.api_key or config.tenants or not is_exposed or (config.address and not config.no_api_key):
         return ""
     unless = ", unless Ray's head has a VLLM_API_KEY" if config.address else ""
     return f"The server is open to everyone who can reach this port{unless}. Set an API key with --api-key.\n"
@@ -182,7 +182,7 @@ def _welcome(config: ServeConfig, names: list[str], first: Revision) -> str:
     served = ", ".join(names) if len(names) > 1 else first.config.model
     route, fields = _FIRST_REQUESTS[first.pools.generating.last.model.purpose]
     body = json.dumps({"model": names[0]} | fields)
-    key = ' -H "Authorization: Bearer $KEY"' if config.api_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if config.api_key or config.tenants else ""
     return (
         f"\nServing {served} at {url}\n{open_server_warning(config)}Logs are in {logs}\nTry:\n"
         f"  curl {url}{route} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n"

@@ -133,7 +133,17 @@ def _build_parser(with_server_flags: bool) -> _Parser:
     apply.add_argument("file", type=Path, help="A YAML file, as for `podline serve --config`.")
     apply.add_argument("--dry-run", action="store_true", help="Check it, and only say what would change.")
     undo = commands.add_parser("undo", help="Roll a running server back to the config before.", epilog=epilog)
-    for each in apply, undo:
+    usage = commands.add_parser(
+        "usage",
+        help="Show tokens by tenant, model and day.",
+        epilog="It takes the admin key from $PODLINE_ADMIN_KEY. Days are in UTC.",
+    )
+    usage.add_argument(
+        "--start", metavar="YYYY-MM-DD", help="The first day. Default: 30 days up to the last."
+    )
+    usage.add_argument("--end", metavar="YYYY-MM-DD", help="The last day. Default: today.")
+    usage.add_argument("--json", action="store_true", help="Print the answer of /admin/usage.")
+    for each in apply, undo, usage:
         each.add_argument("--url", default=_LOCAL_URL, help=f"Default: {_LOCAL_URL}.")
     return parser
 

@@ -66,6 +66,8 @@ def run_on_ray(
                 )
                 for note in notes:
                     say(f"{each.names[0]}: {note}" if config.models else note)
+            if config.tenants and config.api_key:
+                say("With `tenants`, an API key gets in only if one of them has its digest.")
             if config.address is None:
                 _use_local_chips(models, say)
             downloads = [_get_weights(config, pools, say) for pools in models]

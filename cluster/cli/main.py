@@ -33,6 +33,10 @@ def main(words: list[str] | None = None) -> int:
             from podline.cluster.cli.apply import undo_config
 
             return undo_config(arguments.url)
+        if arguments.command == "usage":
+            from podline.cluster.cli.usage import show_usage
+
+            return show_usage(arguments.url, arguments.start, arguments.end, arguments.json)
         if arguments.command == "selftest":
             from podline.cluster.selftest.command import selftest
 

@@ -2,10 +2,12 @@
 
 import http.client
 import json
+import os
 import urllib.error
 import urllib.request
 from typing import Any
 
+from podline.cluster.config.serve import key_in
 from podline.runner.errors import SetupError
 
 
@@ -40,6 +42,26 @@ class Remote:
             raise Unreachable(
                 f"No Podline server answers at {self.url}: {getattr(error, 'reason', error)}"
             ) from None
+
+
+def remote_as_admin(url: str) -> Remote:
+    if (key := key_in(os.environ, "PODLINE_ADMIN_KEY")) is None:
+        raise SetupError("Set PODLINE_ADMIN_KEY to the server's admin key.")
+    return Remote(url, key)
+
+
+def call_as_admin(
+    remote: Remote, method: str, path: str, body: bytes | None = None, seconds: float = 10
+) -> Any:
+    try:
+        return remote.call(method, path, body, seconds)
+    except Refused as refusal:
+        if refusal.status == 404:
+            route = path.partition("?")[0].removesuffix("/undo")
+            raise SetupError(f"{remote.url} has no {route}. The server needs --admin-key.") from None
+        if refusal.status == 401:
+            raise SetupError("The server has refused the key in PODLINE_ADMIN_KEY.") from None
+        raise
 
 
 def _message_in(error: urllib.error.HTTPError) -> str | None:

@@ -48,7 +48,7 @@ def _describe(cluster: dict[str, Any], url: str) -> Iterator[str]:
         yield from _describe_replicas(model, [each for each in cluster["replicas"] if each["model"] == name])
     if not is_sum:
         yield from _describe_replicas(cluster, cluster["replicas"])
-    if cluster["rollout"]["summary"]:
+    if cluster["rollout"] and cluster["rollout"]["summary"]:
         yield from _describe_rollout(cluster["rollout"])
     if failures := cluster["failures"]:
         yield "Latest failures:"

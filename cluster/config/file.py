@@ -49,7 +49,7 @@ def _resolve(name: str, value: Any) -> Any:
     """An option that takes JSON, or is vLLM's alone, has no types to go by, so there the spelling decides."""
     if name == "models" and isinstance(value, list):
         return [_resolve_keys(entry) if isinstance(entry, dict) else entry for entry in value]
-    if name in FIELDS and not takes_json(name):
+    if name == "tenants" or (name in FIELDS and not takes_json(name)):
         return _map_scalars(value, str)
     if isinstance(value, str):
         with contextlib.suppress(ValueError):

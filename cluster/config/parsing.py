@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-FIELDS = {name: each for name, each in ServeConfig.model_fields.items() if name != "models"}
+_ONLY_KEYS = "models", "tenants"
+FIELDS = {name: each for name, each in ServeConfig.model_fields.items() if name not in _ONLY_KEYS}
+_OF_NO_MODEL = OF_THE_SERVER | {"tenants"}
 YAML_BASE = 60
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # which may be written as 2k
 # An empty variable must not pass for these.
@@ -145,7 +147,7 @@ def read_keys(keys: Mapping[str, Any]) -> Settings:
             settings.faults.append(f"The option {key!r} is given twice.")
         elif name == "models" and not dot:
             settings.values[name] = _read_models(value)
-        elif (
+        elif (name == "tenants" and not dot) or (
             name in FIELDS
             and not dot
             and not (name in _SIZES and isinstance(value, str) and not value.isdigit())
@@ -208,7 +210,7 @@ def build_config(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
         return _build_one(settings, say)
     shared = dict(settings.values)
     entries, models, faults = shared.pop("models"), [], list(settings.faults)
-    defaults = {name: value for name, value in shared.items() if name not in OF_THE_SERVER}
+    defaults = {name: value for name, value in shared.items() if name not in _OF_NO_MODEL}
     said = cache(say)  # What it says of a default, it would say for every model.
     for number, entry in enumerate(entries, 1):
         try:
@@ -217,13 +219,13 @@ def build_config(settings: Settings, say: Callable[[str], None]) -> ServeConfig:
             faults += (f"In entry {number} of `models`: {line}" for line in str(error).splitlines())
     if faults:
         raise SetupError("\n".join(faults))
-    own = {name: value for name, value in shared.items() if name in OF_THE_SERVER or name in _TIMES}
+    own = {name: value for name, value in shared.items() if name in _OF_NO_MODEL or name in _TIMES}
     return _build_one(Settings(own | {"model": models[0].model, "models": models}), say)
 
 
 def _with_defaults(entry: Settings, defaults: dict[str, Any]) -> Settings:
     """An entry's own pools take the place of the default ones, however either is written."""
-    shared = sorted(entry.values.keys() & {"models", *OF_THE_SERVER, *OF_THE_ADDRESS})
+    shared = sorted(entry.values.keys() & {"models", *_OF_NO_MODEL, *OF_THE_ADDRESS})
     faults = [
         f"{flag_of(name)[2:]} holds for the whole server, and belongs beside `models`." for name in shared
     ]
@@ -286,6 +288,11 @@ def _asks_for_nothing(name: str, value: Any) -> bool:
     )
 
 
+def _place_in_tenants(index: Any = None, key: Any = None) -> str:
+    entry = "`tenants`" if index is None else f"In entry {index + 1} of `tenants`"
+    return entry if key is None else f"{entry}, {key.replace('_', '-')}"
+
+
 def _describe(error: ValidationError) -> Iterator[tuple[str, str]]:
     """Each with its flag, since a value that suits none of a flag's types is faulted once for each."""
     for fault in reversed(error.errors()):
@@ -293,6 +300,9 @@ def _describe(error: ValidationError) -> Iterator[tuple[str, str]]:
         where = " ".join(map(str, fault["loc"][: 1 if fault["loc"][:1] == ("max_model_len",) else None]))
         if where == "model" and fault["type"] == "missing":
             yield where, "No model is given."
+            continue
+        if fault["loc"][:1] == ("tenants",):  # A key may stand anywhere in an entry by mistake.
+            yield where, f"{_place_in_tenants(*fault['loc'][1:3])}: {message}"
             continue
         if fault["type"] != "value_error" and not re.search("key|database", where):  # Those are secrets.
             message += f", not {fault['input']!r}"

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -20,9 +21,11 @@ from pydantic import (
     model_validator,
 )
 
+from podline.cluster.config.tenants import MOST_TENANTS, TenantEntry, require_distinct
 from podline.runner.errors import SetupError
 from podline.workers.config.options import EngineOptions, option
 from podline.workers.config.replica_spec import Role
+from podline.workers.config.tenant import Tenant
 from podline.workers.host.environment import HAPROXY_ENVIRONMENT
 
 # A load balancer must be the one to close an idle connection, and Google's does that after 600 s.
@@ -152,10 +155,19 @@ _POOL_SHORTHANDS = {
 }
 
 
+def _read_tenant(value: Any) -> Tenant:
+    if isinstance(value, Tenant):
+        return value
+    if not isinstance(value, Mapping):
+        raise ValueError("each entry must have keys, such as `name:`")
+    return Tenant(**dict(TenantEntry(**known_keys(value.items(), TenantEntry.model_fields))))
+
+
 class ServeConfig(EngineOptions):
     """A server with one model. With `models` it has those, and its own keys only speak of the server."""
 
     models: tuple["ServeConfig", ...] = ()
+    tenants: tuple[Annotated[Tenant, BeforeValidator(_read_tenant)], ...] = Field((), max_length=MOST_TENANTS)
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The HTTP port.", ge=1, le=65535)
     grpc_port: int | None = option(None, "The gRPC port. Default: no gRPC.", ge=1, le=65535)
@@ -263,6 +275,21 @@ class ServeConfig(EngineOptions):
             taken |= names
         return self
 
+    @model_validator(mode="after")
+    def _check_tenants(self) -> Self:
+        if "tenants" in self.model_fields_set and not self.tenants:
+            raise ValueError("`tenants` is empty. Leave it out, or give it entries.")
+        require_distinct(self.tenants)
+        names = [name for each in self.each_model for name in each.names]
+        if not any(each.enable_lora for each in self.each_model):  # An adapter may be loaded later.
+            for tenant in self.tenants:
+                if unknown := set(tenant.models or ()).difference(names):
+                    message = (
+                        f"The tenant {tenant.name!r} has the model {min(unknown)!r}, which isn't served."
+                    )
+                    raise ValueError(message + suggest(min(unknown), names))
+        return self
+
     @property
     def each_model(self) -> tuple["ServeConfig", ...]:
         return self.models or (self,)
@@ -275,7 +302,9 @@ class ServeConfig(EngineOptions):
     @property
     def settings(self) -> dict[str, Any]:
         """One model's keys that aren't at their defaults, as JSON. They hold no secret."""
-        return self.model_dump(mode="json", exclude={"models", *OF_THE_SERVER}, exclude_defaults=True)
+        return self.model_dump(
+            mode="json", exclude={"models", "tenants", *OF_THE_SERVER}, exclude_defaults=True
+        )
 
     def with_keys_from(self, environment: Mapping[str, str]) -> Self:
         """The shell that starts a server has an environment of its own, which its ingresses don't see."""
@@ -289,7 +318,7 @@ class ServeConfig(EngineOptions):
     def with_private_keys(self) -> Self:
         """For a server whose only client is the process that starts it."""
         keys = {"api_key": [secrets.token_hex(32)], "admin_key": secrets.token_hex(32)}
-        return self.model_copy(update=keys)
+        return self.model_copy(update=keys | {"tenants": ()})
 
     @property
     def http_options(self) -> dict[str, Any]:

@@ -19,9 +19,11 @@ from podline.cluster.config.revision import Recipe
 from podline.cluster.config.serve import OF_THE_SERVER, LoraModule, ServeConfig
 from podline.cluster.config.vetting import vet_adapter, vet_weights
 from podline.cluster.state.calls import CHECK_SECONDS
+from podline.cluster.state.catalog import StoredConfig
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError, describe_error
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.admin_tasks import WeightsTask
 
 
@@ -36,12 +38,11 @@ class Running(NamedTuple):
 
 class Checked(NamedTuple):
     recipes: list[Recipe]
+    tenants: tuple[Tenant, ...]
     notes: list[str]
 
 
-Given = (
-    bytes | ServeConfig | list[Recipe]
-)  # the content of a file, a config, or the revisions of an earlier one
+Given = bytes | ServeConfig | StoredConfig  # the content of a file, a config, or an earlier one
 
 
 def check(given: Given, folder: str | None, running: Running) -> Checked:
@@ -66,7 +67,8 @@ def _check(given: Given, folder: str | None, running: Running) -> Checked | str:
         os.chdir(folder or ".")
     try:
         config = _parse(given, running.server, notes) if isinstance(given, bytes) else given
-        wanted = config if isinstance(config, list) else config.each_model
+        wanted = config.recipes if isinstance(config, StoredConfig) else config.each_model
+        _require_keys(config.tenants, running.server)
         models = [_check_named(each, running, notes, len(wanted) > 1) for each in wanted]
         _require_distinct_names([recipe for recipe, _ in models], running)
         if running.is_one_host:
@@ -75,7 +77,7 @@ def _check(given: Given, folder: str | None, running: Running) -> Checked | str:
             )
     except SetupError as error:
         return str(error)
-    return Checked([recipe for recipe, _ in models], notes)
+    return Checked([recipe for recipe, _ in models], config.tenants, notes)
 
 
 def _parse(content: bytes, server: ServeConfig, notes: list[str]) -> ServeConfig:
@@ -87,6 +89,13 @@ def _parse(content: bytes, server: ServeConfig, notes: list[str]) -> ServeConfig
                 "change it. Leave it out, or change it by `serve deploy` or a restart."
             )
     return config
+
+
+def _require_keys(tenants: Sequence[Tenant], server: ServeConfig) -> None:
+    if server.tenants and not (tenants or server.with_keys_from(os.environ).api_key):
+        raise SetupError(
+            "This server has no API key of its own, so without `tenants` it would be open to all."
+        )
 
 
 def _check_named(

@@ -14,15 +14,26 @@ from dataclasses import replace
 import ray
 
 from podline.cluster.config.revision import Recipe
+from podline.cluster.config.tenants import describe_tenant_changes
 from podline.cluster.control import steering
 from podline.cluster.control.changes import describe_changes, describe_tuning
 from podline.cluster.control.checks import Checked, Given, Running, check
 from podline.cluster.control.launch import Launch
 from podline.cluster.control.view import Member
-from podline.cluster.database.store import Database, StoredConfig
+from podline.cluster.database.store import Database
 from podline.cluster.replica.slices import free_chips
-from podline.cluster.state.calls import DATABASE_SECONDS, Apply, Commit, End, Reply, ToController, Undo
-from podline.cluster.state.catalog import REPLACING, Catalog, Config, Outline, RolloutState
+from podline.cluster.state.calls import (
+    DATABASE_SECONDS,
+    Apply,
+    Commit,
+    End,
+    ReadUsage,
+    Reply,
+    ToController,
+    Undo,
+    WriteUsage,
+)
+from podline.cluster.state.catalog import REPLACING, Catalog, Config, RolloutState, StoredConfig
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
@@ -97,6 +108,10 @@ class Clerk:
                 self._commit(call)
             case End():
                 self.forget_run()
+            case WriteUsage(ingress, rows):
+                self._database.write_usage(ingress, rows)
+            case ReadUsage(first, last):
+                return Reply(usage=tuple(self._database.read_usage(first, last)))
         return Reply()
 
     def forget_run(self) -> None:
@@ -110,13 +125,11 @@ class Clerk:
         last_launch, stored = self._claim()
         recipes = launch.recipes or self._check(launch.config, launch.folder, Catalog()).recipes
         digest, number = launch.digest_with(recipes), stored.number + 1 if stored else 1
-        config, notes = (
-            StoredConfig(number, stored and stored.number, [each.numbered(number) for each in recipes]),
-            [],
-        )
+        recipes, notes = [each.numbered(number) for each in recipes], []
+        config = StoredConfig(number, stored and stored.number, recipes, launch.config.tenants)
         if stored and last_launch == digest:
             renewed = [each.numbered(number, each) for each in stored.recipes]
-            config = stored if renewed == stored.recipes else StoredConfig(number, stored.previous, renewed)
+            config = stored if renewed == stored.recipes else stored._replace(number=number, recipes=renewed)
             notes.append(f"An earlier run has not ended in order, so its config {stored.number} is back.")
         for recipe in config.recipes:
             desired = self._prepare(recipe, self._with_tuning(recipe, DesiredState()), is_new=True)
@@ -134,7 +147,7 @@ class Clerk:
         first = Catalog(
             0, self._endpoint, self._database.owner, launch.token, is_restored=last_launch == digest
         )
-        first = steering.begin(first, _outlined(config), notes, digest)
+        first = steering.begin(first, config.outlined(), notes, digest)
         self._registry.catalog.amend(lambda now: replace(first, serial=now.serial))
 
     def _claim(self) -> tuple[str, StoredConfig | None]:
@@ -181,7 +194,7 @@ class Clerk:
             stored = previous and self._database.config(previous)
         if not stored:
             raise Refusal("There is no config before this one.", status=409)
-        return self._begin(self._check(stored.recipes, None, catalog), stored.previous)
+        return self._begin(self._check(stored, None, catalog), stored.previous)
 
     def _at_rest(self) -> Catalog:
         if (rollout := (catalog := self._registry.catalog.read()).rollout).is_under_way:
@@ -207,6 +220,7 @@ class Clerk:
             }
             chips = free_chips() if ray.cluster_resources().get("TPU") else None
             changes = describe_changes(old, new, desired, chips, not self._launch.is_one_host)
+            changes += describe_tenant_changes(catalog.settled.tenants, checked.tenants)
             token = self._launch.token if launch else catalog.token
             if is_dry or not (changes or catalog.rollout.is_under_way):
                 self._is_behind |= bool(launch)
@@ -218,10 +232,8 @@ class Clerk:
                 return Reply(changes=tuple(changes + checked.notes))
             for recipe in changed:
                 self._prepare(recipe, desired[recipe.name], is_new=recipe.name not in old)
-            goal, changes = (
-                _outlined(StoredConfig(number, previous, list(new.values()))),
-                changes + checked.notes,
-            )
+            goal = StoredConfig(number, previous, list(new.values()), checked.tenants).outlined()
+            changes += checked.notes
             self._amend(lambda now: replace(steering.begin(now, goal, changes, launch), token=token))
         logger.info("Rolling out config %d: %s", number, "; ".join(changes))
         return Reply(202, rollout=number, changes=tuple(changes))
@@ -270,7 +282,8 @@ class Clerk:
             states = {
                 name: settle(name, each.read()) if is_ending else each.read() for name, each in cells.items()
             }
-            config = StoredConfig(ended.settled.number, ended.settled.previous, list(recipes.values()))
+            settled = ended.settled
+            config = StoredConfig(settled.number, settled.previous, list(recipes.values()), settled.tenants)
             tunings = {(name, each.base): each.tuning for name, each in states.items()}
             self._database.save(tunings, config if ended.is_stored else None, ended.launch)
             if is_ending:
@@ -335,10 +348,6 @@ class Clerk:
             if name not in catalog.listings or number not in catalog.listings[name].revisions:
                 self._registry.remove_recipe(name, number)
                 del self._recipes[name, number]
-
-
-def _outlined(config: StoredConfig) -> Config:
-    return Config(config.number, config.previous, {each.name: Outline.of(each) for each in config.recipes})
 
 
 @contextlib.contextmanager

@@ -59,21 +59,25 @@ class Controller:
 
     def close(self) -> None:
         """The replicas stay."""
-        self._closed.set()
         self._listener.close()
-        self._steerer.join(self._launch.config.failure_timeout)
+        self._stop_steering()
 
     def end(self, drain_seconds: float, is_orderly: bool) -> None:
-        """Of the whole server."""
-        self.close()
+        """Of the whole server. It listens to the last, for the usage of the requests that finish."""
+        self._stop_steering()
         if is_orderly:
             try:
                 self._clerk.forget_run()
             except Refusal as refusal:
                 logger.warning("The next start will restore this run's state: %s", refusal)
         end_requests(self._registry, drain_seconds)
+        self._listener.close()
         self._fleet.kill_all()
         self._registry.clear()
+
+    def _stop_steering(self) -> None:
+        self._closed.set()
+        self._steerer.join(self._launch.config.failure_timeout)
 
     def _answer(self, link: Link[Reply, ToController]) -> None:
         call = link.receive()

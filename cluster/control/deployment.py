@@ -45,10 +45,11 @@ class ControllerDeployment:
         """Serve calls this on an update too, which the replicas outlast, and after a start that failed."""
         if not hasattr(self, "_controller"):
             return
-        self._controller.close()
         application = serve.status().applications.get(self._registry.application)
         if application is None or application.status == ApplicationStatus.DELETING:
             self._controller.end(self._launch.config.drain_timeout, is_orderly=not self._launch.is_commands)
+        else:
+            self._controller.close()
 
 
 def _server_name(application: str, launch: Launch) -> str:

@@ -9,6 +9,7 @@ from typing import Self
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.revision import Recipe, digest
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.config.tenants import as_written
 from podline.runner.errors import SetupError
 from podline.workers.host.caches import cache_key
 
@@ -42,7 +43,8 @@ class Launch:
             [a.digest for each in recipes for a in each.adapters],
         )
         templates = [each.settings.get("chat_template") for each in recipes]
-        return digest([each.settings for each in self.config.each_model], own_files, templates)
+        settings = [each.settings for each in self.config.each_model]
+        return digest(settings, own_files, templates, *map(as_written, self.config.tenants))
 
 
 def pools_of(config: ServeConfig) -> list[Pools]:

@@ -15,7 +15,9 @@ def end_requests(registry: Registry, seconds: float) -> None:
     for model in registry.catalog.read().listings:
         registry.desired(model).amend(lambda now: replace(now, stop_at=min(now.stop_at or stop_at, stop_at)))
     while time.monotonic() < deadline:
-        if all(each.sync_status.stopped for record in registry.read("") for each in record.reports.values()):
+        records = registry.read("")
+        has_stopped = all(each.sync_status.stopped for record in records for each in record.reports.values())
+        if has_stopped and not any(record.owes_usage for record in records):
             break
         time.sleep(_POLL_SECONDS)
     time.sleep(_POLL_SECONDS)  # Their last events are still on their way through the proxy.

@@ -7,6 +7,7 @@ from podline.cluster.config.pools import Files
 from podline.cluster.config.revision import Chips, Recipe
 from podline.workers.config.generation import GenerationDefaults
 from podline.workers.config.replica_spec import Role
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.admin_tasks import AdapterTask
 from podline.workers.sources.pins import Pin
 from podline.workers.sources.source import ModelSource
@@ -35,6 +36,13 @@ def from_adapter(adapter: AdapterTask) -> Json:
 def to_adapter(stored: Json, **identity: int) -> AdapterTask:
     source = to_source(stored["source"])
     return AdapterTask(stored["name"], source, stored["digest"], stored["base_model_name"], **identity)
+
+
+def to_tenant(stored: Json) -> Tenant:
+    keys = {
+        key.replace("-", "_"): tuple(each) if isinstance(each, list) else each for key, each in stored.items()
+    }
+    return Tenant(**keys)  # type: ignore[arg-type]
 
 
 def from_recipe(recipe: Recipe) -> Json:

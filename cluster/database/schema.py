@@ -1,6 +1,6 @@
 """The tables as they are today. A change here needs a migration, and a test compares the two."""
 
-from sqlalchemy import JSON, Column, Double, Integer, MetaData, Table, Text
+from sqlalchemy import JSON, BigInteger, Column, Double, Integer, MetaData, Table, Text
 
 VERSION_TABLE = "podline_format"
 
@@ -29,6 +29,7 @@ configs = _table(
     Column("previous", Integer),
     Column("revisions", JSON, nullable=False),  # pairs of a model and a number, in the config's order
     Column("created_at", Double, nullable=False),
+    Column("tenants", JSON),  # as they are written in a config
 )
 revisions = _table(
     "revisions",
@@ -57,4 +58,12 @@ weights = _table(
     *_of_a_base(),
     Column("version", Integer, nullable=False),
     Column("source", JSON, nullable=False),
+)
+usage = _table(
+    "usage",
+    *(Column(name, Text, primary_key=True) for name in ("day", "tenant", "model", "ingress")),
+    *(
+        Column(name, BigInteger, nullable=False)
+        for name in ("requests", "input_tokens", "cached_tokens", "output_tokens")
+    ),
 )

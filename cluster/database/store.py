@@ -1,18 +1,20 @@
 """One server's rows. Each call is one transaction, which ends in time or changes nothing."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import URL, Connection, Table, and_, delete, insert, select, update
 from sqlalchemy.exc import SQLAlchemyError
 
-from podline.cluster.config.revision import Recipe
-from podline.cluster.database import documents, schema
+from podline.cluster.config.tenants import as_written
+from podline.cluster.database import documents, schema, usage
 from podline.cluster.database.connection import create_file, engine_for, migrate, require_known_format
 from podline.cluster.state.calls import DATABASE_SECONDS
+from podline.cluster.state.catalog import StoredConfig
 from podline.cluster.state.desired import Tuning
+from podline.cluster.state.usage import UsageRow
 from podline.runner.errors import SetupError
 from podline.workers.protocol.admin_tasks import WeightsTask
 from podline.workers.protocol.replica_messages import Refusal
@@ -20,12 +22,6 @@ from podline.workers.protocol.replica_messages import Refusal
 LEASE_SECONDS = 60  # without a beat, after which an earlier run that still lives may write again
 _OF_A_TUNING = schema.adapters, schema.weights, schema.tunings
 _TAKEN = "A later start of this server has taken its database over, so this one can change nothing."
-
-
-class StoredConfig(NamedTuple):
-    number: int
-    previous: int | None
-    recipes: list[Recipe]
 
 
 class Database:
@@ -104,12 +100,25 @@ class Database:
 
         self._transact(forget)
 
+    def write_usage(self, ingress: str, rows: Sequence[UsageRow]) -> None:
+        """A run that has lost the database to a later one still serves, so this needs no owner."""
+        self._attempt(lambda connection: usage.write(connection, self._server, ingress, rows))
+
+    def read_usage(self, first_day: str, last_day: str) -> list[UsageRow]:
+        rows = self._attempt(lambda connection: usage.read(connection, self._server, first_day, last_day))
+        if len(rows) > usage.MOST_ROWS:
+            raise Refusal(f"Those days have more than {usage.MOST_ROWS:,} rows. Ask for fewer at a time.")
+        return rows
+
     def _config(self, connection: Connection, number: int) -> StoredConfig | None:
         for row in self._select(connection, schema.configs, number=number):
             found = (
                 self._select(connection, schema.revisions, model=m, number=n) for m, n in row["revisions"]
             )
-            return StoredConfig(number, row["previous"], [documents.to_recipe(each) for (each,) in found])
+            recipes = [documents.to_recipe(each) for (each,) in found]
+            return StoredConfig(
+                number, row["previous"], recipes, tuple(map(documents.to_tenant, row["tenants"] or ()))
+            )
         return None
 
     def _acknowledge(self, connection: Connection, config: StoredConfig, launch: str) -> None:
@@ -117,15 +126,31 @@ class Database:
         for recipe in config.recipes:
             self._delete(connection, schema.revisions, model=recipe.name, number=recipe.number)
             self._insert(connection, schema.revisions, documents.from_recipe(recipe))
-        if [row["revisions"] for row in self._select(connection, schema.configs, number=config.number)] != [
-            pairs
-        ]:
-            self._delete(connection, schema.configs, number=config.number)
-            row = {"number": config.number, "previous": config.previous, "revisions": pairs}
-            self._insert(connection, schema.configs, row | {"created_at": time.time()})
+        earlier = self._select(connection, schema.configs, number=config.number)
+        times = (each["created_at"] for each in earlier if each["revisions"] == pairs)
+        row = {"number": config.number, "previous": config.previous, "revisions": pairs}
+        row |= {"created_at": next(times, time.time()), "tenants": list(map(as_written, config.tenants))}
+        self._delete(connection, schema.configs, number=config.number)
+        self._insert(connection, schema.configs, row)
         self._update(connection, launch=launch, config=config.number)
 
     def _transact[Result](self, work: Callable[[Connection], Result], by_force: bool = False) -> Result:
+        """As the owner."""
+
+        def owned(connection: Connection) -> Result:
+            self._own(connection, by_force)
+            return work(connection)
+
+        try:
+            result, self.fault = self._attempt(owned), ""
+            return result
+        except (SetupError, Refusal) as error:
+            self.fault = str(error)
+            if by_force:
+                raise
+        raise Refusal(self.fault, status=503)
+
+    def _attempt[Result](self, work: Callable[[Connection], Result]) -> Result:
         deadline = time.monotonic() + DATABASE_SECONDS
 
         def transact() -> Result:
@@ -136,29 +161,21 @@ class Database:
                 self._is_migrated = True
             with self._engine.begin() as connection:
                 require_known_format(connection)  # A later release may have started beside this one.
-                self._own(connection, by_force)
                 result = work(connection)
-                if (
-                    time.monotonic() > deadline - 1
-                ):  # The caller has been told, or is about to be, that it failed.
+                if time.monotonic() > deadline - 1:  # The caller is being told that it failed.
                     raise TimeoutError
                 return result
 
         pending, where = self._threads.submit(transact), self._url.set(query={}).render_as_string()
         try:
-            result, self.fault = pending.result(DATABASE_SECONDS), ""
-            return result
-        except (SetupError, Refusal) as error:
-            self.fault = str(error)
-            if by_force:
-                raise
+            return pending.result(DATABASE_SECONDS)
         except TimeoutError:
             pending.cancel()
-            self.fault = f"The database {where} gave no answer within {DATABASE_SECONDS} s."
+            fault = f"The database {where} gave no answer within {DATABASE_SECONDS} s."
         except (SQLAlchemyError, OSError) as error:
             cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            self.fault = f"The database {where} can't be used: {cause}"
-        raise Refusal(self.fault, status=503)
+            fault = f"The database {where} can't be used: {cause}"
+        raise Refusal(fault, status=503)
 
     def _own(self, connection: Connection, by_force: bool) -> None:
         """The row stays locked to the end of the transaction."""

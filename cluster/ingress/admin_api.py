@@ -174,7 +174,7 @@ def _mount_config_routes(app: FastAPI, models: Models, keys: Keys) -> None:
     @app.put("/admin/config", openapi_extra={"requestBody": {"content": {"application/yaml": {}}}})
     async def apply_config(request: Request) -> Response:
         keys.check_admin_key(offered_key(dict(request.scope["headers"])))
-        options = _validated(lambda: ApplyOptions.model_validate(dict(request.query_params)))
+        options = validated(lambda: ApplyOptions.model_validate(dict(request.query_params)))
         return answer(
             await models.ask_controller(Apply(await request.body(), options.folder, options.dry_run))
         )
@@ -201,12 +201,12 @@ def _parse(options: type[_Body], raw: bytes, query: QueryParams) -> _Body:
             raise Refusal(f"This route takes its options in its body, and the URL has {key[:100]!r}.")
         if key in options.model_fields and len(query.getlist(key)) > 1:
             raise Refusal(f"The URL has {key!r} more than once.", key)
-    return _validated(
+    return validated(
         lambda: options.model_validate(dict(query)) if in_query else options.model_validate_json(raw)
     )
 
 
-def _validated[Options](validate: Callable[[], Options]) -> Options:
+def validated[Options](validate: Callable[[], Options]) -> Options:
     try:
         return validate()
     except ValidationError as error:

@@ -16,6 +16,7 @@ from podline.workers.protocol.replica_messages import Refusal
 _ANTHROPIC_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
@@ -58,6 +59,7 @@ class ErrorShaper:
         self._held: Message | None = None
         self._is_replaced = False
         self.has_begun = False
+        self.headers: Mapping[str, str] = {}  # for whatever answer it comes to
 
     async def __call__(self, message: Message) -> None:
         if self._is_replaced:
@@ -69,7 +71,7 @@ class ErrorShaper:
                 await self.refuse(refusal)
                 return
             self._held, self.has_begun = None, True
-            MutableHeaders(scope=start).update(_ADVICE.get(start["status"], {}))
+            MutableHeaders(scope=start).update({**_ADVICE.get(start["status"], {}), **self.headers})
             await self._send(start)
             await self._send(message)
         else:
@@ -83,7 +85,7 @@ class ErrorShaper:
     async def refuse(self, refusal: Refusal, headers: Mapping[str, str] | None = None) -> None:
         """Sends an error in the place of an answer that has not begun."""
         self._is_replaced = self.has_begun = True
-        answer = _error_response(refusal, self._scope, headers)
+        answer = _error_response(refusal, self._scope, {**self.headers, **(headers or {})})
         await self._send(
             {"type": "http.response.start", "status": refusal.status, "headers": answer.raw_headers}
         )

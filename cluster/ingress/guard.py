@@ -1,7 +1,8 @@
-"""What every HTTP request passes before it reaches vLLM's routes: key, size, options and room."""
+"""What every HTTP request passes before it reaches vLLM's routes: key, size, limit, options and room."""
 
 import asyncio
 import logging
+import time
 from typing import TYPE_CHECKING
 
 from starlette.exceptions import HTTPException
@@ -12,6 +13,7 @@ from podline.cluster.ingress.errors import ErrorShaper
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.status_page import PAGE_ROUTES
 from podline.cluster.routing.gate import Call, Gate
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.replica_messages import Refusal
 
 if TYPE_CHECKING:
@@ -30,8 +32,12 @@ OPEN_ROUTES = {
     *PAGE_ROUTES,
 }
 BODY, REFUSAL = "body", "refusal"  # in a request's state, if the switch has had to read it
+TENANT = "tenant"  # there too. On an open route it is None without a valid key.
 _BODY_SECONDS = 120
-_DISPLACED = "The server's queue is full, and a more urgent request has taken this one's place."
+_BYTES_PER_TOKEN = 4
+_DISPLACED = (
+    "The server's queue is full, and a request that has more of a claim to it has taken this one's place."
+)
 
 
 def offered_key(headers: dict[bytes, bytes]) -> bytes:
@@ -64,24 +70,46 @@ class Guard:
     async def _serve(self, scope: Scope, receive: Receive, shaper: ErrorShaper) -> None:
         headers = dict(scope["headers"])
         path = get_route_path(scope)  # as the router will see it
-        if path not in OPEN_ROUTES:
-            self._keys.check_key(offered_key(headers))
-        state = scope.setdefault("state", {})
+        state, find = (
+            scope.setdefault("state", {}),
+            self._keys.find if path in OPEN_ROUTES else self._keys.check_key,
+        )
+        state[TENANT] = tenant = find(offered_key(headers))
         if refusal := state.get(REFUSAL):
             raise refusal
         body, priority = state.pop(BODY) if BODY in state else await read_body(receive, headers), 0
-        if self._screen.runs_model(scope["method"], path):
+        if tenant and self._screen.runs_model(scope["method"], path):
             priority = self._screen.priority_of(path, body, headers.get(b"x-vllm-priority", b""))
-            self._gate.check(priority)
+            priority = _allowed_priority(tenant, priority)
+            self._check_limit(tenant, shaper)
+            self._gate.check(priority, tenant)
         state["body_bytes"] = len(body)
         body, sequences = self._screen(scope["method"], path, body)
-        if sequences:
-            await self._run_call(scope, body, receive, shaper, sequences, priority)
+        if tenant and sequences:
+            await self._run_call(scope, body, receive, shaper, sequences, priority, tenant)
         else:
             await run_until_gone(self._app, scope, body, receive, shaper)
 
+    def _check_limit(self, tenant: Tenant, shaper: ErrorShaper) -> None:
+        if balance := self._gate.limits.balance(tenant, time.monotonic()):
+            shaper.headers = balance.headers
+            if balance.is_used_up:
+                self._gate.rejected += 1
+                raise Refusal(
+                    f"The tenant {tenant.name!r} has reached its limit of {balance.limit:,} tokens a minute. "
+                    f"Try again in {balance.headers['Retry-After']} s.",
+                    status=429,
+                )
+
     async def _run_call(
-        self, scope: Scope, body: bytes, receive: Receive, shaper: ErrorShaper, sequences: int, priority: int
+        self,
+        scope: Scope,
+        body: bytes,
+        receive: Receive,
+        shaper: ErrorShaper,
+        sequences: int,
+        priority: int,
+        tenant: Tenant,
     ) -> None:
         """It has room at the gate for as long as it runs, unless a more urgent call takes that."""
         may_start, displacement = asyncio.Event(), asyncio.timeout(None)
@@ -90,7 +118,8 @@ class Guard:
             if shaper.silence():
                 displacement.reschedule(0)
 
-        self._gate.enter(call := Call(sequences, priority, may_start.set, displace))
+        guess = min(len(body) // _BYTES_PER_TOKEN, sequences * self._screen.most_tokens)
+        self._gate.enter(call := Call(sequences, priority, may_start.set, displace, tenant, guess))
         scope["state"]["call"] = call.number
         try:
             async with displacement:
@@ -103,6 +132,15 @@ class Guard:
             self._gate.leave(call)
         if displacement.when() is not None:
             raise Refusal(_DISPLACED, status=429)
+
+
+def _allowed_priority(tenant: Tenant, wanted: int) -> int:
+    if (allowed := tenant.priority_for(wanted)) != wanted != 0:
+        message = (
+            f"The tenant {tenant.name!r} may ask for a priority of {allowed} or more, and not for {wanted}."
+        )
+        raise Refusal(message, "priority", status=403)
+    return allowed
 
 
 async def run_until_gone(app: ASGIApp, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:

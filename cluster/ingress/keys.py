@@ -1,37 +1,72 @@
-"""Who may come in."""
+"""Who may come in, and as which tenant."""
 
-import hmac
+import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.config.tenants import ADMIN
 from podline.runner.errors import SetupError
+from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.protocol.replica_messages import Refusal
 
 
 class Keys:
+    """Only digests are compared, so the time that it takes tells nothing of a key."""
+
     def __init__(self, config: ServeConfig) -> None:
         require_key(config)
         config = config.with_keys_from(os.environ)
-        self._keys = [os.fsencode(key) for key in config.api_key]
-        self._admin_key = os.fsencode(config.admin_key or "")
+        keys = set(map(os.fsencode, config.api_key))
+        self._own = {_digest(key): DEFAULT if len(keys) == 1 else _tenant_for(key) for key in keys}
+        self._admin = config.admin_key and _digest(os.fsencode(config.admin_key))
+        # One that has no key of its own stays closed, even if the catalog has lost its tenants.
+        self._last_resort = () if keys else config.tenants
+        self.tenants: tuple[Tenant, ...] = ()  # those of the config
+        self._by_digest, self.restricts_models = self._own, False
+        self.follow(config.tenants)
+
+    def follow(self, tenants: tuple[Tenant, ...]) -> bool:
+        """Says whether they are new."""
+        if (tenants := tenants or self._last_resort) == self.tenants:
+            self.tenants = tenants  # The next comparison is then one of identities.
+            return False
+        self.tenants, listed = tenants, {key: each for each in tenants for key in each.key_sha256}
+        self._by_digest = listed if tenants else self._own
+        self.restricts_models = any(each.models is not None for each in tenants)
+        return True
 
     @property
     def has_admin_key(self) -> bool:
-        return bool(self._admin_key)
+        return bool(self._admin)
 
-    def check_key(self, offered: bytes) -> None:
-        if self._keys and not _is_among(offered, [*self._keys, self._admin_key]):
+    def find(self, offered: bytes) -> Tenant | None:
+        if (digest := _digest(offered)) == self._admin:
+            return ADMIN
+        return self._by_digest.get(digest) if self.tenants or self._own else DEFAULT
+
+    def check_key(self, offered: bytes) -> Tenant:
+        if (tenant := self.find(offered)) is None:
             raise Refusal("This route needs a valid API key.", status=401)
+        return tenant
 
     def check_admin_key(self, offered: bytes) -> None:
-        if not _is_among(offered, [self._admin_key]):
+        if self.find(offered) is not ADMIN:
             raise Refusal("This route needs the admin key.", status=401)
+
+    def shows_sums_to(self, tenant: Tenant | None) -> bool:
+        """Whether it may see the load, the replicas and the models of the whole server."""
+        return not self.tenants or bool(tenant and tenant.monitors)
+
+    def shows_tenants_to(self, tenant: Tenant | None) -> bool:
+        """Whether it may see what each tenant does. A lone one has nobody to hide from."""
+        return bool(tenant and tenant.monitors) or not (self.tenants or len(self._own) > 1)
 
 
 def require_key(config: ServeConfig, exposed: Sequence[str] = ()) -> None:
     """No server is open unasked. `exposed` has the addresses at which other machines can reach it."""
-    if config.with_keys_from(os.environ).api_key:
+    if config.with_keys_from(os.environ).api_key or config.tenants:
         return
     remedy = "Set VLLM_API_KEY where Ray starts"
     if config.require_api_key:
@@ -43,5 +78,11 @@ def require_key(config: ServeConfig, exposed: Sequence[str] = ()) -> None:
         )
 
 
-def _is_among(offered: bytes, keys: list[bytes]) -> bool:
-    return any(key and hmac.compare_digest(offered, key) for key in keys)
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
+def _tenant_for(key: bytes) -> Tenant:
+    """Its name is shown and stored, and a quick hash would help to guess a weak key."""
+    tag = hashlib.scrypt(key, salt=b"podline tenant", n=1 << 12, r=8, p=1, dklen=6).hex()
+    return replace(DEFAULT, name=f"key-{tag}", monitors=False)

@@ -1,4 +1,4 @@
-"""The /metrics page: vLLM's series, and ours, each of which exists from start-up, at 0.
+"""The /metrics page: vLLM's series, and ours, which exist from start-up, at 0. A tenant's come with it.
 
 A scrape reaches any one ingress, so each counter has one source: its own ingress, or the cluster's history.
 """
@@ -28,6 +28,13 @@ _INGRESS_COUNTERS = {
     "requests_rejected": "Requests that got a 429.",
     "requests_poisonous": "Requests that were failed because they crash replicas.",
     "prefills_skipped": "Long prompts that the prefill pool was down for, or failed to run.",
+}
+_OF_A_TENANT = "podline:tenant_"
+_TENANT_COUNTERS = {
+    "requests": "A tenant's requests whose prompts were read.",
+    "input_tokens": "The tokens of those prompts.",
+    "cached_tokens": "Of those, the ones that were cached.",
+    "output_tokens": "The tokens that were made for it.",
 }
 _REPLICA_COUNTERS = {
     "compiles_after_warmup": "Programs that stages compiled while serving.",
@@ -70,6 +77,14 @@ class Metrics(Collector):
         queued = len(self._dispatcher.placer.waiting)
         yield GaugeMetricFamily("podline:requests_queued", "Sequences that wait in an ingress.", queued)
         yield from self._waits.collect()
+        accounts = dict(self._dispatcher.shares.accounts)
+        for name, description in _TENANT_COUNTERS.items():
+            family = CounterMetricFamily(f"{_OF_A_TENANT}{name}", description, labels=["tenant"])
+            yield _filled(family, {tenant: getattr(each.usage, name) for tenant, each in accounts.items()})
+        waiting = GaugeMetricFamily(
+            f"{_OF_A_TENANT}queued", "Its sequences in an ingress.", labels=["tenant"]
+        )
+        yield _filled(waiting, {tenant: each.queued for tenant, each in accounts.items()})
 
 
 def _histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
@@ -138,10 +153,13 @@ def as_share(families: list[Metric]) -> MetricsShare:
     return MetricsShare(lines_under)
 
 
-def render_page(shares: Iterable[MetricsShare], of_the_cluster: Iterable[Metric]) -> bytes:
+def render_page(
+    shares: Iterable[MetricsShare], of_the_cluster: Iterable[Metric], with_tenants: bool
+) -> bytes:
     """Prometheus wants the lines of a family together, under one heading."""
     families: dict[str, dict[str, None]] = {}
     for share in (*shares, as_share(list(of_the_cluster))):
         for heading, lines in share.families.items():
-            families.setdefault(heading, {}).update(dict.fromkeys(lines))
+            if with_tenants or not heading.startswith(f"# HELP {_OF_A_TENANT}"):
+                families.setdefault(heading, {}).update(dict.fromkeys(lines))
     return "".join(heading + "".join(lines) for heading, lines in families.items()).encode()

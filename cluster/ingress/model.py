@@ -15,6 +15,7 @@ from podline.cluster.ingress.metrics import Metrics
 from podline.cluster.ingress.state_sync import StateSync
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.fronts import Fronts
+from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.calls import Commit
 from podline.cluster.state.catalog import Listing
@@ -33,12 +34,13 @@ class ServedModel:
         registry: Registry,
         first: Revision,
         sink: Sink,
+        limits: Limits,
         spawn: Spawn,
         ask_controller: Callable[[Commit], Awaitable[object]],
     ) -> None:
         """It serves once `add` has given it the front end of `first`, whose sink that is."""
         self.replicas = replicas = ReplicaSet(first)
-        self.dispatcher = dispatcher = Dispatcher(replicas, sink)
+        self.dispatcher = dispatcher = Dispatcher(replicas, sink, limits)
         self.front_ends: dict[Revision, FrontEnd] = {}
         self.links = ReplicaLinks(replicas, dispatcher, spawn)
         self.sync = StateSync(

@@ -10,21 +10,26 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from podline.cluster.config.serve import ServeConfig
+from podline.cluster.config.tenants import ADMIN
+from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.links import Intake, Spawn
 from podline.cluster.ingress.model import ServedModel
 from podline.cluster.ingress.state_sync import POLL_SECONDS
+from podline.cluster.routing.limits import Limits
 from podline.cluster.state.calls import (
     CALLER_END,
     CHECK_SECONDS,
     DATABASE_SECONDS,
-    Commit,
+    Apply,
     Reply,
     ToController,
+    Undo,
 )
 from podline.cluster.state.catalog import Catalog, Listing
 from podline.cluster.state.records import Record
 from podline.cluster.state.registry import Cell, Registry, refresh
 from podline.runner.errors import describe_error
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.link import AsyncLink
 from podline.workers.protocol.replica_messages import Refusal
 
@@ -48,7 +53,8 @@ class Models:
         """`equip` is given each new front end before it takes a call."""
         self._id, self._server, self._registry = ingress_id, server, registry
         self._spawn, self._equip = spawn, equip
-        self.catalog = Catalog()
+        self.catalog, self.keys, self.limits = Catalog(), Keys(server), Limits()
+        self.limits.follow(self.keys.tenants, time.monotonic())
         self.served: dict[str, ServedModel] = {}
         self.errors: dict[str, dict[int, str]] = {}  # of front ends, by model and revision
         self._retries: dict[tuple[str, int], float] = {}
@@ -64,9 +70,25 @@ class Models:
                 self._by_name.pop(name, None)
         return model
 
-    def lone(self, is_fit: Callable[[ServedModel], bool]) -> ServedModel | None:
+    def named_for(self, tenant: Tenant, name: str) -> ServedModel:
+        """It can't tell a model that it may not use from one that doesn't exist."""
+        if not self.allows(tenant, name):
+            raise _no_such_model(name)
+        if (model := self.named(name)) is None:
+            raise self.unknown(name, with_cause=self.keys.shows_sums_to(tenant))
+        return model
+
+    def allows(self, tenant: Tenant, name: str) -> bool:
+        """A model's names stand for each other, and an adapter's only for itself."""
+        if tenant.may_use(name):
+            return True
+        names = model.replicas.revisions.lead.config.names if (model := self.named(name)) else []
+        return name in names and any(map(tenant.may_use, names))
+
+    def lone(self, is_fit: Callable[[ServedModel], bool], tenant: Tenant = ADMIN) -> ServedModel | None:
         """For a request that names none. One that a roll-out brings counts once its forerunner has closed."""
         fit = [each for each in self.served.values() if each.answering_to(None) and is_fit(each)]
+        fit = [each for each in fit if self.allows(tenant, each.replicas.name)]
         fit = [each for each in fit if each.replicas.name in self.catalog.settled.models] or fit
         if len(fit) > 1:
             names = ", ".join(each.replicas.name for each in fit)
@@ -75,11 +97,13 @@ class Models:
             )
         return fit[0] if fit else None
 
-    def unknown(self, name: str) -> Refusal:
+    def unknown(self, name: str, with_cause: bool = True) -> Refusal:
         if (listing := self.catalog.listings.get(name)) and listing.target:
             cause = next(iter(self.errors.get(name, {}).values()), "It is being added.")
-            return Refusal(f"The model `{name}` is not available. {cause}", "model", status=503)
-        return Refusal(f"The model `{name[:256]}` does not exist.", "model", status=404)
+            return Refusal(
+                f"The model `{name}` is not available. {cause * with_cause}".strip(), "model", status=503
+            )
+        return _no_such_model(name)
 
     def for_admin(self, name: str | None, adapter: str | None = None) -> ServedModel:
         """Without a name it is the model that has the adapter, or else the only one that generates."""
@@ -102,7 +126,7 @@ class Models:
         return model
 
     async def ask_controller(self, call: ToController) -> Reply:
-        seconds = 3 * DATABASE_SECONDS + (0 if isinstance(call, Commit) else CHECK_SECONDS)
+        seconds = 3 * DATABASE_SECONDS + CHECK_SECONDS * isinstance(call, Apply | Undo)
         try:
             if (endpoint := (await self._ask_store(self._registry.catalog.read)).controller) is None:
                 raise ConnectionError
@@ -145,6 +169,7 @@ class Models:
             logger.warning("Could not read the registry: %r", error)
             return
         self.catalog = max(self.catalog, self._registry.catalog.value, key=lambda each: each.serial)
+        self._follow_tenants(records)
         by_model, gone = defaultdict(list), dict[str, Record]()
         for record in records:
             by_model[record.model].append(record)
@@ -158,6 +183,16 @@ class Models:
         for record in gone.values():
             with contextlib.suppress(Exception):  # The next look finds it again.
                 await self._ask_store(lambda record=record: self._registry.remove(record))  # type: ignore[misc]
+
+    def _follow_tenants(self, records: list[Record]) -> None:
+        """Those of a roll-out hold from its beginning, so that no revocation waits for replicas."""
+        now = time.monotonic()
+        if self.catalog.aim.models and self.keys.follow(self.catalog.aim.tenants):
+            self.limits.follow(self.keys.tenants, now)
+        living = {record.id for each in self.served.values() for record in each.replicas.ingresses} - {
+            self._id
+        }
+        self.limits.hear({each.id: each.spendings for each in records if each.id in living}, now)
 
     async def write(self) -> None:
         for model in list(self.served.values()):
@@ -212,7 +247,7 @@ class Models:
             revision = await asyncio.to_thread(lambda: self._registry.recipe(name, number).resolve())
             outputs, pools = OutputQueue(revision.pools.most_replicas), revision.pools
             model = self.served.get(name) or ServedModel(
-                self._id, self._registry, revision, outputs, self._spawn, self.ask_controller
+                self._id, self._registry, revision, outputs, self.limits, self._spawn, self.ask_controller
             )
             # With --seed, no two ingresses and no two revisions may draw the same samples.
             salt = self._id * (self._server.ingress_replicas.most > 1) + f"/{number}" * (name in self.served)
@@ -230,6 +265,10 @@ class Models:
 
     async def _ask_store[Result](self, ask: Callable[[], Result]) -> Result:
         return await asyncio.wait_for(asyncio.to_thread(ask), self._server.failure_timeout)
+
+
+def _no_such_model(name: str) -> Refusal:
+    return Refusal(f"The model `{name[:256]}` does not exist.", "model", status=404)
 
 
 def generates(model: ServedModel) -> bool:

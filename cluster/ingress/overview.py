@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 
 from podline.cluster.config.serve import OF_THE_ADDRESS
+from podline.cluster.config.tenants import as_written
 from podline.cluster.ingress.condition import (
     Condition,
     Described,
@@ -100,6 +101,21 @@ def describe_cluster(
     return _judged(cluster, verdict) | {"models": entries, "rollout": describe_rollout(catalog)}
 
 
+def describe_for_tenant(tenant: str, views: Mapping[str, ReplicaSet]) -> Described:
+    """Only whether its own models serve, by its own names for them. All else tells of other tenants too."""
+    models = []
+    for name, view in views.items():
+        task, serves = view.revisions.lead.pools.generating.last.model.purpose, view.healthy
+        condition = Condition.PAUSED if view.desired.pause else Condition.HEALTHY
+        model = describe_unserved(name, None) | {"task": task, "healthy": serves}
+        models.append(_judged(model, (condition if serves else Condition.NOT_SERVING, [])))
+    conditions = {each["condition"] for each in models}
+    overall = conditions.pop() if len(conditions) == 1 else Condition.DEGRADED
+    top = models[0] if len(models) == 1 else _summed_up(models)
+    own = {"tenant": tenant, "healthy": any(each["healthy"] for each in models), "models": models}
+    return _judged(top, (overall, [])) | own | {"rollout": None}
+
+
 def _judged(described: Described, verdict: Verdict) -> Described:
     return described | {"condition": verdict[0], "reasons": list(map(asdict, verdict[1]))}
 
@@ -154,5 +170,7 @@ def describe_config(catalog: Catalog, settings: Sequence[Described]) -> Describe
     shared = {key: value for key, value in models[0].items() if key.replace("-", "_") in OF_THE_ADDRESS}
     own = [{key: value for key, value in each.items() if key not in shared} for each in models]
     config = shared | {"models": own} if len(models) > 1 else models[0]
+    if tenants := catalog.settled.tenants:
+        config["tenants"] = list(map(as_written, tenants))
     numbers = {"number": catalog.settled.number, "previous": catalog.settled.previous}
     return numbers | {"config": config, "rollout": describe_rollout(catalog)}

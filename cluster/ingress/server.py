@@ -14,6 +14,7 @@ import msgspec
 import ray
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from podline.cluster.config.revision import this_release
@@ -22,24 +23,32 @@ from podline.cluster.ingress import metrics
 from podline.cluster.ingress.admin_api import mount_admin_routes
 from podline.cluster.ingress.condition import Described
 from podline.cluster.ingress.guard import Guard
-from podline.cluster.ingress.keys import Keys
+from podline.cluster.ingress.ledger import Ledger
 from podline.cluster.ingress.model import ServedModel
 from podline.cluster.ingress.models import Models, repeat
-from podline.cluster.ingress.overview import describe_cluster, describe_model, describe_unserved
+from podline.cluster.ingress.models_api import mount_model_routes, own_cluster
+from podline.cluster.ingress.overview import (
+    describe_cluster,
+    describe_model,
+    describe_unserved,
+)
 from podline.cluster.ingress.state_sync import POLL_SECONDS, wait_for_none
 from podline.cluster.ingress.status_page import mount_status_page
 from podline.cluster.ingress.switch import Switch
+from podline.cluster.ingress.usage_api import mount_usage_routes
+from podline.cluster.routing.shares import Shares
 from podline.cluster.state.catalog import RolloutState
 from podline.cluster.state.records import Record, State, Totals
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
 from podline.workers.protocol.link import AsyncLink, Endpoint, Listener
+from podline.workers.protocol.replica_messages import Refusal
 from podline.workers.protocol.wires import PEER_END, MetricsShare
 
 if TYPE_CHECKING:
     from podline.workers.engine.frontend.app import FrontEnd
 
-_BEAT_SECONDS, _SCRAPE_SECONDS = 2, 5
+_BEAT_SECONDS, _SCRAPE_SECONDS, _LAST_SAVE_SECONDS = 2, 5, 3
 
 
 class IngressServer:
@@ -53,8 +62,9 @@ class IngressServer:
         adapt: Callable[[FastAPI], None] | None,
     ) -> None:
         self._id, self._config, self._registry, self._adapt = ingress_id, config, registry, adapt
-        self._keys = Keys(config)
         self.models = Models(ingress_id, config, registry, self._spawn, self._equip)
+        self._keys = self.models.keys
+        self._ledger = Ledger(ingress_id, self._shares, self.models.ask_controller)
         self.app = Switch(self.models, self._keys)
         self.tasks: set[asyncio.Task[None]] = set()
         self.fault: str | None = None  # An ingress can't do without any of its loops.
@@ -91,7 +101,7 @@ class IngressServer:
         except BaseException:
             await server.close()
             raise
-        for loop in repeat(models.build), server._report(), server._lag.measure():
+        for loop in repeat(models.build), repeat(server._save_usage), server._report(), server._lag.measure():
             server._spawn(loop)
         return server
 
@@ -146,9 +156,21 @@ class IngressServer:
         self._peers.close()
         models = list(self.models.served.values())
         await asyncio.gather(*(each.history.save(own_fault=self.fault) for each in models))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._ledger.save(), _LAST_SAVE_SECONDS)
         await asyncio.wrap_future(self._publisher.submit(self._registry.remove, self._record))
         for model in models[:1]:
             await model.lead.flush()
+
+    def _shares(self) -> dict[Shares, str]:
+        return {each.dispatcher.shares: name for name, each in self.models.served.items()}
+
+    @property
+    def _is_stopping(self) -> bool:
+        return any(each.replicas.desired.stop_at for each in self.models.served.values())
+
+    async def _save_usage(self) -> None:
+        await self._ledger.keep_up(is_urgent=self._is_stopping)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def note_end(task: asyncio.Task[None]) -> None:
@@ -168,9 +190,9 @@ class IngressServer:
         app.get("/health")(self._health)
         app.get("/cluster")(self._cluster)
         app.get("/metrics")(self._page)
-        app.get("/v1/models")(self._list_models)
-        app.get("/v1/models/{name:path}")(self._show_model)
+        mount_model_routes(app, self.models)
         mount_status_page(app)
+        mount_usage_routes(app, self._ledger, keys)
         if keys.has_admin_key:
             mount_admin_routes(app, self.models, keys)
         if self._adapt:
@@ -191,19 +213,9 @@ class IngressServer:
             raise self.models.unknown(name)
         return model
 
-    async def _list_models(self) -> Response:
-        models = [each for each in self.models.served.values() if each.answering_to(None)]
-        return JSONResponse(
-            {"object": "list", "data": [card for each in models for card in await each.lead.cards()]}
-        )
-
-    async def _show_model(self, name: str) -> Response:
-        for card in await model.lead.cards() if (model := self.models.named(name)) else ():
-            if card["id"] == name:
-                return JSONResponse(card)
-        raise self.models.unknown(name)
-
-    async def _cluster(self, model: str | None = None) -> Response:
+    async def _cluster(self, request: Request, model: str | None = None) -> Response:
+        if not self._keys.shows_sums_to(tenant := request.state.tenant):
+            return JSONResponse(await own_cluster(self.models, tenant, model))
         names = self.models.catalog.listings
         only = model if model is None or model in names else self._named(model).replicas.name
         described = [self._describe(name) for name in {**names, **dict.fromkeys(filter(None, [only]))}]
@@ -233,8 +245,11 @@ class IngressServer:
                 families += metrics.labelled(theirs, model_name=self._label_of(name), revision=number)
         return metrics.as_share(metrics.labelled(families, ingress=ingress))
 
-    async def _page(self) -> Response:
+    async def _page(self, request: Request) -> Response:
         """A scrape reaches any one ingress, which has to answer for all."""
+        if not self._keys.shows_sums_to(tenant := request.state.tenant):
+            message = "With `tenants`, this route needs the admin key, or that of a tenant that monitors."
+            raise Refusal(message, status=403 if tenant else 401)
         models = dict(self.models.served)
         ingresses = {each.id: each.endpoint for model in models.values() for each in model.replicas.ingresses}
         name = self._id if self._config.ingress_replicas.most > 1 else None
@@ -258,7 +273,8 @@ class IngressServer:
         for name in self.models.catalog.listings.keys() - models.keys():  # It has no front end.
             gauge = metrics.condition_gauge(self._describe(name)["condition"])
             series += metrics.labelled([gauge], model_name=name)
-        page = await asyncio.to_thread(metrics.render_page, [own, *filter(None, theirs)], series)
+        shares, with_tenants = [own, *filter(None, theirs)], self._keys.shows_tenants_to(tenant)
+        page = await asyncio.to_thread(metrics.render_page, shares, series, with_tenants)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _report(self) -> None:
@@ -273,6 +289,11 @@ class IngressServer:
             reports = {
                 name: each.report(totals.get(name) or each.totals()) for name, each in models.served.items()
             }
+            spendings, owes = (
+                models.limits.report(time.monotonic()),
+                self._is_stopping and self._ledger.owes_rows(),
+            )
+            record = replace(record, spendings=spendings, owes_usage=owes)
             self._record = record = replace(
                 record, reports=reports, errors=models.errors, catalog=models.catalog.serial
             )

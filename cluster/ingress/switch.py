@@ -62,16 +62,19 @@ class Switch:
             if len(models.catalog.listings) == len(models.served) == 1
             else None
         )
-        if only and len(revisions := only.answering_to(None)) == 1:
+        if only and not self._keys.restricts_models and len(revisions := only.answering_to(None)) == 1:
             return only, revisions
-        self._keys.check_key(offered_key(headers := dict(scope["headers"])))
+        tenant = self._keys.check_key(offered_key(headers := dict(scope["headers"])))
         scope.setdefault("state", {})[BODY] = body = await read_body(receive, headers)
         if name := _model_in(body):
-            if (model := models.named(name)) is None:
-                raise models.unknown(name)
+            model = models.named_for(tenant, name)
             return model, model.answering_to(name)
-        serving = models.lone(lambda each: each.lead.screen.runs_model("POST", path))
-        if (model := serving or models.lone(generates) or models.lone(lambda _: True)) is None:
+        serving = models.lone(lambda each: each.lead.screen.runs_model("POST", path), tenant)
+        if (
+            model := serving or models.lone(generates, tenant) or models.lone(lambda _: True, tenant)
+        ) is None:
+            if tenant.models is not None:
+                raise Refusal("'model' must name one of those that /v1/models lists.", "model")
             raise Refusal("No model is available.", status=503)
         return model, model.answering_to(None)
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from podline.cluster.config.parsing import YAML_BASE
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import OF_THE_SERVER, Scale, ServeConfig
+from podline.cluster.config.tenants import as_written
 from podline.cluster.planner.emit_templates import (
     CACHE,
     CLUSTER,
@@ -25,6 +26,7 @@ from podline.cluster.planner.emit_templates import (
 from podline.cluster.planner.needs import Needs
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
+from podline.workers.config.tenant import Tenant
 
 # The TPU VM image of each generation that Ray's launcher can start.
 _RUNTIMES = {
@@ -119,7 +121,8 @@ def _cluster_file(name: str, config: ServeConfig, models: Sequence[Pools], purch
         workers=sum(counts.in_rollout for counts in needs.slices.values()),
         slices="".join(node_types),
         cache=CACHE,
-        checks=KEY_CHECK * (not config.no_api_key) + DATABASE_CHECK * bool(config.database),
+        checks=KEY_CHECK * (not (config.no_api_key or config.tenants))
+        + DATABASE_CHECK * bool(config.database),
     )
 
 
@@ -159,7 +162,7 @@ def _with_models(server: ServeConfig) -> dict[str, Any]:
     entries = list(map(_arguments, server.models))
     for entry, model in zip(entries, server.models, strict=True):
         # A model would otherwise inherit a timeout of the server's that it has set back to the default.
-        inherited = (key for key in own if key.replace("-", "_") not in OF_THE_SERVER)
+        inherited = (key for key in own if key.replace("-", "_") not in {"tenants", *OF_THE_SERVER})
         entry |= {key: getattr(model, key.replace("-", "_")) for key in inherited}
     common = {
         key: value
@@ -186,8 +189,10 @@ def _as_typed(value: Any) -> Any:
         if value.least < value.most:
             return f"{value.least}:{value.most}"
         return value.least if value.least < YAML_BASE else str(value.least)
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_as_typed, value))
+    if isinstance(value, Tenant):
+        return as_written(value)
     if not isinstance(value, BaseModel):
         return value
     return {

@@ -1,7 +1,7 @@
 """One ingress's requests on one replica, and how many of them a newcomer would go ahead of there.
 
 That follows the replica's scheduler, which runs the shortest prompt first, preempts for an urgent request,
-and takes slots from a call that holds more than a quarter of them.
+and takes slots from a call that holds more than a quarter of them, or from a tenant for one that is owed.
 """
 
 import bisect
@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from podline.workers.protocol.replica_messages import Job
+from podline.workers.scheduler.counting import count_in
 
 _LONGER = 2  # Beside a prompt, another is long if it has more than this many times its tokens.
 
@@ -19,6 +20,7 @@ class Backlog:
         self._jobs: dict[str, Job] = {}
         self._priorities: Counter[int] = Counter()
         self._calls: Counter[int] = Counter()
+        self._tenants: Counter[str] = Counter()
         self._crowding = 0  # the sequences that calls have beyond a fair share
         # The tokens of each prompt that has yet to be computed: by request, in order, and added up.
         self._prompts: dict[str, int] = {}
@@ -35,6 +37,7 @@ class Backlog:
         self._jobs[job.id] = job
         self._priorities[job.priority] += 1
         self._calls[job.call] += 1
+        self._tenants[job.tenant.name] += 1
         self._crowding += self._calls[job.call] > self._fair_share
         if tokens:
             self._prompts[job.id] = tokens
@@ -50,18 +53,20 @@ class Backlog:
         self.note_computed(request_id)
         job = self._jobs.pop(request_id)
         self._crowding -= self._calls[job.call] > self._fair_share
-        for counter, key in (self._priorities, job.priority), (self._calls, job.call):
-            counter[key] -= 1
-            if not counter[key]:
-                del counter[key]
+        count_in(self._priorities, job.priority, -1)
+        count_in(self._calls, job.call, -1)
+        count_in(self._tenants, job.tenant.name, -1)
 
     def less_urgent_than(self, job: Job) -> int:
         return sum(count for priority, count in self._priorities.items() if priority > job.priority)
 
-    def yielding_to(self, job: Job, length: int) -> int:
+    def yielding_to(self, job: Job, length: int, is_owed: bool) -> int:
         """At least this many would let a request with a prompt of this length go first."""
         if job.priority > max(self._priorities, default=job.priority):
             return 0
+        own = self._tenants[job.tenant.name]
+        if is_owed and max(self._tenants.values(), default=0) > own + 1:
+            return len(self) - own
         long = len(self._lengths) - bisect.bisect(self._lengths, _LONGER * length)
         return max(self.less_urgent_than(job), long, 0 if job.call in self._calls else self._crowding)
 

@@ -9,10 +9,12 @@ from collections.abc import Mapping
 
 from podline.cluster.config.revision import Revision
 from podline.cluster.routing.gate import Gate
+from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.pause import Pause
 from podline.cluster.routing.placer import Placer
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import ENDED, RECEIVING, RequestState, SequenceGroup
+from podline.cluster.routing.shares import Shares
 from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
 from podline.cluster.state.catalog import Listing
 from podline.cluster.state.history import History
@@ -42,7 +44,7 @@ from podline.workers.protocol.replica_messages import (
     Uncached,
     Wanted,
 )
-from podline.workers.protocol.work import COUNT, LOGPROB_COLUMNS, NUMBER, TOKENS, Figures, Outputs
+from podline.workers.protocol.work import COUNT, LOGPROB_COLUMNS, NUMBER, TOKENS, Figures, Outputs, Remark
 
 POISONOUS = "This request was on three replicas that crashed, and on the last it was the only suspect."
 
@@ -50,8 +52,8 @@ POISONOUS = "This request was on three replicas that crashed, and on the last it
 class Dispatcher:
     """Its methods are the events. `tick` has to be called a few times a second."""
 
-    def __init__(self, replicas: ReplicaSet, sink: Sink) -> None:
-        """`sink` is that of the first revision."""
+    def __init__(self, replicas: ReplicaSet, sink: Sink, limits: Limits | None = None) -> None:
+        """`sink` is that of the first revision. All models of an ingress have the same `limits`."""
         self._replicas = replicas
         self._sinks = {replicas.revisions.lead.number: sink}
         self._arrivals = itertools.count()
@@ -62,8 +64,9 @@ class Dispatcher:
         self.groups: dict[str, SequenceGroup] = {}
         self.adapters_in_use: Counter[int] = Counter()  # by how many requests
         self.trials = Trials()
-        self.placer = Placer(replicas, self.trials, self.counters)
-        self.gate = Gate(replicas)
+        self.gate = Gate(replicas, limits or Limits())
+        self.shares = Shares(self.gate.limits)
+        self.placer = Placer(replicas, self.trials, self.shares, self.counters)
         self.pause = Pause(self.gate, self.placer, self.requests)
 
     def follow_listing(self, listing: Listing, fronts: Mapping[Revision, Sink], now: float) -> None:
@@ -81,7 +84,7 @@ class Dispatcher:
         assert job.revision in self._sinks
         if (group := self.groups.get(job.group)) is None:
             group = self.groups[job.group] = SequenceGroup()
-        request = RequestState(job, group, next(self._arrivals), now)
+        request = RequestState(job, group, self.shares.open_request(job.tenant), next(self._arrivals), now)
         self.requests[job.id] = group.members[job.id] = self._numbered[request.number] = request
         if job.adapter:
             self.adapters_in_use[job.adapter] += 1
@@ -115,6 +118,7 @@ class Dispatcher:
             loss = Loss.CRASH if self._replicas.has_crashed(replica) else Loss.SILENCE
             self.lose(replica, loss, f"was silent for {self._replicas.timeout:g} s", now)
         self.trials.review()
+        self.shares.advance()
         self.placer.fill(now)
         for request, obstacle in self.placer.find_hopeless(now):
             self._fail(request, obstacle, retryable=True)
@@ -208,6 +212,8 @@ class Dispatcher:
                 continue
             rows[request.job.revision].append(Made(request.job, row, tokens, line[LOGPROB_COLUMNS], remark))
             self._count(request, len(tokens), now)
+            if not request.is_counted:
+                _count_prompt(request, remark)
             request.output += tokens
             if replica.backlog.tokens:
                 replica.backlog.note_computed(request.job.id)
@@ -221,6 +227,8 @@ class Dispatcher:
     def _count(self, request: RequestState, tokens: int, now: float) -> None:
         totals, waited, request.last_output = self.totals, now - request.last_output, now
         totals.output_tokens += tokens
+        request.account.usage.output_tokens += tokens
+        request.account.bucket.spent += tokens
         if request.output:
             totals.later_tokens += tokens
             totals.later_token_seconds += waited
@@ -307,8 +315,19 @@ class Dispatcher:
         request.become(ENDED)
         self.totals.requests += job.place == 0
         self.totals.sequences += 1
+        request.account.requests -= 1
         del self.requests[job.id], self._numbered[request.number], request.group.members[job.id]
         if not request.group.members:
             del self.groups[job.group]
         if job.adapter:
             self.adapters_in_use -= Counter([job.adapter])
+
+
+def _count_prompt(request: RequestState, remark: Remark | None) -> None:
+    """Once, when the model has read it, however often it is computed again. The counts are the API's."""
+    job, usage, request.is_counted = request.job, request.account.usage, True
+    usage.requests += job.place == 0
+    if not job.repeats_prompt:
+        usage.input_tokens += job.prompt_length
+        usage.cached_tokens += remark.start.cached_tokens if remark and remark.start else 0
+        request.account.bucket.spent += job.prompt_length

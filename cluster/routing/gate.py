@@ -1,17 +1,21 @@
 """Decides whether an ingress takes a call of the API in, or refuses it.
 
 The sequences inside are bounded by the ingress's share of the slots plus the length of its queue. When that
-is reached, only an urgent call gets in, by displacing less urgent ones that have not begun to answer.
+is reached, a call gets in only by displacing others that have not begun to answer: those of the tenant that
+has most for its weight, or its own tenant's less urgent ones.
 """
 
 import bisect
+import heapq
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 
+from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.desired import PauseMode
+from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.protocol.replica_messages import Refusal
 
 STOPPING = "The server is stopping."
@@ -25,36 +29,51 @@ class Call:
     priority: int
     proceed: Callable[[], None]  # It may start. That is at once, or when a pause ends.
     displace: Callable[[], None]  # It has lost its room, and is to be ended with a 429.
+    tenant: Tenant = DEFAULT
+    input_guess: int = 0  # tokens, which its tenant's limit holds back until they are counted
     # The gate sets these.
     number: int = 0
-    weight: int = 0
+    size: int = 0  # of the room that it takes
+
+
+@dataclass
+class _Party:
+    """One tenant's calls."""
+
+    weight: float
+    sequences: int = 0
+    unanswered: list[Call] = field(default_factory=list)  # by seniority
 
 
 class Gate:
-    def __init__(self, replicas: ReplicaSet) -> None:
-        self._replicas = replicas
+    def __init__(self, replicas: ReplicaSet, limits: Limits) -> None:
+        self._replicas, self.limits = replicas, limits
         self._numbers = itertools.count(1)
         self._inside: dict[int, Call] = {}
-        self._unanswered: list[Call] = []  # by seniority
+        self._parties: dict[str, _Party] = {}  # of the tenants that have calls inside
         self._is_paused = False
         self._unstarted: dict[Call, None] = {}  # that came during a pause
         self.sequences = 0
         self.rejected = 0
 
-    def check(self, priority: int) -> None:
+    def check(self, priority: int, tenant: Tenant = DEFAULT) -> None:
         """Refuses early, if not even the smallest call of this priority would get in."""
-        self._find_room(1, priority)
+        self._find_room(1, priority, tenant)
 
     def enter(self, call: Call) -> None:
-        call.weight, displaced = self._find_room(call.sequences, call.priority)
+        call.size, displaced = self._find_room(call.sequences, call.priority, call.tenant)
         for each in displaced:
             self.rejected += 1
             self.leave(each)
             each.displace()
         call.number = next(self._numbers)
-        self.sequences += call.weight
+        party = self._parties.setdefault(call.tenant.name, _Party(call.tenant.weight))
+        party.weight = call.tenant.weight
+        party.sequences += call.size
+        self.sequences += call.size
+        self.limits.buckets[call.tenant.name].held += call.input_guess
         self._inside[call.number] = call
-        bisect.insort(self._unanswered, call, key=_seniority)
+        bisect.insort(party.unanswered, call, key=_seniority)
         if self._is_paused:
             self._unstarted[call] = None
         else:
@@ -68,7 +87,10 @@ class Gate:
     def leave(self, call: Call) -> None:
         if self._inside.pop(call.number, None):
             self._strike_from_unanswered(call)
-            self.sequences -= call.weight
+            self.sequences -= call.size
+            (party := self._parties[call.tenant.name]).sequences -= call.size
+            if not party.sequences:
+                del self._parties[call.tenant.name]
             self._unstarted.pop(call, None)
 
     def pause(self, is_paused: bool) -> None:
@@ -85,11 +107,13 @@ class Gate:
         return len(self._inside) - len(self._unstarted)
 
     def _strike_from_unanswered(self, call: Call) -> None:
-        place = bisect.bisect_left(self._unanswered, _seniority(call), key=_seniority)
-        if self._unanswered[place : place + 1] == [call]:
-            del self._unanswered[place]
+        unanswered = self._parties[call.tenant.name].unanswered
+        place = bisect.bisect_left(unanswered, _seniority(call), key=_seniority)
+        if unanswered[place : place + 1] == [call]:
+            del unanswered[place]
+            self.limits.buckets[call.tenant.name].held -= call.input_guess
 
-    def _find_room(self, sequences: int, priority: int) -> tuple[int, list[Call]]:
+    def _find_room(self, sequences: int, priority: int, tenant: Tenant) -> tuple[int, list[Call]]:
         """How much of the room a call takes, and which calls have to go for it.
 
         It takes at most half, so that the largest call neither needs an empty queue nor fills it.
@@ -99,14 +123,35 @@ class Gate:
         if self._replicas.desired.pause in (PauseMode.ABORT, PauseMode.WAIT):
             raise Refusal("The server is paused. Try again after it resumes.", status=503)
         room = max(self._replicas.own_slots + self._replicas.revisions.lead.config.max_queued_requests, 1)
-        weight = min(sequences, max(room // 2, 1))
-        excess, displaced = self.sequences + weight - room, []
-        for call in reversed(self._unanswered):
-            if excess <= 0 or call.priority <= priority:
-                break
+        size = min(sequences, max(room // 2, 1))
+        excess, displaced, yielding = (
+            self.sequences + size - room,
+            [],
+            self._yielding_to(tenant, size, priority),
+        )
+        while excess > 0:
+            if (call := next(yielding, None)) is None:
+                self.rejected += 1
+                raise Refusal("The server's queue is full. Try again shortly.", status=429)
             displaced.append(call)
-            excess -= call.weight
-        if excess > 0:
-            self.rejected += 1
-            raise Refusal("The server's queue is full. Try again shortly.", status=429)
-        return weight, displaced
+            excess -= call.size
+        return size, displaced
+
+    def _yielding_to(self, tenant: Tenant, size: int, priority: int) -> Iterator[Call]:
+        """In the order in which they would go."""
+        own = self._parties.get(tenant.name) or _Party(tenant.weight)
+        level = (own.sequences + size) / tenant.weight
+        fuller = (each for each in self._parties.values() if each.sequences > level * each.weight)
+        for theirs, call in heapq.merge(*map(_last_calls, fuller), key=itemgetter(0), reverse=True):
+            if theirs <= level:
+                break
+            yield call
+        yield from itertools.takewhile(lambda call: call.priority > priority, reversed(own.unanswered))
+
+
+def _last_calls(party: _Party) -> Iterator[tuple[float, Call]]:
+    """Each with what its tenant has for its weight, once those before it have gone."""
+    left = party.sequences
+    for call in reversed(party.unanswered):
+        yield left / party.weight, call
+        left -= call.size

@@ -20,8 +20,9 @@ from podline.cluster.routing.request import (
     RequestState,
 )
 from podline.cluster.routing.router import Router
+from podline.cluster.routing.shares import INPUT_COST, Shares
 from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
-from podline.cluster.routing.waiting import Lane, WaitingRequests, best_for, seniority
+from podline.cluster.routing.waiting import Lane, WaitingRequests, best_for, is_oldests_turn, seniority
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.kv_transfer import KVTicket
 from podline.workers.protocol.replica_messages import Demand, Lend, Phase, Prefill, Submit
@@ -45,9 +46,9 @@ def _most_bulk_tokens(replica: ReplicaHandle) -> int:
 
 
 class Placer:
-    def __init__(self, replicas: ReplicaSet, trials: Trials, counters: Counter[str]) -> None:
+    def __init__(self, replicas: ReplicaSet, trials: Trials, shares: Shares, counters: Counter[str]) -> None:
         self._replicas, self._revisions = replicas, replicas.revisions
-        self._trials = trials
+        self._trials, self._shares = trials, shares
         self._counters = counters
         self._router = Router(0)
         self.follow_lead()
@@ -101,7 +102,7 @@ class Placer:
             if _is_due_for_trial(lane, now):
                 self._trials.seek_seats(len(lane.requests), self._able(lane.needs))
         while self._replicas.with_room[GENERATING] and self._place_one(now, beyond_room=False):
-            self.waiting.turn += 1
+            pass
         while self._replicas.has_changed:  # This looks at every replica, so it isn't done for every token.
             self._replicas.has_changed = self._place_one(now, beyond_room=True)
 
@@ -192,8 +193,12 @@ class Placer:
         self._replicas.has_changed = True
 
     def _place_one(self, now: float, beyond_room: bool) -> bool:
-        lanes = self.waiting.in_order(oldest_first=self.waiting.is_oldests_turn and not beyond_room)
-        return any(self._place_from(requests, now, beyond_room) for requests in lanes)
+        for requests in self.waiting.in_order(takes_turns=not beyond_room):
+            account = requests[0].account
+            if self._place_from(requests, now, beyond_room):
+                account.places += not beyond_room
+                return True
+        return False
 
     def _place_from(self, requests: Sequence[RequestState], now: float, beyond_room: bool) -> bool:
         request, needs, prefillers = requests[0], requests[0].needs, []
@@ -232,8 +237,9 @@ class Placer:
         replicas = self._suiting(needs, self._replicas.with_room[role])
         if beyond_room and not replicas:
             ready = self._suiting(needs, self._replicas.ready(role))
-            replicas = [each for each in ready if each.would_run_at_once(job, length, needs.prefill)]
-        if needs.bulk and (beyond_room or not self.waiting.is_oldests_turn):
+            is_owed = self._is_owed(request)
+            replicas = [each for each in ready if each.would_run_at_once(job, length, needs.prefill, is_owed)]
+        if needs.bulk and (beyond_room or not is_oldests_turn(request.account)):
             return [
                 each
                 for each in replicas
@@ -241,6 +247,10 @@ class Placer:
                 or each.backlog.less_urgent_than(job)
             ]
         return replicas
+
+    def _is_owed(self, request: RequestState) -> bool:
+        """Nothing speaks against a request that waits alone, and its replica may be full of others' calls."""
+        return len(self.waiting) == 1 or self._shares.is_owed(request.account)
 
     def _bring_group(self, request: RequestState, now: float) -> None:
         for member in request.group.members.values():
@@ -271,7 +281,8 @@ class Placer:
             self._replicas.review(decoder)
         self._book(request, prefiller, request.length)
         request.note(Phase.PREFILL, prefiller)
-        prefiller.send(Prefill(request.job.id, request.job.work(), self._borrow(request, prefiller)))
+        borrows = self._borrow(request, prefiller)
+        prefiller.send(Prefill(request.job.id, request.job.work(), borrows, request.is_owed))
 
     def _submit(self, request: RequestState, replica: ReplicaHandle, now: float) -> None:
         if request.needs.prefill and not request.group.replica and self._is_own(request, replica):
@@ -297,9 +308,8 @@ class Placer:
         request.note(Phase.TRANSFER if ticket else Phase.PREFILL, replica)
         self._book(request, replica, 0 if ticket else request.length)
         borrows = ticket is None and most_uncached is None and self._borrow(request, replica)
-        replica.send(
-            Submit(job.id, job.work(), request.number, output, ticket, version, most_uncached, borrows)
-        )
+        pages = ticket, version, most_uncached, borrows
+        replica.send(Submit(job.id, job.work(), request.number, output, *pages, request.is_owed))
 
     def _borrow(self, request: RequestState, replica: ReplicaHandle) -> bool:
         """Asks a peer for the request's prefix, if that pays, and says whether it did."""
@@ -318,12 +328,15 @@ class Placer:
         return lender is not None
 
     def _stop_waiting(self, request: RequestState, now: float) -> None:
+        request.is_owed = self._is_owed(request)
         self.waiting.remove(request)
         self.note_wait(now - request.waiting_since)
 
     def _book(self, request: RequestState, replica: ReplicaHandle, tokens: int) -> None:
         uncached = max(self._router.uncached_tokens(replica, tokens, request.job.keys), 0)
         replica.backlog.add(request.job, uncached)
+        if not request.needs.resumes:  # The loss of a replica is not held against a tenant.
+            request.account.prompt_cost += INPUT_COST * uncached
         replica.prefixes.promise(request.job.keys)
         self._replicas.review(replica)
 

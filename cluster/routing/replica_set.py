@@ -70,13 +70,13 @@ class ReplicaHandle:
         self.allowance = max(-(-capacity // ingresses), min(len(self.backlog) + spare, capacity))
         self.running_allowance = max(self.allowance * running // capacity, 1)
 
-    def would_run_at_once(self, job: Job, length: int, needs_prefill: bool) -> bool:
+    def would_run_at_once(self, job: Job, length: int, needs_prefill: bool, is_owed: bool) -> bool:
         """Whether enough of our requests there would yield to this one, though our allowance is used up.
 
         Reserved places are idle, so they stand in the way only of a request that would reserve another.
         """
         backlog = self.backlog
-        ahead = len(backlog) + self.reserved * needs_prefill - backlog.yielding_to(job, length)
+        ahead = len(backlog) + self.reserved * needs_prefill - backlog.yielding_to(job, length, is_owed)
         return ahead < self.running_allowance and len(backlog) < 2 * self.allowance + GROUP_SIZE
 
     @property

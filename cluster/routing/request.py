@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from podline.cluster.routing.replica_set import ReplicaHandle
+from podline.cluster.routing.shares import Account
 from podline.workers.protocol.kv_transfer import KVTicket
 from podline.workers.protocol.replica_messages import Abandon, Abort, Job, Phase, Received
 
@@ -75,15 +76,18 @@ class SequenceGroup:
 class RequestState:
     job: Job
     group: SequenceGroup
+    account: Account
     arrival: int  # counts the ingress's requests
     last_output: float  # when it came, or else the request itself
     status: Whereabouts = UNPLACED
+    is_counted: bool = False  # Its prompt is in its tenant's usage.
     output: list[int] = field(default_factory=list)
     weights_version: int | None = None  # that its output comes from. A pause frees it to go on with another.
     # While it is queued:
     needs: Needs = field(default_factory=Needs)
     waiting_since: float = 0.0
     overtaken: int = 0
+    is_owed: bool = False  # when it was placed
     ticket: KVTicket | None = None  # for the pages that it has left with its lender
     # The replicas that have it in their books:
     replica: ReplicaHandle | None = None  # where it generates

@@ -1,14 +1,18 @@
 """The ingress's queue: the requests for which no replica has room yet.
 
-Within a priority, three of every four places that come free go to the shortest prompt, and the fourth to the
-oldest request. So a short prompt lets at most one long one go before it, and a long one never starves.
+Within a priority, a place that comes free goes to the tenant whose turn it is. Three of every four of its
+places go to its shortest prompt, and the fourth to its oldest request. So a short prompt lets at most one
+long one go before it, and a long one never starves.
 """
 
 import bisect
 from collections.abc import Sequence
+from operator import itemgetter
+from typing import NamedTuple
 
 from podline.cluster.routing.prefixes import PrefixIndex
 from podline.cluster.routing.request import Needs, RequestState
+from podline.cluster.routing.shares import Account
 
 _OLDEST_SHARE = 4
 # How far down a lane a replica looks for a prompt that it has cached, and how often one may be passed over.
@@ -29,47 +33,71 @@ def _size(request: RequestState) -> tuple[int, ...]:
     return job.priority, 0 if request.output else job.prompt_length * (job.place + 1), request.arrival
 
 
+def is_oldests_turn(account: Account) -> bool:
+    return (account.places + 1) % _OLDEST_SHARE == 0
+
+
+class _Line(NamedTuple):
+    """One tenant's part of a lane."""
+
+    by_seniority: list[RequestState]
+    by_size: list[RequestState]
+
+
 class Lane:
     """Requests with the same needs. If the first can't go anywhere, the others needn't be tried."""
 
     def __init__(self, needs: Needs) -> None:
         self.needs = needs
         self.requests: list[RequestState] = []  # by seniority
-        self.by_size: list[RequestState] = []
+        self.lines: dict[Account, _Line] = {}  # none of which is empty
         self.tokens = 0
         self.last_served = 0.0  # when a replica that could run them was last seen, with room or without
+
+    def next_line(self, takes_turns: bool) -> tuple[tuple[float, ...], list[RequestState]]:
+        """The requests of the tenant that comes next, and where the first stands among those of all lanes."""
+        account = min(self.lines, key=lambda each: (self.lines[each].by_size[0].job.priority, each.clock))
+        line, is_oldest = self.lines[account], takes_turns and is_oldests_turn(account)
+        requests = line.by_seniority if is_oldest else line.by_size
+        first = requests[0]
+        priority, *rest = seniority(first) if is_oldest else _size(first)
+        return (priority, is_oldest or not first.output, account.clock, *rest), requests
 
 
 class WaitingRequests:
     def __init__(self) -> None:
         self.lanes: dict[Needs, Lane] = {}  # none of which is empty
-        self.turn = 1  # counts the places that have been given out
 
     def __len__(self) -> int:
         return sum(len(lane.requests) for lane in list(self.lanes.values()))
 
-    @property
-    def is_oldests_turn(self) -> bool:
-        return self.turn % _OLDEST_SHARE == 0
-
-    def in_order(self, oldest_first: bool) -> list[list[RequestState]]:
-        """Each lane's requests, and the lanes by their first. Suspects wait for trials, and are left out."""
-        lanes = (lane for lane in self.lanes.values() if not lane.needs.trial)
-        if oldest_first:
-            return sorted((lane.requests for lane in lanes), key=lambda each: seniority(each[0]))
-        return sorted((lane.by_size for lane in lanes), key=lambda each: _size(each[0]))
+    def in_order(self, takes_turns: bool) -> list[list[RequestState]]:
+        """Who comes next in each lane. Suspects wait for trials, and are left out."""
+        lines = (lane.next_line(takes_turns) for lane in self.lanes.values() if not lane.needs.trial)
+        return [requests for _, requests in sorted(lines, key=itemgetter(0))]
 
     def add(self, request: RequestState) -> None:
         if (lane := self.lanes.get(request.needs)) is None:
             lane = self.lanes[request.needs] = Lane(request.needs)
         bisect.insort(lane.requests, request, key=seniority)
-        bisect.insort(lane.by_size, request, key=_size)
+        line = lane.lines.setdefault(request.account, _Line([], []))
+        bisect.insort(line.by_seniority, request, key=seniority)
+        bisect.insort(line.by_size, request, key=_size)
+        request.account.queued += 1
         lane.tokens += request.length
 
     def remove(self, request: RequestState) -> None:
         lane = self.lanes[request.needs]
-        del lane.requests[bisect.bisect_left(lane.requests, seniority(request), key=seniority)]
-        del lane.by_size[bisect.bisect_left(lane.by_size, _size(request), key=_size)]
+        line = lane.lines[request.account]
+        for requests, key in (
+            (lane.requests, seniority),
+            (line.by_seniority, seniority),
+            (line.by_size, _size),
+        ):
+            del requests[bisect.bisect_left(requests, key(request), key=key)]
+        if not line.by_size:
+            del lane.lines[request.account]
+        request.account.queued -= 1
         lane.tokens -= request.length
         if not lane.requests:
             del self.lanes[lane.needs]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from podline.cluster.state.usage import UsageRow
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 from podline.workers.protocol.codec import Codec
 from podline.workers.protocol.link import Wire
@@ -32,14 +33,25 @@ class End(NamedTuple):
     """The server is stopping in order, so the next start begins afresh."""
 
 
+class WriteUsage(NamedTuple):
+    ingress: str
+    rows: tuple[UsageRow, ...]  # its totals
+
+
+class ReadUsage(NamedTuple):
+    first_day: str
+    last_day: str
+
+
 class Reply(NamedTuple):
     status: int = 200  # as in HTTP
     error: str = ""
     rollout: int | None = None  # that has begun
     changes: tuple[str, ...] = ()
     is_called_off: bool = False  # An undo has met that roll-out while it was under way.
+    usage: tuple[UsageRow, ...] = ()
 
 
-ToController = Apply | Undo | Commit | End
+ToController = Apply | Undo | Commit | End | WriteUsage | ReadUsage
 CALLER_END = Wire[ToController, Reply](Codec(ToController), Codec(Reply))
 CONTROLLER_END = CALLER_END.other_end()

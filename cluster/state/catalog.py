@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from podline.cluster.config.revision import Chips, Recipe
 from podline.workers.config.replica_spec import Role
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.link import Endpoint
 
 REPLACING = "A roll-out is replacing this model's weights. Try again when it has ended."
@@ -79,6 +80,20 @@ class Config:
     number: int = 0
     previous: int | None = None  # where an undo leads
     models: dict[str, Outline] = field(default_factory=dict)
+    tenants: tuple[Tenant, ...] = ()
+
+
+class StoredConfig(NamedTuple):
+    """A config with all of its revisions, as the database keeps it."""
+
+    number: int
+    previous: int | None
+    recipes: list[Recipe]
+    tenants: tuple[Tenant, ...] = ()
+
+    def outlined(self) -> Config:
+        models = {each.name: Outline.of(each) for each in self.recipes}
+        return Config(self.number, self.previous, models, self.tenants)
 
 
 class RolloutState(StrEnum):

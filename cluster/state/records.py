@@ -57,6 +57,14 @@ class Report:
     holds: frozenset[str] = frozenset()  # builds that some of its calls can't do without
 
 
+class Spending(NamedTuple):
+    """What an ingress says of a tenant that has a limit, in tokens. See `limits.Bucket`."""
+
+    spent: int
+    held: int
+    drawn: int
+
+
 class Vote(NamedTuple):
     """The numbers that a replica's first probe of its weights gave."""
 
@@ -102,6 +110,8 @@ class Record:
     # Of an ingress:
     reports: dict[str, Report] = field(default_factory=dict)  # by model
     errors: dict[str, dict[int, str]] = field(default_factory=dict)  # of front ends, by model and revision
+    spendings: dict[str, Spending] = field(default_factory=dict)  # by tenant
+    owes_usage: bool = False  # The server is stopping, and the database has yet to get some.
     catalog: int = 0  # the serial of the last one that it has followed
     release: str = ""
     reported_at: float = 0.0  # its last beat, by the wall clock

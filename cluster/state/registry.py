@@ -10,10 +10,11 @@ from urllib.parse import quote
 from ray.experimental import internal_kv
 
 from podline.cluster.config.revision import Recipe
-from podline.cluster.state.catalog import Catalog, Config, Listing, Outline, Rollout, RolloutState
+from podline.cluster.state.catalog import Catalog, Listing, Rollout, RolloutState, StoredConfig
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.history import History
 from podline.cluster.state.records import Record
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.codec import VERSION, BadMessage, Codec
 
 _NAMESPACE = b"podline"
@@ -95,9 +96,9 @@ class Registry:
     def put_recipe(self, recipe: Recipe) -> None:
         _put(self._recipe_key(recipe.name, recipe.number), _RECIPES.encode(recipe))
 
-    def list_fixed(self, recipes: Sequence[Recipe]) -> None:
+    def list_fixed(self, recipes: Sequence[Recipe], tenants: tuple[Tenant, ...] = ()) -> None:
         """For a server with no controller, whose replicas are started by hand."""
-        config = Config(1, None, {each.name: Outline.of(each) for each in recipes})
+        config = StoredConfig(1, None, list(recipes), tenants).outlined()
         listings = {name: Listing({each.number: each}, each.number) for name, each in config.models.items()}
         for recipe in recipes:
             self.put_recipe(recipe)

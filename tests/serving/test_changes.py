@@ -1,29 +1,26 @@
 """`podline serve` is changed under load, and killed. The tests share one server, and follow each other."""
 
-import contextlib
 import functools
 import shutil
-import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
-import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from benchmarks.changes import rollouts
-from podline.cluster.cli.main import main
 from podline.cluster.training import update_weights
 from podline.workers.host.address import free_port
 from podline.workers.protocol.codec import VERSION
 from support.adapters import comes_from, save_adapter
 from support.clusters.client import Client, eventually
-from support.clusters.offline import PODLINE, family
+from support.clusters.command import KEY, Command
+from support.clusters.offline import family
 from support.models import random_prompt, save_tiny_model
 
-KEY, PROMPT = "for-admins", random_prompt(0, 20)
+PROMPT = random_prompt(0, 20)
 
 
 @pytest.fixture(scope="module")
@@ -42,45 +39,9 @@ def other_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("other"), with_tokenizer=True, seed=1)
 
 
-class Command:
-    def __init__(self, ours, folder, settings):
-        self._ours, self._port, self.console, self.file = (
-            ours,
-            free_port(),
-            folder / "console",
-            folder / "next.yaml",
-        )
-        (config := folder / "first.yaml").write_text(yaml.safe_dump(settings))
-        self._words = *PODLINE, "serve", "--config", config, "--port", self._port
-        self.url = f"http://127.0.0.1:{self._port}"
-        self.admin = Client(self.url, KEY)
-
-    def start(self, *flags):
-        with self.console.open("w") as output:
-            self.process = self._ours.start(*self._words, *flags, stdout=output, stderr=subprocess.STDOUT)
-        eventually(lambda: "\nServing " in self.console.read_text() or self.process.poll() is not None, 400)
-        assert self.process.poll() is None, self.console.read_text()
-
-    def kill_all(self):
-        """None of them gets to see another's end."""
-        members = self._ours.members()
-        for action in psutil.Process.suspend, psutil.Process.kill:
-            for process in members:
-                with contextlib.suppress(psutil.Error):
-                    action(process)
-        self.process.wait(60)
-        self._ours.await_end()
-
-    def apply(self, settings, *flags):
-        self.file.write_text(yaml.safe_dump(settings))
-        return main(["apply", str(self.file), "--url", self.url, *flags])
-
-    def pids(self):
-        return [each["pid"] for each in self.admin.replicas(state="ready")]
-
-    def answers_as(self, checkpoint, adapter=None):
-        choice = self.admin.complete(PROMPT, logprobs=0, model="sql" if adapter else "chat")
-        return comes_from(PROMPT, choice, checkpoint, adapter)
+def answers_as(command, checkpoint, adapter=None):
+    choice = command.admin.complete(PROMPT, logprobs=0, model="sql" if adapter else "chat")
+    return comes_from(PROMPT, choice, checkpoint, adapter)
 
 
 @pytest.fixture(scope="module", params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
@@ -130,12 +91,12 @@ def test_all_that_was_acknowledged_outlasts_the_controller_and_then_every_proces
     assert command.apply(first | {"enable-lora": False}) == 1
     assert "The adapter 'sql' is loaded" in capsys.readouterr().err
     assert command.apply(first | {"served-model-name": ["chat", "alias"]}) == 0
-    assert command.answers_as(other_model, adapter)
+    assert answers_as(command, other_model, adapter)
 
     command.kill_all()
     command.start()
     assert "chat has version 1 of the weights and the adapter sql back" in command.console.read_text()
-    assert command.answers_as(other_model) and command.answers_as(other_model, adapter)
+    assert answers_as(command, other_model) and answers_as(command, other_model, adapter)
     assert admin.get("/v1/models/alias").ok and update_weights(command.url, tiny_model) == 2
 
 
@@ -149,7 +110,7 @@ def test_an_orderly_end_or_fresh_leaves_nothing_of_it(command, other_model, tiny
         command.process.terminate()
         assert command.process.wait(90) == 0
     command.start(*["--fresh"] * is_killed)
-    assert command.answers_as(tiny_model) and "back" not in command.console.read_text()
+    assert answers_as(command, tiny_model) and "back" not in command.console.read_text()
 
 
 @pytest.fixture

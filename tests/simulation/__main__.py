@@ -1,4 +1,4 @@
-"""Runs many seeds, or measures what a crash does to other requests."""
+"""Runs many seeds, or measures what a crash or a tenant does to other requests."""
 
 import argparse
 import multiprocessing
@@ -8,6 +8,7 @@ from collections import Counter
 
 from simulation.scenarios import first_token_waits
 from simulation.seeds import has_rollouts, scenario_of
+from simulation.tenants import Size, p99, shares_of_busy_tenants, waits_of_light_tenants
 
 
 def run_seed(seed):
@@ -42,14 +43,29 @@ def compare_waits(seeds, processes):
     print(f"which is {crashed / calm - 1:+.1%}")
 
 
+def compare_tenants(seeds, processes):
+    size, short = Size(), Size(seconds=30)
+    with multiprocessing.Pool(processes) as pool:
+        for seed in seeds:
+            shares = pool.apply_async(shares_of_busy_tenants, (seed, size))
+            runs = pool.starmap(waits_of_light_tenants, [(seed, short, flood) for flood in (10, 0)])
+            (flooded, refused), (calm, _) = runs
+            least, most, before, after = min(shares.get()), max(shares.get()), p99(calm), p99(flooded)
+            print(f"Seed {seed}: busy tenants get {least:.1%} to {most:.1%} of their due.")
+            print(f"  Light ones' p99 wait for a first token: {before:.3f} s, or {after:.3f} s in a flood,")
+            print(f"  which is {after / before - 1:+.1%}. It refuses {refused} of their {len(calm)} calls.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--crash", action="store_true", help="time first tokens with one replica of 50 lost")
+    parser.add_argument("--tenants", action="store_true", help="measure the shares and waits of 200 tenants")
     parser.add_argument("--processes", type=int, help="default: one for each core")
     parser.add_argument("--rollouts", action="store_true", help="leave out the seeds that have no roll-outs")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.seeds)
     chosen = list(filter(has_rollouts, seeds)) if arguments.rollouts else seeds
-    (compare_waits if arguments.crash else run_seeds)(chosen, arguments.processes)
+    run = compare_waits if arguments.crash else compare_tenants if arguments.tenants else run_seeds
+    run(chosen, arguments.processes)

@@ -37,14 +37,15 @@ class Alone(Engine):
         for client in range(clients):
             self.put(Connected(client))
 
-    def ask(self, work, client=0):
+    def ask(self, work, client=0, is_owed=False):
         ask = Ask(next(self._numbers), client, work, self.spec.limits.max_model_len, len(self.plans))
-        self.submit(ask)
+        self.submit(ask, is_owed)
         return ask
 
-    def submit(self, ask):
+    def submit(self, ask, is_owed=False):
         self.open[ask.number], version = ask, self.scheduler.weights_version
-        self.hear(ask.client, messages.Submit(ask.id, ask.work, ask.number, tuple(ask.tokens), None, version))
+        message = messages.Submit(ask.id, ask.work, ask.number, tuple(ask.tokens), None, version)
+        self.hear(ask.client, message._replace(is_owed=is_owed))
 
     def abort(self, ask):
         self.end(ask, "aborted")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from podline.cluster.routing.gate import Call
+from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.protocol.work import Work
 from simulation.model import Answer
 from simulation.revisions import DrawnRevision
@@ -33,6 +34,7 @@ class Request:
     ingress: object
     sent_at: float
     priority: int = 0
+    tenant: Tenant = DEFAULT
     sequences: list = field(default_factory=list)
     serial: int = 0  # of the catalog that its ingress went by
     revision: DrawnRevision | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from podline.cluster.replica.link_server import INGRESS_PATIENCE
 from podline.cluster.state.catalog import Catalog
 from podline.cluster.state.records import State
+from podline.workers.config.tenant import DEFAULT
 from simulation.admin import Admin
 from simulation.calls import ONLY, Prompt, Request, Sequence
 from simulation.copies import Network
@@ -35,6 +36,7 @@ class Cluster:
 
     def __init__(self, seed):
         self.world, self.network, self.catalog = World(seed), Network(), Catalog()
+        self.seed = seed
         self.revisions, self.models, self.admins = {}, {}, {}  # The first are by name and number.
         self.replicas, self.epochs, self.ingresses = {}, [], []
         self.requests, self.sequences = [], {}
@@ -81,13 +83,14 @@ class Cluster:
         self.most_slots += replica.slots * (epoch == 0)
         return replica
 
-    def send(self, ingress, prompts, priority=0, name=ONLY):
-        request = Request(name, ingress, self.world.now, priority)
+    def send(self, ingress, prompts, priority=0, name=ONLY, tenant=DEFAULT):
+        request = Request(name, ingress, self.world.now, priority, tenant)
         for prompt in prompts:
             self.has_poison |= bool(prompt.poison)
             for choice in range(prompt.choices):
                 sampling = replace(prompt.work.sampling, seed=choice)
                 changes = {"sampling": sampling, "priority": priority, "call": len(self.requests)}
+                changes |= {"tenant": tenant.name}
                 work = msgspec.structs.replace(prompt.work, **changes)
                 request.sequences.append(Sequence(str(next(self.numbers)), prompt, work, request))
         self.sequences |= {each.id: each for each in request.sequences}

@@ -3,6 +3,7 @@
 import random
 
 from podline.workers.config.replica_spec import Role
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.replica_messages import Loss
 from simulation.admin import ADAPTERS
 from simulation.calls import ONLY, Prompt
@@ -14,6 +15,7 @@ from simulation.world import FAILURE_TIMEOUT
 _START, _SECONDS = 2.5, 6
 # Most faults need few replicas to show, and a small cluster runs a hundred times as quickly.
 _SIZES = {(1, 4): 930, (5, 12): 63, (13, 50): 6, (51, 200): 1}
+_TENANTS = Tenant("busy"), Tenant("light"), Tenant("weighty", weight=4)
 
 POISONS = {
     "in its prompt": lambda tokens: lambda role, position, made_here: True,
@@ -108,9 +110,14 @@ class Scenario:
             return Prompt(drawn_work(dice, cluster.models[name], tokens, length, adapters), choices)
 
         prompts = [draw_prompt() for _ in range(1 if poison or dice.random() < 0.95 else 5)]
-        request = cluster.send(ingress, prompts, dice.choice([0] * 9 + [-1]), name)
+        request = cluster.send(ingress, prompts, dice.choice([0] * 9 + [-1]), name, self._next_tenant())
         if dice.random() < 0.1:
             cluster.world.after(dice.uniform(0, 2), ingress.run, ingress.abandon, (request,), True)
+
+    def _next_tenant(self):
+        """One tenant sends most requests, and in every third run all of them."""
+        number = len(self.cluster.requests)
+        return _TENANTS[(number % 4 == 3) * (1 + number // 4 % 2) * bool(self.cluster.seed % 3)]
 
     def strike_after(self, seconds, fault):
         self.cluster.world.after(seconds, self.strike, fault)

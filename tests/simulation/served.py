@@ -1,5 +1,7 @@
 """One model at one ingress: the real dispatcher, gate and fronts, with clients that check what they get."""
 
+from collections import Counter
+
 from podline.cluster.routing.dispatcher import POISONOUS, Dispatcher
 from podline.cluster.routing.fronts import Fronts
 from podline.cluster.routing.gate import Call
@@ -36,7 +38,7 @@ class Served:
         self.replicas.follow(self.admin.desired)
         self.dispatcher = WatchedDispatcher(self.replicas, self)
         self.fronts, self.gate = Fronts(self.replicas, self.dispatcher), self.dispatcher.gate
-        self.calls, self._leaving = {}, []
+        self.calls, self._leaving, self.used = {}, [], Counter()
 
     def ask(self, request, numbers):
         def displace():
@@ -51,11 +53,12 @@ class Served:
             return
         self.fronts.begin_call(request.revision.number)
         self.calls[request], queue = None, revisions.lead.config.max_queued_requests
-        request.call = Call(len(request.sequences), request.priority, lambda: self._submit(request), displace)
+        proceed, size = lambda: self._submit(request), len(request.sequences)
+        request.call = Call(size, request.priority, proceed, displace, request.tenant, input_guess=size)
         try:
             self.gate.enter(request.call)
         except Refusal:
-            assert sum(len(each.sequences) for each in self.calls) > queue, (
+            assert len(self.calls) > queue or sum(len(each.sequences) for each in self.calls) > queue, (
                 "a call was refused with room left"
             )
             self.leave(request, "refused")
@@ -87,7 +90,11 @@ class Served:
     def deliver(self, engine_index, outputs, rows):
         for made in rows:
             sequence, version = self.sequences[made.job.id], outputs.weights_version
+            self.used[sequence.request.tenant.name] += len(made.tokens)
             if sequence.version is None:
+                self.used[sequence.request.tenant.name] += made.job.prompt_length * (
+                    not made.job.repeats_prompt
+                )
                 sequence.first_token_at = self.world.now
             elif version != sequence.version:
                 is_allowed = sequence.request.is_kept and version > sequence.version
@@ -157,7 +164,8 @@ class Served:
                 place,
                 request.call.number,
             )
-            self.dispatcher.submit(job._replace(revision=request.revision.number), self.world.now)
+            job = job._replace(revision=request.revision.number, tenant=request.tenant)
+            self.dispatcher.submit(job._replace(repeats_prompt=family != sequence.id), self.world.now)
 
     def note_crash(self, handle):
         sequences = [self.sequences[request_id] for request_id in handle.backlog]
@@ -235,7 +243,13 @@ class Served:
             "adapters": dispatcher.adapters_in_use,
             "trials": dispatcher.trials.claimed or dispatcher.trials.seated,
             "false beliefs about caches": not self.knows_all_caches(),
-            "tickets": self.gate.sequences,
+            "tickets": self.gate.sequences or any(each.held for each in self.gate.limits.buckets.values()),
+            "accounts": any(
+                each.requests
+                or each.queued
+                or each.usage.input_tokens + each.usage.output_tokens != self.used[name]
+                for name, each in dispatcher.shares.accounts.items()
+            ),
             "books": any(
                 len(each.backlog) or each.backlog.tokens or each.reserved or each.loans for each in handles
             ),

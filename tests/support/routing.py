@@ -12,6 +12,7 @@ from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.records import Record, State
 from podline.workers.config.replica_spec import Role
+from podline.workers.config.tenant import DEFAULT
 from podline.workers.protocol.link import Endpoint
 from podline.workers.protocol.replica_messages import GROUP_SIZE, Job, Loss, Status, Submit
 from podline.workers.protocol.work import Finish, Outputs, Remark
@@ -43,7 +44,7 @@ class Ingress:
         self.publish(1, a=State.READY)
         return self
 
-    def submit(self, name, now=1, length=3, priority=0, keys=(), prompts=1, choices=1):
+    def submit(self, name, now=1, length=3, priority=0, keys=(), prompts=1, choices=1, tenant=DEFAULT):
         """The later sequences of a call are named `name/1`, `name/2` and so on."""
         call = next(self._calls)
         for place in range(prompts * choices):
@@ -52,7 +53,9 @@ class Ingress:
                 f"{name}/{place}" if place else name,
                 f"{call} {prompt} {choice // GROUP_SIZE}",
             )
-            job = Job(request_id, bytes, length, keys, False, None, group, priority, place, call)
+            job = Job(
+                request_id, bytes, length, keys, False, None, group, priority, place, call, tenant=tenant
+            )
             self.dispatcher.submit(job, now)
 
     def given(self, name):

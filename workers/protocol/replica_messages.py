@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.protocol.kv_tiers import Tier
 from podline.workers.protocol.kv_transfer import KVTicket, Transfer
 from podline.workers.protocol.work import Figures, Outputs, Remark, Work
@@ -21,6 +22,7 @@ class Submit(NamedTuple):
     weights_version: int = 0
     most_uncached: int | None = None  # With more tokens than this to compute, it is for the prefill pool.
     borrows: bool = False  # A peer has been asked for its prefix, and Lent will follow.
+    is_owed: bool = False  # As far as its ingress knows, its tenant uses less than its share.
 
 
 class Uncached(NamedTuple):
@@ -153,6 +155,7 @@ class Prefill(NamedTuple):
     request_id: str
     work: Work
     borrows: bool = False
+    is_owed: bool = False
 
 
 class Prefilled(NamedTuple):
@@ -246,6 +249,8 @@ class Job(NamedTuple):
     trace: Trace | None = None
     trace_headers: Mapping[str, str] | None = None
     revision: int = 1  # of its model, whose front end took it in
+    tenant: Tenant = DEFAULT
+    repeats_prompt: bool = False  # It is a further choice or beam, so its prompt has been counted.
 
 
 class Screened(NamedTuple):

@@ -43,15 +43,16 @@ class Work(msgspec.Struct, frozen=True, omit_defaults=True):
     pooling: PoolingOptions | None = None
     images: tuple[Image, ...] = ()
     adapter: int = 0
-    # Only sequences with the same one share pages. It stands for the adapter and the salt.
+    # Only sequences with the same one share pages. It stands for the adapter, the salt and the tenant.
     scope: bytes = b""
     priority: int = 0  # The lowest goes first.
     call: int = 0  # The sequences that one call of the API has brought share this number.
+    tenant: str = ""
 
     def prompt_alone(self) -> "Work":
         """It fills the same pages, and ends with one token that nobody reads."""
-        kept = {name: getattr(self, name) for name in ("images", "adapter", "scope", "priority", "call")}
-        return Work(self.prompt, **kept)
+        kept = "images", "adapter", "scope", "priority", "call", "tenant"
+        return Work(self.prompt, **{name: getattr(self, name) for name in kept})
 
 
 class Finish(StrEnum):

@@ -1,7 +1,8 @@
 """Divides a step's tokens among prompts, and lets waiting requests in.
 
 A quarter of each step is kept for the oldest prompt, and the rest goes to the shortest first. So a short
-prompt never waits for a long one, and a long one never starves. All of this is within one priority.
+prompt never waits for a long one, and a long one never starves. All of this is within one priority, where
+the prompts of a tenant that is owed its share go first.
 """
 
 import math
@@ -64,9 +65,9 @@ class PromptPlanner:
         tokens = self.in_flight + sum(each.unplanned for each in self._rank.prompts)
         return max(-(-tokens // stages), self._spec.least_microbatch)
 
-    def _shortest_first(self, request: Request) -> tuple[int, ...]:
+    def _shortest_first(self, request: Request) -> tuple[float, ...]:
         priority, arrival = request.seniority
-        return priority, request.unplanned - self._chunks.get(request, 0), arrival
+        return priority, not request.goes_ahead, request.unplanned - self._chunks.get(request, 0), arrival
 
     def _serve_oldest(self, budget: int) -> int:
         """If the oldest can't be let in, its share goes to the oldest that has been."""
@@ -124,7 +125,7 @@ class PromptPlanner:
     def _let_in(self, request: Request) -> bool:
         """Gives it a slot and pages. One whose pages come from elsewhere gets the slot when they are here."""
         rank, work, busy = self._rank, request.work, self._chunks
-        if work.priority >= self._closed_from and not request.table:
+        if work.priority >= self._closed_from + request.goes_ahead and not request.table:
             return False
         if work.adapter and work.priority >= self._adapters_closed_from:
             return False
@@ -161,7 +162,7 @@ class PromptPlanner:
             return False
         known, prompt = len(request.tokens), len(request.work.prompt)
         while (table := rank.cache.open(request.hashes, hit, known, prompt, loaded)) is None:
-            if (victim := rank.less_urgent_than(request, self._chunks)) is None:
+            if (victim := rank.yields_pages_to(request, self._chunks)) is None:
                 self._closed_from = min(self._closed_from, self._barrier_for(request))
                 return False
             rank.preempt(victim)

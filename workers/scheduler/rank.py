@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from podline.workers.protocol.replica_messages import Submit
+from podline.workers.protocol.replica_messages import Lend, Submit
+from podline.workers.scheduler.counting import count_in
 from podline.workers.scheduler.images import ImageCache
 from podline.workers.scheduler.kv.cache import Cache, PageTable
 from podline.workers.scheduler.kv.pool import Watcher
@@ -31,7 +32,10 @@ class Rank:
         self._moves_pages = bool(config.layer_runs)
         self._most_adapters = config.lora.max_loras if config.lora else 0
         self._fair_share = max(config.limits.slots // 4, 1)
+        self._head_start = 2 * config.limits.slots + 0.5  # in arrivals. The half keeps seniorities distinct.
+        self._tenants: Counter[str] = Counter()
         # Of those that have slots:
+        self._seated_tenants: Counter[str] = Counter()
         self._adapters: Counter[int] = Counter()
         self._priorities: Counter[int] = Counter()
         self._calls: Counter[tuple[int, int]] = Counter()
@@ -52,6 +56,13 @@ class Rank:
             self.probe = request
         request.rank = self.number
         request.become(WAITING)
+        if not isinstance(request.message, Lend) and request.message.is_owed:
+            request.goes_ahead = _crowding(self._tenants, request, least=0) is not None
+            request.seniority = (
+                request.work.priority,
+                request.seniority[1] - self._head_start * request.goes_ahead,
+            )
+        count_in(self._tenants, request.work.tenant, 1)
         self.requests[request] = self.prompts[request] = None
 
     def seat(self, request: Request) -> None:
@@ -64,6 +75,7 @@ class Rank:
 
     def begin_to_decode(self, request: Request) -> None:
         request.become(DECODING)
+        request.goes_ahead = False
         del self.prompts[request]
         self.rows.begin_to_decode(request)
 
@@ -85,6 +97,7 @@ class Rank:
         self._release(request)
         request.become(ENDED)
         del self.requests[request]
+        count_in(self._tenants, request.work.tenant, -1)
         self.prompts.pop(request, None)
         if request is self.probe:
             self.probe = None
@@ -112,21 +125,35 @@ class Rank:
             busy, lambda each: each.work.priority > priority and (each.work.adapter or not by_adapter)
         )
 
+    def yields_pages_to(self, request: Request, busy: Iterable[Request]) -> Request | None:
+        return self.less_urgent_than(request, busy) or self._of_a_crowding_tenant(request, busy)
+
     def yields_slot_to(self, request: Request, busy: Iterable[Request]) -> Request | None:
-        """One that is less urgent, or else one of a call that has many sequences running."""
+        """One that is less urgent, or else one of a tenant or of a call that has many sequences running."""
         if self._outbox.now < request.patient_until:
             return None
         priority = request.work.priority
         if max(self._priorities) > priority:
             return self._last(busy, lambda each: each.slot >= 0 and each.work.priority > priority)
+        if victim := self._of_a_crowding_tenant(request, busy):
+            return victim
         if not self._crowds or request.call in self._calls:
             return None
-        # The oldest is spared, or requests could displace each other for ever before any has a token.
-        spared = {*busy, min(self.requests, key=by_seniority)}
-        return self._last(
-            spared,
-            lambda each: each.slot >= 0 and each.call in self._crowds and each.work.priority == priority,
-        )
+        return self._last_peer(request, busy, lambda each: each.call in self._crowds)
+
+    def _of_a_crowding_tenant(self, request: Request, busy: Iterable[Request]) -> Request | None:
+        """Among many tenants, some have a few slots more by chance. One with a quarter of them has not."""
+        if not request.goes_ahead:
+            return None
+        tenant = _crowding(self._seated_tenants, request, least=len(self.rows.requests) // 4)
+        return None if tenant is None else self._last_peer(request, busy, lambda r: r.work.tenant == tenant)
+
+    def _last_peer(
+        self, request: Request, busy: Iterable[Request], is_eligible: Callable[[Request], bool]
+    ) -> Request | None:
+        """The oldest is spared, or requests could displace each other for ever before any has a token."""
+        spared, priority = {*busy, min(self.requests, key=by_seniority)}, request.work.priority
+        return self._last(spared, lambda r: r.slot >= 0 and r.work.priority == priority and is_eligible(r))
 
     def _last(self, busy: Iterable[Request], is_eligible: Callable[[Request], object]) -> Request | None:
         """Those in the step being planned are busy, since others may already count on their pages."""
@@ -146,11 +173,11 @@ class Rank:
 
     def _count(self, request: Request, change: int) -> None:
         work, call = request.work, request.call
-        counts: list[tuple[Counter, object]] = [(self._priorities, work.priority), (self._calls, call)]
-        for counter, key in counts + [(self._adapters, work.adapter)] * bool(work.adapter):
-            counter[key] += change
-            if not counter[key]:
-                del counter[key]
+        count_in(self._priorities, work.priority, change)
+        count_in(self._calls, call, change)
+        count_in(self._seated_tenants, work.tenant, change)
+        if work.adapter:
+            count_in(self._adapters, work.adapter, change)
         (self._crowds.add if self._calls[call] > self._fair_share else self._crowds.discard)(call)
 
     def _tally_hits(self, request: Request) -> None:
@@ -161,6 +188,12 @@ class Rank:
         if self._moves_pages and not request.is_probe:
             tally.tokens_queried_elsewhere += tokens - request.hit_tokens
             tally.loaded_tokens += request.loaded_tokens
+
+
+def _crowding(counts: Counter[str], request: Request, least: int) -> str | None:
+    """The tenant with the most, if it has more than `least`, and would not have fewer than the request's."""
+    enough = max(counts[request.work.tenant] + 1, least)
+    return next((tenant for tenant, count in counts.most_common(1) if count > enough), None)
 
 
 def table_of(request: Request) -> PageTable:

@@ -69,7 +69,9 @@ class Request:
         self.hash(self.tokens)
         self._page_size = spec.limits.page_size
 
-        self.seniority = work.priority, 0  # The lowest is preempted last. The second counts arrivals.
+        # The lowest is preempted last. The second counts arrivals.
+        self.seniority: tuple[int, float] = work.priority, 0
+        self.goes_ahead = False  # of the tenants that have more here, until it has a token
         self.patient_until = -math.inf  # Before this time it preempts nobody in order to be let in.
         self.rank = self.slot = -1
         self.table: PageTable | None = None

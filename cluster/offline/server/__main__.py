@@ -71,6 +71,8 @@ def _made_private(config: ServeConfig) -> ServeConfig:
         raise SetupError(f"Offline work opens no port, so leave out {', '.join(map(flag_of, given))}.")
     if given := sorted(config.model_fields_set & {"database", "fresh"}):
         raise SetupError(f"Offline work keeps no state, so leave out {', '.join(map(flag_of, given))}.")
+    if config.tenants:
+        raise SetupError("Offline work has one user, so leave out `tenants`.")
     return config.with_private_keys()
 
 

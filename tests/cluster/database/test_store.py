@@ -13,13 +13,16 @@ from sqlalchemy import inspect, text
 
 from podline.cluster.config.pools import Files
 from podline.cluster.config.revision import Chips, Recipe
-from podline.cluster.database import schema, store
+from podline.cluster.database import schema, store, usage
 from podline.cluster.database.connection import create_file, engine_for, url_for
-from podline.cluster.database.store import Database, StoredConfig
+from podline.cluster.database.store import Database
+from podline.cluster.state.catalog import StoredConfig
 from podline.cluster.state.desired import Tuning
+from podline.cluster.state.usage import UsageRow
 from podline.runner.errors import SetupError
 from podline.workers.config.generation import GenerationDefaults
 from podline.workers.config.replica_spec import Role
+from podline.workers.config.tenant import Tenant
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 from podline.workers.protocol.replica_messages import Refusal
 from podline.workers.sources.pins import Pin
@@ -106,6 +109,26 @@ def test_a_dump_of_the_first_format_opens_whole(url):
     database = run(url, "later")
     assert database.claim(fresh=False) == ("launch", SECOND)
     assert (database.config(1), tuning_in(database), CHAT.base) == (FIRST, TUNING, BASE)
+
+
+def test_a_config_keeps_its_tenants(url):
+    tenants = Tenant("a", ("0" * 64,), 2.5, 10, (), -1, "shared", True), Tenant("b", models=("chat",))
+    filled(url).save({}, config := SECOND._replace(tenants=tenants), "launch")
+    assert run(url, "second").claim(fresh=False) == ("launch", config)
+
+
+def test_usage_adds_up_over_ingresses_counts_a_row_once_and_outlasts_everything(url, monkeypatch):
+    earlier, row = filled(url), UsageRow("'; --", "chat", "2027-01-31", 1, 1 << 40, 2, 3)
+    (later := run(url, "second")).claim(fresh=True)
+    for ingress, sent in ("a", row), ("a", row), ("a", row._replace(output_tokens=1)), ("b", row):
+        earlier.write_usage(ingress, [sent, next_day := row._replace(day="2027-02-01", requests=0)])
+    run(url, "theirs", "another server").write_usage("a", [row])
+    later.forget_run()
+    assert later.read_usage("2027-01-01", "2027-01-31") == [UsageRow(*row[:3], 2, 1 << 41, 4, 6)]
+    assert [each.day for each in later.read_usage("2027-01-31", "2027-02-01")] == [row.day, next_day.day]
+    monkeypatch.setattr(usage, "MOST_ROWS", 1)
+    with pytest.raises(Refusal, match="Ask for fewer"):
+        later.read_usage("2027-01-31", "2027-02-01")
 
 
 def test_the_migrations_make_the_tables_that_the_code_expects(url):

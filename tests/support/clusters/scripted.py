@@ -14,6 +14,7 @@ from podline.cluster.config.revision import Revision
 from podline.cluster.ingress.guard import Guard
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.routing.gate import Gate
+from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.workers.engine.frontend.app import build_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
@@ -35,7 +36,7 @@ class Scripted:
         self.outputs, self.running, self.works, self._jobs = OutputQueue(1), {}, [], {}
         self.text, self.end = "", self.finish
         self.front = run(build_front_end(pools.generating, self, self.outputs))
-        self.gate = Gate(ReplicaSet(Revision(config, pools)))
+        self.gate = Gate(ReplicaSet(Revision(config, pools)), Limits())
         self.front.wrap_routes(lambda routes: Guard(routes, Keys(config), self.gate, self.front.screen))
         transport = httpx2.ASGITransport(self.front.app)
         self.http = httpx2.AsyncClient(transport=transport, base_url=URL, headers={"X-Api-Key": KEY})

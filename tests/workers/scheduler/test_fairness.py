@@ -17,10 +17,10 @@ def replica_of(pooling=None, pages=4096, **flags):
     return Alone(Model(pooling=pooling).spec(max_model_len=4096, **flags), pages)
 
 
-def ask(replica, tokens, length=1, **options):
+def ask(replica, tokens, length=1, is_owed=False, **options):
     pooling = PoolingOptions(use_activation=False) if replica.spec.last.model.pooling else None
     options.setdefault("call", topic := next(_topics))
-    return replica.ask(plain_work(text(topic, tokens), length, pooling=pooling, **options))
+    return replica.ask(plain_work(text(topic, tokens), length, pooling=pooling, **options), is_owed=is_owed)
 
 
 def steps_to_first_output(replica, tokens=12, **options):
@@ -92,6 +92,28 @@ def test_a_long_prompt_does_not_starve_in_a_flood_of_short_ones(flags, short):
         replica.run_steps(1)
         assert len(replica.plans) < 100
     assert long.steps_to_first_output <= 2 + 100 * 100 // 512 + 4000 // 128
+
+
+@pytest.mark.parametrize("flags", [{"max_num_seqs": 4}, {"pages": 260}], ids=["slots", "pages"])
+@pytest.mark.parametrize(("tenant", "is_owed"), [("light", True), ("light", False), ("flood", True)])
+def test_only_a_tenant_that_is_owed_its_share_takes_room_from_one_that_crowds(flags, tenant, is_owed):
+    replica = replica_of(**flags)
+    flood = [ask(replica, 960, 60, tenant="flood") for _ in range(6)]
+    replica.run_until(lambda: sum(bool(each.tokens) for each in flood) == 4)
+    steps, goes_ahead = (
+        steps_to_first_output(replica, 300, tenant=tenant, is_owed=is_owed),
+        tenant == "light" and is_owed,
+    )
+    assert steps <= 3 if goes_ahead else steps > 20
+    replica.settle()
+    assert sum(each.preemptions for each in flood) == goes_ahead
+
+
+def test_an_owed_tenants_long_prompt_goes_before_a_flood_of_short_ones():
+    replica = replica_of(max_num_batched_tokens=256)
+    for _ in range(200):
+        ask(replica, 100, tenant="flood")
+    assert steps_to_first_output(replica, 1024, tenant="light", is_owed=True) <= 7
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,8 @@ def _assemble(
 
 async def _note_versioned(create: Callable[..., Any], request: Any, *more: Any) -> Any:
     """Only these answers can name versions. Beam search, gRPC and the other routes drop them."""
-    if (exchange := current_exchange.get()) and not (exchange.is_grpc or request.use_beam_search):
+    if (exchange := current_exchange.get()) and request.use_beam_search:
+        exchange.beams = set()
+    elif exchange and not exchange.is_grpc:
         exchange.versioned = request
     return await create(request, *more)

@@ -20,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.engine.frontend.defaults import add_banned_tokens, add_stopping_defaults
 from podline.workers.engine.frontend.endings import Collector, explained_errors
 from podline.workers.engine.frontend.exchange import Exchange, SequenceIds, current_exchange
@@ -84,21 +85,23 @@ class ClusterCore:
         if exchange and exchange.aborted_for:
             self._end_as_aborted(exchange, exchange.sequences[place], exchange.aborted_for)
             return
-        params = request.sampling_params
+        params, tokens = request.sampling_params, request.prompt_token_ids
         self._source.submit(
             Job(
                 request.request_id,
                 work,
-                len(request.prompt_token_ids),
+                len(tokens),
                 keys,
                 bool(params and params.prompt_logprobs is not None),
                 prompt.adapter or None,
                 _group_of(request),
-                request.priority,
+                prompt.priority,
                 place,
                 prompt.call,
                 SequenceTrace(request.trace_headers, place) if request.trace_headers else None,
                 request.trace_headers,
+                tenant=_tenant_of(exchange),
+                repeats_prompt=bool(_choice_of(request)[0] or (exchange and exchange.extends_a_beam(tokens))),
             )
         )
 
@@ -138,7 +141,7 @@ class ClusterCore:
         shared = exchange.shared if exchange else {}
         if shared.get("tokens") is not request.prompt_token_ids:
             adapter = request.lora_request and request.lora_request.lora_int_id
-            prompt = prompt_of(request, self.adapter_digests.get(adapter, str(adapter)))
+            prompt = prompt_of(request, self.adapter_digests.get(adapter, str(adapter)), _tenant_of(exchange))
             prompt = replace(prompt, call=exchange.call if exchange else 0)
             hashes = PageHashes(self._spec.last, prompt)
             if self._spec.options.enable_prefix_caching:
@@ -158,11 +161,20 @@ class ClusterCore:
         self.resources.stop_requested = True
 
 
+def _tenant_of(exchange: Exchange | None) -> Tenant:
+    return exchange.tenant if exchange else DEFAULT
+
+
 def _group_of(request: EngineCoreRequest) -> str:
+    number, prompt_id = _choice_of(request)
+    return f"{number // GROUP_SIZE}_{prompt_id}"
+
+
+def _choice_of(request: EngineCoreRequest) -> tuple[int, str]:
     """vLLM names a prompt's choices by putting their numbers before the prompt's own id."""
     number, _, prompt_id = request.request_id.partition("_")
     is_choice = number.isdecimal() and prompt_id.startswith(request.external_req_id)
-    return f"{int(number) // GROUP_SIZE}_{prompt_id}" if is_choice else request.request_id
+    return (int(number), prompt_id) if is_choice else (0, request.request_id)
 
 
 class ClusterLLM(AsyncLLM):

@@ -10,6 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.outputs import RequestOutput
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
+from podline.workers.config.tenant import DEFAULT, Tenant
+
 MAX_UNREAD_BYTES = 256 << 20
 READ_SECONDS = 120
 _PIECE_BYTES = 64 << 10  # The HTTP server would buffer a body of any size, and tell nobody.
@@ -47,11 +49,17 @@ class Exchange:
         self.versioned: Any = None  # vLLM's request, if its answer can say which weights made which tokens
         self.turn = asyncio.Lock()  # Its prompts are taken in one at a time.
         self.shared: dict[str, Any] = {}  # large options, which its prompts would each have a copy of
+        self.beams: set[int] | None = None  # in a beam search, the hashes of its sequences
 
     @property
     def call(self) -> int:
         """The number that the ingress's gate gave it."""
         return self._state.get("call", 0)
+
+    @property
+    def tenant(self) -> Tenant:
+        """Whose key the guard has found on it."""
+        return self._state.get("tenant", DEFAULT)
 
     @property
     def body_bytes(self) -> int:
@@ -64,6 +72,13 @@ class Exchange:
         if noted := self._state.get("request_metadata"):
             return noted.request_id
         return self.sequences[0].outer.rpartition("-")[0] if self.sequences else None
+
+    def extends_a_beam(self, tokens: list[int]) -> bool:
+        """vLLM sends each beam anew for every token, as if it were a prompt."""
+        if self.beams is None:
+            return False
+        self.beams.add(hash(tuple(tokens)))
+        return hash(tuple(tokens[:-1])) in self.beams
 
     async def send(self, message: Message) -> None:
         body = message.get("body", b"")

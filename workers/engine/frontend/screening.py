@@ -147,7 +147,7 @@ class Screen:
             decided == {name for name in SamplingParams.__struct_fields__ if name[0] != "_"}, "SamplingParams"
         )
         self._model = model
-        self._most_tokens = most_tokens
+        self.most_tokens = most_tokens
         self._server = server
 
     def runs_model(self, method: str, path: str) -> bool:
@@ -182,7 +182,7 @@ class Screen:
             raise Refusal(f"This model can't serve {path}. It {_DOES[self._purpose]}.", status=404)
         if method != "POST" or path not in ROUTES:
             return Screened(raw, 0)
-        check_size(raw, self._most_tokens, "input" if path in _WITH_INPUT else "prompt")
+        check_size(raw, self.most_tokens, "input" if path in _WITH_INPUT else "prompt")
         try:
             body = json.loads(raw, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:

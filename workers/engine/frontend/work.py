@@ -12,6 +12,7 @@ from vllm.v1.engine import EngineCoreRequest
 
 from podline.runner.batching.plan import Controls, Sampling
 from podline.runner.models.config import ModelConfig
+from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.engine.grammars import pack_grammar
 from podline.workers.engine.multimodal.images import images_of
 from podline.workers.protocol.codec import Codec
@@ -21,16 +22,17 @@ _CONSTRAINTS = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tok
 _CODEC = Codec[Work](Work)
 
 
-def prompt_of(request: EngineCoreRequest, adapter_digest: str = "") -> Work:
+def prompt_of(request: EngineCoreRequest, adapter_digest: str = "", tenant: Tenant = DEFAULT) -> Work:
     """All that decides what the prompt's pages hold. An adapter's name can come back with other weights."""
-    lora = request.lora_request
-    scope = json.dumps([lora and lora.lora_name, adapter_digest, request.cache_salt or None])
+    lora, cache = request.lora_request, tenant.cache_scope or tenant.name
+    scope = json.dumps([lora and lora.lora_name, adapter_digest, request.cache_salt or None, cache])
     return Work(
         np.array(request.prompt_token_ids, np.int32),
-        images=images_of(request.mm_features or ()),
+        images=images_of(request.mm_features or (), cache),
         adapter=lora.lora_int_id if lora else 0,
         scope=hashlib.sha256(scope.encode()).digest(),
-        priority=request.priority,
+        priority=tenant.priority_for(request.priority),
+        tenant=tenant.name,
     )
 
 

@@ -14,15 +14,17 @@ from podline.workers.protocol.work import Image
 PIXELS, GRID = "pixel_values", "image_grid_thw"
 
 
-def images_of(features: Sequence[MultiModalFeatureSpec]) -> tuple[Image, ...]:
-    return tuple(map(_image, sorted(features, key=lambda each: each.mm_position.offset)))
+def images_of(features: Sequence[MultiModalFeatureSpec], cache_scope: str) -> tuple[Image, ...]:
+    """An image that has been encoded is used again only within one `cache_scope`."""
+    ordered = sorted(features, key=lambda each: each.mm_position.offset)
+    return tuple(_image(each, f"{cache_scope} {each.identifier}") for each in ordered)
 
 
-def _image(feature: MultiModalFeatureSpec) -> Image:
+def _image(feature: MultiModalFeatureSpec, key: str) -> Image:
     span, item = feature.mm_position, feature.data
     inside = np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed.numpy())
     grid = tuple(item[GRID].data.tolist()) if GRID in item else None
-    placed = PlacedImage(feature.identifier, (span.offset + inside).astype(np.int32), grid)
+    placed = PlacedImage(key, (span.offset + inside).astype(np.int32), grid)
     return Image(placed, _to_numpy(item[PIXELS].data))
 
 

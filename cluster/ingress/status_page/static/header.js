@@ -39,7 +39,7 @@ export function showHeader(cluster, chosen) {
   const isSum = cluster.models.length > 1;
   const ready = cluster.replicas.filter((replica) => stateOf(replica) === "ready");
   setText(byId("model"), isSum ? `${cluster.models.length} models` : cluster.served_model_name);
-  setText(byId("facts"), joined(
+  setText(byId("facts"), cluster.tenant ? `tenant ${cluster.tenant}` : joined(
     cluster.model !== cluster.served_model_name && cluster.model,
     `${counted(ready.length, "replica")} ready`,
     counted(cluster.ingresses.length, "ingress", "ingresses"),

@@ -12,6 +12,7 @@ import { showRollout } from "./rollout.js";
 import { recall, remember } from "./storage.js";
 import { showTraffic } from "./traffic.js";
 import { resetTryIt, showTryIt } from "./try_it.js";
+import { forgetUsage, refreshUsage } from "./usage.js";
 
 const POLL_MS = 1000;
 const HIDDEN_POLL_MS = 5000;
@@ -39,12 +40,16 @@ function take(answer) {
   cluster = { ...answer, models, failures };
   noteKeyAccepted();
   show();
+  refreshUsage();
   lastShown = now;
   main.hidden = false;
   main.classList.remove("stale");
 }
 
 function show() {
+  // A tenant is told nothing of the load, which is every tenant's.
+  for (const id of ["traffic", "replicas", "trouble", "metrics"]) byId(id).hidden = Boolean(cluster.tenant);
+  main.classList.toggle("own", Boolean(cluster.tenant));
   showHeader(cluster, chosenOf(cluster.models));
   showRollout(cluster.rollout);
   showFailures(cluster.failures, cluster.replicas);
@@ -65,6 +70,7 @@ function forgetServer() {
   remember("plots", null);
   showRollout(null);
   resetTryIt();
+  forgetUsage();
 }
 
 // Those of every model would not fit the browser's storage.
