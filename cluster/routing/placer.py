@@ -100,7 +100,7 @@ class Placer:
             return
         for lane in list(self.waiting.lanes.values()):
             if _is_due_for_trial(lane, now):
-                self._trials.seek_seats(len(lane.requests), self._able(lane.needs))
+                self._trials.seek_seats(lane.count, self._able(lane.needs))
         while self._replicas.with_room[GENERATING] and self._place_one(now, beyond_room=False):
             pass
         while self._replicas.has_changed:  # This looks at every replica, so it isn't done for every token.
@@ -182,7 +182,7 @@ class Placer:
                 if not (with_room or lane.needs.trial) and (role == GENERATING or lane.needs.prefill)
             ]
             count = len(self._replicas.ready(role)) or 1
-            requests, tokens = sum(len(lane.requests) for lane in lanes), sum(lane.tokens for lane in lanes)
+            requests, tokens = sum(lane.count for lane in lanes), sum(lane.tokens for lane in lanes)
             self._replicas.tell(role, Demand(-(-requests // count), tokens // count), now)
 
     def _wait(self, request: RequestState, needs: Needs, now: float) -> None:

@@ -6,6 +6,7 @@ long one go before it, and a long one never starves.
 """
 
 import bisect
+import heapq
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -49,10 +50,14 @@ class Lane:
 
     def __init__(self, needs: Needs) -> None:
         self.needs = needs
-        self.requests: list[RequestState] = []  # by seniority
         self.lines: dict[Account, _Line] = {}  # none of which is empty
-        self.tokens = 0
+        self.count = self.tokens = 0
         self.last_served = 0.0  # when a replica that could run them was last seen, with room or without
+
+    @property
+    def requests(self) -> list[RequestState]:
+        """By seniority."""
+        return list(heapq.merge(*(line.by_seniority for line in self.lines.values()), key=seniority))
 
     def next_line(self, takes_turns: bool) -> tuple[tuple[float, ...], list[RequestState]]:
         """The requests of the tenant that comes next, and where the first stands among those of all lanes."""
@@ -69,7 +74,7 @@ class WaitingRequests:
         self.lanes: dict[Needs, Lane] = {}  # none of which is empty
 
     def __len__(self) -> int:
-        return sum(len(lane.requests) for lane in list(self.lanes.values()))
+        return sum(lane.count for lane in list(self.lanes.values()))
 
     def in_order(self, takes_turns: bool) -> list[list[RequestState]]:
         """Who comes next in each lane. Suspects wait for trials, and are left out."""
@@ -79,27 +84,24 @@ class WaitingRequests:
     def add(self, request: RequestState) -> None:
         if (lane := self.lanes.get(request.needs)) is None:
             lane = self.lanes[request.needs] = Lane(request.needs)
-        bisect.insort(lane.requests, request, key=seniority)
         line = lane.lines.setdefault(request.account, _Line([], []))
         bisect.insort(line.by_seniority, request, key=seniority)
         bisect.insort(line.by_size, request, key=_size)
         request.account.queued += 1
+        lane.count += 1
         lane.tokens += request.length
 
     def remove(self, request: RequestState) -> None:
         lane = self.lanes[request.needs]
         line = lane.lines[request.account]
-        for requests, key in (
-            (lane.requests, seniority),
-            (line.by_seniority, seniority),
-            (line.by_size, _size),
-        ):
+        for requests, key in (line.by_seniority, seniority), (line.by_size, _size):
             del requests[bisect.bisect_left(requests, key(request), key=key)]
         if not line.by_size:
             del lane.lines[request.account]
         request.account.queued -= 1
+        lane.count -= 1
         lane.tokens -= request.length
-        if not lane.requests:
+        if not lane.count:
             del self.lanes[lane.needs]
 
 

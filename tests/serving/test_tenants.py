@@ -51,11 +51,12 @@ def config(tiny_settings, tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(config, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, family() as ours:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PODLINE_ADMIN_KEY", KEY)
-        (command := Command(ours, tmp_path_factory.mktemp("tenants"), config)).start()
-        command.of = lambda name: Client(command.url, f"{name}-secret")
-        yield command
+        with family() as ours:
+            (command := Command(ours, tmp_path_factory.mktemp("tenants"), config)).start()
+            command.of = lambda name: Client(command.url, f"{name}-secret")
+            yield command
 
 
 def complete(client, prompt=PROMPT, **options):
@@ -126,7 +127,7 @@ def test_usage_is_what_the_answers_said_and_an_aborted_stream_counts_once(server
 def test_a_limit_holds_at_both_ingresses_and_its_retry_after_is_true(server):
     client = server.of("limited")
     assert complete(client, max_tokens=1).headers["x-ratelimit-limit-tokens"] == "600"
-    assert complete(client, 16 * [PROMPT]).ok
+    assert complete(client, 16 * [PROMPT], max_tokens=1).ok
     time.sleep(1.5)  # for the other ingress to hear of it
     refusals = [complete(client) for _ in range(6)]
     assert {each.status_code for each in refusals} == {429} and complete(server.of("search")).ok
@@ -134,7 +135,7 @@ def test_a_limit_holds_at_both_ingresses_and_its_retry_after_is_true(server):
     assert last.headers["x-ratelimit-remaining-tokens"] == "0" and "600 tokens a minute" in last.text
     official = openai.OpenAI(base_url=f"{server.url}/v1", api_key="limited-secret", max_retries=0)
     with pytest.raises(openai.RateLimitError):
-        official.completions.create(model="chat", prompt="a", max_tokens=1)
+        official.chat.completions.create(model="chat", messages=[{"role": "user", "content": "a"}])
     time.sleep(int(last.headers["Retry-After"]) + 0.5)
     assert complete(client).ok
 

@@ -44,7 +44,8 @@ def serve(ingress, count, tokens):
     made = Counter()
     for _ in range(count):
         name = next(iter(ingress.replicas.connected["a"].backlog))
-        made[tenant := name.split()[0]] += tokens[tenant]
+        tenant = name.split()[0]
+        made[tenant] += tokens[tenant]
         ingress.generate("a", name, [1] * tokens[tenant], finished=True)
         ingress.dispatcher.tick(1)
     return made

@@ -18,6 +18,7 @@ from podline.cluster.state.catalog import Catalog, Config, Listing, Outline, Poo
 from podline.cluster.state.desired import DesiredState, Tuning
 from podline.cluster.state.history import History
 from podline.cluster.state.records import Record, Report, State, SyncStatus
+from podline.cluster.state.usage import UsageRow
 from podline.runner.batching import plan
 from podline.runner.batching.plan import EncoderWork, Encoding, PlacedImage
 from podline.runner.config import LayerRun
@@ -164,6 +165,8 @@ EXAMPLES = {
         calls.Undo(),
         *(calls.Commit("m", "b", task) for task in (ADAPTER, WEIGHTS, "a")),
         calls.End(),
+        calls.WriteUsage("ingress", (UsageRow("t", "m", "2027-01-31", 1, 1 << 40),)),
+        calls.ReadUsage("2027-01-01", "2027-01-31"),
     ),
     "from the controller": (calls.CALLER_END.received, calls.Reply(202, "", 2, ("a change",))),
 }
@@ -196,4 +199,4 @@ def test_the_version_rises_when_a_message_changes():
     kinds = [kind for codec, *_ in EXAMPLES.values() for kind in codec.kinds]
     schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
     digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
-    assert (VERSION, digest) == (7, "8bf509ce84f7"), "Raise VERSION, and note the new digest here."
+    assert (VERSION, digest) == (8, "915823930408"), "Raise VERSION, and note the new digest here."
