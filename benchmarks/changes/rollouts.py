@@ -19,12 +19,11 @@ import yaml
 from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 
 from benchmarks.tools.load import Answer, Target
-from benchmarks.tools.server import MODEL, run_server
+from benchmarks.tools.server import MODEL, PODLINE, run_server
 from podline.workers.host.address import free_port
 from podline.workers.host.environment import HAPROXY_ENVIRONMENT
 
 Settings = dict[str, Any]
-PODLINE = sys.executable, "-m", "podline.cluster.cli"
 _SERVE = str(Path(sys.executable).with_name("serve"))
 _SECONDS = 900
 

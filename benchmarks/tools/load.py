@@ -34,12 +34,13 @@ class Answer:
 
 
 class Target:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None) -> None:
         self.url = url.rstrip("/")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.model = self.get("/v1/models").json()["data"][0]["id"]
 
     def get(self, path: str) -> requests.Response:
-        return requests.get(self.url + path, timeout=TIMEOUT)
+        return requests.get(self.url + path, headers=self._headers, timeout=TIMEOUT)
 
     def generate(self, prompt: list[int] | str, max_tokens: int, **options: Any) -> Answer:
         body = {
@@ -54,7 +55,11 @@ class Target:
         }
         sent = time.perf_counter()
         with requests.post(
-            f"{self.url}/v1/completions", json=body | options, stream=True, timeout=TIMEOUT
+            f"{self.url}/v1/completions",
+            json=body | options,
+            headers=self._headers,
+            stream=True,
+            timeout=TIMEOUT,
         ) as reply:
             answer = Answer(reply.status_code, sent, error=None if reply.ok else reply.text)
             for line in reply.iter_lines(chunk_size=1 << 16) if reply.ok else ():

@@ -15,6 +15,7 @@ import psutil
 from podline.workers.host.address import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PODLINE = sys.executable, "-m", "podline.cluster.cli"
 _START_SECONDS, _STOP_SECONDS = 900, 90
 
 
@@ -31,7 +32,7 @@ def pin(pid: int, core: int) -> None:
 
 
 def podline_serve(model: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
-    return run_server([sys.executable, "-m", "podline.cluster.cli", "serve", model, *flags])
+    return run_server([*PODLINE, "serve", model, *flags])
 
 
 @contextlib.contextmanager

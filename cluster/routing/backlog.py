@@ -65,7 +65,7 @@ class Backlog:
         if job.priority > max(self._priorities, default=job.priority):
             return 0
         own = self._tenants[job.tenant.name]
-        if is_owed and max(self._tenants.values(), default=0) > own + 1:
+        if is_owed and max(self._tenants.values(), default=0) > max(own + 1, len(self) // 4):
             return len(self) - own
         long = len(self._lengths) - bisect.bisect(self._lengths, _LONGER * length)
         return max(self.less_urgent_than(job), long, 0 if job.call in self._calls else self._crowding)

@@ -146,6 +146,7 @@ class Replica(Engine):
                 if len(each.request.sequences) == 1
                 and each.work.priority <= message.work.priority
                 and len(each.work.prompt) + len(each.tokens) <= length
+                and (each.work.tenant == message.work.tenant or not message.is_owed)
             ]
             assert len(ahead) < most and len(held) < 2 * most + messages.GROUP_SIZE, (
                 "a replica's queue has outgrown its bound"
