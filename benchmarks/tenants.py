@@ -18,7 +18,7 @@ from benchmarks.tools.load import Answer, Target, at_once, percentile, random_pr
 from benchmarks.tools.server import MODEL, PODLINE, run_server
 
 WEIGHTS, SLOTS, QUEUE, PROMPT, TOKENS = {"one": 1, "three": 3}, 8, 32, 32, 32
-_WARM_UP = 15  # seconds, in which a tenant uses up its head start
+_WARM_UP = 10  # seconds, in which the queue fills
 
 
 def ask(target: Target, tokens: int = TOKENS) -> Answer:

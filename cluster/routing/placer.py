@@ -237,7 +237,7 @@ class Placer:
         replicas = self._suiting(needs, self._replicas.with_room[role])
         if beyond_room and not replicas:
             ready = self._suiting(needs, self._replicas.ready(role))
-            is_owed = self._is_owed(request)
+            is_owed = self._shares.is_owed(request.account)
             replicas = [each for each in ready if each.would_run_at_once(job, length, needs.prefill, is_owed)]
         if needs.bulk and (beyond_room or not is_oldests_turn(request.account)):
             return [
@@ -247,10 +247,6 @@ class Placer:
                 or each.backlog.less_urgent_than(job)
             ]
         return replicas
-
-    def _is_owed(self, request: RequestState) -> bool:
-        """Nothing speaks against a request that waits alone, and its replica may be full of others' calls."""
-        return len(self.waiting) == 1 or self._shares.is_owed(request.account)
 
     def _bring_group(self, request: RequestState, now: float) -> None:
         for member in request.group.members.values():
@@ -328,7 +324,7 @@ class Placer:
         return lender is not None
 
     def _stop_waiting(self, request: RequestState, now: float) -> None:
-        request.is_owed = self._is_owed(request)
+        request.is_owed = self._shares.is_owed(request.account)
         self.waiting.remove(request)
         self.note_wait(now - request.waiting_since)
 

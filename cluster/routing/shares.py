@@ -1,7 +1,7 @@
 """Each tenant's account with one model: what it has used, and whose turn it is.
 
 A tenant's clock runs with its tokens, divided by its weight, and the earliest clock gets the next place.
-One that had nothing queued is moved up to just behind the others, so idle time earns next to no credit.
+One that had nothing queued is moved up to the others, so idle time earns no credit.
 """
 
 from dataclasses import dataclass, field
@@ -11,10 +11,9 @@ from podline.cluster.state.usage import Usage
 from podline.workers.config.tenant import Tenant
 
 INPUT_COST = 0.25  # of a prompt's token that isn't cached, where an output token costs 1
-# A placed request is charged this until it ends. Otherwise the earliest clock would take every free place.
+# What a placed request is expected to cost yet. Without it, the earliest clock would take every free place.
 _DEPOSIT = 64
-# How far behind the others a tenant comes back, and from how far behind it is owed a place at once.
-_HEAD_START, _OWED = 512, 128
+_FLOOD = 8  # times as many queued requests
 
 
 @dataclass(eq=False, slots=True)
@@ -30,8 +29,12 @@ class Account:
 
     @property
     def clock(self) -> float:
-        cost = self.prompt_cost + self.usage.output_tokens + _DEPOSIT * (self.requests - self.queued)
-        return self.offset + cost / self.weight
+        return self.offset + (self.prompt_cost + self.usage.output_tokens) / self.weight
+
+    @property
+    def turn(self) -> float:
+        """The earliest comes next."""
+        return self.clock + _DEPOSIT * (self.requests - self.queued) / self.weight
 
 
 class Shares:
@@ -39,13 +42,13 @@ class Shares:
         self._limits = limits
         self.accounts: dict[str, Account] = {}
         self._time = 0.0  # the clock that the busy tenants have reached
+        self._longest = 0.0  # the most that any has queued, for its weight
 
     def open_request(self, tenant: Tenant) -> Account:
         if (account := self.accounts.get(tenant.name)) is None:
             account = self.accounts[tenant.name] = Account(self._limits.buckets[tenant.name])
-            account.offset = self._time - _HEAD_START / tenant.weight
         clock, account.weight = account.clock, tenant.weight
-        least = clock if account.queued else max(clock, self._time - _HEAD_START / tenant.weight)
+        least = clock if account.queued else max(clock, self._time)
         account.offset += least - account.clock
         account.requests += 1
         return account
@@ -56,7 +59,11 @@ class Shares:
         waiting = [each.clock for each in accounts if each.queued]
         time = min(waiting) if waiting else max((each.clock for each in accounts), default=0)
         self._time = max(self._time, time)
+        self._longest = max((each.queued / each.weight for each in accounts), default=0)
 
     def is_owed(self, account: Account) -> bool:
-        """Whether it uses less than its share."""
-        return account.clock < self._time - _OWED / account.weight
+        """Whether, when its turn comes, its request is to run at once, even by preempting.
+
+        Among tenants that all have a backlog, that would only waste work.
+        """
+        return account.queued == 1 or _FLOOD * account.queued / account.weight <= self._longest

@@ -61,12 +61,12 @@ class Lane:
 
     def next_line(self, takes_turns: bool) -> tuple[tuple[float, ...], list[RequestState]]:
         """The requests of the tenant that comes next, and where the first stands among those of all lanes."""
-        account = min(self.lines, key=lambda each: (self.lines[each].by_size[0].job.priority, each.clock))
+        account = min(self.lines, key=lambda each: (self.lines[each].by_size[0].job.priority, each.turn))
         line, is_oldest = self.lines[account], takes_turns and is_oldests_turn(account)
         requests = line.by_seniority if is_oldest else line.by_size
         first = requests[0]
         priority, *rest = seniority(first) if is_oldest else _size(first)
-        return (priority, is_oldest or not first.output, account.clock, *rest), requests
+        return (priority, is_oldest or not first.output, account.turn, *rest), requests
 
 
 class WaitingRequests:

@@ -44,7 +44,7 @@ def compare_waits(seeds, processes):
 
 
 def compare_tenants(seeds, processes):
-    size, short = Size(), Size(seconds=30)
+    size, short = Size(warm_up=10), Size(seconds=40)
     with multiprocessing.Pool(processes) as pool:
         for seed in seeds:
             shares = pool.apply_async(shares_of_busy_tenants, (seed, size))

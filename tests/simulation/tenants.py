@@ -9,7 +9,7 @@ from podline.workers.config.tenant import Tenant
 from simulation.fixed import FixedCluster
 from simulation.scenarios import plain_layout
 
-_START, _WARM_UP = 2.5, 10
+_START = 2.5
 _PROMPTS, _ANSWERS = (20, 200), (10, 70)
 _SECONDS_FOR_A_REQUEST = 2.4  # in a full replica, on average
 
@@ -20,6 +20,7 @@ class Size(NamedTuple):
     tenants: int = 200
     slots: int = 16
     seconds: float = 120
+    warm_up: float = 0  # before those, in which the queues fill
 
     @property
     def capacity(self):
@@ -33,7 +34,7 @@ class Traffic:
         self.cluster = FixedCluster(
             seed, {Role.BOTH: size.replicas}, size.ingresses, layout, max_queued_requests=queue
         )
-        self.seed, self.world, self.end = seed, self.cluster.world, _START + _WARM_UP + size.seconds
+        self.seed, self.world, self.end = seed, self.cluster.world, _START + size.warm_up + size.seconds
 
     def add(self, tenant, rate, answers=_ANSWERS):
         """Each tenant has dice of its own, so that its requests are the same whatever others send."""
@@ -65,7 +66,7 @@ def shares_of_busy_tenants(seed, size):
     weights = sum(each.weight for each in tenants)
     for number, tenant in enumerate(tenants):
         traffic.add(tenant, 2.5 * size.capacity * tenant.weight / weights, (_ANSWERS, (30, 90))[number % 2])
-    before, after = traffic.tokens_by(_START + _WARM_UP), traffic.tokens_by(traffic.end)
+    before, after = traffic.tokens_by(_START + size.warm_up), traffic.tokens_by(traffic.end)
     used = after - before
     return [used[each.name] / used.total() * weights / each.weight for each in tenants]
 

@@ -22,7 +22,7 @@ class Submit(NamedTuple):
     weights_version: int = 0
     most_uncached: int | None = None  # With more tokens than this to compute, it is for the prefill pool.
     borrows: bool = False  # A peer has been asked for its prefix, and Lent will follow.
-    is_owed: bool = False  # As far as its ingress knows, its tenant uses less than its share.
+    is_owed: bool = False  # It is its tenant's turn, and that has no backlog to speak of.
 
 
 class Uncached(NamedTuple):

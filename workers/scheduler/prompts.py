@@ -2,7 +2,7 @@
 
 A quarter of each step is kept for the oldest prompt, and the rest goes to the shortest first. So a short
 prompt never waits for a long one, and a long one never starves. All of this is within one priority, where
-the prompts of a tenant that is owed its share go first.
+those that are owed a place go before the prompts of a tenant that has more here.
 """
 
 import math

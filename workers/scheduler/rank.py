@@ -57,7 +57,7 @@ class Rank:
         request.rank = self.number
         request.become(WAITING)
         if not isinstance(request.message, Lend) and request.message.is_owed:
-            request.goes_ahead = _crowding(self._tenants, request, least=0) is not None
+            request.goes_ahead = _crowding(self._tenants, request.work.tenant, 0) is not None
             request.seniority = (
                 request.work.priority,
                 request.seniority[1] - self._head_start * request.goes_ahead,
@@ -142,11 +142,14 @@ class Rank:
         return self._last_peer(request, busy, lambda each: each.call in self._crowds)
 
     def _of_a_crowding_tenant(self, request: Request, busy: Iterable[Request]) -> Request | None:
-        """Among many tenants, some have a few slots more by chance. One with a quarter of them has not."""
+        """Among many tenants, some have a few more requests here by chance. One with a quarter has not."""
         if not request.goes_ahead:
             return None
-        tenant = _crowding(self._seated_tenants, request, least=len(self.rows.requests) // 4)
-        return None if tenant is None else self._last_peer(request, busy, lambda r: r.work.tenant == tenant)
+        own, seated = request.work.tenant, self._seated_tenants
+        tenant = _crowding(self._tenants - Counter([own]), own, len(self.requests) // 4)
+        if tenant is None or seated[tenant] <= seated[own] + 1:
+            return None
+        return self._last_peer(request, busy, lambda each: each.work.tenant == tenant)
 
     def _last_peer(
         self, request: Request, busy: Iterable[Request], is_eligible: Callable[[Request], bool]
@@ -190,9 +193,9 @@ class Rank:
             tally.loaded_tokens += request.loaded_tokens
 
 
-def _crowding(counts: Counter[str], request: Request, least: int) -> str | None:
-    """The tenant with the most, if it has more than `least`, and would not have fewer than the request's."""
-    enough = max(counts[request.work.tenant] + 1, least)
+def _crowding(counts: Counter[str], own: str, least: int) -> str | None:
+    """The tenant with the most, if it has more than `least`, and would not have fewer than `own`."""
+    enough = max(counts[own] + 1, least)
     return next((tenant for tenant, count in counts.most_common(1) if count > enough), None)
 
 
