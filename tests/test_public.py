@@ -35,6 +35,7 @@ enable-auto-tool-choice: true
 tool-call-parser: hermes
 tool-strict-level: parameter
 reasoning-parser: qwen3
+reasoning-config: {reasoning_end_str: Enough.</think>}
 structured-outputs-config: {backend: xgrammar}
 enable-prompt-tokens-details: true
 enable-force-include-usage: true

@@ -20,7 +20,7 @@ from podline.workers.sources.pins import digest_of
 AS_GIVEN = """
     tokenizer_mode chat_template chat_template_content_format response_role default_chat_template_kwargs
     override_generation_config enable_auto_tool_choice tool_call_parser exclude_tools_when_tool_choice_none
-    tool_strict_level reasoning_parser reasoning_effort_map structured_outputs_config
+    tool_strict_level reasoning_parser reasoning_config reasoning_effort_map structured_outputs_config
     return_tokens_as_token_ids logprobs_mode hf_overrides pooler_config quantization quantize_activations seed
     mm_processor_kwargs
 """.split()  # noqa: SIM905

@@ -20,7 +20,7 @@ from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 _OF_THE_FRONT_END = OF_THE_ADDRESS | {
     *("model", "served_model_name", "seed", "stream_interval", "response_role", "return_tokens_as_token_ids"),
     *("chat_template", "chat_template_content_format", "trust_request_chat_template"),
-    *("default_chat_template_kwargs", "reasoning_effort_map", "generation_config"),
+    *("default_chat_template_kwargs", "reasoning_config", "reasoning_effort_map", "generation_config"),
     *("enable_auto_tool_choice", "tool_call_parser", "tool_parser_plugin", "tool_strict_level"),
     *("exclude_tools_when_tool_choice_none", "override_generation_config", "enable_request_id_headers"),
     *("enable_prompt_tokens_details", "enable_force_include_usage"),

@@ -158,7 +158,7 @@ REFUSED = _by_flag(
             additional_config
         """,
         "Leave it out. Tokens are steered by a request's options, such as logit_bias.": """
-            logits_processors masked_token_ids watermark_config reasoning_config enable_trace_replay
+            logits_processors masked_token_ids watermark_config enable_trace_replay
         """,
         "Leave it out. The API has no such route or field here.": """
             enable_return_routed_experts return_sampling_mask aux_output_config tool_server

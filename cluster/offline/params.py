@@ -33,6 +33,7 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     repetition_detection: Any = None  # a dict, or vLLM's RepetitionDetectionParams
+    thinking_token_budget: int | None = None
 
 
 @dataclass(kw_only=True)

@@ -50,6 +50,8 @@ SERVERS = [
 ]
 POOLERS = [("Qwen3_5", "Pooling", "W4"), ("glm-5", "Pooling", "W8A8")]
 PATTERN = "[abc]{24}[0-9]{3}"
+# The template opens every answer with the first. The grammar holds from there on, and allows the second.
+MARKERS, BUDGET = {"reasoning_start_str": "assistant:", "reasoning_end_str": "cbcbc"}, 5
 # These take only text. Their indexers pick 64 of some 70 to 100 positions. The oracle doesn't round the
 # inputs of experts, so the one that runs with 8-bit activations has none.
 SPARSE = {"deepseek-v3.2": {"index_topk": 64}, "glm-5": {"index_topk": 64, "first_k_dense_replace": 99}}
@@ -109,6 +111,7 @@ def settings_for(head, width, stored, collector):
         "prefill": "pp=1,tp=2" if width == "W8A8" else "pp=1,tp=1",
         "decode": "replicas=1",
         "prefill_threshold": 8,
+        "reasoning_config": MARKERS,
         "speculative_config": DRAFTERS[head] | own_weights | {"num_speculative_tokens": 2},
     }
 
@@ -183,10 +186,17 @@ def again_from_the_tiers_and_through_a_pause(cluster, collector, asks, has_begun
     [pytest.param(*each, marks=[pytest.mark.slow] * (place > 0)) for place, each in enumerate(SERVERS)],
 )
 def test_all_features_at_once(cluster, collector, model, plain, adapted, family, width):
-    """Each request has an image if it can. They take a grammar, scores and the adapter in every mix."""
+    """Each request has an image if it can. They take a grammar, scores and the adapter in every mix.
+
+    Every other mix has a thinking budget too, which so runs with and without each of the three.
+    """
     extras = {"structured_outputs": {"regex": PATTERN}, "prompt_logprobs": 1, "model": "tuned"}
     mixes = [dict(mix) for count in range(4) for mix in combinations(extras.items(), count)]
+    for mix in mixes[1::2]:
+        mix["thinking_token_budget"] = BUDGET
     asked = prompts_for(model, family, len(mixes))
+    tokenizer, ending = AutoTokenizer.from_pretrained(model), MARKERS["reasoning_end_str"]
+    left = BUDGET - (family in SPARSE)  # Their template has a space after the marker.
 
     def ask(shown, mix):
         options = DEFAULTS | {
@@ -221,10 +231,14 @@ def test_all_features_at_once(cluster, collector, model, plain, adapted, family,
         errors.append(np.abs(got - expected[-len(got) :]))
         assert errors[-1].max() < tolerance
         assert np.abs(got - other[-len(got) :]).max() > 2 * ACTIVATION_TIES, "the adapter makes a difference"
+        forced = slice(0)
+        if "thinking_token_budget" in mix:
+            forced = slice(left, left + len(tokenizer.encode(ending)))
+            assert ending in tokenizer.decode(choice["token_ids"][: forced.stop])
         if "structured_outputs" in mix:
             assert re.fullmatch(PATTERN, choice["message"]["content"])
         else:
-            shown.assert_greedy(choice["token_ids"], 2 * tolerance, oracles[0])
+            shown.assert_greedy(choice["token_ids"], 2 * tolerance, oracles[0], forced)
     assert np.median(np.concatenate(errors)) < MEDIAN_ERRORS[width]
 
 

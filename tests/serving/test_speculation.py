@@ -3,14 +3,17 @@
 import functools
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from transformers import AutoTokenizer
 
+from support import spelled_reasoning
 from support.clusters import checks
 from support.clusters.client import events, stage_pid, together
-from support.clusters.streams import run_streams
+from support.clusters.streams import held_in_mid_answer, run_streams
 from support.heads.eagle import FITTED_PROMPTS, as_speculators
-from support.models import assert_greedy, random_prompt
+from support.models import EOS, assert_greedy, random_prompt
 
 SETUPS = {
     "ngram, two stages, two ranks": ("ngram", {"pipeline_parallel_size": 2, "data_parallel_size": 2}),
@@ -19,11 +22,12 @@ SETUPS = {
 }
 # With so few tokens to choose from, n-grams recur.
 REPETITIVE = {"allowed_token_ids": [70, 71, 72], "max_tokens": 100}
+THINKING = {"reasoning_parser": "spelled", "reasoning_parser_plugin": spelled_reasoning.__file__}
 
 
 @pytest.fixture(scope="module")
 def plain(start_cluster):
-    with start_cluster() as cluster:
+    with start_cluster(**THINKING) as cluster:
         yield cluster
 
 
@@ -35,7 +39,9 @@ def drafting(request, start_cluster, tiny_eagle):
     method, layout = SETUPS[request.param]
     own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny_eagle)}
     with start_cluster(
-        speculative_config={"method": method, "num_speculative_tokens": 3, **own}, **layout
+        speculative_config={"method": method, "num_speculative_tokens": 3, **own},
+        **layout | THINKING,
+        admin_key="admin",
     ) as cluster:
         yield cluster
         cluster.assert_clean()
@@ -93,6 +99,39 @@ def test_drafts_that_run_into_a_dead_end_keep_the_tokens_before_it(drafting, pla
             assert client.tokens("QQQQ", max_tokens=count, **options) == letter * count
             *_, last = events(client.stream("QQQQ", max_tokens=count + 1, **options))
             assert "allowed_token_ids" in last["error"]["message"]
+
+
+def test_thinking_budgets_through_preemptions_and_a_pause(drafting, plain, tiny_model):
+    """The pause sends each request on as a migration does, with its output so far."""
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    end, asks = tokenizer.encode("</think>"), []
+    for number, budget in enumerate([0, 1, 6, 11, 17, 22, 31, 60]):
+        options = {"thinking_token_budget": budget, "max_tokens": 80, "logit_bias": {str(EOS): -100}}
+        if number % 2:
+            options |= {"structured_outputs": {"regex": "(abc){3}"}, "ignore_eos": False}
+        else:  # The same few tokens follow each other, so n-grams are accepted.
+            options["logit_bias"] |= {"70": 100, "71": 100}
+        asks.append((random_prompt(number, 130) + tokenizer.encode("<think>"), options))
+
+    preemptions = drafting.metric("vllm:num_preemptions_total")
+    with ThreadPoolExecutor(1) as pool:
+        with held_in_mid_answer(
+            drafting, *(name for name in drafting.supervisors if "prefill" not in name)
+        ) as wait:
+            calls = [functools.partial(drafting.tokens, prompt, **options) for prompt, options in asks]
+            answers = pool.submit(together, calls)
+            wait()
+            assert drafting.admin.post("/pause?mode=keep").ok
+        assert drafting.admin.post("/resume").ok
+    for (prompt, options), answer in zip(asks, answers.result(), strict=True):
+        budget = options["thinking_token_budget"]
+        free = plain.tokens(prompt, **options | {"thinking_token_budget": None, "max_tokens": budget + 1})
+        thought = free[:budget] + end
+        rest = options | {"thinking_token_budget": None, "max_tokens": 80 - len(thought)}
+        assert answer == thought + plain.tokens(prompt + thought, **rest) == plain.tokens(prompt, **options)
+        if "structured_outputs" in options:
+            assert tokenizer.decode(answer[len(thought) : -1]) == "abcabcabc"
+    print("PRE", drafting.metric("vllm:num_preemptions_total") - preemptions)
 
 
 def test_drafts_that_reach_the_greatest_length(drafting, plain):

@@ -173,7 +173,7 @@ class Engine(Process):
             "pages": any(any(pool._users) or pool.usage for rank in ranks for pool in rank.cache.pools),
             "slots of host memory": any(pool.usage for pool in self._host_pools()),
             "images": any(rank.images._held for rank in ranks),
-            "grammars": self.grammars.outputs or any(rank.rows.grammars for rank in ranks),
+            "grammars": self.grammars.outputs or any(rank.rows.with_masks for rank in ranks),
             "leases": scheduler.leases.open,
             "loads": loads.open or loads._awaited or loads._fetchers or scheduler.tiers._searches,
             "stores": any(offloader.stores for offloader in scheduler.tiers.offloaders),

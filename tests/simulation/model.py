@@ -9,13 +9,14 @@ from itertools import accumulate
 import numpy as np
 
 from podline.runner.batching.plan import NO_TOKEN
-from podline.workers.protocol.work import COUNT, LOGPROB_COLUMNS, TOKENS, Finish
+from podline.workers.protocol.work import COUNT, LOGPROB_COLUMNS, TOKENS, Finish, Marker, ThinkingBudget
 from podline.workers.scheduler.scheduler import Compiled
 
 VOCABULARY = 1 << 12
 WORDS = 31  # It says only the first tokens of its vocabulary, so a mask is one int32.
 ANY = (1 << WORDS) - 1
 OPEN, DEAD_END, INVALID = b"open", b"allows nothing after three tokens", b"invalid"  # grammars
+FORCED = 1  # by a thinking budget
 
 
 def mix(mark, token):
@@ -44,10 +45,22 @@ def score_of(mark):
     return -float(mark % 4093)
 
 
-def allowed_by(grammar, output):
-    if grammar is None:
-        return ANY
-    return 0 if grammar == DEAD_END and len(output) >= 3 else hash((0, *output)) & ANY | 1
+def budget_of(tokens):
+    """This model needs no markers: it is made to say `FORCED` after every run of that many tokens."""
+    return ThinkingBudget(tokens, Marker("", ()), Marker("", ()), (FORCED,))
+
+
+def next_forced(work, output):
+    """Its place in the output."""
+    return len(output) + (work.thinking.tokens - len(output)) % (work.thinking.tokens + 1)
+
+
+def allowed_by(work, output):
+    if work.grammar == DEAD_END and len(output) >= 3:
+        return 0
+    if work.thinking and next_forced(work, output) == len(output):
+        return 1 << FORCED
+    return ANY if work.grammar is None else hash((0, *output)) & ANY | 1
 
 
 class Grammars:
@@ -67,7 +80,7 @@ class Grammars:
     def accept(self, request, tokens):
         output = self.outputs[request]
         for token in tokens:
-            assert allowed_by(request.work.grammar, output) >> token & 1, "a token has got past its grammar"
+            assert allowed_by(request.work, output) >> token & 1, "a token has got past its grammar"
             output.append(token)
         return True
 
@@ -75,8 +88,12 @@ class Grammars:
         bits = np.full((len(drafts), self._window, 1), ANY, np.int32)
         for line, (request, guesses) in zip(bits, drafts.items(), strict=True):
             for place in range(1 + sum(guess >= 0 for guess in guesses)):
-                line[place] = allowed_by(request.work.grammar, self.outputs[request] + guesses[:place])
+                line[place] = allowed_by(request.work, self.outputs[request] + guesses[:place])
         return bits
+
+    def masked_from(self, request):
+        work = request.work
+        return 0 if work.grammar else len(work.prompt) + next_forced(work, self.outputs[request])
 
 
 class Answer:
@@ -90,7 +107,7 @@ class Answer:
 
     @property
     def is_at_dead_end(self):
-        return not allowed_by(self.work.grammar, self.tokens)
+        return not allowed_by(self.work, self.tokens)
 
     def take(self, outputs, row, remark):
         line, work = outputs.table[row].tolist(), self.work
@@ -110,7 +127,7 @@ class Answer:
             self.finish = Finish.STOP
         for place, token in enumerate(line[TOKENS : TOKENS + line[COUNT]]):
             assert not self.finish, "an answer goes on after its end"
-            right = token_after(self._mark, work.sampling.seed, allowed_by(work.grammar, self.tokens))
+            right = token_after(self._mark, work.sampling.seed, allowed_by(work, self.tokens))
             assert token == right, "a token is wrong, lost or repeated"
             if work.logprobs:
                 scores = outputs.logprobs.values[row, place, : work.logprobs].tolist()

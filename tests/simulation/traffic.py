@@ -5,7 +5,7 @@ import numpy as np
 from podline.runner.batching.plan import PlacedImage, Sampling
 from podline.workers.protocol.work import Image, PoolingOptions, Repetition, Work
 from simulation.layouts import IMAGE_TOKENS
-from simulation.model import DEAD_END, INVALID, OPEN, VOCABULARY, WORDS
+from simulation.model import DEAD_END, INVALID, OPEN, VOCABULARY, WORDS, budget_of
 
 _IMAGE_TOKEN = WORDS
 
@@ -40,6 +40,7 @@ def drawn_work(dice, model, prompt, max_tokens, adapters=(), **options):
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         grammar=sometimes(0.15, dice.choice([OPEN] * 6 + [DEAD_END, INVALID]), None),
+        thinking=budget_of(len(prompt) % 13) if max_tokens % 7 == 0 else None,
         constraints="its grammar",
         **options,
     )

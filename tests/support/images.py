@@ -216,11 +216,12 @@ class Shown:
     def logprobs(self, output=(), model=None):
         return torch.tensor(self.logits(output, model)).log_softmax(-1).numpy()
 
-    def assert_greedy(self, output, tolerance=2e-3, model=None):
-        """Each token is the reference's best, or ties with it."""
+    def assert_greedy(self, output, tolerance=2e-3, model=None, forced=slice(0)):
+        """Each token is the reference's best, or ties with it, but for those at the `forced` places."""
         assert len(output) > 0
         logits = self.logits(output[:-1], model)[len(self.prompt) - 1 :]
         behind = logits.max(-1) - logits[np.arange(len(output)), output]
+        behind[forced] = 0
         assert behind.max() <= tolerance, f"token {behind.argmax()} is {behind.max():.3f} behind the best"
 
     def plan_entries(self, rank=0):

@@ -36,6 +36,13 @@ class StructuredOutputs(BaseModel, extra="forbid"):
     enable_in_reasoning: bool = False
 
 
+class ReasoningMarkers(BaseModel, extra="forbid"):
+    """The keys of --reasoning-config. An empty one is the reasoning parser's."""
+
+    reasoning_start_str: str = ""
+    reasoning_end_str: str = ""
+
+
 class VllmOptions(BaseModel):
     """vLLM's flags that vLLM itself acts on. They are passed on as they are."""
 
@@ -69,6 +76,9 @@ class VllmOptions(BaseModel):
     reasoning_parser: str | None = option(None, "vLLM's parser for the model's reasoning.")
     reasoning_parser_plugin: str | None = option(
         None, "A Python file, on every host, that adds a reasoning parser."
+    )
+    reasoning_config: dict[str, Any] | None = option(
+        None, "Where a thinking budget starts to count, and what is forced once it is spent."
     )
     reasoning_effort_map: dict[str, Any] | None = option(
         None, "What the template is told for each reasoning_effort."
@@ -116,6 +126,11 @@ class VllmOptions(BaseModel):
     @classmethod
     def _check_grammar_keys(cls, keys: dict[str, Any] | None) -> dict[str, Any] | None:
         return keys and StructuredOutputs.model_validate(keys).model_dump(exclude_unset=True)
+
+    @field_validator("reasoning_config")
+    @classmethod
+    def _check_marker_keys(cls, keys: dict[str, Any] | None) -> dict[str, Any] | None:
+        return keys and ReasoningMarkers.model_validate(keys).model_dump(exclude_unset=True)
 
 
 class EngineOptions(VllmOptions):

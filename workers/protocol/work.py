@@ -21,6 +21,21 @@ class Repetition(NamedTuple):
     copies: int
 
 
+class Marker(NamedTuple):
+    text: str
+    tokens: tuple[int, ...]
+
+
+class ThinkingBudget(NamedTuple):
+    """Once that many tokens have followed a start marker with no end among them, the ending is forced."""
+
+    tokens: int
+    start: Marker
+    end: Marker
+    ending: tuple[int, ...]  # The end marker, perhaps after a phrase that leads up to it.
+    other_ends: tuple[int, ...] = ()  # Each ends the reasoning too, as the start of a tool call may.
+
+
 class PoolingOptions(NamedTuple):
     dimensions: int | None = None
     use_activation: bool = True
@@ -39,6 +54,7 @@ class Work(msgspec.Struct, frozen=True, omit_defaults=True):
     logprobs: int = 0  # columns for each token: its own, and then the best ones
     prompt_logprobs: int = 0  # likewise
     grammar: bytes | None = None  # Only `workers/engine` can read it.
+    thinking: ThinkingBudget | None = None
     constraints: str = ""  # The options to blame if they leave no token.
     pooling: PoolingOptions | None = None
     images: tuple[Image, ...] = ()
@@ -47,6 +63,10 @@ class Work(msgspec.Struct, frozen=True, omit_defaults=True):
     scope: bytes = b""
     priority: int = 0  # The lowest goes first.
     call: int = 0  # The sequences that one call of the API has brought share this number.
+
+    @property
+    def has_masks(self) -> bool:
+        return self.grammar is not None or self.thinking is not None
 
     def prompt_alone(self) -> "Work":
         """It fills the same pages, and ends with one token that nobody reads."""

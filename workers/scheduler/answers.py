@@ -113,8 +113,10 @@ class Answers:
             failure = _dead_end(request)
         count, finish = _find_end(work, rank.rows.tokens[slot], before, tokens, request.longest)
         del tokens[count:]
-        if work.grammar is not None and not self._grammars.accept(request, tokens):
+        if (has_masks := work.has_masks) and not self._grammars.accept(request, tokens):
             count, finish, failure = 0, None, Failed(request.key.id, "Its grammar has refused its own token.")
+        if work.thinking:
+            rank.rows.masked_from[slot] = self._grammars.masked_from(request)
         line[COUNT], rank.rows.length[slot] = count, (length := before + count)
 
         table, watch = table_of(request), NEVER
@@ -122,7 +124,7 @@ class Answers:
             request.hash(rank.rows.tokens[slot, :length])
             rank.cache.publish(table, request.hashes, length - 1)
             watch = rank.cache.next_to_publish(table, length - 1) + 1
-        needs_every_token = work.grammar is not None or work.repetition
+        needs_every_token = has_masks or work.repetition
         rank.rows.watch[slot] = 0 if needs_every_token else min(watch, request.longest)
 
         remark = None

@@ -40,8 +40,8 @@ class RowTable:
         self.accepted = column()  # drafts, in its last step
         self.client = column()
         self.labels = np.zeros((slots, COUNT), np.int32)  # the first columns of its outputs
-        self.has_grammar = np.zeros(slots, bool)
-        self.grammars = 0
+        self.masked_from = column(NEVER)  # the first position whose token may need a mask
+        self.with_masks = 0  # rows that have a grammar or a thinking budget
         # By token, the rows that it would stop. The last entry is for -1, which stops any.
         self.stoppers = np.zeros(config.model.vocab_size + 1, np.int32)
         self.stoppers[-1] = 1
@@ -76,10 +76,15 @@ class RowTable:
     def sequence(self, slot: int) -> np.ndarray:
         return self.tokens[slot, : self.length[slot]]
 
+    def need_masks(self, slots: np.ndarray) -> np.ndarray:
+        """In the step that was planned last, whose furthest token is at `start`."""
+        return self.start[slots] >= self.masked_from[slots]
+
     def _count(self, request: Request, slot: int, change: int) -> None:
         work = request.work
-        self.has_grammar[slot] = change > 0 and work.grammar is not None
-        self.grammars += change * (work.grammar is not None)
+        if work.has_masks:
+            self.masked_from[slot] = 0 if change > 0 else NEVER
+            self.with_masks += change
         for token in (*work.stop_tokens, work.end_token):
             if token is not None:
                 self.stoppers[token % len(self.stoppers)] += change

@@ -244,7 +244,7 @@ class Scheduler:
             self.loads.await_loan(request)
         if submit and submit.ticket:
             self.loads.expect(request, submit.ticket)
-        if request.work.grammar is None:
+        if not request.work.has_masks:
             return self._enqueue(request)
         request.become(COMPILING)
         return self._grammars.compile(request)
@@ -307,7 +307,7 @@ class Scheduler:
             return
         del self.requests[request.key]
         self.loads.abandon(request, reason=None)
-        if request.work.grammar is not None:
+        if request.work.has_masks:
             self._grammars.forget(request)
         if request.status is COMPILING:
             request.become(ENDED)

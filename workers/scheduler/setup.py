@@ -20,7 +20,7 @@ Fetch = Transfer | RestorePages
 
 
 class Grammars(Protocol):
-    """The state of each request's grammar. No call waits."""
+    """The state of each request's grammar and thinking budget. No call waits."""
 
     def compile(self, request: "Request") -> None:
         """A `Compiled` event follows, unless the request is forgotten first."""
@@ -29,6 +29,9 @@ class Grammars(Protocol):
     def accept(self, request: "Request", tokens: list[int]) -> bool: ...
     def masks(self, drafts: Mapping["Request", list[int]]) -> np.ndarray:
         """[requests, window, words]: what each allows next, and after each of its drafts."""
+
+    def masked_from(self, request: "Request") -> int:
+        """For one with a thinking budget: no token before this position needs a mask."""
 
 
 @dataclass(frozen=True)

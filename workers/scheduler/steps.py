@@ -63,13 +63,13 @@ class Steps:
         return None
 
     def take_masks(self) -> Masks | None:
-        """The latest step's, as soon as the earlier tokens of all its rows with a grammar are known."""
+        """The latest step's, as soon as the earlier tokens of all its rows that need one are known."""
         step, drafts, slots = self.in_flight[-1], {}, []
         for rank, part in zip(self._ranks, step.parts, strict=True):
             if part is None:
                 continue
             rows = rank.rows
-            is_masked = rows.has_grammar[part.sampled] & (rows.since[part.sampled] <= step.number)
+            is_masked = rows.need_masks(part.sampled) & (rows.since[part.sampled] <= step.number)
             masked = part.sampled[is_masked]
             if (rows.in_flight[masked] > 1).any():
                 return None
@@ -113,8 +113,8 @@ class Steps:
         self.in_flight.append(_Step(number, parts))
         for rank, part in zip(self._ranks, parts, strict=True):
             rank.step += 1
-            if part and rank.rows.grammars:
-                self.owes_masks |= bool(rank.rows.has_grammar[part.sampled].any())
+            if part and rank.rows.with_masks:
+                self.owes_masks |= bool(rank.rows.need_masks(part.sampled).any())
         part = present[0] if len(present) == 1 else _join_parts(present)
         return StepPlan(
             number,

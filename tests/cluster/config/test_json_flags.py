@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 from transformers import GenerationConfig
-from vllm.config import PoolerConfig, SpeculativeConfig, StructuredOutputsConfig
+from vllm.config import PoolerConfig, ReasoningConfig, SpeculativeConfig, StructuredOutputsConfig
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 
 from podline.cluster.config.parsing import FIELDS, parse_config, takes_json
@@ -16,7 +16,7 @@ from podline.cluster.config.serve import LoraModule
 from podline.runner.errors import SetupError
 from podline.workers.config import generation
 from podline.workers.config.generation import GenerationDefaults
-from podline.workers.config.options import StructuredOutputs
+from podline.workers.config.options import ReasoningMarkers, StructuredOutputs
 from podline.workers.config.speculation import Speculation
 from podline.workers.engine.config import vllm_settings
 
@@ -29,6 +29,7 @@ SCHEMAS = {
         "",
         {},
     ),
+    "reasoning_config": (ReasoningConfig, list(ReasoningMarkers.model_fields), "reasoning_parser", {}),
     "pooler_config": (
         PoolerConfig,
         ["pooling_type", "seq_pooling_type", "use_activation"],

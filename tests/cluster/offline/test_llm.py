@@ -30,7 +30,8 @@ LIMITS = {"max_num_batched_tokens": 16, "max_model_len": 128, "max_queued_reques
 
 @pytest.fixture(scope="module")
 def llm(tiny_settings):
-    with LLM(**tiny_settings | LIMITS, tokenizer=None) as llm:
+    markers = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+    with LLM(**tiny_settings | LIMITS, tokenizer=None, reasoning_config=markers) as llm:
         yield llm
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("Hello")
@@ -141,10 +142,15 @@ def test_each_prompt_gets_its_own_adapter_even_under_one_name(tiny_settings, tin
     assert results[1].lora_request is adapters[1]
 
 
+@pytest.mark.parametrize("params", [SamplingParams, vllm.SamplingParams])
+def test_a_thinking_budget(llm, params):
+    (result,) = llm.generate("<think>", params(temperature=0, thinking_token_budget=0))
+    assert result.outputs[0].text.startswith("</think>")
+
+
 def test_what_cannot_be_honoured_is_refused_by_name(llm, tmp_path):
     for name, call in {
         "extra_args": lambda: llm.generate("a", vllm.SamplingParams(extra_args={"a": 1})),
-        "thinking_token_budget": lambda: llm.generate("a", vllm.SamplingParams(thinking_token_budget=0)),
         "skip_reading_prefix": lambda: llm.generate("a", vllm.SamplingParams(skip_reading_prefix_cache=True)),
         "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
         "token_type_ids": lambda: llm.generate({"prompt_token_ids": [1], "token_type_ids": [0]}),

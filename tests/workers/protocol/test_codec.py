@@ -52,6 +52,7 @@ WORK = work.Work(
     sampling=SAMPLING,
     repetition=work.Repetition(range(1, 3), 2),
     grammar=b"grammar",
+    thinking=work.ThinkingBudget(9, work.Marker("<", (1,)), work.Marker("/>", (2, 3)), (4, 2, 3), (5,)),
     pooling=work.PoolingOptions(8),
     images=(work.Image(PlacedImage("key", IDS, (2, 3)), np.ones((2, 2), np.float32)),),
 )
@@ -196,4 +197,4 @@ def test_the_version_rises_when_a_message_changes():
     kinds = [kind for codec, *_ in EXAMPLES.values() for kind in codec.kinds]
     schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
     digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
-    assert (VERSION, digest) == (7, "8bf509ce84f7"), "Raise VERSION, and note the new digest here."
+    assert (VERSION, digest) == (8, "2f0cc0d78890"), "Raise VERSION, and note the new digest here."

@@ -20,6 +20,7 @@ from vllm.v1.engine import async_llm
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.engine.config import vllm_settings
 from podline.workers.engine.frontend.answers import write_large_answers_on_threads
+from podline.workers.engine.frontend.budgets import Budgets
 from podline.workers.engine.frontend.client import ClusterCore, ClusterLLM
 from podline.workers.engine.frontend.defaults import check_template_defaults, set_generation_defaults
 from podline.workers.engine.frontend.endings import end_failed_streams_properly
@@ -174,6 +175,7 @@ def _assemble(
     if task != "generate":
         form_inputs(app.state, spec.last.model)
     else:
+        llm.engine_core.budgets = Budgets(config, llm.renderer.get_tokenizer(), spec.options.reasoning_config)
         end_failed_streams_properly(app)
         complete_handlers(app.state)
         write_large_answers_on_threads(app)

@@ -20,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.engine.frontend.budgets import Budgets
 from podline.workers.engine.frontend.defaults import add_banned_tokens, add_stopping_defaults
 from podline.workers.engine.frontend.endings import Collector, explained_errors
 from podline.workers.engine.frontend.exchange import Exchange, SequenceIds, current_exchange
@@ -31,7 +32,7 @@ from podline.workers.engine.hooks import hook, require
 from podline.workers.protocol.kv_tiers import page_key
 from podline.workers.protocol.page_hashes import PageHashes
 from podline.workers.protocol.replica_messages import GROUP_SIZE, Job, Source
-from podline.workers.protocol.work import Work
+from podline.workers.protocol.work import ThinkingBudget, Work
 
 _REPEATED_ARGUMENTS = ("reasoning_ended", "reasoning_parser_kwargs", "prompt_text")
 _GRAMMAR_CHECKERS = ThreadPoolExecutor(8, "grammar")
@@ -41,6 +42,7 @@ class ClusterCore:
     """What AsyncLLM needs of an engine core."""
 
     forget: Callable[[str | list[str]], Awaitable[None]]  # Has the AsyncLLM drop requests.
+    budgets: Budgets  # They need the AsyncLLM's tokenizer.
 
     def __init__(
         self, source: Source, outputs: OutputQueue, seed: int | str | None, spec: ReplicaSpec
@@ -76,7 +78,8 @@ class ClusterCore:
                 SequenceIds(request.request_id, request.external_req_id, request.trace_headers)
             )
         prompt, keys = self._prompt_of(request, exchange)
-        work = functools.partial(work_of, request, prompt, self._spec.last.model)
+        thinking = self._budget_of(request, exchange)
+        work = functools.partial(work_of, request, prompt, self._spec.last.model, thinking)
         if place:
             await asyncio.sleep(0)
         else:  # The later sequences have the same options.
@@ -132,6 +135,15 @@ class ClusterCore:
         request.sampling_params.seed, grammar = seed, params.structured_outputs
         if exchange and grammar == exchange.shared.setdefault("grammar", grammar):
             request.sampling_params.structured_outputs = exchange.shared["grammar"]
+
+    def _budget_of(self, request: EngineCoreRequest, exchange: Exchange | None) -> ThinkingBudget | None:
+        """All sequences of one call have the same."""
+        if not (params := request.sampling_params) or params.thinking_token_budget is None:
+            return None
+        shared = exchange.shared if exchange else {}
+        if "budget" not in shared:
+            shared["budget"] = self.budgets.of(params.thinking_token_budget, request.reasoning_parser_kwargs)
+        return shared["budget"]
 
     def _prompt_of(self, request: EngineCoreRequest, exchange: Exchange | None) -> tuple[Work, list[int]]:
         """With the keys of its pages. The choices of one prompt come in a row, and share its tokens."""

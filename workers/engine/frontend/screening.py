@@ -99,6 +99,7 @@ ON_THE_DEVICE = {
     "seed",
     "structured_outputs",
     "temperature",
+    "thinking_token_budget",
     "top_k",
     "top_p",
 }
@@ -126,7 +127,6 @@ REFUSED_PARAMS = {
     "prompt_logprob_start",
     "prompt_logprob_token_ids",
     "routed_experts_prompt_start",
-    "thinking_token_budget",
     "trace_decode_token_ids",
     "watermarking",
 }
@@ -237,7 +237,7 @@ def _count_texts(body: dict[str, Any]) -> int:
 def check_params(params: SamplingParams) -> None:
     """The last look, whichever route the request came by."""
     for name in sorted(REFUSED_PARAMS):
-        if (value := getattr(params, name)) is not None and (value or name == "thinking_token_budget"):
+        if getattr(params, name):
             raise VLLMValidationError(f"The option {name!r} is not supported.", parameter=name)
     if sum(map(len, params.bad_words_token_ids or ())) > MAX_BAD_WORD_TOKENS:
         message = f"'bad_words' has more than {MAX_BAD_WORD_TOKENS} tokens."

@@ -15,7 +15,7 @@ from podline.runner.models.config import ModelConfig
 from podline.workers.engine.grammars import pack_grammar
 from podline.workers.engine.multimodal.images import images_of
 from podline.workers.protocol.codec import Codec
-from podline.workers.protocol.work import PoolingOptions, Repetition, Work
+from podline.workers.protocol.work import PoolingOptions, Repetition, ThinkingBudget, Work
 
 _CONSTRAINTS = ("structured_outputs", "allowed_token_ids", "bad_words", "min_tokens", "logit_bias")
 _CODEC = Codec[Work](Work)
@@ -34,10 +34,15 @@ def prompt_of(request: EngineCoreRequest, adapter_digest: str = "") -> Work:
     )
 
 
-def work_of(request: EngineCoreRequest, prompt: Work, model: ModelConfig) -> Work:
+def work_of(
+    request: EngineCoreRequest, prompt: Work, model: ModelConfig, thinking: ThinkingBudget | None = None
+) -> Work:
     """`prompt` is what `prompt_of` gives for it."""
     if (params := request.sampling_params) is None:
         return _pooling_work(request, prompt, model)
+    constraints = [name for name in _CONSTRAINTS if getattr(params, name)]
+    if thinking and constraints:  # By itself it always leaves a token.
+        constraints.append("thinking_token_budget")
     return replace(
         prompt,
         max_tokens=params.max_tokens,
@@ -48,7 +53,8 @@ def work_of(request: EngineCoreRequest, prompt: Work, model: ModelConfig) -> Wor
         logprobs=_columns(params.num_logprobs),
         prompt_logprobs=_columns(params.prompt_logprobs),
         grammar=pack_grammar(request),
-        constraints=" and ".join(repr(name) for name in _CONSTRAINTS if getattr(params, name)),
+        thinking=thinking,
+        constraints=" and ".join(map(repr, constraints)),
     )
 
 

@@ -199,6 +199,8 @@ OPTIONS = [
         "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
     },
     {"thinking": {"type": "disabled"}},
+    {"thinking": {"type": "enabled", "budget_tokens": 1024}, "max_tokens": 2000},
+    {"thinking_token_budget": 0},
 ]
 ALLOWED = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
 CHATS = [
@@ -274,7 +276,12 @@ SHOWN_ELSEWHERE = {
     ("", "chat_template"),  # vLLM refuses it, unless the server trusts its clients.
     ("", "return_weight_versions"),  # Only real replicas have versions.
 }
-UNCOUNTED = {("tool_choice", "disable_parallel_tool_use"), ("format", "schema")}  # Messages shows them.
+# Messages shows these.
+UNCOUNTED = {
+    ("tool_choice", "disable_parallel_tool_use"),
+    ("format", "schema"),
+    ("thinking", "budget_tokens"),
+}
 # These need a checkpoint that has saved prompts, as those in tests/workers/engine/pooling have.
 OF_SAVED_PROMPTS = {("", "prompt_name"), ("", "instruction"), ("", "chat_template_kwargs")}
 ONLY_CHECKED = {("", "task")}  # A model has one, and test_routes.py shows that another is refused.

@@ -244,6 +244,7 @@ def result(content, **options):
         (CHAT, {"messages": [HELLO[0] | {"prefix": True}]}, "no option 'prefix' in messages[0]"),
         (CHAT, {"chat_template_kwargs": {"enable_thinkng": False}}, "'enable_thinkng'"),
         (CHAT, {"use_beam_search": True, "stop": ["a"]}, "'stop'"),
+        (CHAT, {"use_beam_search": True, "thinking_token_budget": 0}, "'thinking_token_budget'"),
         (CHAT, {"length_penalty": 2}, "'length_penalty'"),
         (CHAT, {"messages": [{"role": "user", "content": [{"image_url": "data:,"}]}]}, "takes only text"),
         (CHAT, {"messages": [[[HELLO]]]}, "too many levels"),
@@ -252,7 +253,7 @@ def result(content, **options):
         (MESSAGES, {"messages": result([{"type": "document"}])}, "'document'"),
         (
             MESSAGES,
-            {"max_tokens": 2000, "thinking": {"type": "enabled", "budget_tokens": 1024}},
+            {"max_tokens": 2000, "thinking": {"type": "enabled", "budget_tokens": 1023}},
             "budget_tokens",
         ),
     ],

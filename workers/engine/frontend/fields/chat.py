@@ -106,6 +106,8 @@ _NOT_FOR_BEAMS = {
 def _check_beams(body: Body, server: Server) -> None:
     if body.get("use_beam_search"):
         refuse_beside(body, _NOT_FOR_BEAMS, "with 'use_beam_search'")
+        if body.get(name := "thinking_token_budget") not in (None, -1):  # Here 0 asks for something.
+            raise Refusal(f"The option {name!r} has no effect with 'use_beam_search'.", name)
     elif body.get("length_penalty") not in (None, 1):
         raise Refusal("The option 'length_penalty' needs 'use_beam_search'.", "length_penalty")
 

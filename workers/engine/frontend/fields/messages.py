@@ -109,7 +109,7 @@ _PROMPTING = classed(
     ),
     system=Variants(_SYSTEM, takes_text=True),
     thinking=words(
-        enabled=fields(no_effect=f"budget_tokens {_THINKING}"),  # One that could run out is refused below.
+        enabled=fields("budget_tokens", _THINKING),
         adaptive=fields(no_effect=_THINKING),
         between_tools=fields(no_effect="type"),
         disabled=fields(no_effect="type"),
@@ -167,14 +167,13 @@ def _clear_reminders(body: Body, server: Server) -> bool:
 
 
 def _switch_thinking_on(body: Body, server: Server) -> bool:
-    """No stage enforces a budget, so only one that `max_tokens` leaves no way to exceed is taken."""
+    """A budget that runs out no sooner than `max_tokens` needs no enforcing, so any server takes it."""
     match body.get("thinking"), body.get("chat_template_kwargs") or {}:
-        case {"type": "enabled", "budget_tokens": int(budget)}, dict(variables):
-            if isinstance(most := body.get("max_tokens"), int) and budget < most - 1:
-                advice = "Use the type 'adaptive', or limit the whole answer with 'max_tokens'."
-                message = f"The option 'budget_tokens' in thinking is not supported. {advice}"
-                raise Refusal(message, "thinking.budget_tokens")
-            body |= {"thinking": None, "chat_template_kwargs": {"enable_thinking": True} | variables}
+        case {"type": "enabled", "budget_tokens": budget}, dict(variables):
+            most = body.get("max_tokens")
+            if isinstance(budget, int) and (most is None or (isinstance(most, int) and budget >= most - 1)):
+                body["thinking"] = None
+            body["chat_template_kwargs"] = {"enable_thinking": True} | variables
             return True
     return False
 

@@ -41,10 +41,9 @@ _FOR_THE_SERVER = Refused("Set it for the whole server, in --structured-outputs-
 OPENAI_SAMPLING = VLLM_EXTRAS | classed(
     "frequency_penalty ignore_eos include_stop_str_in_output logit_bias min_p model presence_penalty "
     "repetition_penalty request_id seed skip_special_tokens spaces_between_special_tokens stop "
-    "stop_token_ids stream temperature top_k top_p",
+    "stop_token_ids stream temperature thinking_token_budget top_k top_p",
     "session_id store user",
     priority=PRIORITY,
-    thinking_token_budget=REFUSED_EVEN_IF_EMPTY,
     structured_outputs=fields(
         "choice grammar json json_object regex structural_tag",
         refused="_backend _backend_was_auto whitespace_pattern",
