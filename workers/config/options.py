@@ -36,7 +36,7 @@ class StructuredOutputs(BaseModel, extra="forbid"):
     enable_in_reasoning: bool = False
 
 
-class ReasoningMarkers(BaseModel, extra="forbid"):
+class ReasoningMarkers(BaseModel):
     """The keys of --reasoning-config. An empty one is the reasoning parser's."""
 
     reasoning_start_str: str = ""
@@ -130,6 +130,8 @@ class VllmOptions(BaseModel):
     @field_validator("reasoning_config")
     @classmethod
     def _check_marker_keys(cls, keys: dict[str, Any] | None) -> dict[str, Any] | None:
+        if unknown := sorted((keys or {}).keys() - ReasoningMarkers.model_fields):
+            raise ValueError(f"{unknown[0]} is not one of {', '.join(ReasoningMarkers.model_fields)}")
         return keys and ReasoningMarkers.model_validate(keys).model_dump(exclude_unset=True)
 
 
