@@ -3,6 +3,7 @@
 import numpy as np
 from simulation.alone import Alone
 from simulation.layouts import Model
+from simulation.model import FORCED, budget_of
 from simulation.traffic import plain_work, text
 
 from podline.runner.batching.plan import PlacedImage
@@ -42,3 +43,12 @@ def test_a_model_that_reads_a_text_whole_refuses_more_images_than_its_cache_hold
     asks = [replica.ask(plain_work(text(0, 30), images=images[:count], pooling=pooling)) for count in (3, 2)]
     replica.settle()
     assert [ask.outcome for ask in asks] == ["failed", Finish.STOP]
+
+
+def test_a_thinking_budget_asks_for_masks_only_at_the_start_and_where_it_is_spent():
+    replica = Alone(Model().spec(max_model_len=96), pages=16)
+    ask = replica.ask(plain_work(text(0, 5), 60, thinking=budget_of(40)))
+    replica.settle()
+    assert ask.outcome == Finish.LENGTH and ask.tokens[40] == FORCED
+    # The step after each is planned before that one has given its token.
+    assert [number for number, plan in enumerate(replica.plans) if plan.masked] == [0, 1, 40, 41]
