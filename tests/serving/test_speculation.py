@@ -101,8 +101,8 @@ def test_drafts_that_run_into_a_dead_end_keep_the_tokens_before_it(drafting, pla
             assert "allowed_token_ids" in last["error"]["message"]
 
 
-def test_thinking_budgets_through_preemptions_and_a_pause(drafting, plain, tiny_model):
-    """The pause sends each request on as a migration does, with its output so far."""
+def check_thinking_budgets(cluster, plain, tiny_model, disturb):
+    """Each answer is the free one up to its budget, the end marker, and what freely follows those."""
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     end, asks = tokenizer.encode("</think>"), []
     for number, budget in enumerate([0, 1, 6, 11, 17, 22, 31, 60]):
@@ -113,16 +113,12 @@ def test_thinking_budgets_through_preemptions_and_a_pause(drafting, plain, tiny_
             options["logit_bias"] |= {"70": 100, "71": 100}
         asks.append((random_prompt(number, 130) + tokenizer.encode("<think>"), options))
 
-    preemptions = drafting.metric("vllm:num_preemptions_total")
-    with ThreadPoolExecutor(1) as pool:
-        with held_in_mid_answer(
-            drafting, *(name for name in drafting.supervisors if "prefill" not in name)
-        ) as wait:
-            calls = [functools.partial(drafting.tokens, prompt, **options) for prompt, options in asks]
-            answers = pool.submit(together, calls)
-            wait()
-            assert drafting.admin.post("/pause?mode=keep").ok
-        assert drafting.admin.post("/resume").ok
+    decoders = [name for name in cluster.supervisors if "prefill" not in name]
+    with ThreadPoolExecutor(1) as pool, held_in_mid_answer(cluster, *decoders) as await_standstill:
+        calls = [functools.partial(cluster.tokens, prompt, **options) for prompt, options in asks]
+        answers = pool.submit(together, calls)
+        await_standstill()
+        disturb()
     for (prompt, options), answer in zip(asks, answers.result(), strict=True):
         budget = options["thinking_token_budget"]
         free = plain.tokens(prompt, **options | {"thinking_token_budget": None, "max_tokens": budget + 1})
@@ -131,7 +127,23 @@ def test_thinking_budgets_through_preemptions_and_a_pause(drafting, plain, tiny_
         assert answer == thought + plain.tokens(prompt + thought, **rest) == plain.tokens(prompt, **options)
         if "structured_outputs" in options:
             assert tokenizer.decode(answer[len(thought) : -1]) == "abcabcabc"
-    print("PRE", drafting.metric("vllm:num_preemptions_total") - preemptions)
+
+
+def test_thinking_budgets_in_a_small_cache_and_through_a_pause(drafting, plain, tiny_model):
+    def pause():
+        assert drafting.admin.post("/pause?mode=keep").ok
+        assert drafting.admin.post("/resume").ok
+
+    check_thinking_budgets(drafting, plain, tiny_model, pause)
+
+
+@pytest.mark.slow
+def test_thinking_budgets_survive_a_kill(start_cluster, plain, tiny_model):
+    config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    with start_cluster(speculative_config=config, **THINKING) as cluster:
+        kill = functools.partial(os.kill, stage_pid(cluster.replicas()[0], 0), signal.SIGKILL)
+        check_thinking_budgets(cluster, plain, tiny_model, kill)
+        assert cluster.metric("podline:requests_migrated_total") > 0 and accepted(cluster) > 0
 
 
 def test_drafts_that_reach_the_greatest_length(drafting, plain):
