@@ -1,6 +1,7 @@
 """`podline usage`: tokens by tenant, model and day."""
 
 import json
+from typing import Any
 from urllib.parse import urlencode
 
 from podline.cluster.cli.remote import call_as_admin, printable, remote_as_admin
@@ -18,7 +19,8 @@ def show_usage(url: str, start: str | None, end: str | None, as_json: bool) -> i
     if not rows:
         print("Nothing was used in that time.")
         return 0
-    total = {"day": "Total", "tenant": "", "model": ""} | {n: sum(row[n] for row in rows) for n in _COUNTS}
+    total: dict[str, Any] = {"day": "Total", "tenant": "", "model": ""}
+    total |= {name: sum(row[name] for row in rows) for name in _COUNTS}
     table = [[name.replace("_", " ").capitalize() for name in (*_NAMES, *_COUNTS)]]
     table += (
         [*(printable(row[n]) for n in _NAMES), *(f"{row[n]:,}" for n in _COUNTS)] for row in (*rows, total)

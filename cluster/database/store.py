@@ -128,7 +128,7 @@ class Database:
             self._insert(connection, schema.revisions, documents.from_recipe(recipe))
         earlier = self._select(connection, schema.configs, number=config.number)
         times = (each["created_at"] for each in earlier if each["revisions"] == pairs)
-        row = {"number": config.number, "previous": config.previous, "revisions": pairs}
+        row: dict[str, Any] = {"number": config.number, "previous": config.previous, "revisions": pairs}
         row |= {"created_at": next(times, time.time()), "tenants": list(map(as_written, config.tenants))}
         self._delete(connection, schema.configs, number=config.number)
         self._insert(connection, schema.configs, row)

@@ -70,13 +70,11 @@ class Switch:
             model = models.named_for(tenant, name)
             return model, model.answering_to(name)
         serving = models.lone(lambda each: each.lead.screen.runs_model("POST", path), tenant)
-        if (
-            model := serving or models.lone(generates, tenant) or models.lone(lambda _: True, tenant)
-        ) is None:
-            if tenant.models is not None:
-                raise Refusal("'model' must name one of those that /v1/models lists.", "model")
-            raise Refusal("No model is available.", status=503)
-        return model, model.answering_to(None)
+        if lone := serving or models.lone(generates, tenant) or models.lone(lambda _: True, tenant):
+            return lone, lone.answering_to(None)
+        if tenant.models is not None:
+            raise Refusal("'model' must name one of those that /v1/models lists.", "model")
+        raise Refusal("No model is available.", status=503)
 
 
 def _model_in(body: bytes) -> str | None:

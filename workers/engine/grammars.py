@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 from vllm.config import VllmConfig
+from vllm.reasoning.minimax_m3_reasoning_parser import MiniMaxM3ReasoningParser
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request as VllmRequest
@@ -129,6 +130,9 @@ class VllmGrammars:
         with self._making_backend:
             self._manager._get_backend(params.structured_outputs._backend)
         self._manager.grammar_init(theirs)
+        if isinstance(parser := self._manager._get_reasoner(theirs), MiniMaxM3ReasoningParser):
+            # Only writing a stream would clear this, so the grammar would never begin.
+            parser._reasoning_active_streaming = False
         if isinstance(error := theirs.structured_output_request.grammar, Exception):
             raise error
         if not self._accept(theirs, request.tokens[len(prompt) :].tolist()):
