@@ -60,7 +60,7 @@ RESPONSE_TEMPLATE = {
         "content": {"close": "</turn>"},
     },
 }
-THINKING_ON = {"enable_thinking": True, "reasoning_effort": "high"}
+THINKING_ON = {"enable_thinking": True, "reasoning_effort": "high", "thinking_mode": "enabled"}
 AN_ANSWER = {"structured_outputs": {"regex": "ab"}}
 
 
