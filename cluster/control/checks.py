@@ -34,6 +34,7 @@ class Running(NamedTuple):
     recipes: Mapping[str, Recipe]
     desired: Mapping[str, DesiredState]
     is_one_host: bool
+    has_tenants: bool = False
 
 
 class Checked(NamedTuple):
@@ -68,7 +69,8 @@ def _check(given: Given, folder: str | None, running: Running) -> Checked | str:
     try:
         config = _parse(given, running.server, notes) if isinstance(given, bytes) else given
         wanted = config.recipes if isinstance(config, StoredConfig) else config.each_model
-        _require_keys(config.tenants, running.server)
+        if running.has_tenants and not config.tenants:
+            _require_own_key(running.server)
         models = [_check_named(each, running, notes, len(wanted) > 1) for each in wanted]
         _require_distinct_names([recipe for recipe, _ in models], running)
         if running.is_one_host:
@@ -91,10 +93,11 @@ def _parse(content: bytes, server: ServeConfig, notes: list[str]) -> ServeConfig
     return config
 
 
-def _require_keys(tenants: Sequence[Tenant], server: ServeConfig) -> None:
-    if server.tenants and not (tenants or server.with_keys_from(os.environ).api_key):
+def _require_own_key(server: ServeConfig) -> None:
+    if not (server.with_keys_from(os.environ).api_key or server.no_api_key):
         raise SetupError(
-            "This server has no API key of its own, so without `tenants` it would be open to all."
+            "This server has no API key of its own, so without `tenants` it would be open to all. "
+            "That takes a start or a `serve deploy` with `no-api-key: true`."
         )
 
 

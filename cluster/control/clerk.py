@@ -110,8 +110,8 @@ class Clerk:
                 self.forget_run()
             case WriteUsage(ingress, rows):
                 self._database.write_usage(ingress, rows)
-            case ReadUsage(first, last):
-                return Reply(usage=tuple(self._database.read_usage(first, last)))
+            case ReadUsage(first, last, by_model):
+                return Reply(usage=tuple(self._database.read_usage(first, last, by_model)))
         return Reply()
 
     def forget_run(self) -> None:
@@ -205,7 +205,8 @@ class Clerk:
     def _check(self, given: Given, folder: str | None, catalog: Catalog) -> Checked:
         recipes = self._recipes_of(catalog.settled)
         desired = {name: self._registry.desired(name).read() for name in recipes}
-        return check(given, folder, Running(self._launch.config, recipes, desired, self._launch.is_one_host))
+        launch, has_tenants = self._launch, bool(catalog.settled.tenants)
+        return check(given, folder, Running(launch.config, recipes, desired, launch.is_one_host, has_tenants))
 
     def _begin(self, checked: Checked, previous: int | None, launch: str = "", is_dry: bool = False) -> Reply:
         with self._database_turn():

@@ -104,8 +104,8 @@ class Database:
         """A run that has lost the database to a later one still serves, so this needs no owner."""
         self._attempt(lambda connection: usage.write(connection, self._server, ingress, rows))
 
-    def read_usage(self, first_day: str, last_day: str) -> list[UsageRow]:
-        rows = self._attempt(lambda connection: usage.read(connection, self._server, first_day, last_day))
+    def read_usage(self, first: str, last: str, by_model: bool = True) -> list[UsageRow]:
+        rows = self._attempt(lambda connection: usage.read(connection, self._server, first, last, by_model))
         if len(rows) > usage.MOST_ROWS:
             raise Refusal(f"Those days have more than {usage.MOST_ROWS:,} rows. Ask for fewer at a time.")
         return rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import BigInteger, Connection, cast, func, select
+from sqlalchemy import BigInteger, Connection, cast, func, literal, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from podline.cluster.database.schema import usage
@@ -23,14 +23,14 @@ def write(connection: Connection, server: str, ingress: str, rows: Sequence[Usag
     connection.execute(upsert, [{"server": server, "ingress": ingress} | row._asdict() for row in rows])
 
 
-def read(connection: Connection, server: str, first: str, last: str) -> list[UsageRow]:
+def read(connection: Connection, server: str, first: str, last: str, by_model: bool) -> list[UsageRow]:
     """With more than MOST_ROWS it gives only one more."""
-    columns = usage.c
+    columns, models = usage.c, [usage.c.model] * by_model
     sums = (cast(func.sum(columns[name]), BigInteger) for name in _COUNTS)
     query = (
-        select(columns.tenant, columns.model, columns.day, *sums)
+        select(columns.tenant, columns.model if by_model else literal(""), columns.day, *sums)
         .where(columns.server == server, columns.day.between(first, last))
-        .group_by(columns.day, columns.tenant, columns.model)
+        .group_by(columns.day, columns.tenant, *models)
         .limit(MOST_ROWS + 1)
     )
     rows = (UsageRow(*row) for row in connection.execute(query))

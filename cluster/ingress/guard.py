@@ -34,9 +34,10 @@ OPEN_ROUTES = {
 BODY, REFUSAL = "body", "refusal"  # in a request's state, if the switch has had to read it
 TENANT = "tenant"  # there too. On an open route it is None without a valid key.
 _BODY_SECONDS = 120
-_BYTES_PER_TOKEN = 4
+_BYTES_PER_TOKEN, _TOKENS_WITH_IMAGES = 4, 2048  # for a guess at a prompt that has yet to be read
 _DISPLACED = (
-    "The server's queue is full, and a request that has more of a claim to it has taken this one's place."
+    "The server's queue is full, and this request's place has gone to a more urgent one, or to a tenant that "
+    "had fewer."
 )
 
 
@@ -118,7 +119,8 @@ class Guard:
             if shaper.silence():
                 displacement.reschedule(0)
 
-        guess = min(len(body) // _BYTES_PER_TOKEN, sequences * self._screen.most_tokens)
+        most = min(self._screen.most_tokens, _TOKENS_WITH_IMAGES if b"base64" in body else len(body))
+        guess = min(len(body) // _BYTES_PER_TOKEN, sequences * most)
         self._gate.enter(call := Call(sequences, priority, may_start.set, displace, tenant, guess))
         scope["state"]["call"] = call.number
         try:

@@ -22,14 +22,16 @@ class Keys:
         self._own = {_digest(key): DEFAULT if len(keys) == 1 else _tenant_for(key) for key in keys}
         self._admin = config.admin_key and _digest(os.fsencode(config.admin_key))
         # One that has no key of its own stays closed, even if the catalog has lost its tenants.
-        self._last_resort = () if keys else config.tenants
+        self._needs_tenants = bool(config.tenants) and not (keys or config.no_api_key)
         self.tenants: tuple[Tenant, ...] = ()  # those of the config
         self._by_digest, self.restricts_models = self._own, False
         self.follow(config.tenants)
 
     def follow(self, tenants: tuple[Tenant, ...]) -> bool:
         """Says whether they are new."""
-        if (tenants := tenants or self._last_resort) == self.tenants:
+        if self._needs_tenants and not tenants:
+            return False
+        if tenants == self.tenants:
             self.tenants = tenants  # The next comparison is then one of identities.
             return False
         self.tenants, listed = tenants, {key: each for each in tenants for key in each.key_sha256}
@@ -85,4 +87,4 @@ def _digest(key: bytes) -> str:
 def _tenant_for(key: bytes) -> Tenant:
     """Its name is shown and stored, and a quick hash would help to guess a weak key."""
     tag = hashlib.scrypt(key, salt=b"podline tenant", n=1 << 12, r=8, p=1, dklen=6).hex()
-    return replace(DEFAULT, name=f"key-{tag}", monitors=False)
+    return replace(DEFAULT, name=f"key-{tag}")

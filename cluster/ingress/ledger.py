@@ -75,16 +75,19 @@ class Ledger:
         earliest = (date.fromisoformat(day) - timedelta(1)).isoformat()
         self._rows = {key: row for key, row in self._rows.items() if row.day >= earliest}
 
-    async def read(self, first: date, last: date) -> tuple[UsageRow, ...]:
+    async def read(self, first: date, last: date, by_model: bool = True) -> tuple[UsageRow, ...]:
         if not self._has_failed:
             await self.save()
-        return (await self._ask_controller(ReadUsage(first.isoformat(), last.isoformat()))).usage
+        return (await self._ask_controller(ReadUsage(first.isoformat(), last.isoformat(), by_model))).usage
 
     async def recent(self) -> tuple[UsageRow, ...]:
+        """Summed over the models, so that it stays small."""
         async with self._reading:
             if time.monotonic() >= self._read_at:
                 try:
-                    self._recent = await self.read(today() - timedelta(RECENT_DAYS - 1), today())
+                    self._recent = await self.read(
+                        today() - timedelta(RECENT_DAYS - 1), today(), by_model=False
+                    )
                 except Refusal:  # Its cause names the database, which is no tenant's business.
                     self._recent = Refusal("Usage can't be read at the moment.", status=503)
                 self._read_at = time.monotonic() + _RECENT_SECONDS

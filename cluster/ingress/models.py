@@ -131,7 +131,7 @@ class Models:
             if (endpoint := (await self._ask_store(self._registry.catalog.read)).controller) is None:
                 raise ConnectionError
             link = await AsyncLink.connect(endpoint, CALLER_END)
-        except OSError:
+        except Exception:  # Ray's store fails in ways of its own.
             raise Refusal("The controller does not answer, so nothing has changed.", status=503) from None
         try:
             with contextlib.closing(link):

@@ -84,7 +84,8 @@ def _model_in(body: bytes) -> str | None:
         try:
             name = msgspec.json.decode(body, type=_Named).model
         except msgspec.DecodeError:  # It refuses a lone surrogate, to which a front end has its own answer.
-            name = msgspec.json.decode(_SURROGATE.sub(rb"\\u00", body), type=_Named).model
+            # What takes its place is no ASCII, or another key could come to read as `model`.
+            name = msgspec.json.decode(_SURROGATE.sub(rb"\\uff", body), type=_Named).model
     except msgspec.ValidationError:
         raise Refusal("The request's body must be a JSON object.") from None
     except (ValueError, RecursionError) as error:

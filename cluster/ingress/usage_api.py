@@ -1,5 +1,6 @@
 """The routes that say what tenants have used."""
 
+import asyncio
 from collections.abc import Iterable
 from datetime import date, timedelta
 
@@ -31,7 +32,7 @@ def mount_usage_routes(app: FastAPI, ledger: Ledger, keys: Keys) -> None:
             raise Refusal(f"This route takes no options, and gives the last {RECENT_DAYS} days.")
         tenant, rows = request.state.tenant, await ledger.recent()
         shown = rows if tenant.monitors else (row for row in rows if row.tenant == tenant.name)
-        return _answer(shown, today() - _SPAN, today())
+        return await asyncio.to_thread(_answer, shown, today() - _SPAN, today())
 
     async def all_usage(request: Request) -> Response:
         keys.check_admin_key(offered_key(dict(request.scope["headers"])))
@@ -39,12 +40,13 @@ def mount_usage_routes(app: FastAPI, ledger: Ledger, keys: Keys) -> None:
         end = period.end or today()
         if (start := period.start or end - _SPAN) > end:
             raise Refusal(f"'start' is {start}, which is after the last day, {end}.", "start")
-        return _answer(await ledger.read(start, end), start, end)
+        return await asyncio.to_thread(_answer, await ledger.read(start, end), start, end)
 
     if keys.has_admin_key:
         app.get("/admin/usage")(all_usage)
 
 
 def _answer(rows: Iterable[UsageRow], start: date, end: date) -> Response:
-    body = {"data": [row._asdict() for row in rows], "start": start, "end": end}
+    data = [{key: value for key, value in row._asdict().items() if value != ""} for row in rows]
+    body = {"data": data, "start": start, "end": end}
     return Response(msgspec.json.encode(body), media_type="application/json")

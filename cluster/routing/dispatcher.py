@@ -13,7 +13,7 @@ from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.pause import Pause
 from podline.cluster.routing.placer import Placer
 from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
-from podline.cluster.routing.request import ENDED, RECEIVING, RequestState, SequenceGroup
+from podline.cluster.routing.request import ENDED, QUEUED, RECEIVING, RequestState, SequenceGroup
 from podline.cluster.routing.shares import Shares
 from podline.cluster.routing.trials import CRASHES_BEFORE_TRIAL, Trials
 from podline.cluster.state.catalog import Listing
@@ -95,6 +95,8 @@ class Dispatcher:
         ended = []
         for request in filter(None, map(self.requests.get, request_ids)):
             ended.append(request.job.id)
+            if request.status is not QUEUED and not (request.is_counted or request.job.repeats_prompt):
+                request.account.bucket.spent += request.job.prompt_length  # or such work would be free
             self._end(request, still_runs=True)
         self.placer.fill(now)
         return ended

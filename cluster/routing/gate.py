@@ -2,7 +2,8 @@
 
 The sequences inside are bounded by the ingress's share of the slots plus the length of its queue. When that
 is reached, a call gets in only by displacing others that have not begun to answer: those of the tenant that
-has most for its weight, or its own tenant's less urgent ones.
+has most for its weight, or its own tenant's less urgent ones. If theirs have all begun, a tenant that is
+within its share gets in beyond the bound, up to twice that.
 """
 
 import bisect
@@ -34,6 +35,7 @@ class Call:
     # The gate sets these.
     number: int = 0
     size: int = 0  # of the room that it takes
+    held: int = 0  # what is left of the guess
 
 
 @dataclass
@@ -71,7 +73,8 @@ class Gate:
         party.weight = call.tenant.weight
         party.sequences += call.size
         self.sequences += call.size
-        self.limits.buckets[call.tenant.name].held += call.input_guess
+        call.held = call.input_guess
+        self.limits.buckets[call.tenant.name].held += call.held
         self._inside[call.number] = call
         bisect.insort(party.unanswered, call, key=_seniority)
         if self._is_paused:
@@ -80,13 +83,15 @@ class Gate:
             call.proceed()
 
     def note_answer(self, number: int) -> None:
-        """The call has a token, so it is never displaced."""
+        """One of the call's sequences has a token, so the call is never displaced."""
         if call := self._inside.get(number):
+            self._release(call, -(-call.input_guess // call.sequences))
             self._strike_from_unanswered(call)
 
     def leave(self, call: Call) -> None:
         if self._inside.pop(call.number, None):
             self._strike_from_unanswered(call)
+            self._release(call, call.held)
             self.sequences -= call.size
             (party := self._parties[call.tenant.name]).sequences -= call.size
             if not party.sequences:
@@ -111,7 +116,11 @@ class Gate:
         place = bisect.bisect_left(unanswered, _seniority(call), key=_seniority)
         if unanswered[place : place + 1] == [call]:
             del unanswered[place]
-            self.limits.buckets[call.tenant.name].held -= call.input_guess
+
+    def _release(self, call: Call, tokens: int) -> None:
+        tokens = min(tokens, call.held)
+        call.held -= tokens
+        self.limits.buckets[call.tenant.name].held -= tokens
 
     def _find_room(self, sequences: int, priority: int, tenant: Tenant) -> tuple[int, list[Call]]:
         """How much of the room a call takes, and which calls have to go for it.
@@ -131,11 +140,18 @@ class Gate:
         )
         while excess > 0:
             if (call := next(yielding, None)) is None:
+                if self.sequences + size <= 2 * room and self._is_within_share(tenant, size, room):
+                    return size, []
                 self.rejected += 1
                 raise Refusal("The server's queue is full. Try again shortly.", status=429)
             displaced.append(call)
             excess -= call.size
         return size, displaced
+
+    def _is_within_share(self, tenant: Tenant, size: int, room: int) -> bool:
+        own = self._parties.get(tenant.name) or _Party(tenant.weight)
+        others = sum(each.weight for each in self._parties.values() if each is not own)
+        return own.sequences + size <= max(room * tenant.weight / (tenant.weight + others), 1)
 
     def _yielding_to(self, tenant: Tenant, size: int, priority: int) -> Iterator[Call]:
         """In the order in which they would go."""

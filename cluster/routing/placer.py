@@ -325,6 +325,7 @@ class Placer:
 
     def _stop_waiting(self, request: RequestState, now: float) -> None:
         request.is_owed = self._shares.is_owed(request.account)
+        self._shares.note_place(request.account)
         self.waiting.remove(request)
         self.note_wait(now - request.waiting_since)
 

@@ -42,6 +42,7 @@ class Shares:
         self._limits = limits
         self.accounts: dict[str, Account] = {}
         self._time = 0.0  # the clock that the busy tenants have reached
+        self._served: set[Account] = set()  # since it last advanced
         self._longest = 0.0  # the most that any has queued, for its weight
 
     def open_request(self, tenant: Tenant) -> Account:
@@ -53,12 +54,19 @@ class Shares:
         account.requests += 1
         return account
 
+    def note_place(self, account: Account) -> None:
+        self._served.add(account)
+
     def advance(self) -> None:
-        """To be called a few times a second. What was used while nobody waited is held against nobody."""
+        """To be called a few times a second. What was used while nobody waited is held against nobody.
+
+        Only tenants that get places count, since one whose priority is too low would hold the time still.
+        """
         accounts = [each for each in self.accounts.values() if each.requests]
-        waiting = [each.clock for each in accounts if each.queued]
-        time = min(waiting) if waiting else max((each.clock for each in accounts), default=0)
-        self._time = max(self._time, time)
+        served = self._served if any(each.queued for each in accounts) else accounts
+        waiting = [each.clock for each in served if each.queued]
+        time = min(waiting) if waiting else max((each.clock for each in served), default=0)
+        self._time, self._served = max(self._time, time), set()
         self._longest = max((each.queued / each.weight for each in accounts), default=0)
 
     def is_owed(self, account: Account) -> bool:

@@ -41,6 +41,7 @@ class WriteUsage(NamedTuple):
 class ReadUsage(NamedTuple):
     first_day: str
     last_day: str
+    by_model: bool = True  # If not, each row is the sum over all models, and names none.
 
 
 class Reply(NamedTuple):

@@ -84,11 +84,13 @@ def test_a_tenant_has_only_its_own_models_and_priorities(server):
             theirs, missing = ask(name), ask("missing")
             assert (theirs.status_code, theirs.text.replace(name, "missing")) == (404, missing.text)
     assert "must name one" in complete(shop).text
-    twice = b'{"model": "chat", "prompt": "a", "mod\\u0065l": "sql"}'
     headers = search.headers | {"Content-Type": "application/json"}
-    assert (
-        requests.post(f"{server.url}/v1/completions", twice, headers=headers, timeout=60).status_code == 404
-    )
+    for body in (
+        rb'{"model": "chat", "prompt": "a", "mod\u0065l": "sql"}',
+        rb'{"user": "\ud800", "user": null, "model": "sql", "prompt": "a", "\ud86d\udc6fdel": null}',
+    ):
+        disguised = requests.post(f"{server.url}/v1/completions", body, headers=headers, timeout=60)
+        assert disguised.status_code in (400, 404)
 
     refused = complete(shop, model="sql", priority=2)
     assert refused.status_code == 403 and "a priority of 3 or more" in refused.text

@@ -63,7 +63,10 @@ class Served:
             )
             self.leave(request, "refused")
         else:
+            # Only a tenant that is within its share gets in beyond the first bound.
+            own = sum(each.call.size for each in self.calls if each.tenant == request.tenant)
             most = self.cluster.most_slots + queue
+            most *= 2 if own < most else 1
             assert self.gate.sequences <= most, "an ingress's queue has outgrown its bound"
         self._let_leave()
 

@@ -23,4 +23,4 @@ class Tenant:
 
 
 # The one user of a server that has at most one key.
-DEFAULT = Tenant("default", highest_priority=None, monitors=True)
+DEFAULT = Tenant("default", highest_priority=None)

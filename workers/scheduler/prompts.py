@@ -1,8 +1,8 @@
 """Divides a step's tokens among prompts, and lets waiting requests in.
 
 A quarter of each step is kept for the oldest prompt, and the rest goes to the shortest first. So a short
-prompt never waits for a long one, and a long one never starves. All of this is within one priority, where
-those that are owed a place go before the prompts of a tenant that has more here.
+prompt never waits for a long one, and a long one never starves. Half is kept for prompts that go ahead of a
+tenant that has more here. All of this is within one priority.
 """
 
 import math
@@ -49,6 +49,7 @@ class PromptPlanner:
         self._credit = min(self._credit + -(-budget // _OLDEST_SHARE), self._spec.limits.step_tokens)
         if len(rank.prompts) > 1:
             left -= self._serve_oldest(budget)
+            left -= self._serve_those_ahead(min(-(-budget // 2), left))
         for request in sorted(rank.prompts, key=self._shortest_first):
             if left <= 0:
                 break
@@ -67,7 +68,7 @@ class PromptPlanner:
 
     def _shortest_first(self, request: Request) -> tuple[float, ...]:
         priority, arrival = request.seniority
-        return priority, not request.goes_ahead, request.unplanned - self._chunks.get(request, 0), arrival
+        return priority, request.unplanned - self._chunks.get(request, 0), arrival
 
     def _serve_oldest(self, budget: int) -> int:
         """If the oldest can't be let in, its share goes to the oldest that has been."""
@@ -88,6 +89,15 @@ class PromptPlanner:
         if tokens:
             self._credit = 0
         return tokens
+
+    def _serve_those_ahead(self, budget: int) -> int:
+        prompts, left = self._rank.prompts, budget
+        if ahead := [each for each in prompts if each.goes_ahead]:
+            urgent = min(each.work.priority for each in prompts if not each.is_probe)
+            for request in sorted(ahead, key=self._shortest_first):
+                if left > 0 and request.work.priority == urgent:
+                    left -= self._extend(request, left)
+        return budget - left
 
     def _extend(self, request: Request, budget: int) -> int:
         """Adds up to `budget` tokens to the request's chunk, and says how many."""
@@ -125,7 +135,8 @@ class PromptPlanner:
     def _let_in(self, request: Request) -> bool:
         """Gives it a slot and pages. One whose pages come from elsewhere gets the slot when they are here."""
         rank, work, busy = self._rank, request.work, self._chunks
-        if work.priority >= self._closed_from + request.goes_ahead and not request.table:
+        is_overdue = self._stuck not in (None, request) and not self._lets_pass(self._stuck)
+        if work.priority >= self._closed_from + (request.goes_ahead and not is_overdue) and not request.table:
             return False
         if work.adapter and work.priority >= self._adapters_closed_from:
             return False
@@ -173,6 +184,8 @@ class PromptPlanner:
         return not loaded
 
     def _barrier_for(self, request: Request) -> int:
+        return request.work.priority + self._lets_pass(request)
+
+    def _lets_pass(self, request: Request | None) -> bool:
         """The oldest lets others of its priority take room that it lacks, until they add up to its size."""
-        lets_pass = request is self._stuck and request.passed_by < request.unplanned
-        return request.work.priority + lets_pass
+        return bool(request and request is self._stuck and request.passed_by < request.unplanned)

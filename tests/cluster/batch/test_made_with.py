@@ -26,7 +26,7 @@ WORKED_OUT = """
 # These decide where, when and whether a request runs, or what is said around its answer.
 CHANGE_NO_ANSWER = """
     served_model_name trust_request_chat_template enable_prompt_tokens_details enable_force_include_usage
-    allowed_origins allowed_methods allowed_headers allow_credentials root_path disable_fastapi_docs
+    allowed_origins allowed_methods allowed_headers allow_credentials root_path disable_fastapi_docs tenants
     stream_interval enable_prefix_caching enable_chunked_prefill async_scheduling scheduling_policy
     long_prefill_token_threshold enable_lora max_loras max_lora_rank max_logprobs download_dir
     enable_request_id_headers max_num_seqs max_num_batched_tokens block_size gpu_memory_utilization

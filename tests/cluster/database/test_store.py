@@ -126,6 +126,10 @@ def test_usage_adds_up_over_ingresses_counts_a_row_once_and_outlasts_everything(
     later.forget_run()
     assert later.read_usage("2027-01-01", "2027-01-31") == [UsageRow(*row[:3], 2, 1 << 41, 4, 6)]
     assert [each.day for each in later.read_usage("2027-01-31", "2027-02-01")] == [row.day, next_day.day]
+    later.write_usage("a", [row._replace(model="other")])
+    assert later.read_usage(row.day, row.day, by_model=False) == [
+        UsageRow(row.tenant, "", row.day, 3, 3 << 40, 6, 9)
+    ]
     monkeypatch.setattr(usage, "MOST_ROWS", 1)
     with pytest.raises(Refusal, match="Ask for fewer"):
         later.read_usage("2027-01-31", "2027-02-01")

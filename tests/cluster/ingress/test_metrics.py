@@ -39,7 +39,7 @@ def page_of(settings, rejected_by_ingress, history):
         )
     series = [*cluster_gauges(view.replicas, Condition.STARTING), *cluster_counters(history)]
     series += left_out_gauge(0), database_gauge("")
-    return list(text_string_to_metric_families(render_page(shares, series).decode()))
+    return list(text_string_to_metric_families(render_page(shares, series, True).decode()))
 
 
 def test_a_page_has_each_ingresss_own_counts_and_the_clusters_once(tiny_settings):

@@ -39,6 +39,19 @@ def test_the_queues_bound_is_shared_by_weight_and_a_flood_is_refused_alone(ingre
     assert inside.total() == gate.sequences == 40 and inside["light"] == 1
 
 
+def test_large_calls_that_have_begun_keep_no_other_tenant_out(ingress):
+    gate = ingress.dispatcher.gate
+    for _ in range(2):
+        gate.enter(call := Call(20, 0, lambda: None, pytest.fail, ONE))
+        gate.note_answer(call.number)
+    for tenant, most in (ONE, 40), (THREE, 70), (Tenant("large", weight=100), 80):
+        with pytest.raises(Refusal, match="queue is full"):
+            for _ in range(50):
+                gate.enter(call := Call(1, 0, lambda: None, pytest.fail, tenant))
+                gate.note_answer(call.number)
+        assert gate.sequences == most
+
+
 def serve(ingress, count, tokens):
     """Ends the oldest request on the replica, again and again. Gives the tokens of each tenant."""
     made = Counter()
@@ -51,9 +64,12 @@ def serve(ingress, count, tokens):
     return made
 
 
-def test_places_go_by_tokens_and_weight_and_idle_time_earns_no_credit(ingress):
+@pytest.mark.parametrize("one_is_starved", [False, True])
+def test_places_go_by_tokens_and_weight_and_idle_time_earns_no_credit(ingress, one_is_starved):
     for number in range(1500):
         ingress.submit(f"one {number}", tenant=ONE)
+    if one_is_starved:
+        ingress.submit("starved", tenant=Tenant("starved"), priority=9)
     assert serve(ingress, 500, {"one": 100}) == {"one": 50_000}
     for number in range(1500):
         ingress.submit(f"three {number}", tenant=THREE)
@@ -76,7 +92,7 @@ def test_a_light_tenant_is_sent_to_a_full_replica_at_once(ingress):
     assert (ingress.given("a")[-1], ingress.sent["a"][-1].is_owed) == ("light", True)
 
 
-def test_a_request_that_moves_and_is_aborted_counts_once_and_one_that_never_ran_not_at_all(ingress):
+def test_a_request_that_moves_and_is_aborted_counts_once_and_one_without_a_token_only_for_the_limit(ingress):
     ingress.submit("moved", length=7, tenant=ONE)
     ingress.generate("a", "moved", [1, 2])
     ingress.lose("a", 1)
@@ -84,7 +100,8 @@ def test_a_request_that_moves_and_is_aborted_counts_once_and_one_that_never_ran_
     ingress.generate("b", "moved", [3], now=2)
     ingress.submit("unread", tenant=ONE, now=2)
     ingress.dispatcher.abort(["moved", "unread"], 2)
-    assert ingress.dispatcher.shares.accounts["one"].usage == Usage(1, 7, 0, 3)
+    account = ingress.dispatcher.shares.accounts["one"]
+    assert (account.usage, account.bucket.spent) == (Usage(1, 7, 0, 3), 7 + 3 + 3)
 
 
 def limits_of(count):
@@ -129,7 +146,8 @@ def test_a_limit_holds_across_ingresses_and_for_one_that_joins():
 
 def test_prompts_that_wait_are_held_against_the_limit(ingress):
     (gate := ingress.dispatcher.gate).limits.follow([LIMITED], 0)
-    gate.enter(call := Call(1, 0, lambda: None, lambda: None, LIMITED, input_guess=600))
+    gate.enter(call := Call(3, 0, lambda: None, lambda: None, LIMITED, input_guess=900))
+    gate.note_answer(call.number)
     gossip(ingresses := [gate.limits, *limits_of(1)], 0)
     assert all(each.balance(LIMITED, 0).is_used_up for each in ingresses)
     gate.leave(call)

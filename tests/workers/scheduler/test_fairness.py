@@ -109,11 +109,26 @@ def test_only_a_tenant_that_is_owed_its_share_takes_room_from_one_that_crowds(fl
     assert sum(each.preemptions for each in flood) == goes_ahead
 
 
-def test_an_owed_tenants_long_prompt_goes_before_a_flood_of_short_ones():
+def test_an_owed_tenants_long_prompt_gets_half_of_each_step_and_stalls_no_short_one():
     replica = replica_of(max_num_batched_tokens=256)
+    flood = [ask(replica, 32, tenant="flood") for _ in range(200)]
+    assert steps_to_first_output(replica, 1920, tenant="light", is_owed=True) <= 1920 // 128
+    assert sum(bool(each.outcome) for each in flood) >= 20
+
+
+def test_a_prompt_that_needs_most_pages_does_not_starve_among_owed_tenants():
+    replica, tenants = replica_of(pages=260), itertools.count()
+
+    def keep_asking():
+        ask(replica, 100, 10, tenant=str(next(tenants)), is_owed=True)
+        replica.run_steps(1)
+
+    for _ in range(5):
+        keep_asking()
+    long = [ask(replica, 4000, tenant="long") for _ in range(2)]
     for _ in range(200):
-        ask(replica, 100, tenant="flood")
-    assert steps_to_first_output(replica, 1024, tenant="light", is_owed=True) <= 7
+        keep_asking()
+    assert long[0].outcome
 
 
 @pytest.mark.parametrize(

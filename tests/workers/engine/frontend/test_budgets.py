@@ -127,7 +127,8 @@ class Replica:
 
 
 def test_every_parser_is_listed():
-    assert sorted([*WORKING, *REFUSED]) == sorted(ReasoningParserManager.list_registered())
+    """Other tests bring one more, as a plugin."""
+    assert sorted([*WORKING, *REFUSED]) == sorted({*ReasoningParserManager.list_registered()} - {"spelled"})
 
 
 @pytest.mark.parametrize("parser", WORKING)
