@@ -50,6 +50,11 @@ def test_poisonous_choices_stay_together_when_only_one_has_a_token_of_the_old_we
     Scenario(9525).run()  # It asserts that they cost at most three restarts.
 
 
+@pytest.mark.slow
+def test_a_prompt_that_lacks_pages_keeps_no_room_for_images_from_the_one_that_has_them():
+    assert Scenario(2264).run()["answered"]
+
+
 def test_a_seed_replays():
     def arrivals():
         (scenario := Scenario(7)).run()

@@ -119,6 +119,8 @@ class PromptPlanner:
         while not rank.cache.reserve(table, start, written):
             if (junior := rank.junior_to(request, self._chunks)) is None:
                 self._closed_from = min(self._closed_from, request.work.priority)
+                if not given:  # The senior that has the pages may be waiting for the room of these images.
+                    rank.images.release(request)
                 return 0
             rank.preempt(junior)
         rank.cache.publish(table, request.hashes, end)
