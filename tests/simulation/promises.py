@@ -99,7 +99,10 @@ class Promises:
                 self._check_old_calls(name, listing)
 
     def _check_worth(self, name, listing, members):
-        """One replica of a pool of three is worth a third."""
+        """One replica of a pool of three is worth a third.
+
+        Both turns go by today's sizes, since an undo can make a pool larger without stopping anything.
+        """
         least = {}
         for outline in listing.revisions.values():
             size = next(pool.least for role, pool in outline.pools.items() if role != Role.PREFILL)
@@ -107,8 +110,9 @@ class Promises:
         ready = [each for each in members if each.standing == Standing.READY and each.role != Role.PREFILL]
         if all(least.values()):
             worth = sum(Fraction(1, least[each.build]) for each in ready)
-            assert worth >= min(self._worth.get(name, 0), 1), f"{name} has lost replicas that it needs"
-            self._worth[name] = worth
+            before = sum(Fraction(1, least.get(build, size)) for build, size in self._worth.get(name, ()))
+            assert worth >= min(before, 1), f"{name} has lost replicas that it needs"
+            self._worth[name] = [(each.build, least[each.build]) for each in ready]
         else:
             self._worth.pop(name, None)
 

@@ -3,7 +3,8 @@
 from simulation.rollouts import RolloutScenario
 from simulation.scenarios import Scenario
 
-QUICK_SEEDS = range(90)  # those of `make test`
+# Those of `make test`. In few seeds does an answer outlast its model's weights, so three of them are added.
+QUICK_SEEDS = [*range(90), 162, 267, 331]
 
 
 def has_rollouts(seed):
