@@ -112,8 +112,8 @@ class PrivateServer:
             self._report(availability)
 
     def _close(self) -> None:
+        self._controller.close()  # or it would look at a Ray that has gone
         if self._config.address:  # An embedded Ray ends with this process.
-            self._controller.close()
             self._fleet.kill_all()
             for ingress in self._ingresses:
                 ray.kill(ingress.actor)

@@ -56,7 +56,7 @@ def test_10000_lines_killed_twice_end_with_each_id_once(start, ours, tmp_path):
     said, _ = (command := start(source, target)).communicate(timeout=SECONDS)
     assert command.returncode == 2 and said.endswith("9,990 succeeded, 10 failed.\n"), said
     assert sorted(int(row["custom_id"]) for row in rows_of(target.read_bytes())) == list(range(10_000))
-    assert not ours.members() and "\r" not in said
+    assert not ours.members() and "\r" not in said and "Traceback" not in said
     said, _ = start(source, target).communicate(timeout=SECONDS)
     assert "Starting Ray" not in said and said.endswith("10 failed.\n")
 
