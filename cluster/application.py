@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import ray
 from ray import serve
 
 from podline.cluster.config.autoscaling import ingress_scaling
@@ -38,7 +39,11 @@ def build_app(settings: Mapping[str, Any]) -> serve.Application:
         logger.warning(note)
     launch = Launch.of(config, models)
     verdict = serve.deployment(
-        Verdict, name="rollout", ray_actor_options=_LIGHT, max_constructor_retry_count=1, **_options(config)
+        Verdict,
+        name="rollout",
+        ray_actor_options=_inheriting(_LIGHT),
+        max_constructor_retry_count=1,
+        **_options(config),
     )
     seconds = config.startup_timeout + config.recovery_timeout + CHECK_SECONDS
     return assemble(launch, verdict.bind(launch.token, seconds))
@@ -48,7 +53,7 @@ def assemble(launch: Launch, *others: serve.Application) -> serve.Application:
     controller = serve.deployment(
         ControllerDeployment,
         name="controller",
-        ray_actor_options=_LIGHT,
+        ray_actor_options=_inheriting(_LIGHT),
         max_surge_percent=100,
         graceful_shutdown_timeout_s=launch.config.drain_timeout + _CLOSE_SECONDS,
         **_options(launch.config),
@@ -60,7 +65,7 @@ def bind_ingress(config: ServeConfig, *deployments: serve.Application) -> serve.
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        ray_actor_options=ACTOR_OPTIONS | ingress_placement(config.ingress_replicas),
+        ray_actor_options=_inheriting(ACTOR_OPTIONS) | ingress_placement(config.ingress_replicas),
         max_ongoing_requests=_UNBOUNDED,
         # Serve replaces the ingresses whenever `args` change. The old ones then finish their streams.
         max_surge_percent=100,
@@ -79,3 +84,13 @@ def _options(config: ServeConfig) -> dict[str, Any]:
         "graceful_shutdown_wait_loop_s": 0.2,
         "logging_config": {"enable_access_log": False},
     }
+
+
+def _inheriting(options: dict[str, Any]) -> dict[str, Any]:
+    """Serve gives a config's `runtime_env`, which may name a release, only to deployments without one."""
+    context = ray.get_runtime_context() if ray.is_initialized() else None
+    if not (context and context.worker.mode == ray.WORKER_MODE):
+        return options
+    theirs = dict(context.runtime_env)
+    variables = theirs.get("env_vars", {}) | options["runtime_env"]["env_vars"]
+    return options | {"runtime_env": theirs | {"env_vars": variables}}
