@@ -25,7 +25,7 @@ class Sequence(Answer):
     def __init__(self, sequence_id, prompt, work, request):
         super().__init__(work, len(work.prompt) + work.max_tokens)
         self.id, self.prompt, self.request = sequence_id, prompt, request
-        self.first_token_at = None
+        self.first_token_at, self.passes_others_at = None, set()
 
 
 @dataclass(eq=False)

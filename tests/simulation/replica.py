@@ -133,7 +133,8 @@ class Replica(Engine):
                 self.idle_since = None
 
     def _check_submit(self, client, message):
-        ticket, prompt = message.ticket, self.cluster.sequences[message.request_id].prompt
+        sequence = self.cluster.sequences[message.request_id]
+        ticket, prompt = message.ticket, sequence.prompt
         length = len(message.work.prompt) + len(message.earlier_output)
         assert not ticket or ticket.tokens < length, "pages hold tokens that the client has not got"
         is_prefilled = ticket and ticket.purpose == Purpose.PREFILL
@@ -146,7 +147,7 @@ class Replica(Engine):
                 if len(each.request.sequences) == 1
                 and each.work.priority <= message.work.priority
                 and len(each.work.prompt) + len(each.tokens) <= length
-                and (each.work.tenant == message.work.tenant or not message.is_owed)
+                and (each.work.tenant == message.work.tenant or self not in sequence.passes_others_at)
             ]
             assert len(ahead) < most and len(held) < 2 * most + messages.GROUP_SIZE, (
                 "a replica's queue has outgrown its bound"

@@ -11,7 +11,7 @@ from podline.cluster.state.records import State, SyncStatus
 from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.kv_tiers import Tier, page_key
 from podline.workers.protocol.page_hashes import PageHashes
-from podline.workers.protocol.replica_messages import Goodbye, Job, Loss, Refusal
+from podline.workers.protocol.replica_messages import Goodbye, Job, Loss, Refusal, Submit
 from simulation.model import INVALID
 from simulation.world import FAILURE_TIMEOUT, PERIOD, Link
 
@@ -66,7 +66,8 @@ class Served:
             # Only a tenant that is within its share gets in beyond the first bound.
             own = sum(each.call.size for each in self.calls if each.tenant == request.tenant)
             most = self.cluster.most_slots + queue
-            most *= 2 if own < most else 1
+            weights = {each.tenant.name: each.tenant.weight for each in self.calls}
+            most *= 2 if own <= max(most * request.tenant.weight / sum(weights.values()), 1) else 1
             assert self.gate.sequences <= most, "an ingress's queue has outgrown its bound"
         self._let_leave()
 
@@ -226,7 +227,20 @@ class Served:
             del self.links[record.id]
             link.to_replica(None)
 
-        link.handle = self.replicas.connect(record, link.to_replica, close, self.world.now)
+        def send(message):
+            sequence = isinstance(message, Submit) and message.is_owed and self.sequences[message.request_id]
+            if sequence and self._is_crowded_out(sequence, link.handle):
+                sequence.passes_others_at.add(replica)
+            link.to_replica(message)
+
+        link.handle = self.replicas.connect(record, send, close, self.world.now)
+
+    def _is_crowded_out(self, sequence, handle):
+        """Whether another tenant has over a quarter of what a replica holds, and more than this one will."""
+        jobs = (self.dispatcher.requests[each].job for each in handle.backlog if each != sequence.id)
+        counts = Counter(job.tenant.name for job in jobs)
+        enough = max(counts[sequence.request.tenant.name] + 1, counts.total() // 4)
+        return any(count > enough for count in counts.values())
 
     def knows_all_caches(self):
         """Of the replicas that it still hears."""

@@ -1,6 +1,7 @@
 """Every file in deploy/, as far as it can be checked without Google Cloud, Kubernetes or Docker."""
 
 import json
+import math
 import re
 import subprocess
 import tomllib
@@ -243,7 +244,9 @@ def test_the_head_has_memory_for_every_front_end_of_two_sets_of_ingresses(pools_
     pools = pools_of({"tpu": "v6e-8"})
     one, fifty = (Needs.of(count * [pools], 20) for count in (1, 50))
     front_end = pools.generating.last.model.vocab_size * 2.5 / (1 << 20)
-    assert fifty.head_gib - one.head_gib == pytest.approx(49 * (2 + 2 * 20 * front_end), abs=1)
+    more = 49 * (2 + 2 * 20 * front_end)
+    # Each of the two sums is rounded up.
+    assert fifty.head_gib - one.head_gib in (math.floor(more), math.ceil(more))
     assert 49 * 2 * 20 * front_end > 2
 
 
