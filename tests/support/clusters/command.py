@@ -43,6 +43,14 @@ class Command:
         self.process.wait(60)
         self._ours.await_end()
 
+    def kill_controller(self):
+        """A process that has just ended has no command line."""
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if ":podline:controller" in " ".join(process.cmdline()):
+                    return process.kill()
+        raise AssertionError("There is no controller.")
+
     def apply(self, settings, *flags):
         self.file.write_text(yaml.safe_dump(settings))
         return main(["apply", str(self.file), "--url", self.url, *flags])
