@@ -16,11 +16,13 @@ _TARGET_PREFILL_STEPS = 4
 
 
 def load_of(status: "Status", spec: "ReplicaSpec") -> float:
-    """How many replicas this one's work would keep at their target."""
+    """How many replicas this one's work would keep at their target. Batches are no reason to have more."""
     ranks, limits = spec.last.dp, spec.limits
     if spec.role == "prefill":
         return status.waiting_tokens / (_TARGET_PREFILL_STEPS * ranks * limits.step_tokens)
-    return max((status.running + status.waiting) / (ranks * limits.slots), status.kv_usage) / _TARGET_SHARE
+    live = status.running + status.waiting - status.batched
+    kv_usage = status.kv_usage * (min(live / max(status.running, 1), 1) if status.batched else 1)
+    return max(live / (ranks * limits.slots), kv_usage) / _TARGET_SHARE
 
 
 class CpuLoad:

@@ -6,7 +6,8 @@ A scrape reaches any one ingress, so each counter has one source: its own ingres
 import asyncio
 import io
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -74,13 +75,18 @@ class Metrics(Collector):
         totals = {**self._dispatcher.counters, "requests_rejected": self._dispatcher.gate.rejected}
         for name, description in _INGRESS_COUNTERS.items():
             yield CounterMetricFamily(f"podline:{name}", description, totals.get(name, 0))
-        queued = len(self._dispatcher.placer.waiting)
+        queued = self._dispatcher.placer.waiting.live
         yield GaugeMetricFamily("podline:requests_queued", "Sequences that wait in an ingress.", queued)
         yield from self._waits.collect()
         accounts = dict(self._dispatcher.shares.accounts)
+        batched = dict(self._dispatcher.batch_shares.accounts)
         for name, description in _TENANT_COUNTERS.items():
-            family = CounterMetricFamily(f"{_OF_A_TENANT}{name}", description, labels=["tenant"])
-            yield _filled(family, {tenant: getattr(each.usage, name) for tenant, each in accounts.items()})
+            counts = Counter[str]()
+            for tenant, account in *accounts.items(), *batched.items():
+                counts[tenant] += getattr(account.usage, name)
+            yield _filled(
+                CounterMetricFamily(f"{_OF_A_TENANT}{name}", description, labels=["tenant"]), counts
+            )
         waiting = GaugeMetricFamily(
             f"{_OF_A_TENANT}queued", "Its sequences in an ingress.", labels=["tenant"]
         )
@@ -137,7 +143,7 @@ def cluster_counters(history: History) -> Iterator[Metric]:
     yield _filled(restarts, {loss: history.losses.get(loss, 0) for loss in Loss})
 
 
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[Any, float]) -> Metric:
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:
     for label, value in values.items():
         family.add_metric([label], value)
     return family

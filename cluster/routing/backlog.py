@@ -18,6 +18,7 @@ class Backlog:
     def __init__(self, slots: int) -> None:
         self._fair_share = max(slots // 4, 1)
         self._jobs: dict[str, Job] = {}
+        self.batched = 0  # These yield to all others, and nothing below counts them.
         self._priorities: Counter[int] = Counter()
         self._calls: Counter[int] = Counter()
         self._tenants: Counter[str] = Counter()
@@ -33,13 +34,14 @@ class Backlog:
     def __iter__(self) -> Iterator[str]:
         return iter(self._jobs)
 
+    @property
+    def live(self) -> int:
+        return len(self._jobs) - self.batched
+
     def add(self, job: Job, tokens: int) -> None:
         self._jobs[job.id] = job
-        self._priorities[job.priority] += 1
-        self._calls[job.call] += 1
-        self._tenants[job.tenant.name] += 1
-        self._crowding += self._calls[job.call] > self._fair_share
-        if tokens:
+        self._count(job, 1)
+        if tokens and not job.is_batch:
             self._prompts[job.id] = tokens
             bisect.insort(self._lengths, tokens)
             self.tokens += tokens
@@ -51,22 +53,27 @@ class Backlog:
 
     def remove(self, request_id: str) -> None:
         self.note_computed(request_id)
-        job = self._jobs.pop(request_id)
-        self._crowding -= self._calls[job.call] > self._fair_share
-        count_in(self._priorities, job.priority, -1)
-        count_in(self._calls, job.call, -1)
-        count_in(self._tenants, job.tenant.name, -1)
+        self._count(self._jobs.pop(request_id), -1)
+
+    def _count(self, job: Job, change: int) -> None:
+        if job.is_batch:
+            self.batched += change
+            return
+        self._crowding += change * (self._calls[job.call] + (change > 0) > self._fair_share)
+        count_in(self._priorities, job.priority, change)
+        count_in(self._calls, job.call, change)
+        count_in(self._tenants, job.tenant.name, change)
 
     def less_urgent_than(self, job: Job) -> int:
         return sum(count for priority, count in self._priorities.items() if priority > job.priority)
 
     def yielding_to(self, job: Job, length: int, is_owed: bool) -> int:
-        """At least this many would let a request with a prompt of this length go first."""
+        """At least this many live ones would let a request with a prompt of this length go first."""
         if job.priority > max(self._priorities, default=job.priority):
             return 0
         own = self._tenants[job.tenant.name]
-        if is_owed and max(self._tenants.values(), default=0) > max(own + 1, len(self) // 4):
-            return len(self) - own
+        if is_owed and max(self._tenants.values(), default=0) > max(own + 1, self.live // 4):
+            return self.live - own
         long = len(self._lengths) - bisect.bisect(self._lengths, _LONGER * length)
         return max(self.less_urgent_than(job), long, 0 if job.call in self._calls else self._crowding)
 

@@ -66,7 +66,8 @@ class Dispatcher:
         self.trials = Trials()
         self.gate = Gate(replicas, limits or Limits())
         self.shares = Shares(self.gate.limits)
-        self.placer = Placer(replicas, self.trials, self.shares, self.counters)
+        self.batch_shares = Shares(Limits())  # A tenant's batches cost it nothing of its limit or its share.
+        self.placer = Placer(replicas, self.trials, self.shares, self.batch_shares, self.counters)
         self.pause = Pause(self.gate, self.placer, self.requests)
 
     def follow_listing(self, listing: Listing, fronts: Mapping[Revision, Sink], now: float) -> None:
@@ -84,7 +85,11 @@ class Dispatcher:
         assert job.revision in self._sinks
         if (group := self.groups.get(job.group)) is None:
             group = self.groups[job.group] = SequenceGroup()
-        request = RequestState(job, group, self.shares.open_request(job.tenant), next(self._arrivals), now)
+        account = (self.batch_shares if job.is_batch else self.shares).open_request(job.tenant)
+        request = RequestState(job, group, account, next(self._arrivals), now)
+        if job.earlier_output:
+            request.output, request.is_counted = list(job.earlier_output), True
+            self.gate.note_answer(job.call)
         self.requests[job.id] = group.members[job.id] = self._numbered[request.number] = request
         if job.adapter:
             self.adapters_in_use[job.adapter] += 1
@@ -121,6 +126,7 @@ class Dispatcher:
             self.lose(replica, loss, f"was silent for {self._replicas.timeout:g} s", now)
         self.trials.review()
         self.shares.advance()
+        self.batch_shares.advance()
         self.placer.fill(now)
         for request, obstacle in self.placer.find_hopeless(now):
             self._fail(request, obstacle, retryable=True)
@@ -231,12 +237,15 @@ class Dispatcher:
         totals.output_tokens += tokens
         request.account.usage.output_tokens += tokens
         request.account.bucket.spent += tokens
+        if not request.output:
+            totals.prompt_tokens += request.job.prompt_length
+            self.gate.note_answer(request.job.call)
+        if request.needs.batch:  # Nobody is waiting for it.
+            return
         if request.output:
             totals.later_tokens += tokens
             totals.later_token_seconds += waited
         else:
-            totals.prompt_tokens += request.job.prompt_length
-            self.gate.note_answer(request.job.call)
             totals.first_outputs += 1
             totals.first_output_seconds += waited
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 
+from podline.cluster.routing.batch_gate import BatchGate
 from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.replica_set import ReplicaSet
 from podline.cluster.state.desired import PauseMode
@@ -50,7 +51,7 @@ class _Party:
 class Gate:
     def __init__(self, replicas: ReplicaSet, limits: Limits) -> None:
         self._replicas, self.limits = replicas, limits
-        self._numbers = itertools.count(1)
+        self._batches, self._numbers = BatchGate(replicas), itertools.count(1)
         self._inside: dict[int, Call] = {}
         self._parties: dict[str, _Party] = {}  # of the tenants that have calls inside
         self._is_paused = False
@@ -64,11 +65,14 @@ class Gate:
 
     def enter(self, call: Call) -> None:
         call.size, displaced = self._find_room(call.sequences, call.priority, call.tenant)
+        call.number = next(self._numbers)
+        if call.tenant.is_in_a_batch:
+            self._batches.enter(call)
+            return
         for each in displaced:
             self.rejected += 1
             self.leave(each)
             each.displace()
-        call.number = next(self._numbers)
         party = self._parties.setdefault(call.tenant.name, _Party(call.tenant.weight))
         party.weight = call.tenant.weight
         party.sequences += call.size
@@ -87,8 +91,11 @@ class Gate:
         if call := self._inside.get(number):
             self._release(call, -(-call.input_guess // call.sequences))
             self._strike_from_unanswered(call)
+        else:
+            self._batches.note_answer(number)
 
     def leave(self, call: Call) -> None:
+        self._batches.leave(call)
         if self._inside.pop(call.number, None):
             self._strike_from_unanswered(call)
             self._release(call, call.held)
@@ -101,6 +108,7 @@ class Gate:
     def pause(self, is_paused: bool) -> None:
         """Whole calls wait here, so that all of one's prompts, choices and beams get the same weights."""
         self._is_paused = is_paused
+        self._batches.pause(is_paused)
         if not is_paused:
             calls, self._unstarted = self._unstarted, {}
             for call in calls:
@@ -109,7 +117,7 @@ class Gate:
     @property
     def started(self) -> int:
         """How many calls are under way."""
-        return len(self._inside) - len(self._unstarted)
+        return len(self._inside) - len(self._unstarted) + len(self._batches.inside)
 
     def _strike_from_unanswered(self, call: Call) -> None:
         unanswered = self._parties[call.tenant.name].unanswered
@@ -131,6 +139,8 @@ class Gate:
             raise Refusal(STOPPING, status=503)
         if self._replicas.desired.pause in (PauseMode.ABORT, PauseMode.WAIT):
             raise Refusal("The server is paused. Try again after it resumes.", status=503)
+        if tenant.is_in_a_batch:
+            return 0, []
         room = max(self._replicas.own_slots + self._replicas.revisions.lead.config.max_queued_requests, 1)
         size = min(sequences, max(room // 2, 1))
         excess, displaced, yielding = (

@@ -46,9 +46,16 @@ def _most_bulk_tokens(replica: ReplicaHandle) -> int:
 
 
 class Placer:
-    def __init__(self, replicas: ReplicaSet, trials: Trials, shares: Shares, counters: Counter[str]) -> None:
+    def __init__(
+        self,
+        replicas: ReplicaSet,
+        trials: Trials,
+        shares: Shares,
+        batch_shares: Shares,
+        counters: Counter[str],
+    ) -> None:
         self._replicas, self._revisions = replicas, replicas.revisions
-        self._trials, self._shares = trials, shares
+        self._trials, self._shares, self._batch_shares = trials, shares, batch_shares
         self._counters = counters
         self._router = Router(0)
         self.follow_lead()
@@ -179,7 +186,8 @@ class Placer:
             lanes = [
                 lane
                 for lane in self.waiting.lanes.values()
-                if not (with_room or lane.needs.trial) and (role == GENERATING or lane.needs.prefill)
+                if not (with_room or lane.needs.trial or lane.needs.batch)
+                and (role == GENERATING or lane.needs.prefill)
             ]
             count = len(self._replicas.ready(role)) or 1
             requests, tokens = sum(lane.count for lane in lanes), sum(lane.tokens for lane in lanes)
@@ -235,7 +243,7 @@ class Placer:
         """The replicas of a pool that have room for the request, or that would run it at once."""
         needs, job, length = request.needs, request.job, request.length
         replicas = self._suiting(needs, self._replicas.with_room[role])
-        if beyond_room and not replicas:
+        if beyond_room and not (replicas or needs.batch):
             ready = self._suiting(needs, self._replicas.ready(role))
             is_owed = self._shares.is_owed(request.account)
             replicas = [each for each in ready if each.would_run_at_once(job, length, needs.prefill, is_owed)]
@@ -274,6 +282,7 @@ class Placer:
         request.prefiller, request.reserved = prefiller, decoder
         if decoder:
             decoder.reserved += 1
+            decoder.reserved_for_batches += request.job.is_batch
             self._replicas.review(decoder)
         self._book(request, prefiller, request.length)
         request.note(Phase.PREFILL, prefiller)
@@ -324,10 +333,13 @@ class Placer:
         return lender is not None
 
     def _stop_waiting(self, request: RequestState, now: float) -> None:
-        request.is_owed = self._shares.is_owed(request.account)
-        self._shares.note_place(request.account)
+        if request.job.is_batch:
+            self._batch_shares.note_place(request.account)
+        else:
+            request.is_owed = self._shares.is_owed(request.account)
+            self._shares.note_place(request.account)
+            self.note_wait(now - request.waiting_since)
         self.waiting.remove(request)
-        self.note_wait(now - request.waiting_since)
 
     def _book(self, request: RequestState, replica: ReplicaHandle, tokens: int) -> None:
         uncached = max(self._router.uncached_tokens(replica, tokens, request.job.keys), 0)
@@ -341,6 +353,7 @@ class Placer:
         if decoder := request.reserved:
             request.reserved = None
             decoder.reserved -= 1
+            decoder.reserved_for_batches -= request.job.is_batch
             self._replicas.review(decoder)
 
     def _needs(self, request: RequestState, resumes: bool = False) -> Needs:
@@ -351,6 +364,7 @@ class Placer:
             resumes=resumes,
             trial=request.group.crashes >= CRASHES_BEFORE_TRIAL,
             bulk=request.job.place > 0 and not (resumes or request.output),
+            batch=request.job.is_batch,
         )
 
     def _able(self, needs: Needs) -> list[ReplicaHandle]:

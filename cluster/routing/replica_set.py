@@ -46,10 +46,12 @@ class ReplicaHandle:
     turn: int = 0  # when the router last chose it
     loans: dict[str, None] = field(default_factory=dict)  # our requests elsewhere, for which it keeps pages
     reserved: int = 0  # places for our requests whose prompts are in the prefill pool
+    reserved_for_batches: int = 0  # of those
     allowance: int = 0  # how many requests we may have there
+    live_allowance: int = 0  # the same, if no ingress had a batch there
     running_allowance: int = 0  # how many of those it runs, while the rest wait there
     demand: Demand | None = None  # as we last told it
-    # What other ingresses have there, which we know only as of the last status.
+    # What live work other ingresses have there, which we know only as of the last status.
     others_requests: int = 0
     others_tokens: int = 0
 
@@ -61,23 +63,29 @@ class ReplicaHandle:
     def hear(self, status: Status, ingresses: int, now: float) -> None:
         self.prefixes.age(now)
         self.status, self.last_status = status, now
-        self.others_requests = max(status.running + status.waiting - len(self.backlog), 0)
+        held = status.running + status.waiting
+        self.others_requests = max(held - status.batched - self.backlog.live, 0)
         self.others_tokens = max(status.waiting_tokens - self.backlog.tokens, 0)
         running = status.running if status.waiting and status.kv_usage > CROWDED else self.slots
         capacity = running + max(self.slots // 4, 2)  # A few wait there, so that no step lacks them.
-        # Every ingress has its share, and adds a share of what the others leave unused.
-        spare = (capacity - self.requests) // ingresses
-        self.allowance = max(-(-capacity // ingresses), min(len(self.backlog) + spare, capacity))
-        self.running_allowance = max(self.allowance * running // capacity, 1)
+
+        def allowance(own: int, of_all: int) -> int:
+            """Every ingress has its share, and adds a share of what the others leave unused."""
+            spare = (capacity - max(of_all, own)) // ingresses
+            return max(-(-capacity // ingresses), min(own + spare, capacity))
+
+        self.allowance = allowance(len(self.backlog), held)
+        self.live_allowance = allowance(self.backlog.live, held - status.batched)
+        self.running_allowance = max(self.live_allowance * running // capacity, 1)
 
     def would_run_at_once(self, job: Job, length: int, needs_prefill: bool, is_owed: bool) -> bool:
         """Whether enough of our requests there would yield to this one, though our allowance is used up.
 
         Reserved places are idle, so they stand in the way only of a request that would reserve another.
         """
-        backlog = self.backlog
-        ahead = len(backlog) + self.reserved * needs_prefill - backlog.yielding_to(job, length, is_owed)
-        return ahead < self.running_allowance and len(backlog) < 2 * self.allowance + GROUP_SIZE
+        backlog, reserved = self.backlog, self.reserved - self.reserved_for_batches
+        ahead = backlog.live + reserved * needs_prefill - backlog.yielding_to(job, length, is_owed)
+        return ahead < self.running_allowance and backlog.live < 2 * self.live_allowance + GROUP_SIZE
 
     @property
     def is_ready(self) -> bool:
@@ -86,7 +94,7 @@ class ReplicaHandle:
 
     @property
     def requests(self) -> int:
-        return len(self.backlog) + self.others_requests
+        return self.backlog.live + self.others_requests
 
     @property
     def slots(self) -> int:

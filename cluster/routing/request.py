@@ -47,6 +47,7 @@ class Needs(NamedTuple):
     resumes: bool = False  # It has been on a replica before.
     trial: bool = False  # It is suspected of crashing replicas.
     bulk: bool = False  # It is not the first sequence of its call.
+    batch: bool = False  # It is a line of a batch, and goes only where there is room.
 
 
 @dataclass(eq=False)

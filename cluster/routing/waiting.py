@@ -76,6 +76,10 @@ class WaitingRequests:
     def __len__(self) -> int:
         return sum(lane.count for lane in list(self.lanes.values()))
 
+    @property
+    def live(self) -> int:
+        return sum(lane.count for lane in list(self.lanes.values()) if not lane.needs.batch)
+
     def in_order(self, takes_turns: bool) -> list[list[RequestState]]:
         """Who comes next in each lane. Suspects wait for trials, and are left out."""
         lines = (lane.next_line(takes_turns) for lane in self.lanes.values() if not lane.needs.trial)

@@ -10,7 +10,7 @@ import numpy as np
 from podline.cluster.replica.link_server import INGRESS_PATIENCE
 from podline.cluster.state.catalog import Catalog
 from podline.cluster.state.records import State
-from podline.workers.config.tenant import DEFAULT
+from podline.workers.config.tenant import BATCH_PRIORITY, DEFAULT
 from simulation.admin import Admin
 from simulation.calls import ONLY, Prompt, Request, Sequence
 from simulation.copies import Network
@@ -84,6 +84,7 @@ class Cluster:
         return replica
 
     def send(self, ingress, prompts, priority=0, name=ONLY, tenant=DEFAULT):
+        priority = BATCH_PRIORITY if tenant.is_in_a_batch else priority
         request = Request(name, ingress, self.world.now, priority, tenant)
         for prompt in prompts:
             self.has_poison |= bool(prompt.poison)

@@ -141,6 +141,10 @@ class Replica(Engine):
         if not is_prefilled and prompt.choices == 1 and self.seat.claims[:1] != [client]:
             # Beyond the first bound come only requests that would go before those that it has.
             most, held = self.slots + max(self.slots // 4, 2), self._held[client]
+            if not sequence.request.tenant.is_in_a_batch:  # It needn't count those that it displaces.
+                held = [
+                    each for each in held if not self.cluster.sequences[each].request.tenant.is_in_a_batch
+                ]
             ahead = [
                 each
                 for each in map(self.cluster.sequences.get, held if len(held) >= most else ())

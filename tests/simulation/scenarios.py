@@ -115,9 +115,10 @@ class Scenario:
             cluster.world.after(dice.uniform(0, 2), ingress.run, ingress.abandon, (request,), True)
 
     def _next_tenant(self):
-        """One tenant sends most requests, and in every third run all of them."""
-        number = len(self.cluster.requests)
-        return _TENANTS[(number % 4 == 3) * (1 + number // 4 % 2) * bool(self.cluster.seed % 3)]
+        """One tenant sends most requests, and in every third run all of them. Some runs have batches."""
+        number, seed = len(self.cluster.requests), self.cluster.seed
+        tenant = _TENANTS[(number % 4 == 3) * (1 + number // 4 % 2) * bool(seed % 3)]
+        return tenant.in_a_batch() if seed % 7 == 6 and number % 3 else tenant
 
     def strike_after(self, seconds, fault):
         self.cluster.world.after(seconds, self.strike, fault)

@@ -55,20 +55,24 @@ class Served:
         self.calls[request], queue = None, revisions.lead.config.max_queued_requests
         proceed, size = lambda: self._submit(request), len(request.sequences)
         request.call = Call(size, request.priority, proceed, displace, request.tenant, input_guess=size)
+        live = [each for each in self.calls if not each.tenant.is_in_a_batch]
         try:
             self.gate.enter(request.call)
         except Refusal:
-            assert len(self.calls) > queue or sum(len(each.sequences) for each in self.calls) > queue, (
+            assert request in live, "a batch's line was refused"
+            assert len(live) > queue or sum(len(each.sequences) for each in live) > queue, (
                 "a call was refused with room left"
             )
             self.leave(request, "refused")
         else:
             # Only a tenant that is within its share gets in beyond the first bound.
-            own = sum(each.call.size for each in self.calls if each.tenant == request.tenant)
+            own = sum(each.call.size for each in live if each.tenant == request.tenant)
             most = self.cluster.most_slots + queue
-            weights = {each.tenant.name: each.tenant.weight for each in self.calls}
+            weights = {each.tenant.name: each.tenant.weight for each in (*live, request)}
             most *= 2 if own <= max(most * request.tenant.weight / sum(weights.values()), 1) else 1
-            assert self.gate.sequences <= most, "an ingress's queue has outgrown its bound"
+            assert self.gate.sequences <= most or request not in live, (
+                "an ingress's queue has outgrown its bound"
+            )
         self._let_leave()
 
     def leave(self, request, outcome):
@@ -94,11 +98,9 @@ class Served:
     def deliver(self, engine_index, outputs, rows):
         for made in rows:
             sequence, version = self.sequences[made.job.id], outputs.weights_version
-            self.used[sequence.request.tenant.name] += len(made.tokens)
+            self.used[payer := (made.job.is_batch, made.job.tenant.name)] += len(made.tokens)
             if sequence.version is None:
-                self.used[sequence.request.tenant.name] += made.job.prompt_length * (
-                    not made.job.repeats_prompt
-                )
+                self.used[payer] += made.job.prompt_length * (not made.job.repeats_prompt)
                 sequence.first_token_at = self.world.now
             elif version != sequence.version:
                 is_allowed = sequence.request.is_kept and version > sequence.version
@@ -238,7 +240,7 @@ class Served:
     def _is_crowded_out(self, sequence, handle):
         """Whether another tenant has over a quarter of what a replica holds, and more than this one will."""
         jobs = (self.dispatcher.requests[each].job for each in handle.backlog if each != sequence.id)
-        counts = Counter(job.tenant.name for job in jobs)
+        counts = Counter(job.tenant.name for job in jobs if not job.is_batch)
         enough = max(counts[sequence.request.tenant.name] + 1, counts.total() // 4)
         return any(count > enough for count in counts.values())
 
@@ -260,15 +262,23 @@ class Served:
             "adapters": dispatcher.adapters_in_use,
             "trials": dispatcher.trials.claimed or dispatcher.trials.seated,
             "false beliefs about caches": not self.knows_all_caches(),
-            "tickets": self.gate.sequences or any(each.held for each in self.gate.limits.buckets.values()),
+            "tickets": self.gate.sequences
+            or self.gate.started
+            or any(each.held for each in self.gate.limits.buckets.values()),
             "accounts": any(
                 each.requests
                 or each.queued
-                or each.usage.input_tokens + each.usage.output_tokens != self.used[name]
-                for name, each in dispatcher.shares.accounts.items()
+                or each.usage.input_tokens + each.usage.output_tokens != self.used[is_batch, name]
+                for is_batch, shares in enumerate([dispatcher.shares, dispatcher.batch_shares])
+                for name, each in shares.accounts.items()
             ),
             "books": any(
-                len(each.backlog) or each.backlog.tokens or each.reserved or each.loans for each in handles
+                len(each.backlog)
+                or each.backlog.tokens
+                or each.reserved
+                or each.reserved_for_batches
+                or each.loans
+                for each in handles
             ),
         }
         return next((name for name, value in held.items() if value), None)

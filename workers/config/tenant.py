@@ -1,6 +1,9 @@
 """A tenant: whoever holds one of its keys. Requests are limited, shared out, cached and counted by it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
+
+BATCH_PRIORITY = 2**63  # of a batch's lines. It is less urgent than any that a client can ask for.
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,13 @@ class Tenant:
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+    def in_a_batch(self) -> Self:
+        return replace(self, highest_priority=BATCH_PRIORITY)
+
+    @property
+    def is_in_a_batch(self) -> bool:
+        return self.highest_priority == BATCH_PRIORITY
 
     def priority_for(self, wanted: int) -> int:
         """A request that names none asks for 0, which may be more than its tenant is allowed."""

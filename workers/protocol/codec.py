@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 # Of all that processes send each other and keep in the registry. A test notices when it has to rise.
-VERSION = 8
+VERSION = 9
 
 _DTYPES = [np.dtype(kind) for kind in (np.int32, np.float32, np.int64, ml_dtypes.bfloat16)]
 

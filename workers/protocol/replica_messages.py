@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from podline.workers.config.tenant import DEFAULT, Tenant
+from podline.workers.config.tenant import BATCH_PRIORITY, DEFAULT, Tenant
 from podline.workers.protocol.kv_tiers import Tier
 from podline.workers.protocol.kv_transfer import KVTicket, Transfer
 from podline.workers.protocol.work import Figures, Outputs, Remark, Work
@@ -57,7 +57,8 @@ class Status:
 
     running: int = 0
     waiting: int = 0
-    waiting_tokens: int = 0
+    batched: int = 0  # Of those that run or wait, these are batches' lines.
+    waiting_tokens: int = 0  # of the others
     kv_usage: float = 0.0
     slots_used: int = 0
     leases: int = 0
@@ -251,6 +252,11 @@ class Job(NamedTuple):
     revision: int = 1  # of its model, whose front end took it in
     tenant: Tenant = DEFAULT
     repeats_prompt: bool = False  # It is a further choice or beam, so its prompt has been counted.
+    earlier_output: Sequence[int] = ()  # of a background response that another ingress has begun
+
+    @property
+    def is_batch(self) -> bool:
+        return self.priority == BATCH_PRIORITY
 
 
 class Screened(NamedTuple):

@@ -20,6 +20,7 @@ class RankPlan(NamedTuple):
     new_pages: list[NewPages]
     frontier_step: int  # the last one whose tokens these rows go on from
     prompt_tokens: int
+    batch_tokens: int
 
     @property
     def rooms(self) -> np.ndarray:
@@ -38,10 +39,10 @@ class Planner:
         self._most_rows = self._limits.step_tokens // config.window
         self.prompts = PromptPlanner(spec, rank, loads, self._ahead)
 
-    def plan(self, turn: int) -> RankPlan | None:
-        """Turns go by like steps, but also where there is nothing to run."""
+    def plan(self, turn: int, slack: int) -> RankPlan | None:
+        """Turns go by like steps, but also where there is nothing to run. `Slack` explains `slack`."""
         rank, rows = self._rank, self._rank.rows
-        slots = self._ready_rows(turn)
+        slots = self._ready_rows(turn, with_batches=bool(slack))
         growing = [rows.requests[slot] for slot in slots[rows.start[slots] > rows.room[slots]].tolist()]
         stalled = [request for request in growing if not self._grow(request)]
         # With n stages a row runs in every n-th step, and each step takes an n-th, so that none idles.
@@ -49,7 +50,8 @@ class Planner:
         chunks = {}
         if rank.prompts:
             budget = self._limits.step_tokens - count * (1 + self._drafts)
-            chunks = self.prompts.plan(budget, stalled, others_decode=bool(count or rows.in_flight.any()))
+            others_decode = bool(count or rows.in_flight.any())
+            chunks = self.prompts.plan(min(budget, slack or budget), stalled, others_decode, bool(slack))
         if stalled or rows.last_vacated == rank.step:
             slots = slots[rows.start[slots] <= np.minimum(rows.room[slots], rows.last_start[slots])]
         if len(slots) > count:
@@ -79,15 +81,20 @@ class Planner:
         rows.last_step[slots] = rank.step
         if self._stages > 1:
             rows.turn[slots] = turn + self._stages
+        batch_tokens = int(table[2, rows.is_batch[table[0]]].sum()) if rank.batched else 0
         if rank.first_slot:
             table[0] += rank.first_slot
-        return RankPlan(table, slots, admissions, new_pages, frontier_step, sum(chunks.values()))
+        return RankPlan(
+            table, slots, admissions, new_pages, frontier_step, sum(chunks.values()), batch_tokens
+        )
 
-    def _ready_rows(self, turn: int) -> np.ndarray:
+    def _ready_rows(self, turn: int, with_batches: bool) -> np.ndarray:
         rows = self._rank.rows
         is_ready = (rows.start <= rows.last_start) & (rows.in_flight < self._steps_for_a_row)
         if self._stages > 1:
             is_ready &= rows.turn <= turn
+        if not with_batches:
+            is_ready &= ~rows.is_batch
         return is_ready.nonzero()[0]
 
     def _grow(self, request: Request) -> bool:

@@ -6,7 +6,7 @@ tenant that has more here. All of this is within one priority.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.scheduler.kv.loads import Loads
@@ -30,15 +30,19 @@ class PromptPlanner:
         self._upcoming_before: set[bytes] = set()
 
         # Of the step being planned:
+        self._prompts: Collection[Request] = ()  # that may be in it
         self._chunks: dict[Request, int] = {}
         self._others_decode = False
         self._stuck: Request | None = None  # the oldest, if it lacks room
         # The priorities from which on no request is let in, and none with an adapter.
         self._closed_from = self._adapters_closed_from = math.inf
 
-    def plan(self, budget: int, stalled: Sequence[Request], others_decode: bool) -> dict[Request, int]:
+    def plan(
+        self, budget: int, stalled: Sequence[Request], others_decode: bool, with_batches: bool
+    ) -> dict[Request, int]:
         """How many tokens each prompt runs. The `stalled` rows lack pages, and get the next that are free."""
         rank = self._rank
+        self._prompts = prompts = rank.prompts if with_batches else self._set_batches_aside()
         self._chunks, self._others_decode, self._stuck = {}, others_decode, None
         self._closed_from = min((each.work.priority for each in stalled), default=math.inf)
         self._adapters_closed_from = math.inf
@@ -47,23 +51,30 @@ class PromptPlanner:
 
         left = budget = min(budget, self._microbatch())
         self._credit = min(self._credit + -(-budget // _OLDEST_SHARE), self._spec.limits.step_tokens)
-        if len(rank.prompts) > 1:
+        if len(prompts) > 1:
             left -= self._serve_oldest(budget)
             left -= self._serve_those_ahead(min(-(-budget // 2), left))
-        for request in sorted(rank.prompts, key=self._shortest_first):
+        for request in sorted(prompts, key=self._shortest_first):
             if left <= 0:
                 break
             left -= self._extend(request, left)
-        if len(rank.prompts) <= 1:
+        if len(prompts) <= 1:
             self._credit = 0
         self.in_flight += budget - left
         return self._chunks
+
+    def _set_batches_aside(self) -> list[Request]:
+        """Gives the others. They give up their images' room, and fetch pages that a peer is keeping."""
+        rank = self._rank
+        for request in (each for each in rank.prompts if each.is_batch and each.work.images):
+            rank.images.release(request)
+        return [each for each in rank.prompts if each.ticket or not each.is_batch]
 
     def _microbatch(self) -> int:
         """Prompts are cut into steps small enough to fill every stage."""
         if (stages := len(self._spec.stages)) == 1:
             return self._spec.limits.step_tokens
-        tokens = self.in_flight + sum(each.unplanned for each in self._rank.prompts)
+        tokens = self.in_flight + sum(each.unplanned for each in self._prompts)
         return max(-(-tokens // stages), self._spec.least_microbatch)
 
     def _shortest_first(self, request: Request) -> tuple[float, ...]:
@@ -72,7 +83,7 @@ class PromptPlanner:
 
     def _serve_oldest(self, budget: int) -> int:
         """If the oldest can't be let in, its share goes to the oldest that has been."""
-        prompts, share = self._rank.prompts, min(self._credit, budget)
+        prompts, share = self._prompts, min(self._credit, budget)
         oldest = self._stuck = min(prompts, key=by_seniority)
         if self._is_too_long(oldest, budget):  # It needs a step in which fewer rows decode.
             self._closed_from = min(self._closed_from, self._barrier_for(oldest))
@@ -91,7 +102,7 @@ class PromptPlanner:
         return tokens
 
     def _serve_those_ahead(self, budget: int) -> int:
-        prompts, left = self._rank.prompts, budget
+        prompts, left = self._prompts, budget
         if ahead := [each for each in prompts if each.goes_ahead]:
             urgent = min(each.work.priority for each in prompts if not each.is_probe)
             for request in sorted(ahead, key=self._shortest_first):

@@ -27,13 +27,14 @@ class Rank:
         self.requests: dict[Request, None] = {}
         self.prompts: dict[Request, None] = {}  # those that wait or prefill
         self.probe: Request | None = None  # It is among the requests, and no figure counts it.
+        self.batched = 0  # of its requests
         self.step = 0  # the next one to be planned
         self._outbox = outbox
         self._moves_pages = bool(config.layer_runs)
         self._most_adapters = config.lora.max_loras if config.lora else 0
         self._fair_share = max(config.limits.slots // 4, 1)
         self._head_start = 2 * config.limits.slots + 0.5  # in arrivals. The half keeps seniorities distinct.
-        self._tenants: Counter[str] = Counter()
+        self._tenants: Counter[str] = Counter()  # without their batches
         # Of those that have slots:
         self._seated_tenants: Counter[str] = Counter()
         self._adapters: Counter[int] = Counter()
@@ -62,7 +63,7 @@ class Rank:
                 request.work.priority,
                 request.seniority[1] - self._head_start * request.goes_ahead,
             )
-        count_in(self._tenants, request.work.tenant, 1)
+        self._count_member(request, 1)
         self.requests[request] = self.prompts[request] = None
 
     def seat(self, request: Request) -> None:
@@ -97,7 +98,7 @@ class Rank:
         self._release(request)
         request.become(ENDED)
         del self.requests[request]
-        count_in(self._tenants, request.work.tenant, -1)
+        self._count_member(request, -1)
         self.prompts.pop(request, None)
         if request is self.probe:
             self.probe = None
@@ -146,7 +147,7 @@ class Rank:
         if not request.goes_ahead:
             return None
         own, seated = request.work.tenant, self._seated_tenants
-        tenant = _crowding(self._tenants - Counter([own]), own, len(self.requests) // 4)
+        tenant = _crowding(self._tenants - Counter([own]), own, self._tenants.total() // 4)
         if tenant is None or seated[tenant] <= seated[own] + 1:
             return None
         return self._last_peer(request, busy, lambda each: each.work.tenant == tenant)
@@ -174,11 +175,17 @@ class Rank:
             self._count(request, -1)
         self.drop_pages(request)
 
+    def _count_member(self, request: Request, change: int) -> None:
+        if request.is_batch:
+            self.batched += change
+        else:
+            count_in(self._tenants, request.work.tenant, change)
+
     def _count(self, request: Request, change: int) -> None:
         work, call = request.work, request.call
         count_in(self._priorities, work.priority, change)
         count_in(self._calls, call, change)
-        count_in(self._seated_tenants, work.tenant, change)
+        count_in(self._seated_tenants, work.tenant, 0 if request.is_batch else change)
         if work.adapter:
             count_in(self._adapters, work.adapter, change)
         (self._crowds.add if self._calls[call] > self._fair_share else self._crowds.discard)(call)

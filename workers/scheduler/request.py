@@ -8,6 +8,7 @@ import numpy as np
 
 from podline.runner.batching.plan import Logprobs
 from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.config.tenant import BATCH_PRIORITY
 from podline.workers.protocol.kv_transfer import KVTicket
 from podline.workers.protocol.page_hashes import PageHashes
 from podline.workers.protocol.replica_messages import Lend, Prefill, Submit
@@ -63,7 +64,7 @@ class Request:
         # Those that are known while it has no slot. With one, its output goes on in `RowTable.tokens`.
         self.tokens = np.concatenate([work.prompt, output], dtype=np.int32, casting="unsafe")
         self.longest = min(len(work.prompt) + work.max_tokens, spec.limits.max_model_len)
-        self.is_probe = client == PROBER
+        self.is_probe, self.is_batch = client == PROBER, work.priority == BATCH_PRIORITY
         self.is_cacheable = spec.options.enable_prefix_caching and not self.is_probe
         self.hashes = PageHashes(spec.last, work)
         self.hash(self.tokens)

@@ -31,6 +31,7 @@ class RowTable:
         self.in_flight = column()  # steps that sample for it
         self.last_step = column(-1)  # of those
         self.turn = column()  # from which its token will have come round to the first stage
+        self.is_batch = np.zeros(slots, bool)
 
         # For results
         self.tokens = np.zeros((slots, config.limits.max_model_len + config.window), np.int32)
@@ -53,7 +54,7 @@ class RowTable:
         self.tokens[slot, :length], self.length[slot] = request.tokens, length
         self.in_flight[slot] = self.watch[slot] = self.accepted[slot] = 0
         self.drafts[slot] = -1
-        self.client[slot] = request.key.client
+        self.client[slot], self.is_batch[slot] = request.key.client, request.is_batch
         self.labels[slot, NUMBER], self.labels[slot, LOGPROB_COLUMNS] = number, work.logprobs
         self._count(request, slot, 1)
 

@@ -139,7 +139,8 @@ class Scheduler:
         return Status(
             running=running,
             waiting=max(len(requests) - running, 0),
-            waiting_tokens=sum(each.unplanned for each in requests),
+            batched=sum(each.is_batch for each in requests),
+            waiting_tokens=sum(each.unplanned for each in requests if not each.is_batch),
             kv_usage=sum(rank.usage for rank in self.ranks) / len(self.ranks),
             slots_used=running,
             leases=len(self.leases.open),
@@ -240,6 +241,7 @@ class Scheduler:
         self._arrivals += 1
         request.seniority, request.queued_at = (request.work.priority, self._arrivals), self._outbox.now
         self.requests[request.key] = request
+        self.steps.slack.note_arrival(request, self._outbox.now)
         if message.borrows and self._spec.has_peers:
             self.loads.await_loan(request)
         if submit and submit.ticket:

@@ -26,11 +26,17 @@ from podline.workers.scheduler.planner import Planner, RankPlan
 from podline.workers.scheduler.rank import Rank
 from podline.workers.scheduler.request import PROBER, Request
 from podline.workers.scheduler.setup import Setup
+from podline.workers.scheduler.slack import Slack
 
 
 class _Step(NamedTuple):
     number: int
     parts: list[RankPlan | None]  # by rank
+
+    @property
+    def batch_share(self) -> float:
+        tokens = sum(part.batch_tokens for part in self.parts if part)
+        return tokens and tokens / sum(int(part.table[2].sum()) for part in self.parts if part)
 
 
 class Steps:
@@ -49,16 +55,22 @@ class Steps:
         self._planners = [Planner(spec, rank, loads) for rank in ranks]
         self._answers = [Answers(setup, rank, outbox, end) for rank in ranks]
         self._depth = len(spec.stages) + spec.options.async_scheduling
-        self._turn = 0
+        self._turn, self.slack = 0, Slack(spec, ranks)
         self.in_flight: deque[_Step] = deque()
         self.owes_masks = False  # for the latest step. The last stage takes no other order until it has them.
 
     def plan(self) -> StepPlan | None:
         if self.owes_masks or len(self.in_flight) >= self._depth:
             return None
+        plan = self._plan_with(slack := self.slack.tokens(self._outbox.now))
+        if not (plan or slack or self.in_flight) and self.slack.is_needed_by_live:
+            return self._plan_with(self.slack.whole_step)  # A live prompt may be waiting for a batch's.
+        return plan
+
+    def _plan_with(self, slack: int) -> StepPlan | None:
         for _ in self._spec.stages:
             self._turn += 1
-            if any(parts := [planner.plan(self._turn) for planner in self._planners]):
+            if any(parts := [planner.plan(self._turn, slack) for planner in self._planners]):
                 return self._join(parts)
         return None
 
@@ -83,6 +95,7 @@ class Steps:
     def finish(self, results: Sequence[StepResult], weights_version: int) -> None:
         """For the oldest step. Each host of the last stage has a result."""
         step, slots, answers = self.in_flight.popleft(), self._spec.limits.slots, []
+        self.slack.note_result(step.batch_share, self._outbox.now)
         owed = 0
         for planner, part in zip(self._planners, step.parts, strict=True):
             if part:
