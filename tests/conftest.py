@@ -16,6 +16,7 @@ os.environ.pop("VLLM_API_KEY", None)
 os.environ.pop("PODLINE_ADMIN_KEY", None)
 os.environ.pop("PODLINE_DATABASE", None)
 os.environ["PODLINE_CACHE_KEY"] = "for-tests"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"  # or the Agents SDK would send its traces to OpenAI
 
 import jax
 import pytest

@@ -18,6 +18,7 @@ _ROUTES = (
     "/pooling",
 )
 _ROUTE_ENDINGS = ("/score", "/rerank")  # vLLM takes these after any prefix.
+ROUTE_LIST = ", ".join([*_ROUTES, *(f"/v1{ending}" for ending in _ROUTE_ENDINGS)])  # for messages
 _PIECE_BYTES = 1 << 20
 
 
@@ -101,9 +102,10 @@ def _request_in(envelope: _Envelope) -> BatchRequest | Fault:
     custom_id, body = envelope.custom_id, bytes(envelope.body)
     if str(envelope.method).upper() != "POST":
         return Fault(custom_id, "invalid_method", f"Its method is {envelope.method!r:.200}, and not POST.")
-    if (route := _route_of(envelope.url)) is None:
-        routes = ", ".join([*_ROUTES, *(f"/v1{ending}" for ending in _ROUTE_ENDINGS)])
-        return Fault(custom_id, "invalid_url", f"Its url is {envelope.url!r:.200}, and not one of {routes}.")
+    if (route := route_of(envelope.url)) is None:
+        return Fault(
+            custom_id, "invalid_url", f"Its url is {envelope.url!r:.200}, and not one of {ROUTE_LIST}."
+        )
     try:
         fields = msgspec.json.decode(body, type=_Body)
     except (msgspec.DecodeError, RecursionError):
@@ -113,7 +115,7 @@ def _request_in(envelope: _Envelope) -> BatchRequest | Fault:
     return BatchRequest(custom_id, route, body, fields.model)
 
 
-def _route_of(url: Any) -> str | None:
+def route_of(url: Any) -> str | None:
     if url in _ROUTES:
         return str(url)
     return next((f"/v1{end}" for end in _ROUTE_ENDINGS if isinstance(url, str) and url.endswith(end)), None)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import AsyncIterator, Buffer, Iterator, Sequence
+from collections.abc import AsyncIterator, Buffer, Callable, Iterator, Sequence
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
@@ -69,7 +70,10 @@ class ObjectFolder:
             return bytes(self._store.get(version.name, options=options).bytes())
 
     def open(self, version: Version) -> IO[bytes]:
-        return io.BufferedReader(_Reader(self, version), max(min(version.size, _PIECE_BYTES), 1))
+        return io.BufferedReader(
+            RangeReader(partial(self.read_range, version), version.size),
+            max(min(version.size, _PIECE_BYTES), 1),
+        )
 
     def write(self, name: str, content: bytes) -> None:
         with self._explained("write", name):
@@ -116,11 +120,11 @@ class ObjectFolder:
             raise SetupError(f"Could not {verb} {self.url}/{name}: {str(error).partition('\n')[0]}") from None
 
 
-class _Reader(io.RawIOBase):
+class RangeReader(io.RawIOBase):
     """A request for each piece, since one long download would time out while the batch works."""
 
-    def __init__(self, folder: ObjectFolder, version: Version) -> None:
-        self._folder, self._version = folder, version
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size = read_range, size
         self._offset = 0
 
     def readable(self) -> bool:
@@ -130,13 +134,13 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._version.size)[whence]
+        self._offset = offset + (0, self._offset, self._size)[whence]
         return self._offset
 
     def readinto(self, buffer: Buffer) -> int:
         room = memoryview(buffer)
-        if (count := min(len(room), self._version.size - self._offset)) <= 0:
+        if (count := min(len(room), self._size - self._offset)) <= 0:
             return 0
-        room[:count] = self._folder.read_range(self._version, self._offset, self._offset + count)
+        room[:count] = self._read_range(self._offset, self._offset + count)
         self._offset += count
         return count

@@ -48,7 +48,7 @@ def fault_row(line: Line, fault: Fault, response: dict[str, Any] | None = None) 
     return _row(line, fault.custom_id, response, error)
 
 
-def answer_row(line: Line, request: BatchRequest, answer: HttpAnswer, made_with: MadeWith) -> Row:
+def answer_row(line: Line, request: BatchRequest, answer: HttpAnswer, made_with: MadeWith | None) -> Row:
     try:  # In JSON, a line break can only be white space.
         body = msgspec.json.decode(answer.body.translate(None, b"\r\n"), type=msgspec.Raw)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -60,7 +60,8 @@ def answer_row(line: Line, request: BatchRequest, answer: HttpAnswer, made_with:
     if body is None:
         message = "Its answer is not JSON, and so can't be part of a row."
         return fault_row(line, Fault(request.custom_id, "invalid_response", message))
-    return _row(line, request.custom_id, response, None, made_with=_for_model(made_with, request.model))
+    more = {} if made_with is None else {"made_with": _for_model(made_with, request.model)}
+    return _row(line, request.custom_id, response, None, **more)
 
 
 def read_receipt(text: bytes) -> Receipt | None:

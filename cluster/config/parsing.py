@@ -30,7 +30,16 @@ _OF_NO_MODEL = OF_THE_SERVER | {"tenants"}
 YAML_BASE = 60
 _SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")  # which may be written as 2k
 # An empty variable must not pass for these.
-_NEVER_UNSET = ("admin_key", "address", "database", "prefill", "decode", "tpu")
+_NEVER_UNSET = (
+    "admin_key",
+    "address",
+    "database",
+    "file_store",
+    "response_retention",
+    "prefill",
+    "decode",
+    "tpu",
+)
 _SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "tensor_parallel_size": "-tp", "data_parallel_size": "-dp"}
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 # Beside `models`, these are also the ingresses' and the controller's own.

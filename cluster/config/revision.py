@@ -130,12 +130,12 @@ class Revision:
     def covers(self, other: "Revision") -> bool:
         """Whether its replicas can go on with any request that the other has taken in, to the same text."""
         return self.build == other.build or (
-            self._answers == other._answers
+            self.answers == other.answers
             and all(ours >= theirs for ours, theirs in zip(self._limits, other._limits, strict=True))
         )
 
     @cached_property
-    def _answers(self) -> str:
+    def answers(self) -> str:
         return answers_of(self.pools.generating)
 
     @cached_property
@@ -149,4 +149,4 @@ class Revision:
         """Pages travel only between replicas with the same one."""
         spec, last = self.pools.generating, self.pools.generating.last
         layout = spec.limits.page_size, last.layer_runs, last.drafter, spec.options.kernels, spec.has_peers
-        return digest(spec.model_id, self._answers, layout)
+        return digest(spec.model_id, self.answers, layout)

@@ -27,6 +27,8 @@ from podline.workers.config.options import EngineOptions, option
 from podline.workers.config.replica_spec import Role
 from podline.workers.config.tenant import Tenant
 from podline.workers.host.environment import HAPROXY_ENVIRONMENT
+from podline.workers.sources.object_store import SCHEME_LIST, SCHEMES
+from podline.workers.sources.source import is_url
 
 # A load balancer must be the one to close an idle connection, and Google's does that after 600 s.
 KEEP_ALIVE_SECONDS = 620
@@ -35,7 +37,7 @@ MOST_MODELS = 256
 # What a server is started with, and `podline apply` can't change.
 OF_THE_SERVER = frozenset(
     {"host", "port", "grpc_port", "address", "database", "fresh", "ingress_replicas", "otlp_traces_endpoint"}
-    | {"api_key", "require_api_key", "no_api_key", "admin_key"}
+    | {"api_key", "require_api_key", "no_api_key", "admin_key", "response_retention", "file_store"}
 )
 # These hold for the one address, and so can't differ among its models.
 OF_THE_ADDRESS = frozenset(
@@ -185,12 +187,19 @@ class ServeConfig(EngineOptions):
     )
     database: str | None = option(
         None,
-        "Where configs, adapters and weight versions are kept: postgresql://… or sqlite:///PATH. "
+        "Where configs, adapters, usage, responses and batches are kept: postgresql://… or sqlite:///PATH. "
         "Default: $PODLINE_DATABASE, or a file in ~/.local/state/podline.",
         pattern=r"^(postgres(ql)?|sqlite)://",
         repr=False,
     )
     fresh: bool = option(False, "Discard what the database has kept of a run that did not end in order.")
+    response_retention: float = option(
+        30, "Days for which responses and conversations are kept. With 0, none is.", ge=0, le=3650
+    )
+    file_store: PathText | None = option(
+        None,
+        "A folder on the head, or one in gs://, s3:// or az://, for /v1/files. Default: beside the database.",
+    )
     otlp_traces_endpoint: str | None = option(
         None, "An OpenTelemetry collector to send traces to, such as grpc://collector:4317.", pattern=r"^\S+$"
     )
@@ -245,6 +254,13 @@ class ServeConfig(EngineOptions):
     @classmethod
     def _check_admin_key(cls, key: str | None) -> str | None:
         return None if key is None else _key(key)
+
+    @field_validator("file_store")
+    @classmethod
+    def _check_file_store(cls, place: str | None) -> str | None:
+        if place and is_url(place) and place.partition("://")[0] not in SCHEMES:
+            raise ValueError(f"must be a folder, or in one of {SCHEME_LIST}")
+        return place
 
     @field_validator("allowed_origins", "allowed_methods", "allowed_headers")
     @classmethod

@@ -18,10 +18,11 @@ from podline.cluster.control.launch import Launch
 from podline.cluster.control.releases import OtherReleases
 from podline.cluster.control.steering import Steering
 from podline.cluster.control.stopping import end_requests
+from podline.cluster.control.storage.storage import Storage
 from podline.cluster.control.view import Member, Order, Standing, Start, View
 from podline.cluster.database.store import Database
 from podline.cluster.replica.slices import free_chips
-from podline.cluster.state.calls import CONTROLLER_END, Reply, ToController
+from podline.cluster.state.calls import CONTROLLER_END, FindStorage, Reply, ToController
 from podline.cluster.state.catalog import Catalog
 from podline.cluster.state.records import Record, State
 from podline.cluster.state.registry import Registry
@@ -44,12 +45,14 @@ class Controller:
         self._other_releases = OtherReleases(registry, fleet)
         self._closed, self._background = threading.Event(), Background()
         self._clerk = Clerk(launch, registry, database)
-        self._listener = Listener(ray.util.get_node_ip_address(), CONTROLLER_END, self._answer)
+        self._storage = Storage(host := ray.util.get_node_ip_address(), launch, database)
+        self._listener = Listener(host, CONTROLLER_END, self._answer)
         try:
             self._clerk.take_over(self._listener.endpoint)
         except BaseException:
-            self._listener.close()
+            self._stop_listening()
             raise
+        self._storage.start(self._background)
         self._steerer = self._background.start("steering", self._steer)
         self._background.start("clerk", self._clerk.run, self._closed)
 
@@ -59,7 +62,7 @@ class Controller:
 
     def close(self) -> None:
         """The replicas stay."""
-        self._listener.close()
+        self._stop_listening()
         self._stop_steering()
 
     def end(self, drain_seconds: float, is_orderly: bool) -> None:
@@ -71,9 +74,13 @@ class Controller:
             except Refusal as refusal:
                 logger.warning("The next start will restore this run's state: %s", refusal)
         end_requests(self._registry, drain_seconds)
-        self._listener.close()
+        self._stop_listening()
         self._fleet.kill_all()
         self._registry.clear()
+
+    def _stop_listening(self) -> None:
+        self._listener.close()
+        self._storage.close()
 
     def _stop_steering(self) -> None:
         self._closed.set()
@@ -82,7 +89,11 @@ class Controller:
     def _answer(self, link: Link[Reply, ToController]) -> None:
         call = link.receive()
         try:
-            reply = self._clerk.answer(call)
+            reply = (
+                Reply(storage=self._storage.endpoint)
+                if isinstance(call, FindStorage)
+                else self._clerk.answer(call)
+            )
         except Refusal as refusal:
             reply = Reply(refusal.status, str(refusal))
         except Exception as error:

@@ -9,9 +9,8 @@ from urllib.parse import quote
 
 from alembic import command
 from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url, text
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError
 
 from podline.cluster.database.schema import VERSION_TABLE
@@ -26,8 +25,7 @@ _MIGRATING = threading.Lock()  # Alembic keeps the migration that is running in 
 def url_for(database: str | None, server: str, folder: str) -> URL:
     """Each server has a default file of its own. A relative path starts from `folder`."""
     if database is None:
-        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "podline"
-        return URL.create("sqlite", database=str(home / f"{quote(server, safe='@')}.db"))
+        return URL.create("sqlite", database=_default_file(server))
     try:
         url = make_url(database)
     except (ArgumentError, ValueError):
@@ -43,12 +41,21 @@ def url_for(database: str | None, server: str, folder: str) -> URL:
     return url.set(database=str(Path(folder, Path(str(url.database)).expanduser())))
 
 
+def default_file_store(url: URL, server: str) -> str:
+    return f"{url.database if url.drivername == 'sqlite' else _default_file(server)}.files"
+
+
+def _default_file(server: str) -> str:
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "podline"
+    return str(home / f"{quote(server, safe='@')}.db")
+
+
 def engine_for(url: URL) -> Engine:
-    """Changes are rare, so each has a new connection, and none can have gone stale."""
+    """A SQLite file is opened anew each time, so that nothing is written to one that has been deleted."""
     if url.drivername != "sqlite":
         limits = {"connect_timeout": str(_WAIT_SECONDS), "tcp_user_timeout": str(1000 * _WAIT_SECONDS)}
         return create_engine(
-            url.set(query=limits | dict(url.query)), poolclass=NullPool, hide_parameters=True
+            url.set(query=limits | dict(url.query)), pool_pre_ping=True, hide_parameters=True
         )
     # With mode=rw, a file that has gone is an error, and not a new database that anyone can read.
     opening = URL.create(
@@ -58,6 +65,8 @@ def engine_for(url: URL) -> Engine:
     engine = create_engine(opening, poolclass=NullPool, hide_parameters=True, connect_args=options)
     # Python's driver would begin no transaction before a read or a change of the tables.
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+    # Otherwise a deleted response could still be read in the file.
+    event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA secure_delete = ON"))
     return engine
 
 
@@ -71,15 +80,14 @@ def migrate(connection: Connection) -> None:
     """Within the caller's transaction, so that a migration happens whole or not at all."""
     if connection.dialect.name == "postgresql":  # Two servers may start at once.
         connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
-    require_known_format(connection)
+    if inspect(connection).has_table(VERSION_TABLE):
+        require_known_format(connection)
     with _MIGRATING:
         command.upgrade(_alembic_config(connection), "head")
 
 
 def require_known_format(connection: Connection) -> None:
-    found = MigrationContext.configure(
-        connection, opts={"version_table": VERSION_TABLE}
-    ).get_current_revision()
+    found = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
     if found not in (None, *_formats()):
         raise SetupError(
             f"The database has format {found}, from a newer release of Podline, and this one reads up to "

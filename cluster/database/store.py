@@ -10,7 +10,14 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from podline.cluster.config.tenants import as_written
 from podline.cluster.database import documents, schema, usage
-from podline.cluster.database.connection import create_file, engine_for, migrate, require_known_format
+from podline.cluster.database.connection import (
+    create_file,
+    default_file_store,
+    engine_for,
+    migrate,
+    require_known_format,
+)
+from podline.cluster.database.transaction import Transaction
 from podline.cluster.state.calls import DATABASE_SECONDS
 from podline.cluster.state.catalog import StoredConfig
 from podline.cluster.state.desired import Tuning
@@ -30,7 +37,9 @@ class Database:
     def __init__(self, url: URL, server: str) -> None:
         self._url, self._server = url, server
         self._engine = engine_for(url)
-        self._threads = ThreadPoolExecutor(4, "database")  # A server that hangs keeps the thread that asked.
+        # A server that hangs keeps the thread that asked. SQLite's own lock would let nobody queue fairly.
+        self._threads = ThreadPoolExecutor(1 if url.drivername == "sqlite" else 4, "database")
+        self.default_file_store = default_file_store(url, server)
         self._is_migrated = False
         self.owner = ""
         self.fault = ""  # of the last call
@@ -109,6 +118,12 @@ class Database:
         if len(rows) > usage.MOST_ROWS:
             raise Refusal(f"Those days have more than {usage.MOST_ROWS:,} rows. Ask for fewer at a time.")
         return rows
+
+    def for_tenants[Result](self, retention: float, work: Callable[[Transaction], Result]) -> Result:
+        """Like usage, what tenants store needs no owner."""
+        return self._attempt(
+            lambda connection: work(Transaction(connection, self._server, time.time(), retention))
+        )
 
     def _config(self, connection: Connection, number: int) -> StoredConfig | None:
         for row in self._select(connection, schema.configs, number=number):

@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from starlette.exceptions import HTTPException
 from starlette.routing import get_route_path
@@ -13,10 +16,12 @@ from podline.cluster.ingress.errors import ErrorShaper
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.status_page import PAGE_ROUTES
 from podline.cluster.routing.gate import Call, Gate
-from podline.workers.config.tenant import Tenant
+from podline.workers.config.tenant import BATCH_PRIORITY, Tenant
+from podline.workers.protocol.keeping import KEEPING
 from podline.workers.protocol.replica_messages import Refusal
 
 if TYPE_CHECKING:
+    from podline.cluster.ingress.stored.responses import Responses
     from podline.workers.engine.frontend.screening import Screen
 
 logger = logging.getLogger("ray.serve")
@@ -33,12 +38,23 @@ OPEN_ROUTES = {
 }
 BODY, REFUSAL = "body", "refusal"  # in a request's state, if the switch has had to read it
 TENANT = "tenant"  # there too. On an open route it is None without a valid key.
+INSIDE = "inside"  # there too, for a job's request
+_UPLOAD, _OF_RESPONSES = ("POST", "/v1/files"), ("/v1/responses", "/v1/responses/input_tokens")
 _BODY_SECONDS = 120
 _BYTES_PER_TOKEN, _TOKENS_WITH_IMAGES = 4, 2048  # for a guess at a prompt that has yet to be read
 _DISPLACED = (
     "The server's queue is full, and this request's place has gone to a more urgent one, or to a tenant that "
     "had fewer."
 )
+
+
+@dataclass
+class Inside:
+    """Stands for the key of a request that the ingress sends itself, for a job."""
+
+    tenant: Tenant
+    note_start: Callable[["Inside"], None]  # It has passed the gate.
+    weights: str = ""  # The switch names those that will run it.
 
 
 def offered_key(headers: dict[bytes, bytes]) -> bytes:
@@ -49,8 +65,11 @@ def offered_key(headers: dict[bytes, bytes]) -> bytes:
 class Guard:
     """The checks come in the order of their cost."""
 
-    def __init__(self, app: ASGIApp, keys: Keys, gate: Gate, screen: "Screen") -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Keys, gate: Gate, screen: "Screen", responses: "Responses | None" = None
+    ) -> None:
         self._app = app
+        self._responses = responses
         self._keys = keys
         self._gate = gate
         self._screen = screen
@@ -75,21 +94,36 @@ class Guard:
             scope.setdefault("state", {}),
             self._keys.find if path in OPEN_ROUTES else self._keys.check_key,
         )
-        state[TENANT] = tenant = find(offered_key(headers))
+        state[TENANT] = tenant = state[INSIDE].tenant if INSIDE in state else find(offered_key(headers))
         if refusal := state.get(REFUSAL):
             raise refusal
+        if (scope["method"], path) == _UPLOAD:
+            return await self._app(scope, receive, shaper)
         body, priority = state.pop(BODY) if BODY in state else await read_body(receive, headers), 0
         if tenant and self._screen.runs_model(scope["method"], path):
-            priority = self._screen.priority_of(path, body, headers.get(b"x-vllm-priority", b""))
-            priority = _allowed_priority(tenant, priority)
-            self._check_limit(tenant, shaper)
+            if tenant.is_in_a_batch:
+                priority = BATCH_PRIORITY
+            else:
+                priority = self._screen.priority_of(path, body, headers.get(b"x-vllm-priority", b""))
+                priority = _allowed_priority(tenant, priority)
+                self._check_limit(tenant, shaper)
             self._gate.check(priority, tenant)
-        state["body_bytes"] = len(body)
-        body, sequences = self._screen(scope["method"], path, body)
-        if tenant and sequences:
-            await self._run_call(scope, body, receive, shaper, sequences, priority, tenant)
-        else:
-            await run_until_gone(self._app, scope, body, receive, shaper)
+        admit = partial(self._admit, scope, receive, shaper, priority)
+        if self._responses and scope["method"] == "POST" and path in _OF_RESPONSES and KEEPING not in state:
+            return await self._responses.serve(scope, body, receive, shaper, admit)
+        return await admit(body, shaper)
+
+    async def _admit(
+        self, scope: Scope, receive: Receive, shaper: ErrorShaper, priority: int, body: bytes, send: Send
+    ) -> None:
+        scope["state"]["body_bytes"] = len(body)
+        body, sequences = self._screen(scope["method"], get_route_path(scope), body)
+        run = partial(run_until_gone, self._app, scope, body, receive, send)
+        if not sequences:
+            return await run()
+        most = min(self._screen.most_tokens, _TOKENS_WITH_IMAGES if b"base64" in body else len(body))
+        guess = min(len(body) // _BYTES_PER_TOKEN, sequences * most)
+        return await self._run_call(scope["state"], run, shaper, sequences, priority, guess)
 
     def _check_limit(self, tenant: Tenant, shaper: ErrorShaper) -> None:
         if balance := self._gate.limits.balance(tenant, time.monotonic()):
@@ -104,13 +138,12 @@ class Guard:
 
     async def _run_call(
         self,
-        scope: Scope,
-        body: bytes,
-        receive: Receive,
+        state: dict[str, Any],
+        run: Callable[[], Awaitable[None]],
         shaper: ErrorShaper,
         sequences: int,
         priority: int,
-        tenant: Tenant,
+        guess: int,
     ) -> None:
         """It has room at the gate for as long as it runs, unless a more urgent call takes that."""
         may_start, displacement = asyncio.Event(), asyncio.timeout(None)
@@ -119,14 +152,14 @@ class Guard:
             if shaper.silence():
                 displacement.reschedule(0)
 
-        most = min(self._screen.most_tokens, _TOKENS_WITH_IMAGES if b"base64" in body else len(body))
-        guess = min(len(body) // _BYTES_PER_TOKEN, sequences * most)
-        self._gate.enter(call := Call(sequences, priority, may_start.set, displace, tenant, guess))
-        scope["state"]["call"] = call.number
+        self._gate.enter(call := Call(sequences, priority, may_start.set, displace, state[TENANT], guess))
+        state["call"] = call.number
         try:
             async with displacement:
                 await may_start.wait()
-                await run_until_gone(self._app, scope, body, receive, shaper)
+                if inside := state.get(INSIDE):
+                    inside.note_start(inside)
+                await run()
         except TimeoutError:
             if not displacement.expired():
                 raise
@@ -137,6 +170,8 @@ class Guard:
 
 
 def _allowed_priority(tenant: Tenant, wanted: int) -> int:
+    if wanted >= BATCH_PRIORITY:
+        raise Refusal("'priority' is too large.", "priority")
     if (allowed := tenant.priority_for(wanted)) != wanted != 0:
         message = (
             f"The tenant {tenant.name!r} may ask for a priority of {allowed} or more, and not for {wanted}."

@@ -48,6 +48,13 @@ class Keys:
             return ADMIN
         return self._by_digest.get(digest) if self.tenants or self._own else DEFAULT
 
+    def named(self, name: str) -> Tenant | None:
+        """Unless it has no key that gets in."""
+        tenants = [ADMIN] * bool(self._admin) + (
+            list(self._by_digest.values()) or [DEFAULT] * (not self.tenants)
+        )
+        return next((each for each in tenants if each.name == name), None)
+
     def check_key(self, offered: bytes) -> Tenant:
         if (tenant := self.find(offered)) is None:
             raise Refusal("This route needs a valid API key.", status=401)

@@ -80,6 +80,13 @@ class ServedModel:
     def answering_to(self, name: str | None) -> list[int]:
         return self._fronts.answering_to(name)
 
+    def weights_of(self, number: int, name: str | None) -> str:
+        """The same for as long as a request for this name would get the same answer."""
+        revision = self.replicas.revisions.known[number]
+        desired = self.replicas.desired.on(revision.base)
+        adapter = desired.adapters.get(name or "")
+        return f"{revision.answers} {desired.weights_version} {adapter.digest if adapter else ''}"
+
     @contextlib.contextmanager
     def calling(self, number: int) -> Iterator["FrontEnd"]:
         self._fronts.begin_call(number)
@@ -90,7 +97,7 @@ class ServedModel:
 
     def totals(self) -> Totals:
         return replace(
-            self.dispatcher.totals, time=time.monotonic(), queued=len(self.dispatcher.placer.waiting)
+            self.dispatcher.totals, time=time.monotonic(), queued=self.dispatcher.placer.waiting.live
         )
 
     def report(self, totals: Totals) -> Report:

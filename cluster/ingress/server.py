@@ -34,6 +34,7 @@ from podline.cluster.ingress.overview import (
 )
 from podline.cluster.ingress.state_sync import POLL_SECONDS, wait_for_none
 from podline.cluster.ingress.status_page import mount_status_page
+from podline.cluster.ingress.stored.stores import Stores
 from podline.cluster.ingress.switch import Switch
 from podline.cluster.ingress.usage_api import mount_usage_routes
 from podline.cluster.routing.shares import Shares
@@ -60,12 +61,15 @@ class IngressServer:
         config: ServeConfig,
         registry: Registry,
         adapt: Callable[[FastAPI], None] | None,
+        stores: bool,
     ) -> None:
         self._id, self._config, self._registry, self._adapt = ingress_id, config, registry, adapt
         self.models = Models(ingress_id, config, registry, self._spawn, self._equip)
         self._keys = self.models.keys
         self._ledger = Ledger(ingress_id, self._shares, self.models.ask_controller)
         self.app = Switch(self.models, self._keys)
+        keeps = config.response_retention > 0
+        self._stores = Stores(ingress_id, self.app, self.models, keeps, self._is_stopping) if stores else None
         self.tasks: set[asyncio.Task[None]] = set()
         self.fault: str | None = None  # An ingress can't do without any of its loops.
         self._lag = metrics.LoopLag()
@@ -84,9 +88,10 @@ class IngressServer:
         config: ServeConfig,
         registry: Registry,
         adapt: Callable[[FastAPI], None] | None = None,
+        stores: bool = True,
     ) -> Self:
         """It returns with the front ends of all models. `adapt` may change each of them."""
-        server = cls(ingress_id, config, registry, adapt)
+        server = cls(ingress_id, config, registry, adapt, stores)
         models, deadline = server.models, time.monotonic() + config.startup_timeout
         for turn in models.read, models.write, models.tick:
             server._spawn(repeat(turn))
@@ -133,6 +138,8 @@ class IngressServer:
                     models.catalog.rollout.cause or f"{late[0]} did not start within {seconds:g} s."
                 )
         self._record = replace(self._record, state=State.READY)
+        if self._stores:
+            self._spawn(self._stores.run())
 
     def _require_what_others_serve(self) -> None:
         for record in self._registry.read(""):
@@ -163,14 +170,17 @@ class IngressServer:
             await model.lead.flush()
 
     def _shares(self) -> dict[Shares, str]:
-        return {each.dispatcher.shares: name for name, each in self.models.served.items()}
+        return {
+            shares: name
+            for name, each in self.models.served.items()
+            for shares in (each.dispatcher.shares, each.dispatcher.batch_shares)
+        }
 
-    @property
     def _is_stopping(self) -> bool:
         return any(each.replicas.desired.stop_at for each in self.models.served.values())
 
     async def _save_usage(self) -> None:
-        await self._ledger.keep_up(is_urgent=self._is_stopping)
+        await self._ledger.keep_up(is_urgent=self._is_stopping())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def note_end(task: asyncio.Task[None]) -> None:
@@ -186,7 +196,8 @@ class IngressServer:
 
     def _equip(self, model: ServedModel, front_end: "FrontEnd") -> None:
         app, keys = front_end.app, self._keys
-        front_end.wrap_routes(lambda routes: Guard(routes, keys, model.dispatcher.gate, front_end.screen))
+        gate, responses = model.dispatcher.gate, self._stores.responses if self._stores else None
+        front_end.wrap_routes(lambda routes: Guard(routes, keys, gate, front_end.screen, responses))
         app.get("/health")(self._health)
         app.get("/cluster")(self._cluster)
         app.get("/metrics")(self._page)
@@ -195,6 +206,8 @@ class IngressServer:
         mount_usage_routes(app, self._ledger, keys)
         if keys.has_admin_key:
             mount_admin_routes(app, self.models, keys)
+        if self._stores:
+            app.router.routes += self._stores.routes
         if self._adapt:
             self._adapt(app)
 
@@ -291,7 +304,7 @@ class IngressServer:
             }
             spendings, owes = (
                 models.limits.report(time.monotonic()),
-                self._is_stopping and self._ledger.owes_rows(),
+                self._is_stopping() and self._ledger.owes_rows(),
             )
             record = replace(record, spendings=spendings, owes_usage=owes)
             self._record = record = replace(

@@ -8,7 +8,7 @@ import msgspec
 from starlette.routing import get_route_path
 from starlette.types import Receive, Scope, Send
 
-from podline.cluster.ingress.guard import BODY, REFUSAL, offered_key, read_body
+from podline.cluster.ingress.guard import BODY, INSIDE, REFUSAL, offered_key, read_body
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.model import ServedModel
 from podline.cluster.ingress.models import Models, generates
@@ -42,11 +42,14 @@ class Switch:
             scope["method"], path := get_route_path(scope)
         ):
             try:
-                model, revisions = await self._find(scope, receive, path)
+                model, revisions, name = await self._find(scope, receive, path)
             except Refusal as refusal:  # The guard sends it, with the headers and in the shape of any other.
                 scope.setdefault("state", {})[REFUSAL] = refusal
             else:
-                with model.calling(model.replicas.choose(revisions)) as chosen:
+                number = model.replicas.choose(revisions)
+                if inside := scope.get("state", {}).get(INSIDE):
+                    inside.weights = model.weights_of(number, name)
+                with model.calling(number) as chosen:
                     await chosen.app(scope, receive, send)
                 return
         await front_end.app(scope, receive, send)
@@ -55,23 +58,30 @@ class Switch:
         models = self._models.served.values()
         return next((each for each in models if each.replicas.revisions.open), next(iter(models))).lead
 
-    async def _find(self, scope: Scope, receive: Receive, path: str) -> tuple[ServedModel, list[int]]:
-        models = self._models
+    async def _find(
+        self, scope: Scope, receive: Receive, path: str
+    ) -> tuple[ServedModel, list[int], str | None]:
+        models, inside = self._models, scope.get("state", {}).get(INSIDE)
         only = (
             next(iter(models.served.values()))
             if len(models.catalog.listings) == len(models.served) == 1
             else None
         )
-        if only and not self._keys.restricts_models and len(revisions := only.answering_to(None)) == 1:
-            return only, revisions
-        tenant = self._keys.check_key(offered_key(headers := dict(scope["headers"])))
+        if (
+            only
+            and not (inside or self._keys.restricts_models)
+            and len(revisions := only.answering_to(None)) == 1
+        ):
+            return only, revisions, None
+        headers = dict(scope["headers"])
+        tenant = inside.tenant if inside else self._keys.check_key(offered_key(headers))
         scope.setdefault("state", {})[BODY] = body = await read_body(receive, headers)
         if name := _model_in(body):
             model = models.named_for(tenant, name)
-            return model, model.answering_to(name)
+            return model, model.answering_to(name), name
         serving = models.lone(lambda each: each.lead.screen.runs_model("POST", path), tenant)
         if lone := serving or models.lone(generates, tenant) or models.lone(lambda _: True, tenant):
-            return lone, lone.answering_to(None)
+            return lone, lone.answering_to(None), None
         if tenant.models is not None:
             raise Refusal("'model' must name one of those that /v1/models lists.", "model")
         raise Refusal("No model is available.", status=503)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from podline.cluster.state.usage import UsageRow
 from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
 from podline.workers.protocol.codec import Codec
-from podline.workers.protocol.link import Wire
+from podline.workers.protocol.link import Endpoint, Wire
 
 CHECK_SECONDS = 600  # for a config's files to be found and checked
 DATABASE_SECONDS = 10
@@ -44,6 +44,10 @@ class ReadUsage(NamedTuple):
     by_model: bool = True  # If not, each row is the sum over all models, and names none.
 
 
+class FindStorage(NamedTuple):
+    """For the address at which tenants' objects are stored."""
+
+
 class Reply(NamedTuple):
     status: int = 200  # as in HTTP
     error: str = ""
@@ -51,8 +55,9 @@ class Reply(NamedTuple):
     changes: tuple[str, ...] = ()
     is_called_off: bool = False  # An undo has met that roll-out while it was under way.
     usage: tuple[UsageRow, ...] = ()
+    storage: Endpoint | None = None
 
 
-ToController = Apply | Undo | Commit | End | WriteUsage | ReadUsage
+ToController = Apply | Undo | Commit | End | WriteUsage | ReadUsage | FindStorage
 CALLER_END = Wire[ToController, Reply](Codec(ToController), Codec(Reply))
 CONTROLLER_END = CALLER_END.other_end()

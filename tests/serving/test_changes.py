@@ -85,7 +85,7 @@ def test_all_that_was_acknowledged_outlasts_the_controller_and_then_every_proces
     adapter, admin = save_adapter(tiny_model, tmp_path / "adapter", 4, ["q_proj"]), command.admin
     assert admin.post("/v1/load_lora_adapter", lora_name="sql", lora_path=str(adapter)).ok
     pids = command.pids()
-    command.kill_controller()
+    command.kill_every("controller")
     eventually(lambda: admin.post("/admin/weights", path=str(other_model)).ok)
     assert command.pids() == pids
     assert command.apply(first | {"enable-lora": False}) == 1

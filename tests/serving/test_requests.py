@@ -338,7 +338,7 @@ AGENTS = {
     ("route", "changes_the_answer"),
     [
         ("/v1/chat/completions", {"modalities": ["text", "audio"]}),
-        ("/v1/responses", {"conversation": "earlier"}),
+        ("/v1/responses", {"prompt": {"id": "earlier"}}),
         ("/v1/messages", {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}),
     ],
 )

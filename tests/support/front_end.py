@@ -96,7 +96,7 @@ class ScriptedFrontEnd:
         spec = Pools.of(parse_config(settings)).generating
         self._front = runner.run(build_front_end(spec, self, self._outputs))
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"])
-        self.processor = self._front.llm.output_processor
+        self.app, self.processor = self._front.app, self._front.llm.output_processor
         core, self._requests = self._front.llm.engine_core, []
         core.add_request_async = functools.partial(self._note, core.add_request_async)
 
@@ -117,7 +117,7 @@ class ScriptedFrontEnd:
         if work.pooling:
             vector = np.array([1, len(work.prompt)], np.float32)
             return deliver(self._outputs, [(job, [])], finish=Finish.STOP, vector=vector)
-        for token in self._tokens:
+        for token in self._tokens[len(job.earlier_output) :]:
             self._deliver(job, token, work.logprobs, None)
             for _ in range(10):
                 await asyncio.sleep(0)
@@ -129,11 +129,21 @@ class ScriptedFrontEnd:
         logprobs = Logprobs(np.array([[ids]]), np.array([[values]]), np.array([[1]])) if columns else None
         deliver(self._outputs, [(job, [token])], logprobs, columns, finish=reason)
 
-    def post(self, path, body, says="Hi", is_cut_off=False, refusal=None):
+    def run(self, work, says):
+        """For work that calls `app` itself."""
+        self._script(says)
+        self._runner.run(asyncio.wait_for(work, 60))
+        while self._playing:
+            self._playing.pop().cancel()
+
+    def _script(self, says, is_cut_off=False, refusal=None):
         self._tokens = self.tokenizer.encode(says, add_special_tokens=False)
         self._requests, self._works, self._refusal = [], [], refusal
         self._last = self._tokens.pop() if is_cut_off else self.tokenizer.eos_token_id
         self._reason = Finish.LENGTH if is_cut_off else Finish.STOP
+
+    def post(self, path, body, says="Hi", is_cut_off=False, refusal=None):
+        self._script(says, is_cut_off, refusal)
         try:
             raw, _ = self._front.screen("POST", path, json.dumps(body).encode())
         except Refusal as refusal:

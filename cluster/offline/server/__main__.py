@@ -69,7 +69,7 @@ def main(pipe: int, caller: int) -> int:
 def _made_private(config: ServeConfig) -> ServeConfig:
     if given := sorted(config.model_fields_set & {"host", "port", "grpc_port"}):
         raise SetupError(f"Offline work opens no port, so leave out {', '.join(map(flag_of, given))}.")
-    if given := sorted(config.model_fields_set & {"database", "fresh"}):
+    if given := sorted(config.model_fields_set & {"database", "fresh", "file_store", "response_retention"}):
         raise SetupError(f"Offline work keeps no state, so leave out {', '.join(map(flag_of, given))}.")
     if config.tenants:
         raise SetupError("Offline work has one user, so leave out `tenants`.")

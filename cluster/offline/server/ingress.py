@@ -48,7 +48,9 @@ class OfflineIngress:
         allow_open_files(_CONNECTIONS)
         with lasting_objects():
             adapt = answer_as_llm if self._is_for_llm else None
-            server = await IngressServer.start(self._path.name, self._config, self._registry, adapt)
+            server = await IngressServer.start(
+                self._path.name, self._config, self._registry, adapt, stores=False
+            )
         await server.catch_up(is_first=True)
         listening = socket.create_server(os.fspath(self._path), family=socket.AF_UNIX, backlog=_CONNECTIONS)
         options = uvicorn.Config(

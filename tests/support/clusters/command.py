@@ -43,13 +43,15 @@ class Command:
         self.process.wait(60)
         self._ours.await_end()
 
-    def kill_controller(self):
+    def kill_every(self, deployment):
         """A process that has just ended has no command line."""
+        killed = 0
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                if ":podline:controller" in " ".join(process.cmdline()):
-                    return process.kill()
-        raise AssertionError("There is no controller.")
+                if f":podline:{deployment}" in " ".join(process.cmdline()):
+                    process.kill()
+                    killed += 1
+        assert killed
 
     def apply(self, settings, *flags):
         self.file.write_text(yaml.safe_dump(settings))

@@ -5,6 +5,8 @@ import hashlib
 import re
 from importlib.metadata import version
 from pathlib import Path
+from types import get_original_bases
+from typing import get_args
 
 import ml_dtypes
 import msgspec
@@ -13,7 +15,7 @@ import pytest
 
 from podline.cluster.config.pools import Files
 from podline.cluster.config.revision import Chips, Recipe
-from podline.cluster.state import calls
+from podline.cluster.state import calls, storage_calls
 from podline.cluster.state.catalog import Catalog, Config, Listing, Outline, PoolOutline, Rollout
 from podline.cluster.state.desired import DesiredState, Tuning
 from podline.cluster.state.history import History
@@ -168,7 +170,13 @@ EXAMPLES = {
         calls.End(),
         calls.WriteUsage("ingress", (UsageRow("t", "m", "2027-01-31", 1, 1 << 40),)),
         calls.ReadUsage("2027-01-01", "2027-01-31"),
+        calls.FindStorage(),
     ),
+    "to the storage": (
+        storage_calls.ASKING_END.sent,
+        storage_calls.Question(1, storage_calls.GetFile("t", "id")),
+    ),
+    "from the storage": (storage_calls.ASKING_END.received, storage_calls.Answer(1, b"", 404, "why")),
     "from the controller": (calls.CALLER_END.received, calls.Reply(202, "", 2, ("a change",))),
 }
 
@@ -198,6 +206,7 @@ def test_damage_gives_a_message_of_a_known_kind_or_a_bad_message(kind, tmp_path)
 def test_the_version_rises_when_a_message_changes():
     """vLLM's grammars travel inside our requests, so its release counts too."""
     kinds = [kind for codec, *_ in EXAMPLES.values() for kind in codec.kinds]
+    kinds += [get_args(get_original_bases(each)[0])[0] for each in storage_calls.Call.__subclasses__()]
     schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
     digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
-    assert (VERSION, digest) == (8, "1aad9d428e69"), "Raise VERSION, and note the new digest here."
+    assert (VERSION, digest) == (9, "08db09770133"), "Raise VERSION, and note the new digest here."

@@ -27,6 +27,7 @@ from podline.workers.engine.frontend.endings import end_failed_streams_properly
 from podline.workers.engine.frontend.exchange import Exchange, Exchanges, SequenceIds, current_exchange
 from podline.workers.engine.frontend.fields import describe_server
 from podline.workers.engine.frontend.handling import complete_handlers
+from podline.workers.engine.frontend.keeping import let_responses_be_kept
 from podline.workers.engine.frontend.memory import room_for_a_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.oversize import count_long_texts_first
@@ -41,9 +42,9 @@ from podline.workers.engine.frontend.tracing import RequestSpans, flush_spans, s
 from podline.workers.engine.hooks import wrap
 from podline.workers.engine.pooling.routes import form_inputs
 from podline.workers.protocol.admin_tasks import AdapterTask
+from podline.workers.protocol.keeping import ABORTED
 from podline.workers.protocol.replica_messages import Source
 
-_ABORTED = "The request was aborted by an administrator."
 _CROSSED = "The weights have changed during this request, and its answer could not say where."
 # A model can be added while streams run. vLLM keeps some of its set-up in globals, hence only one thread.
 _BUILDER = ThreadPoolExecutor(1, "front-ends")
@@ -85,9 +86,9 @@ class FrontEnd:
         wanted, ended = set(request_ids or ()), 0
         for exchange in self.exchanges.open:
             if request_ids is None or exchange.answer_id in wanted:
-                exchange.aborted_for = _ABORTED
+                exchange.aborted_for = ABORTED
             chosen = [each for each in exchange.sequences if exchange.aborted_for or each.outer in wanted]
-            ended += self._end(exchange, chosen, _ABORTED) if chosen else 0
+            ended += self._end(exchange, chosen, ABORTED) if chosen else 0
         return ended
 
     def note_pause(self) -> None:
@@ -177,6 +178,7 @@ def _assemble(
     else:
         llm.engine_core.budgets = Budgets(config, llm.renderer.get_tokenizer(), spec.options.reasoning_config)
         end_failed_streams_properly(app)
+        let_responses_be_kept(app)
         complete_handlers(app.state)
         write_large_answers_on_threads(app)
         # Around those, since it waits for more than results.

@@ -25,6 +25,7 @@ from podline.workers.engine.frontend.budgets import Budgets
 from podline.workers.engine.frontend.defaults import add_banned_tokens, add_stopping_defaults
 from podline.workers.engine.frontend.endings import Collector, explained_errors
 from podline.workers.engine.frontend.exchange import Exchange, SequenceIds, current_exchange
+from podline.workers.engine.frontend.keeping import recorded, take_up
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.frontend.tracing import MOST_SEQUENCES_TRACED, SequenceTrace, unrecorded
@@ -105,6 +106,9 @@ class ClusterCore:
                 request.trace_headers,
                 tenant=_tenant_of(exchange),
                 repeats_prompt=bool(_choice_of(request)[0] or (exchange and exchange.extends_a_beam(tokens))),
+                earlier_output=[
+                    token for piece in (exchange and exchange.pieces) or () for token in piece.tokens
+                ],
             )
         )
 
@@ -213,7 +217,16 @@ class ClusterLLM(AsyncLLM):
         collector.processor = self.output_processor
         if exchange:
             exchange.collectors.append(collector)
+            if exchange.pieces:
+                take_up(self.output_processor.request_states[collector.request_id], exchange.pieces)
         return collector
+
+    @hook(AsyncLLM)
+    def generate(self, prompt: Any, *more: Any, **options: Any) -> Any:
+        results, exchange = super().generate(prompt, *more, **options), current_exchange.get()
+        if exchange is None or exchange.pieces is None:
+            return results
+        return recorded(results, prompt["prompt_token_ids"], exchange, self.output_processor)
 
     async def _add(
         self, request_id: str, prompt: Any, params: SamplingParams, options: dict[str, Any]

@@ -11,6 +11,7 @@ from vllm.outputs import RequestOutput
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from podline.workers.config.tenant import DEFAULT, Tenant
+from podline.workers.protocol.keeping import KEEPING, Keeping, Piece
 
 MAX_UNREAD_BYTES = 256 << 20
 READ_SECONDS = 120
@@ -60,6 +61,15 @@ class Exchange:
     def tenant(self) -> Tenant:
         """Whose key the guard has found on it."""
         return self._state.get("tenant", DEFAULT)
+
+    @property
+    def keeping(self) -> Keeping | None:
+        return self._state.get(KEEPING)
+
+    @property
+    def pieces(self) -> list[Piece] | None:
+        """Of a background response, so far."""
+        return keeping.pieces if (keeping := self.keeping) else None
 
     @property
     def body_bytes(self) -> int:

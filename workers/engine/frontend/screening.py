@@ -1,6 +1,6 @@
 """Every route that vLLM mounts and every sampling parameter is listed here, as served or as refused.
 
-Only /health, /metrics and /v1/models are not, since the ingress replaces them.
+Only /health, /metrics, /v1/models and those of stored responses are not, since the ingress replaces them.
 """
 
 import codecs
@@ -78,8 +78,6 @@ REFUSED_ROUTES = {
     "/v1/decisions",
     "/v1/messages/render",
     "/v1/responses/render",
-    "/v1/responses/{response_id}",
-    "/v1/responses/{response_id}/cancel",
     "/v1/systemone",
     "/v2/embed",
 }
@@ -176,7 +174,7 @@ class Screen:
         return 0
 
     def __call__(self, method: str, path: str, raw: bytes) -> Screened:
-        if path in REFUSED_ROUTES or path.startswith("/v1/responses/"):
+        if path in REFUSED_ROUTES:
             raise Refusal(f"The route {path} is not supported.", status=404)
         if path in _ALL_MODEL_ROUTES and path not in self._routes:
             raise Refusal(f"This model can't serve {path}. It {_DOES[self._purpose]}.", status=404)

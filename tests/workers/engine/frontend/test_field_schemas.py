@@ -123,16 +123,20 @@ def vllm_routes(tiny_model):
     }
 
 
+VLLMS_ROUTES = [path for path in ROUTES if path != "/v1/responses/input_tokens"]
+
+
 def test_every_route_is_served_or_refused(vllm_routes):
     of_the_ingress = {"/health", "/metrics", "/v1/models"}
+    of_the_ingress |= {"/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"}
     assert vllm_routes.keys() == screening.SERVED_ROUTES | of_the_ingress | screening.REFUSED_ROUTES
     served = (vllm_routes[path] for path in screening.SERVED_ROUTES)
-    assert {
-        route.path for route in served if isinstance(route, APIRoute) and route.body_field
-    } == ROUTES.keys()
+    assert {route.path for route in served if isinstance(route, APIRoute) and route.body_field} == set(
+        VLLMS_ROUTES
+    )
 
 
-@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("path", VLLMS_ROUTES)
 def test_all_that_vllm_takes_is_classed(vllm_routes, path):
     assert unclassed(vllm_routes[path].body_field.field_info.annotation, ROUTES[path].body) == []
 
@@ -147,6 +151,10 @@ def test_all_that_vllm_takes_is_classed(vllm_routes, path):
         ("/v1/completions", "openai.types.completion_create_params:CompletionCreateParamsStreaming"),
         ("/v1/embeddings", "openai.types.embedding_create_params:EmbeddingCreateParams"),
         ("/v1/responses", "openai.types.responses.response_create_params:ResponseCreateParamsStreaming"),
+        (
+            "/v1/responses/input_tokens",
+            "openai.types.responses.input_token_count_params:InputTokenCountParams",
+        ),
         ("/v1/messages", "anthropic.types.message_create_params:MessageCreateParamsStreaming"),
         ("/v1/messages", "anthropic.types.beta.message_create_params:MessageCreateParamsStreaming"),
         (

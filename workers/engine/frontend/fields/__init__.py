@@ -17,7 +17,7 @@ ROUTES = {
     "/v1/completions": chat.COMPLETIONS,
     "/v1/messages": messages.MESSAGES,
     "/v1/messages/count_tokens": messages.COUNT_TOKENS,
-    "/v1/responses": responses.RESPONSES,
+    **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens"), responses.RESPONSES),
     "/v1/embeddings": pooling.EMBEDDINGS,
     "/classify": pooling.CLASSIFY,
     "/pooling": pooling.POOLING,

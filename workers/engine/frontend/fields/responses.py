@@ -23,6 +23,8 @@ from podline.workers.engine.frontend.fields.rules import (
 from podline.workers.protocol.replica_messages import Refusal
 
 _LOGPROBS = "message.output_text.logprobs"
+# A server's ingress sees to these, and takes them out of the request.
+_OF_A_STORE = Refused("Offline work stores nothing")
 _BUILT_IN = dict.fromkeys(
     (
         *("apply_patch", "clock", "code_interpreter", "computer", "computer_use", "computer_use_preview"),
@@ -104,7 +106,7 @@ _INPUT = Variants(
     classed(
         refused="apply_patch_call apply_patch_call_output clock_call clock_call_output code_interpreter_call "
         "compaction compaction_trigger computer_call computer_call_output configuration_update "
-        "current_time_reminder file_search_call image_generation_call item_reference local_shell_call "
+        "current_time_reminder file_search_call image_generation_call local_shell_call "
         "local_shell_call_output mcp_approval_request mcp_approval_response mcp_call mcp_list_tools program "
         "program_output reasoning_deadline shell_call shell_call_output video_metadata_call "
         "video_metadata_call_output video_read_call video_read_call_output web_search_call",
@@ -118,6 +120,7 @@ _INPUT = Variants(
         custom_tool_call_output=_RESULT,
         tool_search_call=_item("arguments call_id", execution=_EXECUTION),
         tool_search_output=_item("call_id", execution=_EXECUTION, tools=_TOOLS),
+        item_reference=_OF_A_STORE,
         additional_tools=_item("", "role", tools=_TOOLS),
     ),
     untagged=lambda item: "message" if "role" in item else "item_reference",
@@ -130,8 +133,8 @@ _FIELDS = classed(
     # `max_tool_calls` counts only those of built-in tools.
     "access_programs client_metadata max_tool_calls metadata prompt_cache_key prompt_cache_retention "
     "safety_identifier service_tier storage_routing stream_options",
-    "background background_options context_management conversation image moderation previous_response_id "
-    "prompt",
+    "background_options context_management image moderation personality prompt",
+    **dict.fromkeys(("background", "conversation", "previous_response_id"), _OF_A_STORE),
     chat_template_kwargs=shared.TEMPLATE_VARIABLES,
     include=words(
         _LOGPROBS,

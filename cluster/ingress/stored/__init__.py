@@ -1,0 +1,1 @@
+"""The ingress's side of what tenants store: responses, conversations, files and batches."""
