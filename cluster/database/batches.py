@@ -8,7 +8,7 @@ from sqlalchemy import func
 
 from podline.cluster.database import files
 from podline.cluster.database.schema import batch_rows, batches, jobs
-from podline.cluster.database.transaction import Found, Transaction, no_such
+from podline.cluster.database.transaction import Found, Transaction, by_bytes, no_such
 from podline.cluster.state import storage_calls as calls
 from podline.cluster.state.items import fields_of, listed, patched
 from podline.workers.protocol.replica_messages import Refusal
@@ -16,7 +16,7 @@ from podline.workers.protocol.replica_messages import Refusal
 MOST_UNFINISHED = 2000  # of one tenant
 _LATER_STATUSES = "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"
 _ENDINGS = "completed", "failed", "expired", "cancelled"
-_AT_ONCE, _BYTES_AT_ONCE = 1000, 16 << 20
+_AT_ONCE = 1000
 
 
 def create(t: Transaction, call: calls.CreateBatch) -> bytes:
@@ -35,7 +35,7 @@ def create(t: Transaction, call: calls.CreateBatch) -> bytes:
         "id": call.id,
         "tenant": call.tenant,
         "status": "validating",
-        "due_at": 0,
+        "due_at": t.now,
         "expires_at": expires_at,
     }
     row |= {"input_file": file.id, "input_size": file.size, "output_seconds": call.output_seconds}
@@ -64,8 +64,13 @@ def cancel(t: Transaction, call: calls.CancelBatch) -> bytes:
     return _document(_find(t, call.tenant, call.id))
 
 
-def next_due(t: Transaction) -> Found | None:
-    return t.first(t.select(batches, "", batches.c.due_at <= t.now).order_by(batches.c.due_at))
+def next_due(t: Transaction, last_tenant: str = "") -> Found | None:
+    """The tenants take turns, in the order of their names."""
+    query = t.select(batches, "id", batches.c.due_at <= t.now)
+    due = t.first(
+        query.order_by(batches.c.tenant <= last_tenant, batches.c.tenant, batches.c.due_at, batches.c.id)
+    )
+    return due and t.first(t.select(batches, "", id=due.id))
 
 
 def put_off(t: Transaction, batch: Found, seconds: float) -> None:
@@ -144,14 +149,9 @@ def endpoint_of(batch: Found) -> str:
 
 def _end_of_some(t: Transaction, batch: str, after: int) -> int | None:
     """The last position of as many rows as one transaction should handle."""
-    columns, last, held = batch_rows.c, None, 0
-    query = t.select(batch_rows, "position", columns.position > after, batch=batch)
-    for position, size in t.all(
-        query.add_columns(func.length(columns.text)).order_by(columns.position).limit(_AT_ONCE)
-    ):
-        if held < _BYTES_AT_ONCE:
-            last, held = position, held + size
-    return last
+    columns = batch_rows.c
+    query = t.select(batch_rows, "position", columns.position > after, batch=batch).order_by(columns.position)
+    return next(by_bytes(t.all(query.add_columns(func.length(columns.text)).limit(_AT_ONCE))), [None])[-1]
 
 
 def _find(t: Transaction, tenant: str, name: str) -> Found:

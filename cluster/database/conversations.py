@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import msgspec
+from sqlalchemy import func
 
 from podline.cluster.database.schema import conversations, items
-from podline.cluster.database.transaction import Found, Transaction, no_such
+from podline.cluster.database.transaction import Found, Transaction, by_bytes, no_such
 from podline.cluster.state import storage_calls as calls
 from podline.cluster.state.items import MOST_BYTES, MOST_ITEMS, heads_of, is_id, listed, named, new_key, shown
 from podline.workers.protocol.replica_messages import Refusal
@@ -96,16 +97,21 @@ def append(t: Transaction, tenant: str, conversation: str, array: bytes, key: st
     return added
 
 
-def referenced(t: Transaction, tenant: str, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+def referenced(t: Transaction, tenant: str, names: Iterable[str]) -> Iterator[Found]:
     is_kept = t.select(conversations, "id", conversations.c.saved_at > t.cutoff, id=items.c.conversation)
-    for name in names:
-        if row := t.first(t.select(items, "document", is_kept.exists(), tenant=tenant, id=name)):
-            yield name, row.document
+    for batch in itertools.batched(names, _AT_ONCE):
+        conditions = items.c.id.in_(batch), is_kept.exists()
+        query = t.select(items, "id", *conditions, tenant=tenant).add_columns(func.length(items.c.document))
+        for some in by_bytes(t.all(query)):
+            yield from t.all(
+                t.select(items, "id document", items.c.id.in_(some), is_kept.exists(), tenant=tenant)
+            )
 
 
 def sweep(t: Transaction) -> bool:
     """Says whether it has found any."""
-    _erase(t, old := t.column(t.select(conversations, "id", conversations.c.saved_at <= t.cutoff).limit(20)))
+    query = t.select(conversations, "id size", conversations.c.saved_at <= t.cutoff).limit(200)
+    _erase(t, old := next(by_bytes(t.all(query)), []))
     return bool(old)
 
 

@@ -3,6 +3,7 @@
 Only a job's latest claim may write. So one can be given away by mistake, and nothing is stored twice.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -21,8 +22,8 @@ _BATCHES_AT_ONCE = 4  # of one tenant
 
 def claim(t: Transaction, call: calls.Claim) -> calls.Claimed:
     owned = {calls.Ticket(*row) for row in t.all(t.select(jobs, "id attempt", owner=call.ingress))}
-    for ticket in owned.difference(call.held):
-        t.update(jobs, {"owner": None}, id=ticket.job, attempt=ticket.attempt)
+    for returned in itertools.batched(owned.difference(call.held), 1000):
+        t.update(jobs, {"owner": None}, jobs.c.id.in_([each.job for each in returned]), owner=call.ingress)
     lost = [ticket for ticket in call.held if ticket not in owned]
     claimed = calls.Claimed(lost, list(_claim_responses(t, call)), list(_claim_parts(t, call)))
     has_jobs = call.held or claimed.responses or claimed.parts  # An idle server writes nothing.

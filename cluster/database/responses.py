@@ -12,7 +12,7 @@ from sqlalchemy import func, select
 
 from podline.cluster.database import conversations
 from podline.cluster.database.schema import events, jobs, responses
-from podline.cluster.database.transaction import Found, Transaction, no_such
+from podline.cluster.database.transaction import Found, Transaction, by_bytes, no_such
 from podline.cluster.state import items
 from podline.cluster.state import storage_calls as calls
 from podline.cluster.state.events import error_event, error_summary, event
@@ -127,7 +127,12 @@ def fail(t: Transaction, key: str, message: str, status: int) -> None:
 
 def sweep(t: Transaction) -> bool:
     """Says whether it has found any."""
-    _erase(t, old := t.column(t.select(responses, "key", responses.c.saved_at <= t.cutoff).limit(_AT_ONCE)))
+    columns = responses.c
+    size = func.length(columns.input) + 3 * func.length(
+        columns.output
+    )  # Its document and events repeat that.
+    query = t.select(responses, "key", columns.saved_at <= t.cutoff).add_columns(size).limit(_AT_ONCE)
+    _erase(t, old := next(by_bytes(t.all(query)), []))
     return bool(old)
 
 
@@ -178,12 +183,23 @@ def _referenced(t: Transaction, tenant: str, names: set[str]) -> dict[str, bytes
 def _items_beside(
     t: Transaction, tenant: str, homes: Collection[tuple[str, bool]]
 ) -> Iterator[tuple[str, Any]]:
-    for key, is_input in homes:
-        query = t.select(responses, f"tenant saved_at {'input' if is_input else 'output'}", key=key)
-        if (row := t.first(query)) and row.tenant == tenant and (row.saved_at or 0) > t.cutoff:
-            yield from (
-                items.numbered(row.input, key).items() if is_input else items.named(row.output, key, set())
-            )
+    """A response is read only when the caller has gone through the last, and has room left."""
+    for name in "input", "output":
+        for keys in itertools.batched(
+            (key for key, of_input in homes if of_input == (name == "input")), _AT_ONCE
+        ):
+            query = t.select(responses, "key tenant saved_at", responses.c.key.in_(keys))
+            rows = t.all(query.add_columns(func.length(responses.c[name]).label("size")))
+            sizes = [
+                (row.key, row.size) for row in rows if row.tenant == tenant and (row.saved_at or 0) > t.cutoff
+            ]
+            for some in by_bytes(sizes):
+                for key, array in t.all(t.select(responses, f"key {name}", responses.c.key.in_(some))):
+                    yield from (
+                        items.numbered(array, key).items()
+                        if name == "input"
+                        else items.named(array, key, set())
+                    )
 
 
 def _last_event(t: Transaction, key: str) -> int:

@@ -18,7 +18,12 @@ from sqlalchemy import (
 
 VERSION_TABLE = "podline_format"
 
+STORAGE_FORMAT = 3
+
 metadata = MetaData()
+
+# During an upgrade, a running release goes on storing for its tenants unless a migration has raised this.
+storage_format = Table("podline_storage_format", metadata, Column("number", Integer, primary_key=True))
 
 
 def _table(name: str, *columns: Column) -> Table:

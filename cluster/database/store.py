@@ -121,9 +121,17 @@ class Database:
 
     def for_tenants[Result](self, retention: float, work: Callable[[Transaction], Result]) -> Result:
         """Like usage, what tenants store needs no owner."""
-        return self._attempt(
-            lambda connection: work(Transaction(connection, self._server, time.time(), retention))
-        )
+
+        def check(connection: Connection) -> None:
+            if connection.scalar(select(schema.storage_format)) != schema.STORAGE_FORMAT:
+                raise SetupError("A newer release of Podline has changed the tables of what tenants store.")
+
+        try:
+            return self._attempt(
+                lambda each: work(Transaction(each, self._server, time.time(), retention)), check
+            )
+        except SetupError as error:
+            raise Refusal(str(error), status=503) from None
 
     def _config(self, connection: Connection, number: int) -> StoredConfig | None:
         for row in self._select(connection, schema.configs, number=number):
@@ -165,7 +173,11 @@ class Database:
                 raise
         raise Refusal(self.fault, status=503)
 
-    def _attempt[Result](self, work: Callable[[Connection], Result]) -> Result:
+    def _attempt[Result](
+        self,
+        work: Callable[[Connection], Result],
+        check_format: Callable[[Connection], None] = require_known_format,
+    ) -> Result:
         deadline = time.monotonic() + DATABASE_SECONDS
 
         def transact() -> Result:
@@ -175,7 +187,7 @@ class Database:
                     migrate(connection)
                 self._is_migrated = True
             with self._engine.begin() as connection:
-                require_known_format(connection)  # A later release may have started beside this one.
+                check_format(connection)  # A later release may have started beside this one.
                 result = work(connection)
                 if time.monotonic() > deadline - 1:  # The caller is being told that it failed.
                     raise TimeoutError

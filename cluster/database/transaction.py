@@ -1,6 +1,6 @@
 """Short ways to read and change the rows that one server stores for its tenants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from podline.workers.protocol.replica_messages import Refusal
 type Condition = ColumnElement[bool]
 type Query = Select[*tuple[Any, ...]]
 type Found = Row[*tuple[Any, ...]]
+
+_BYTES_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -73,3 +75,15 @@ class Transaction:
 def no_such(kind: str, name: str, parameter: str | None = None) -> Refusal:
     """Another tenant's is no different."""
     return Refusal(f"There is no {kind} with the id {name[:256]!r}.", parameter, status=404)
+
+
+def by_bytes(sizes: Iterable[Sequence[Any]]) -> Iterator[list[Any]]:
+    """From pairs of a key and a size, runs of as many keys as one statement should handle."""
+    keys, held = [], 0
+    for key, size in sizes:
+        keys.append(key)
+        if (held := held + size) >= _BYTES_AT_ONCE:
+            yield keys
+            keys, held = [], 0
+    if keys:
+        yield keys

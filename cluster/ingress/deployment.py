@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 from ray import serve
+from ray.serve._private.direct_ingress_http_util import ASGIDIReceiveProxy
 from ray.serve._private.utils import is_grpc_enabled
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope
 
 from podline.cluster.config.autoscaling import LOAD, CpuLoad
 from podline.cluster.config.serve import ServeConfig
 from podline.cluster.grpc_api import generate, health
+from podline.cluster.ingress.guard import UPLOAD_ROUTE
 from podline.cluster.ingress.keys import require_key
 from podline.cluster.ingress.server import IngressServer
 from podline.cluster.state.catalog import RolloutState
@@ -24,6 +27,7 @@ from podline.workers.host import loopback
 from podline.workers.host.address import host_and_port, is_loopback
 
 _WATCH_SECONDS, _POLL_SECONDS = 15, 0.5
+_UNREAD_CHUNKS = 32
 
 
 async def exposed_addresses() -> list[str]:
@@ -39,10 +43,27 @@ async def exposed_addresses() -> list[str]:
     ]
 
 
+@functools.cache
+def _pace_uploads() -> None:
+    """Serve reads a body as fast as it comes, into a queue with no bound, and would hold a whole file."""
+    plain = ASGIDIReceiveProxy.__init__
+
+    def pace(proxy: Any, scope: Scope, receive: Receive, *more: Any) -> None:
+        async def receive_when_wanted() -> Message:
+            while proxy.queue.qsize() > _UNREAD_CHUNKS:
+                await asyncio.sleep(0.005)
+            return await receive()
+
+        plain(proxy, scope, receive_when_wanted if scope["path"].endswith(UPLOAD_ROUTE) else receive, *more)
+
+    ASGIDIReceiveProxy.__init__ = pace
+
+
 @serve.ingress()
 class Ingress:
     async def __init__(self, config: ServeConfig, *deployments: object) -> None:  # type: ignore[misc]
         """The other deployments are here only to make them part of the application."""
+        _pace_uploads()
         context = serve.get_replica_context()
         ingress_id, registry = f"ingress-{context.replica_id.unique_id}", Registry(context.app_name)
         try:

@@ -30,6 +30,7 @@ _ADVICE = {
     503: {"Retry-After": "1"},
     # The official clients would send a poisonous request twice more, and each try crashes replicas.
     500: {"X-Should-Retry": "false"},
+    504: {"X-Should-Retry": "false"},  # The change may have been made.
 }
 _ERROR_EVENTS = (b'data: {"error"', b"event: error\n")
 

@@ -39,7 +39,7 @@ OPEN_ROUTES = {
 BODY, REFUSAL = "body", "refusal"  # in a request's state, if the switch has had to read it
 TENANT = "tenant"  # there too. On an open route it is None without a valid key.
 INSIDE = "inside"  # there too, for a job's request
-_UPLOAD, _OF_RESPONSES = ("POST", "/v1/files"), ("/v1/responses", "/v1/responses/input_tokens")
+UPLOAD_ROUTE, _OF_RESPONSES = "/v1/files", ("/v1/responses", "/v1/responses/input_tokens")
 _BODY_SECONDS = 120
 _BYTES_PER_TOKEN, _TOKENS_WITH_IMAGES = 4, 2048  # for a guess at a prompt that has yet to be read
 _DISPLACED = (
@@ -97,7 +97,7 @@ class Guard:
         state[TENANT] = tenant = state[INSIDE].tenant if INSIDE in state else find(offered_key(headers))
         if refusal := state.get(REFUSAL):
             raise refusal
-        if (scope["method"], path) == _UPLOAD:
+        if (scope["method"], path) == ("POST", UPLOAD_ROUTE):  # It reads its body itself, a piece at a time.
             return await self._app(scope, receive, shaper)
         body, priority = state.pop(BODY) if BODY in state else await read_body(receive, headers), 0
         if tenant and self._screen.runs_model(scope["method"], path):

@@ -66,17 +66,18 @@ class ReplicaHandle:
         held = status.running + status.waiting
         self.others_requests = max(held - status.batched - self.backlog.live, 0)
         self.others_tokens = max(status.waiting_tokens - self.backlog.tokens, 0)
-        running = status.running if status.waiting and status.kv_usage > CROWDED else self.slots
-        capacity = running + max(self.slots // 4, 2)  # A few wait there, so that no step lacks them.
 
-        def allowance(own: int, of_all: int) -> int:
-            """Every ingress has its share, and adds a share of what the others leave unused."""
+        def allowances(own: int, of_all: int) -> tuple[int, int]:
+            """How many of such requests we may have there, and how many of those it would run."""
+            running = status.running if of_all > status.running and status.kv_usage > CROWDED else self.slots
+            capacity = running + max(self.slots // 4, 2)  # A few wait there, so that no step lacks them.
+            # Every ingress has its share, and adds a share of what the others leave unused.
             spare = (capacity - max(of_all, own)) // ingresses
-            return max(-(-capacity // ingresses), min(own + spare, capacity))
+            allowance = max(-(-capacity // ingresses), min(own + spare, capacity))
+            return allowance, max(allowance * running // capacity, 1)
 
-        self.allowance = allowance(len(self.backlog), held)
-        self.live_allowance = allowance(self.backlog.live, held - status.batched)
-        self.running_allowance = max(self.live_allowance * running // capacity, 1)
+        self.allowance, _ = allowances(len(self.backlog), held)
+        self.live_allowance, self.running_allowance = allowances(self.backlog.live, held - status.batched)
 
     def would_run_at_once(self, job: Job, length: int, needs_prefill: bool, is_owed: bool) -> bool:
         """Whether enough of our requests there would yield to this one, though our allowance is used up.

@@ -16,7 +16,7 @@ FILE_SECONDS = 30 * 86400
 
 
 class Call[Result](msgspec.Struct, tag=True, array_like=True):
-    tenant: str  # whose objects it sees. The tenants take turns, and the ingresses' own work has none.
+    tenant: str  # whose objects it sees. Each has a share of the time, as has each name that is no tenant's.
     is_repeatable: ClassVar[bool] = True
 
 
@@ -295,6 +295,7 @@ else:
 class Question(NamedTuple):
     number: int
     call: AnyCall
+    seconds: float  # within which it has to begin
 
 
 class Answer(NamedTuple):

@@ -66,6 +66,7 @@ spec:
           pipeline-parallel-size: 2
           tpu: v6e-16
           compile-cache: /var/cache/podline/xla
+          file-store: /var/lib/podline/files  # On the volume, so that it outlasts the head and an upgrade.
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
@@ -97,6 +98,11 @@ spec:
                 - {name: serve, containerPort: 8000}
               resources:
                 limits: {cpu: "10", memory: 32Gi}
+              volumeMounts:
+                - {name: compile-cache, mountPath: /var/lib/podline, subPath: tenants}
+          volumes:
+            - name: compile-cache
+              persistentVolumeClaim: {claimName: podline-compile-cache}
     workerGroupSpecs:
       - groupName: v6e-16
         replicas: 4  # Each is a slice. Two serve, and two are spare, so that a roll-out needs no pause.

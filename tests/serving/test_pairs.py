@@ -1,11 +1,13 @@
 """Servers with all features at once, against transformers and PEFT, which round as those servers do."""
 
 import functools
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import numpy as np
+import openai
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -180,6 +182,20 @@ def again_from_the_tiers_and_through_a_pause(cluster, collector, asks, has_begun
     return answers.result()
 
 
+def as_a_batch(cluster, route, bodies, ask_live):
+    """With nothing cached, and with live requests that take the lines' places."""
+    lines = (
+        {"custom_id": str(n), "url": route, "body": b | {"cache_salt": "batch"}} for n, b in enumerate(bodies)
+    )
+    with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused") as client:
+        file = client.files.create(file="\n".join(map(json.dumps, lines)).encode(), purpose="batch")
+        name = client.batches.create(input_file_id=file.id, endpoint=route, completion_window="24h").id
+        eventually(lambda: cluster.model.dispatcher.batch_shares.accounts)
+        ask_live()
+        output = eventually(lambda: client.batches.retrieve(name).output_file_id)
+        return [json.loads(row)["response"]["body"] for row in client.files.content(output).iter_lines()]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("family", "head", "width"),
@@ -198,13 +214,12 @@ def test_all_features_at_once(cluster, collector, model, plain, adapted, family,
     tokenizer, ending = AutoTokenizer.from_pretrained(model), MARKERS["reasoning_end_str"]
     left = BUDGET - (family in SPARSE)  # Their template has a space after the marker.
 
+    def body_of(shown, mix):
+        options = {"max_tokens": 30, "logprobs": True, "ignore_eos": "structured_outputs" not in mix}
+        return DEFAULTS | options | mix | {"messages": shown.messages}
+
     def ask(shown, mix):
-        options = DEFAULTS | {
-            "max_tokens": 30,
-            "logprobs": True,
-            "ignore_eos": "structured_outputs" not in mix,
-        }
-        response = cluster.post("/v1/chat/completions", messages=shown.messages, **options | mix)
+        response = cluster.post("/v1/chat/completions", **body_of(shown, mix))
         assert response.ok, response.text
         return response.json()
 
@@ -215,9 +230,10 @@ def test_all_features_at_once(cluster, collector, model, plain, adapted, family,
     assert cluster.metric("podline:kv_transfer_fallbacks_total") == 0
     assert cluster.metric("vllm:spec_decode_num_draft_tokens_total") > 0
     answers += again_from_the_tiers_and_through_a_pause(cluster, collector, asks, lambda each: each.output)
+    answers += as_a_batch(cluster, "/v1/chat/completions", map(body_of, asked, mixes), asks[0])
 
     tolerance, errors = ACTIVATION_TIES if width == "W8A8" else 0.15 if family in TOUCHY else PAGE_TIES, []
-    for shown, mix, answer in zip(2 * asked, 2 * mixes, answers, strict=True):
+    for shown, mix, answer in zip(3 * asked, 3 * mixes, answers, strict=True):
         (choice,), oracles = answer["choices"], (adapted, plain) if "model" in mix else (plain, adapted)
         sequence = shown.prompt + choice["token_ids"]
         expected, other = (
@@ -248,10 +264,11 @@ def test_all_features_at_once(cluster, collector, model, plain, adapted, family,
 def test_all_features_of_an_embedder_at_once(cluster, collector, model, plain, adapted, family, width):
     asked = list(zip(prompts_for(model, family, 16), 8 * [None, "tuned"], strict=True))
 
+    def body_of(shown, name):
+        return {"model": name, "messages": shown.messages, "add_generation_prompt": True}
+
     def ask(shown, name):
-        response = cluster.post(
-            "/v1/embeddings", model=name, messages=shown.messages, add_generation_prompt=True
-        )
+        response = cluster.post("/v1/embeddings", **body_of(shown, name))
         assert response.ok, response.text
         return response.json()["data"][0]["embedding"]
 
@@ -265,7 +282,9 @@ def test_all_features_of_an_embedder_at_once(cluster, collector, model, plain, a
 
     vectors = together(asks := [functools.partial(ask, *each) for each in asked])
     vectors += again_from_the_tiers_and_through_a_pause(cluster, collector, asks, lambda each: each.replica)
-    for (shown, name), vector in zip(2 * asked, vectors, strict=True):
+    batched = as_a_batch(cluster, "/v1/embeddings", [body_of(*each) for each in asked], asks[0])
+    vectors += [each["data"][0]["embedding"] for each in batched]
+    for (shown, name), vector in zip(3 * asked, vectors, strict=True):
         references = (adapted, plain) if name else (plain, adapted)
         right, wrong = (np.linalg.norm(vector - expected(shown, each)) for each in references)
         assert right < (0.08 if width == "W8A8" else 0.005) and wrong > 4 * right

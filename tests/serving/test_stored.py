@@ -5,6 +5,8 @@ ingresses. The tests share it, and follow each other.
 import asyncio
 import json
 import os
+import re
+from pathlib import Path
 
 import agents
 import openai
@@ -97,6 +99,10 @@ def test_a_chain_gives_the_model_what_the_whole_history_would(client):
     with pytest.raises(openai.NotFoundError):
         client.responses.create(input="More.", previous_response_id=first.id, **SHORT)
     assert same_answer(last, client.responses.create(input="More.", previous_response_id=second.id, **SHORT))
+    assert same_answer(
+        client.responses.create(input="a", conversation="", previous_response_id="", **SHORT),
+        client.responses.create(input="a", **SHORT),
+    )
     with pytest.raises(openai.NotFoundError):
         client.responses.retrieve(client.responses.create(input="a", store=False, **SHORT).id)
 
@@ -239,6 +245,17 @@ def test_a_batch_gives_each_line_a_row(client, server):
     ].message
 
 
+def test_a_pause_that_aborts_cuts_no_line_short(client, server):
+    batch = submit(
+        client, [line(0), *(line(number, max_tokens=300, ignore_eos=True) for number in range(1, 9))]
+    )
+    eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+    assert server.admin.post("/pause").ok and client.batches.retrieve(batch.id).request_counts.completed < 9
+    assert server.admin.post("/resume").ok
+    _, answers, _ = outcome(client, batch)
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in answers[1:]] == 8 * [300]
+
+
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
 def test_a_batch_yields_to_live_requests_and_can_end_early(client, server, ending):
     lines = [line(0), *(line(number, max_tokens=1500, ignore_eos=True) for number in range(1, 200))]
@@ -274,6 +291,34 @@ def test_a_file_comes_back_as_it_was_sent_until_it_is_deleted_or_too_old(client,
     eventually(lambda: {each.name for each in server.files.iterdir()} == kept, 20)
     eventually(lambda: brief.id not in [each.id for each in client.files.list()], 5)
     assert server.files.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.slow
+def test_the_largest_file_passes_through_an_ingress_in_pieces(client, server, tmp_path):
+    def peak():
+        lines = (Path(f"/proc/{each.pid}/status").read_text() for each in server.processes_of("ingress"))
+        return sum(int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in lines) << 10
+
+    before = peak()
+    with (tmp_path / "large").open("w+b") as file:
+        file.truncate(512 << 20)
+        assert client.files.delete(client.files.create(file=file, purpose="batch").id).deleted
+        file.truncate((512 << 20) + 1)
+        with pytest.raises(openai.APIStatusError, match="larger than 512 MiB"):
+            client.files.create(file=file, purpose="batch")
+    assert peak() - before < 100 << 20
+
+
+@pytest.mark.slow
+def test_while_the_database_is_away_only_what_needs_it_waits(client, server, postgres):
+    if "PODLINE_DATABASE" not in os.environ:
+        pytest.skip("SQLite is never away")
+    undisturbed, begun = client.responses.create(**LONG), begun_stream(client)
+    with postgres.away():
+        assert client.responses.create(input="a", store=False, **SHORT).usage.output_tokens
+        with pytest.raises(openai.InternalServerError, match="The database can't be used at the moment"):
+            client.responses.create(input="a", **SHORT)
+    assert_goes_on(client, begun, undisturbed)
 
 
 def test_another_tenants_id_is_one_that_does_not_exist(client, server):

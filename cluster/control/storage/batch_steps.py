@@ -1,9 +1,11 @@
 """What a batch needs before and after its lines are run. A step can be repeated, so a kill does no harm."""
 
+import contextlib
 from collections.abc import Iterator
+from typing import IO
 
 from podline.cluster.batch.ledger import Ledger
-from podline.cluster.batch.lines import BatchRequest, Fault, Parser, read_lines
+from podline.cluster.batch.lines import MAX_LINE_BYTES, BatchRequest, Fault, Parser, read_lines
 from podline.cluster.batch.rows import Row, fault_row
 from podline.cluster.control.storage.batch_usage import BatchUsage
 from podline.cluster.control.storage.file_store import FileStore
@@ -48,31 +50,27 @@ class BatchSteps:
         """As in `run-batch`, a file that is wholly wrong is refused, and a wrong line only gets its row."""
         endpoint, faults, model = batches.endpoint_of(batch), list[Row](), None
         with self._store.open(batch.input_file, batch.input_size) as file:
-            try:
-                if (
-                    sum(piece.count(b"\n") for piece in iter(lambda: file.read(PIECE_BYTES), b""))
-                    > MOST_LINES
-                ):
-                    raise SetupError(f"The file has more than {MOST_LINES:,} lines.")
-                ledger = Ledger(file, "The file")
-            except (SetupError, FileNotFoundError) as error:
-                is_lost = isinstance(error, FileNotFoundError)
-                return self.fail(
-                    batch, "invalid_file", "The file's content has been lost." if is_lost else str(error)
-                )
-            spans = [span := Span(batch.input_file, endpoint, 0, 0, 0, 0, 0)]
-            number = 0
+            if isinstance(ledger := _survey(file), str):
+                return self.fail(batch, "invalid_file", ledger)
+            spans, number = [span := Span(batch.input_file, endpoint, 0, 0, 0, 0, 0)], 0
             for line, parsed in ledger.remaining():
                 if span.count == _PART_LINES or span.end - span.start > _PART_BYTES:
-                    spans.append(span := Span(span.file, endpoint, span.end, 0, number, line.position, 0))
-                span.end, span.count, number = file.tell(), span.count + 1, line.number
-                if isinstance(parsed := _for_endpoint(parsed, endpoint), Fault):
+                    spans.append(
+                        span := Span(span.file, endpoint, span.end, span.end, number, line.position, 0)
+                    )
+                end, number = file.tell(), line.number
+                if isinstance(parsed := _checked(parsed, endpoint, end - span.end), Fault):
                     faults.append(fault_row(line, parsed))
                 elif model is None and isinstance(parsed.model, str):
                     model = parsed.model[:256]
+                if isinstance(parsed, Fault) and end - span.end > _PART_BYTES:  # No ingress needs to read it.
+                    spans.append(span := Span(span.file, endpoint, end, end, number, line.position + 1, 0))
+                else:
+                    span.end, span.count = end, span.count + 1
                 if len(faults) == _FAULTS_AT_ONCE or line.position == ledger.total - 1:
                     self._transact(lambda t: batches.add_rows(t, batch.id, faults))
                     faults.clear()
+        spans = [each for each in spans if each.count]
         return self._transact(lambda t: batches.start(t, batch, spans, ledger.total, model))
 
     def _assemble(self, batch: Found) -> None:
@@ -85,8 +83,11 @@ class BatchSteps:
             outputs[row.has_failed].write(row.text)
             usage.add(row.text)
         status = "cancelled" if batch.status == "cancelling" else "completed" if all(has_row) else "expired"
-        if not all(has_row):
-            with self._store.open(batch.input_file, batch.input_size) as file:
+        if not all(has_row):  # If the input has been lost, the rows that there are still come back.
+            with (
+                contextlib.suppress(FileNotFoundError),
+                self._store.open(batch.input_file, batch.input_size) as file,
+            ):
                 parser = Parser()
                 for line in read_lines(file):
                     if not has_row[line.position]:
@@ -111,9 +112,26 @@ class BatchSteps:
             after = rows[-1].position
 
 
-def _for_endpoint(parsed: BatchRequest | Fault, endpoint: str) -> BatchRequest | Fault:
+def _survey(file: IO[bytes]) -> Ledger | str:
+    """Or why the file is refused. A store that is only away is no reason."""
+    try:
+        if sum(piece.count(b"\n") for piece in iter(lambda: file.read(PIECE_BYTES), b"")) > MOST_LINES:
+            return f"The file has more than {MOST_LINES:,} lines."
+        return Ledger(file, "The file")
+    except FileNotFoundError:
+        return "The file's content is no longer in the file store."
+    except SetupError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        return str(error)
+
+
+def _checked(parsed: BatchRequest | Fault, endpoint: str, size: int) -> BatchRequest | Fault:
     if isinstance(parsed, BatchRequest) and parsed.route != endpoint:
         return Fault(parsed.custom_id, "invalid_url", f"Its url is not the batch's endpoint, {endpoint}.")
+    if isinstance(parsed, BatchRequest) and size > MAX_LINE_BYTES + _PART_BYTES:
+        message = f"With the blank lines before it, it is longer than {MAX_LINE_BYTES >> 20} MiB."
+        return Fault(parsed.custom_id, "line_too_long", message)
     return parsed
 
 

@@ -1,17 +1,19 @@
 """Answers the ingresses' calls. Those that wait share one transaction, and so one write to the disk."""
 
-import itertools
 import logging
+import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from podline.cluster.control.storage.file_store import FileStore
+from podline.cluster.control.storage.turns import GROUP_SECONDS, Turns
 from podline.cluster.database import batches, conversations, files, jobs, responses, streams
 from podline.cluster.database.transaction import Transaction
 from podline.cluster.state import storage_calls as calls
@@ -53,16 +55,32 @@ HANDLERS: dict[type, Callable[[Transaction, Any], Any]] = {
     calls.Claim: jobs.claim,
     calls.Record: jobs.record,
 }
-_GROUP_SIZE, _GROUP_SECONDS = 256, 0.05
 _MOVERS = 8  # threads that read and write files
 # Their causes name hosts and paths, which are no tenant's business. They go to the log.
 _NO_DATABASE = "The database can't be used at the moment."
 _NO_FILES = "The file store can't be used at the moment, or has no room."
 
 
-class _Asked(NamedTuple):
-    question: Question
+@dataclass(eq=False)
+class _Asked:
+    number: int
+    call: calls.Call[Any]
     reply: Callable[[Answer], object]
+    deadline: float  # after which its caller has been told that it failed
+    seconds: float = 0.0  # that it has taken
+
+    def refusal(self, status: int, error: str, parameter: str | None = None) -> Answer:
+        return Answer(self.number, b"", status, error, parameter)
+
+    def outcome(self, work: Callable[[], Any]) -> Answer:
+        if (start := time.monotonic()) > self.deadline:
+            return self.refusal(503, "The storage is too busy.")
+        try:
+            return Answer(self.number, msgspec.msgpack.encode(work()))
+        except Refusal as refusal:
+            return self.refusal(refusal.status, str(refusal), refusal.parameter)
+        finally:
+            self.seconds = time.monotonic() - start
 
 
 class Service:
@@ -73,7 +91,7 @@ class Service:
     ) -> None:
         """`note_work` is called when a batch may be due."""
         self._transact, self._store, self._note_work = transact, store, note_work
-        self._lines: dict[str, deque[_Asked]] = {}  # by tenant, in the order of their turns
+        self._turns = Turns[_Asked]()
         self._changed, self._is_closed = threading.Condition(), False
         self._links: set[Link[Answer, Question]] = set()
         self._movers = ThreadPoolExecutor(_MOVERS, "files")
@@ -84,21 +102,15 @@ class Service:
     def run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._lines or self._is_closed)
+                self._changed.wait_for(lambda: self._turns or self._is_closed)
                 if self._is_closed:
                     return
-                rounds = itertools.zip_longest(*self._lines.values())
-                group = list(
-                    itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), _GROUP_SIZE)
-                )
+                group = self._turns.next_group()
             for asked, answer in self._answer(group):
-                question, reply = asked
                 with self._changed:
-                    (line := self._lines.pop(question.call.tenant)).remove(asked)
-                    if line:
-                        self._lines[question.call.tenant] = line
-                reply(answer)
-                if _may_move_a_batch(question.call):
+                    self._turns.done(asked.call.tenant, asked, asked.seconds)
+                asked.reply(answer)
+                if _may_move_a_batch(asked.call):
                     self._note_work()
 
     def close(self) -> None:
@@ -127,41 +139,38 @@ class Service:
         self._links.add(link)
         try:
             while not self._is_closed:
-                call = (question := link.receive(patient=True)).call
+                number, call, seconds = link.receive(patient=True)
+                asked = _Asked(number, call, reply, time.monotonic() + seconds)
                 ingress = call.ingress if isinstance(call, calls.Claim) else ingress
                 if isinstance(call, calls.WritePiece | calls.ReadRange):
-                    self._movers.submit(self._move, _Asked(question, reply))
+                    self._movers.submit(
+                        lambda asked: reply(asked.outcome(lambda: self._move(asked.call))), asked
+                    )
                 else:
-                    self._enqueue(_Asked(question, reply))
+                    self._enqueue(asked)
         finally:
             self._links.discard(link)
             if ingress:  # Its jobs needn't wait until it has been silent for long.
-                self._enqueue(_Asked(Question(0, calls.Claim("", ingress, held=[])), lambda answer: None))
+                self._enqueue(_Asked(0, calls.Claim("", ingress, held=[]), lambda answer: None, math.inf))
 
     def _enqueue(self, asked: _Asked) -> None:
         with self._changed:
-            self._lines.setdefault(asked.question.call.tenant, deque()).append(asked)
+            self._turns.add(asked.call.tenant, asked)
             self._changed.notify()
 
     def _answer(self, group: list[_Asked]) -> list[tuple[_Asked, Answer]]:
         """As many as there is time for. If one fails, those before it are undone and get another turn."""
         answers: list[Answer] = []
-        running: list[_Asked] = []
+        suspects = list(group)
 
         def work(transaction: Transaction) -> None:
-            deadline = time.monotonic() + _GROUP_SECONDS
+            deadline = time.monotonic() + GROUP_SECONDS
             for asked in group:
-                running.append(asked)
-                number, call = asked.question
-                try:
-                    answers.append(
-                        Answer(number, msgspec.msgpack.encode(HANDLERS[type(call)](transaction, call)))
-                    )
-                except Refusal as refusal:
-                    answers.append(Answer(number, b"", refusal.status, str(refusal), refusal.parameter))
-                running.clear()
+                suspects[:] = [asked]
+                answers.append(asked.outcome(partial(HANDLERS[type(asked.call)], transaction, asked.call)))
                 if time.monotonic() > deadline:
                     break
+            suspects[:] = group[: len(answers)]
 
         try:
             self._transact(work)
@@ -174,24 +183,19 @@ class Service:
         except Exception as cause:
             logger.exception("The controller has failed on a call")
             status, error = 500, f"The server failed on this request ({type(cause).__name__})."
-        return [(each, Answer(each.question.number, b"", status, error)) for each in running[:] or group]
+        return [(each, each.refusal(status, error)) for each in list(suspects)]
 
-    def _move(self, asked: _Asked) -> None:
-        number, call = asked.question
+    def _move(self, call: calls.WritePiece | calls.ReadRange) -> bytes | None:
         try:
             if isinstance(call, calls.ReadRange):
-                content = self._store.read(call.file, call.start, call.end)
-            else:
-                assert isinstance(call, calls.WritePiece)
-                self._store.write(call.file, call.number, call.content)
-                content = None
-            answer = Answer(number, msgspec.msgpack.encode(content))
-        except FileNotFoundError:
-            answer = Answer(number, b"", 404, "The file's content is no longer in the file store.")
-        except OSError as error:
-            logger.warning("The file store can't be used: %s", error)
-            answer = Answer(number, b"", 503, _NO_FILES)
-        asked.reply(answer)
+                return self._store.read(call.file, call.start, call.end)
+            self._store.write(call.file, call.number, call.content)
+            return None
+        except Exception as error:  # Libraries for credentials raise errors of their own.
+            if isinstance(error, FileNotFoundError) and isinstance(call, calls.ReadRange):
+                raise Refusal("The file's content is no longer in the file store.", status=404) from None
+            logger.warning("The file store can't be used: %r", error)
+            raise Refusal(_NO_FILES, status=503) from None
 
 
 def _may_move_a_batch(call: calls.Call[Any]) -> bool:

@@ -29,7 +29,7 @@ class Storage:
         self._steps, self._silence = BatchSteps(self._transact, self._store), config.failure_timeout
         self._closed, self._has_work = threading.Event(), threading.Event()
         self._service = Service(host, self._transact, self._store, self._has_work.set)
-        self.endpoint = self._service.endpoint
+        self.endpoint, self._last_tenant = self._service.endpoint, ""
 
     def start(self, background: Background) -> None:
         background.start("storage", self._service.run)
@@ -65,14 +65,15 @@ class Storage:
                     continue
             except Refusal:  # The service reports the database's faults.
                 pass
-            except OSError as error:
-                logger.warning("The file store can't be used: %s", error)
+            except Exception as error:  # Libraries for credentials raise errors of their own.
+                logger.warning("The file store can't be used: %r", error)
                 self._closed.wait(_RETRY_SECONDS)
             self._has_work.wait(_CHORE_SECONDS)
 
     def _step_a_batch(self) -> bool:
-        if (batch := self._transact(batches.next_due)) is None:
+        if (batch := self._transact(lambda t: batches.next_due(t, self._last_tenant))) is None:
             return False
+        self._last_tenant = batch.tenant
         try:
             self._steps.take(batch)
         except Exception as error:  # One batch must hold up no other, whatever is wrong with it.

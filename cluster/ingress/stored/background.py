@@ -38,19 +38,23 @@ class _Event(msgspec.Struct):
 class BackgroundResponse(Job):
     def __init__(self, job: ResponseJob, place: Workplace) -> None:
         super().__init__(job.ticket, job.tenant, place)
-        self._task, self._weights = msgspec.json.decode(job.task, type=Task), job.weights
+        self._weights = job.weights
+        self._failure: tuple[str, int] | None = None
+        try:
+            self._task = msgspec.json.decode(job.task, type=Task)
+            self._pieces = msgspec.json.decode(job.pieces, type=list[Piece])
+        except msgspec.DecodeError:
+            self._pieces, self._failure = [], (_CANT_GO_ON.format("its record has been damaged"), 500)
         self._earlier = job.events.split(END)[:-1]
-        self._pieces = msgspec.json.decode(job.pieces, type=list[Piece])
         self._pieces_stored, self._made = len(self._pieces), 0
         self._call_ids: dict[bytes, bytes] = {}  # Parsers draw them anew, and the client has the first ones.
         self._unread, self._events = bytearray(), list[bytes]()
         self._document: bytes | None = None
         self._ending: bytes | None = None  # the final document, until its event has come
         self._error: tuple[str, int] | None = None
-        self._failure: tuple[str, int] | None = None
 
     async def run(self) -> None:
-        for pause in pauses():
+        for pause in () if self._failure else pauses():
             await self._try()
             if self._error is None:
                 return

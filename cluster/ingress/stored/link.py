@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import time
 import types
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -16,7 +17,7 @@ from podline.cluster.state.storage_calls import ASKING_END, Answer, Call, Questi
 from podline.workers.protocol.link import AsyncLink
 from podline.workers.protocol.replica_messages import Refusal
 
-_SECONDS = 3 * DATABASE_SECONDS  # in which Serve has replaced a controller
+_SECONDS = 20  # in which Serve has replaced a controller
 _PAUSE_SECONDS = 0.5
 _AT_ONCE = 64  # calls of one tenant
 
@@ -34,17 +35,16 @@ class StorageLink:
 
     async def call[Result](self, call: Call[Result], is_patient: bool = False) -> Result:
         """It waits for a controller. A patient caller waits for the database too."""
-        answer, heard = None, self._heard
-        try:
-            async with asyncio.timeout(_SECONDS), self._turns[call.tenant]:
-                while (answer := await self._ask(call)) is None or (is_patient and answer.status == 503):
-                    self.is_failing = True
-                    await asyncio.sleep(_PAUSE_SECONDS)
-        except TimeoutError:
-            if self._heard == heard:  # Its host may have gone without a word.
-                self.close()
+        answer, heard, deadline = None, self._heard, time.monotonic() + _SECONDS
+        while True:
+            answer = await self._ask(call, deadline) or answer
+            self.is_failing = answer is None or answer.status == 503
+            if time.monotonic() > deadline or not (answer is None or (is_patient and self.is_failing)):
+                break
+            await asyncio.sleep(_PAUSE_SECONDS)
+        if self._heard == heard:  # Its host may have gone without a word.
+            self.close()
         answer = answer or Answer(0, b"", 503, "The storage does not answer.")
-        self.is_failing = answer.status == 503
         if answer.status != 200:
             raise Refusal(answer.error, answer.parameter, answer.status)
         return _decoder_for(type(call)).decode(answer.result)
@@ -53,21 +53,32 @@ class StorageLink:
         if self._link:
             self._link.close()
 
-    async def _ask(self, call: Call[Any]) -> Answer | None:
-        """None, if it is worth another try."""
-        if (link := self._link or await self._connect()) is None:
-            return None
-        self._open[number := next(self._numbers)] = answered = asyncio.get_running_loop().create_future()
-        try:
-            link.send(Question(number, call))
-            answer = await answered
-        finally:
-            del self._open[number]
-        if answer is None and not call.is_repeatable:
+    async def _ask(self, call: Call[Any], deadline: float) -> Answer | None:
+        """None, if there is no answer, and it can be sent again."""
+        turn, answered = self._turns[call.tenant], None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(deadline - time.monotonic() + DATABASE_SECONDS):
+                if self._link or await self._connect():
+                    await turn.acquire()
+                    # It counts for as long as the controller has it, even if its caller leaves.
+                    (answered := asyncio.get_running_loop().create_future()).add_done_callback(
+                        lambda _: turn.release()
+                    )
+                    self._send(Question(next(self._numbers), call, deadline - time.monotonic()), answered)
+                    if answer := await asyncio.shield(answered):
+                        return answer
+        if answered and not call.is_repeatable:
             raise Refusal(
                 "The controller was lost during this call, which may yet have been made.", status=504
             )
-        return answer
+        return None
+
+    def _send(self, question: Question, answered: asyncio.Future[Answer | None]) -> None:
+        if self._link:
+            self._open[question.number] = answered
+            self._link.send(question)
+        else:
+            answered.set_result(None)
 
     async def _connect(self) -> AsyncLink[Question, Answer] | None:
         if self._connecting.locked():  # One tries for all.
@@ -85,12 +96,10 @@ class StorageLink:
             while True:
                 answer = await link.receive()
                 self._heard += 1
-                if (answered := self._open.get(answer.number)) and not answered.done():
-                    answered.set_result(answer)
+                self._open.pop(answer.number).set_result(answer)
         self._link = None
-        for answered in self._open.values():
-            if not answered.done():
-                answered.set_result(None)
+        while self._open:
+            self._open.popitem()[1].set_result(None)
 
 
 @functools.cache

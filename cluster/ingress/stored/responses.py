@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw
@@ -24,7 +24,7 @@ _STAMPS_OF_A_QUEUED = "created_at", "model"
 
 
 class _Named(msgspec.Struct, forbid_unknown_fields=True):
-    id: str
+    id: str = ""
 
 
 class _Wishes(msgspec.Struct):
@@ -35,6 +35,11 @@ class _Wishes(msgspec.Struct):
     conversation: str | _Named | None = None
     request_id: str | None = None
     seed: Any = None
+
+    def __post_init__(self) -> None:
+        """Some clients send an empty value for what they don't use."""
+        self.conversation = getattr(self.conversation, "id", self.conversation) or None
+        self.previous_response_id = self.previous_response_id or None
 
 
 class Task(msgspec.Struct):
@@ -68,9 +73,7 @@ class Responses:
         tenant, wishes = state["tenant"], as_options(fields, _Wishes)
         only_counts = get_route_path(scope) != "/v1/responses"
         is_stored = self._is_on and wishes.store is not False and not only_counts
-        conversation = (
-            wishes.conversation.id if isinstance(wishes.conversation, _Named) else wishes.conversation
-        )
+        conversation = cast(str | None, wishes.conversation)
         self._check(wishes, is_stored, tenant.is_in_a_batch or only_counts)
         own = _as_array(fields.get("input"))
         wanted = ReadContext(tenant.name, wishes.previous_response_id, conversation)
@@ -131,7 +134,7 @@ class Responses:
             if (value := getattr(wishes, name)) not in (None, False):
                 self.require_store(name)
                 if name in ("conversation", "previous_response_id"):
-                    checked_id(getattr(value, "id", value), name)
+                    checked_id(value, name)
         if wishes.conversation and wishes.previous_response_id:
             raise Refusal(
                 "Give either 'conversation' or 'previous_response_id', and not both.", "conversation"

@@ -45,7 +45,7 @@ class Streams:
         try:
             if self._is_stopping():
                 raise Refusal(f"{STOPPING} The response goes on when it is back.", status=503)
-            found = await self._storage.call(ReadEvents("", cursors), is_patient=True)
+            found = await self._storage.call(ReadEvents("(streams)", cursors), is_patient=True)
         except Refusal as refusal:
             return [refusal] * len(cursors)
         return [news or Refusal("The response has been deleted.", status=404) for news in found]

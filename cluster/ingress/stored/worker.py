@@ -22,6 +22,7 @@ _RESPONSES_AT_ONCE = 32  # so that the jobs of a lost ingress are spread over th
 _MOST_RESPONSES = 20_000
 _MOST_PARTS, _MOST_PART_BYTES = 1024, 256 << 20
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 1000, 8 << 20
+_STATEMENTS_BYTES = 80 << 10  # A job that needs statements of its own counts as this much.
 
 
 class Worker:
@@ -106,10 +107,11 @@ class Worker:
             await self._has_news.wait()
             self._has_news.clear()
             while self._unrecorded:
-                await self._record_some()
-                await asyncio.sleep(_PAUSE_SECONDS * (len(self._unrecorded) < _RECORDS_AT_ONCE))
+                is_full = await self._record_some()
+                await asyncio.sleep(0 if is_full else _PAUSE_SECONDS)
 
-    async def _record_some(self) -> None:
+    async def _record_some(self) -> bool:
+        """Says whether the write had room for no more."""
         record, ended, size = Record("", [], []), [], 0
         for job in list(self._unrecorded)[:_RECORDS_AT_ONCE]:
             del self._unrecorded[job]
@@ -118,10 +120,10 @@ class Worker:
             ended += [job.ticket] * self._held[job.ticket][1].done()
             if isinstance(progress := job.take_progress(), Advance):
                 record.advances.append(progress)
-                size += len(progress.events)
+                size += len(progress.events) + _STATEMENTS_BYTES * bool(progress.document or progress.failure)
             elif isinstance(progress, Results):
                 record.results.append(progress)
-                size += sum(len(text) for _, text, _ in progress.rows)
+                size += sum(len(text) for _, text, _ in progress.rows) + _STATEMENTS_BYTES
             if size > _BYTES_AT_ONCE:
                 break
         while record.advances or record.results:
@@ -135,3 +137,4 @@ class Worker:
                     ]
                     break
         self._drop(ended)
+        return size > _BYTES_AT_ONCE or len(record.advances) == _RECORDS_AT_ONCE

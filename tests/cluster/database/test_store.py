@@ -1,6 +1,5 @@
 """What a server keeps, in SQLite and in PostgreSQL."""
 
-import contextlib
 import stat
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ from sqlalchemy import inspect, text
 from podline.cluster.config.pools import Files
 from podline.cluster.config.revision import Chips, Recipe
 from podline.cluster.database import schema, store, usage
-from podline.cluster.database.connection import create_file, engine_for, url_for
+from podline.cluster.database.connection import engine_for, url_for
 from podline.cluster.database.store import Database
 from podline.cluster.state.catalog import StoredConfig
 from podline.cluster.state.desired import Tuning
@@ -28,6 +27,7 @@ from podline.workers.protocol.replica_messages import Refusal
 from podline.workers.sources.pins import Pin
 from podline.workers.sources.source import ModelSource
 from support.clusters.client import together
+from support.dumps import load_dump
 from support.postgres import PASSWORD
 
 # The dumps hold these values, so they never change.
@@ -100,12 +100,7 @@ def test_the_next_run_finds_all_that_was_acknowledged(url):
 
 def test_a_dump_of_the_first_format_opens_whole(url):
     """Every later release has to pass this, by its migrations."""
-    create_file(url)
-    dump = (Path(__file__).parent / f"format_1.{url.get_backend_name()}.sql").read_text(encoding="utf-8")
-    with contextlib.closing(engine_for(url).raw_connection()) as connection:
-        cursor = connection.cursor()
-        getattr(cursor, "executescript", cursor.execute)(dump)
-        connection.commit()
+    load_dump(url, 1)
     database = run(url, "later")
     assert database.claim(fresh=False) == ("launch", SECOND)
     assert (database.config(1), tuning_in(database), CHAT.base) == (FIRST, TUNING, BASE)

@@ -4,17 +4,21 @@ import dataclasses
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 from sqlalchemy import func, inspect, text
 
 from podline.cluster.control.storage.service import HANDLERS
-from podline.cluster.database import batches, conversations, jobs, responses, schema
+from podline.cluster.database import batches, conversations, jobs, responses, schema, streams
 from podline.cluster.database.connection import engine_for, url_for
 from podline.cluster.database.store import Database
+from podline.cluster.ingress.stored.responses import Task
 from podline.cluster.state import storage_calls as calls
 from podline.cluster.state.events import event
 from podline.cluster.state.items import new_key
+from podline.workers.protocol.keeping import Piece
 from podline.workers.protocol.replica_messages import Refusal
+from support.dumps import load_dump
 
 RETENTION = 100
 
@@ -40,10 +44,10 @@ class Store:
             self(calls.SaveResponse("a", key, name or key, *places, items, document, task))
         return name or key
 
-    def history(self, previous=None, conversation=None):
+    def history(self, previous=None, conversation=None, tenant="a"):
         return [
             each["content"]
-            for each in json.loads(self(calls.ReadContext("a", previous, conversation)).history)
+            for each in json.loads(self(calls.ReadContext(tenant, previous, conversation)).history)
         ]
 
     def sweep(self):
@@ -52,7 +56,10 @@ class Store:
 
     def filled_tables(self):
         with engine_for(self.url).connect() as connection:
-            names = set(inspect(connection).get_table_names()) - {schema.VERSION_TABLE}
+            names = set(inspect(connection).get_table_names()) - {
+                schema.VERSION_TABLE,
+                schema.storage_format.name,
+            }
             return {name for name in names if connection.scalar(text(f"SELECT count(*) FROM {name}"))}
 
 
@@ -171,6 +178,52 @@ def test_a_line_gets_one_row_and_each_tenants_batches_get_a_turn(store):
         "completed": 1,
         "failed": 0,
     }
+
+
+def test_large_events_reach_their_readers_in_turn_and_hold_up_no_small_ones(store, monkeypatch):
+    large, small = store.respond("a", task=b"task"), store.respond("b", task=b"task")
+    store(advance(store(calls.Claim("", "one", [], 1)).responses[0].ticket, 1, 100))
+    monkeypatch.setattr(streams, "_MOST_BYTES", 1000)
+    news = store(calls.ReadEvents("", [(large, 0), (large, 0), (small, -1)]))
+    assert [each.last for each in news] == [100, 0, 0] and b"response.created" in news[2].events
+
+
+def test_a_running_release_stores_on_until_a_newer_one_changes_those_tables(store):
+    def migrate(statement):
+        with engine_for(store.url).begin() as connection:
+            connection.execute(text(statement))
+
+    name = store.respond("one")
+    migrate(f"UPDATE {schema.VERSION_TABLE} SET version_num = '99'")
+    assert store.history(store.respond("two", name)) == ["one", "two"]
+    migrate(f"UPDATE {schema.storage_format.name} SET number = 99")
+    with pytest.raises(Refusal, match="A newer release"):
+        store.sweep()
+
+
+def test_a_dump_of_the_third_format_opens_whole(store):
+    """It is of a server that was killed. Every later release has to pass this, by its migrations."""
+    load_dump(store.url, 3)
+    response = json.loads(store(calls.GetResponse("default", "second")))
+    assert (response["previous_response_id"], store.history("second", tenant="default")[0]) == (
+        "first",
+        "w5 \0 東京",
+    )
+    conversation = json.loads(store(calls.GetResponse("default", "talk")))["conversation"]["id"]
+    assert len(store.history(conversation=conversation, tenant="default")) == 3
+    [file] = json.loads(store(calls.ListFiles("default", None, paging := calls.Paging(None, 9, True))))[
+        "data"
+    ]
+    [batch] = json.loads(store(calls.ListBatches("default", paging)))["data"]
+    assert (batch["input_file_id"], batch["request_counts"]) == (
+        file["id"],
+        {"total": 3, "completed": 1, "failed": 1},
+    )
+    store.now = 4e9
+    store.run(jobs.release_silent, 10)
+    _, [job], [part] = store(calls.Claim("", "later", [], 1, 1))
+    assert (part.span.count, sorted(part.done)) == (3, [0, 1]) and msgspec.json.decode(job.task, type=Task)
+    assert msgspec.json.decode(job.pieces, type=list[Piece])[0].tokens and b"output_text.delta" in job.events
 
 
 def test_every_call_has_a_handler():

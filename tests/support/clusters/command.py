@@ -43,15 +43,19 @@ class Command:
         self.process.wait(60)
         self._ours.await_end()
 
-    def kill_every(self, deployment):
+    def processes_of(self, deployment):
         """A process that has just ended has no command line."""
-        killed = 0
+        found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if f":podline:{deployment}" in " ".join(process.cmdline()):
-                    process.kill()
-                    killed += 1
-        assert killed
+                    found.append(process)
+        assert found
+        return found
+
+    def kill_every(self, deployment):
+        for process in self.processes_of(deployment):
+            process.kill()
 
     def apply(self, settings, *flags):
         self.file.write_text(yaml.safe_dump(settings))

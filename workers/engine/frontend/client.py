@@ -127,7 +127,8 @@ class ClusterCore:
     def _end_as_aborted(
         self, exchange: Exchange, sequence: SequenceIds, reason: str, time: float = 0
     ) -> None:
-        if exchange.versioned or exchange.is_grpc:
+        # A batch's line is sent again, and must not pass for an answered one.
+        if (exchange.versioned or exchange.is_grpc) and not exchange.tenant.is_in_a_batch:
             self._outputs.abort(sequence.inner, sequence.trace_headers, time)
         else:  # The other routes have no finish reason for it, and would answer as if all were well.
             self._outputs.fail(sequence.inner, reason, retryable=True)

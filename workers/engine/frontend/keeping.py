@@ -29,7 +29,7 @@ from podline.workers.engine.hooks import require, wrap
 from podline.workers.protocol.keeping import Keeping, Piece
 from podline.workers.protocol.replica_messages import Refusal
 
-_LOWEST_LOGPROB = -9999.0  # as vLLM reports it. JSON has no infinity.
+_LOWEST_LOGPROB = -9999.0  # as vLLM reports it. JSON has no infinity, and no NaN.
 _ANY_SERVER = Server(set(Feature), None)
 
 
@@ -143,7 +143,7 @@ def take_up(state: RequestState, pieces: list[Piece]) -> None:
 def _as_piece(result: RequestOutput, is_first: bool) -> Piece:
     [output] = result.outputs
     logprobs = output.logprobs and [
-        {token: (max(x.logprob, _LOWEST_LOGPROB), x.rank, x.decoded_token) for token, x in position.items()}
+        {token: (max(_LOWEST_LOGPROB, x.logprob), x.rank, x.decoded_token) for token, x in position.items()}
         for position in output.logprobs
     ]
     cached = is_first * (result.num_cached_tokens or 0)

@@ -46,6 +46,7 @@ _TABLES = {
 
 
 def upgrade() -> None:
+    op.bulk_insert(op.create_table("podline_storage_format", _column("number*:int")), [{"number": 3}])
     for name, (columns, indexes) in _TABLES.items():
         op.create_table(table := f"podline_{name}", *map(_column, ["server*:text", *columns.split()]))
         for names in map(str.split, indexes):
