@@ -3,6 +3,7 @@ ingresses. The tests share it, and follow each other.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -419,14 +420,16 @@ def assert_goes_on(client, begun, undisturbed):
 
 def test_a_background_stream_outlives_its_client_its_ingress_and_the_controller(client, server):
     def ingresses():
-        return {each["id"] for each in server.admin.get("/cluster").json()["ingresses"]}
+        with contextlib.suppress(requests.RequestException):  # HAProxy may have none to ask.
+            return {each["id"] for each in server.admin.get("/cluster").json().get("ingresses", ())}
+        return set()
 
     undisturbed, before = client.responses.create(**LONG), ingresses()
     server.kill_every("controller")
     begun = begun_stream(client)
     assert client.responses.retrieve(begun[0].response.id).status == "in_progress"
     server.kill_every("ingress")
-    eventually(lambda: server.admin.get("/cluster").ok and len(ingresses() - before) == 2)
+    eventually(lambda: len(ingresses() - before) == 2)
     assert_goes_on(client, begun, undisturbed)
 
 
