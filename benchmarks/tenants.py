@@ -18,11 +18,12 @@ from benchmarks.tools.load import Answer, Target, at_once, percentile, random_pr
 from benchmarks.tools.server import MODEL, PODLINE, run_server
 
 WEIGHTS, SLOTS, QUEUE, PROMPT, TOKENS = {"one": 1, "three": 3}, 8, 32, 32, 32
+LIGHT_PROMPTS = 32, 512
 _WARM_UP = 10  # seconds, in which the queue fills
 
 
-def ask(target: Target, tokens: int = TOKENS) -> Answer:
-    return target.generate(random_prompt(PROMPT, random.Random()), tokens)
+def ask(target: Target, tokens: int = TOKENS, prompt: int = PROMPT) -> Answer:
+    return target.generate(random_prompt(prompt, random.Random()), tokens)
 
 
 def tokens_when_busy(targets: dict[str, Target], seconds: float) -> dict[str, int]:
@@ -39,7 +40,7 @@ def tokens_when_busy(targets: dict[str, Target], seconds: float) -> dict[str, in
 
 
 def light_answers(
-    light: Target, flooder: Target, rate: float, count: int
+    light: Target, flooder: Target, rate: float, count: int, prompt: int
 ) -> tuple[list[Answer], list[Answer]]:
     """With those of the flood."""
     calm, flood = threading.Event(), []
@@ -53,7 +54,7 @@ def light_answers(
         time.sleep(3)
         for _ in range(count):
             time.sleep(random.uniform(0.2, 0.6))
-            answers.append(ask(light, 4))
+            answers.append(ask(light, 4, prompt))
         calm.set()
         pouring.result()
     return answers, [each.result() for each in flood]
@@ -81,14 +82,17 @@ def main() -> None:
             targets = {name: Target(server.url, key=name) for name in WEIGHTS}
             tokens = tokens_when_busy(targets, arguments.seconds)
             capacity = sum(tokens.values()) / TOKENS / arguments.seconds
-            runs = [
-                light_answers(targets["one"], targets["three"], times * capacity, arguments.requests)
-                for times in (0, 10)
-            ]
+            runs = {
+                f"{prompt} tokens, {title}": light_answers(
+                    targets["one"], targets["three"], times * capacity, arguments.requests, prompt
+                )
+                for prompt in LIGHT_PROMPTS
+                for title, times in (("on an idle server", 0), ("in a flood", 10))
+            }
     for name, weight in WEIGHTS.items():
         share = tokens[name] / sum(tokens.values()) * sum(WEIGHTS.values()) / weight
         print(f"Weight {weight}: {tokens[name]} tokens, or {share:.1%} of its due")
-    for title, (answers, flood) in zip(("On an idle server", "In a flood"), runs, strict=True):
+    for title, (answers, flood) in runs.items():
         waits = [each.first_token_seconds for each in answers if not each.error]
         print(
             f"{title}: first token in {percentile(waits, 0.5):.3f} s, or {percentile(waits, 0.99):.3f} s "

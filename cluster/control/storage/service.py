@@ -122,10 +122,8 @@ class Service:
             link.close()
 
     def _listen(self, link: Link[Answer, Question]) -> None:
-        sender, ingress = (
-            ThreadPoolExecutor(1, "answers"),
-            None,
-        )  # One that doesn't read then stalls no other.
+        sender = ThreadPoolExecutor(1, "answers")  # An ingress that doesn't read then stalls no other.
+        ingress: str | None = None
 
         def send(answer: Answer) -> None:
             try:
@@ -136,6 +134,9 @@ class Service:
         def reply(answer: Answer) -> None:
             sender.submit(send, answer)
 
+        def move(asked: _Asked, call: calls.WritePiece | calls.ReadRange) -> None:
+            reply(asked.outcome(partial(self._move, call)))
+
         self._links.add(link)
         try:
             while not self._is_closed:
@@ -143,9 +144,7 @@ class Service:
                 asked = _Asked(number, call, reply, time.monotonic() + seconds)
                 ingress = call.ingress if isinstance(call, calls.Claim) else ingress
                 if isinstance(call, calls.WritePiece | calls.ReadRange):
-                    self._movers.submit(
-                        lambda asked: reply(asked.outcome(lambda: self._move(asked.call))), asked
-                    )
+                    self._movers.submit(move, asked, call)
                 else:
                     self._enqueue(asked)
         finally:
