@@ -21,12 +21,11 @@ from podline.runner.kv.spec import Recurrent
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.loading.weights import Update, Weights
 from podline.runner.lora.adapter_slots import Adapters
-from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.config import AttentionConfig
 from podline.runner.models.decoder import Head, Trunk, lend_embedding, load_model
-from podline.runner.models.deltanet import RecurrentContext
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
+from podline.runner.models.mixer import Context, RecurrentContext, Rotation
 from podline.runner.models.mtp import Mtp
 from podline.runner.pooling.pooler import PendingVectors, Pooler
 from podline.runner.programs import Flat, Programs
@@ -266,6 +265,8 @@ class Stage:
         rotation_for = cache(partial(Rotation.at, positions))
         route_for = cache(partial(self._route, batch, extents, rows[-1]))
         aux, pages = () if config.is_first else inflow.aux, list(pages)
+        picks_into = config.model.picks_into
+        picks = join_shards(inflow.picks)[:, :count] if (count := picks_into(config.layers.start)) else None
         for layer, block in zip(config.layers, trunk.blocks, strict=True):
             attention = config.model.blocks[layer].attention
             if layer in config.aux_layers:
@@ -275,14 +276,19 @@ class Stage:
             with jax.named_scope(f"layer_{layer}"):
                 own_pages, own_rows = place.cut(pages[place.entry], rows[place.group])
                 context = (
-                    Context(own_rows, rotation_for(attention), tokens, ahead)
+                    Context(own_rows, rotation_for(attention), tokens, ahead, picks)
                     if isinstance(attention, AttentionConfig)
                     else RecurrentContext(route_for(attention.cache_spec), tokens)
                 )
-                hidden, own_pages = block(hidden, own_pages, context, own_input)
+                hidden, own_pages, picks = block(hidden, own_pages, context, own_input)
                 pages[place.entry] = place.join(own_pages)
+            picks = picks if picks_into(layer + 1) else None
         to_come = own_shard(jnp.concatenate(block_inputs, axis=1)) if block_inputs else None
-        tensors = JaxIntermediateTensors(split.to_columns(hidden), jnp.stack(extents, axis=1), aux, to_come)
+        lent = (
+            None if picks is None else own_shard(jnp.pad(picks, ((0, 0), (0, -picks.shape[1] % config.tp))))
+        )
+        packed = jnp.stack(extents, axis=1)
+        tensors = JaxIntermediateTensors(split.to_columns(hidden), packed, aux, to_come, lent)
         if not self._sampler:
             return tensors, None, pages
         # The barrier keeps XLA from computing the hidden states a second time, and rounding them otherwise.

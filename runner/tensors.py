@@ -44,13 +44,14 @@ class JaxIntermediateTensors(NamedTuple):
     packed_extents: Any  # [rows, 4], as one array because each array is a transfer of its own
     aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
     block_inputs: Any = None  # [tokens, sum of `StageConfig.block_input_sizes`], if there are any
+    picks: Any = None  # [tokens, picks], if the next layer reads the positions that an earlier one picked
 
     @property
     def extents(self) -> Extents:
         return Extents(*self.packed_extents.T)
 
 
-TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, BY_RANK_AND_SHARD, BY_RANK_AND_SHARD)
+TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, *[BY_RANK_AND_SHARD] * 3)
 
 
 class Frontier(NamedTuple):
@@ -81,13 +82,15 @@ def activation_dtype(config: StageConfig, mesh: AnyMesh) -> jnp.dtype:
 def describe_tensors(config: StageConfig, mesh: AnyMesh, tokens: int, layer: int) -> JaxIntermediateTensors:
     """As they flow into `layer`."""
 
-    def columns(width: int) -> jax.ShapeDtypeStruct:
-        return describe(mesh, (tokens, width // config.tp), activation_dtype(config, mesh), BY_RANK_AND_SHARD)
+    def columns(width: int, dtype: Any = None) -> jax.ShapeDtypeStruct | None:
+        shape, dtype = (tokens, -(-width // config.tp)), dtype or activation_dtype(config, mesh)
+        return describe(mesh, shape, dtype, BY_RANK_AND_SHARD) if width else None
 
     hidden, inputs = columns(config.model.hidden_size), sum(config.block_input_sizes(layer))
     extents = describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32)
     aux = tuple(hidden for aux in config.aux_layers if aux < layer)
-    return JaxIntermediateTensors(hidden, extents, aux, columns(inputs) if inputs else None)
+    picks = columns(config.model.picks_into(layer), jnp.int32)
+    return JaxIntermediateTensors(hidden, extents, aux, columns(inputs), picks)
 
 
 def describe_frontier(config: StageConfig, mesh: AnyMesh) -> Frontier:

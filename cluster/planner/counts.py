@@ -10,7 +10,7 @@ from podline.cluster.planner.collectives import Collective, Collectives
 from podline.runner.config import StageConfig
 from podline.runner.dispatch import HEADROOM
 from podline.runner.kv.spec import heads_on, numbers_on_device
-from podline.runner.models.config import AttentionConfig, BlockConfig, DeltaNetConfig
+from podline.runner.models.config import AttentionConfig, BlockConfig, MixerConfig
 
 
 class Mix(NamedTuple):
@@ -137,14 +137,14 @@ class StageCounts:
         itemsize = jnp.dtype(narrow.dtype if narrow else config.dtype).itemsize
         return _times(Effort(2 * rows, itemsize), config.is_last * model.head_parameters / config.tp)
 
-    def _past(self, layer: AttentionConfig | DeltaNetConfig, context: float) -> Effort:
+    def _past(self, layer: MixerConfig, context: float) -> Effort:
         """What its past costs a layer: arithmetic for a token, and bytes for a row."""
         config = self.config
-        if isinstance(layer, DeltaNetConfig):
+        if not isinstance(layer, AttentionConfig):
             # A state is read and written in float32, and meets three vectors.
             return _times(Effort(2 * 3, 2 * 4), numbers_on_device(layer.cache_spec, config.tp))
         pages, indexer = layer.pages, layer.indexer
-        attended = min(context, (indexer.picks if indexer else pages.window) or context)
+        attended = min(context, layer.picks or pages.window or context)
         entry, keys = pages.numbers_per_head - pages.index_width, context * pages.index_width
         # A latent is the value too.
         products = layer.heads / config.tp * (entry + pages.width * bool(layer.latent))
@@ -158,9 +158,9 @@ def _times(effort: Effort, factor: float) -> Effort:
     return Effort(factor * effort.flops, factor * effort.bytes)
 
 
-def _repeated(attention: AttentionConfig | DeltaNetConfig, hidden_size: int, tp: int) -> int:
+def _repeated(attention: MixerConfig, hidden_size: int, tp: int) -> int:
     """The weights that all shards together hold beyond one copy of each."""
-    if isinstance(attention, DeltaNetConfig):
+    if not isinstance(attention, AttentionConfig):
         return 0
     if not (latent := attention.latent):
         copied_heads = max(tp - attention.kv_heads, 0) if attention.kv_source is None else 0

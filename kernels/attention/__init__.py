@@ -17,6 +17,7 @@ class Options(TypedDict, total=False):
     """What every form of attention takes."""
 
     scale: Required[float]
+    cap: float | None  # A score s becomes cap * tanh(s / cap).
     window: int | None  # Position p sees only p - window + 1 to p. Pages wholly before may hold anything.
     sinks: jax.Array | None  # [heads], float32: one more score in each softmax, which has no value
     # [tokens], int32: how many of its row's later tokens each sees too. No token sees further than the next.
@@ -74,7 +75,7 @@ def attend(
 
 def rotate_and_attend(
     projected: jax.Array,
-    rotation: tuple[jax.Array, jax.Array],
+    rotation: tuple[jax.Array, jax.Array] | None,
     pages: Pages,
     rows: Rows,
     *,
@@ -85,12 +86,16 @@ def rotate_and_attend(
     """`attend`, after RoPE on the queries and keys.
 
     projected  [tokens, heads + 2 * kv_heads, head_dim]: queries, keys and values, or only the queries
-    rotation   cosines and sines, each [tokens, 1, waves] in float32
+    rotation   cosines and sines, each [tokens, 1, waves] in float32, or None for a layer without RoPE
     """
     if backend == Backend.NATIVE:
         return native.rotate_and_attend(projected, rotation, pages, rows, heads=heads, **options)
-    queries, keys, values = rotate(projected[:, :heads], *rotation), None, None
+
+    def turned(part: jax.Array) -> jax.Array:
+        return part if rotation is None else rotate(part, *rotation)
+
+    queries, keys, values = turned(projected[:, :heads]), None, None
     if projected.shape[1] > heads:
         keys, values = jnp.split(projected[:, heads:], 2, axis=1)
-        keys = rotate(keys, *rotation)
+        keys = turned(keys)
     return attend(queries, keys, values, pages, rows, backend=backend, **options)

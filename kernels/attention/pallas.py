@@ -76,13 +76,14 @@ def attend(
     return read(queries, pages, rows, interpret=interpret, **options), pages
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "latent_dim", "folds", "blocks", "interpret"))
+@partial(jax.jit, static_argnames=("scale", "cap", "window", "latent_dim", "folds", "blocks", "interpret"))
 def read(
     queries: jax.Array,
     pages: Pages,
     rows: Rows,
     *,
     scale: float,
+    cap: float | None = None,
     window: int | None = None,
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
@@ -123,7 +124,7 @@ def read(
         extras["ahead"] = jnp.broadcast_to(by_line[:, None], (len(by_line), LANES))
         extra_specs["ahead"] = pl.BlockSpec((block_shape[1], LANES), lambda block, *_: (block, 0))
 
-    layout = _Layout(blocks, pages.dtype, rows.page_tables.shape[1], scale, window, latent_dim, folds)
+    layout = _Layout(blocks, pages.dtype, rows.page_tables.shape[1], scale, cap, window, latent_dim, folds)
     result = pl.pallas_call(
         partial(_attend_block, layout=layout),
         out_shape=jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], value_width)),
@@ -167,6 +168,7 @@ class _Layout:
     page_dtype: DTypeLike
     pages_per_slot: int
     scale: float
+    cap: float | None
     window: int | None
     latent_dim: int | None
     folds: int
@@ -283,6 +285,10 @@ class _Context:
 
     def scores(self, queries: jax.Array, heads: pl.Slice, positions: pl.Slice) -> jax.Array:
         """In base 2."""
+        scores, cap = self._products(queries, heads, positions), (self.layout.cap or 0) * math.log2(math.e)
+        return cap * jnp.tanh(scores * (1 / cap)) if cap else scores
+
+    def _products(self, queries: jax.Array, heads: pl.Slice, positions: pl.Slice) -> jax.Array:
         factor, latent_dim = self.layout.scale * math.log2(math.e), self.layout.latent_dim
 
         def part_scores(part: int, lanes: slice) -> jax.Array:

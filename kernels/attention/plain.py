@@ -49,13 +49,14 @@ def store(first: jax.Array, second: jax.Array, pages: Pages, rows: Rows) -> Page
     return ScaledPages(entries, scales.at[places].set(new_scales, mode="drop"), pages.dtype)
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "latent_dim", "folds"))
+@partial(jax.jit, static_argnames=("scale", "cap", "window", "latent_dim", "folds"))
 def read(
     queries: jax.Array,
     pages: Pages,
     rows: Rows,
     *,
     scale: float,
+    cap: float | None = None,
     window: int | None = None,
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
@@ -82,9 +83,8 @@ def read(
             positions = jnp.minimum(token - end, -1) + rows.lengths[row]
             latest = jnp.minimum(positions + ahead[token], rows.lengths[row] - 1)
             block_queries = lax.dynamic_slice_in_dim(queries, first, size)
-            attended = _attend_sequence(
-                block_queries, positions, latest, pages, page_table, scale, window, sinks, latent_dim, folds
-            )
+            options = scale, cap, window, sinks, latent_dim, folds
+            attended = _attend_sequence(block_queries, positions, latest, pages, page_table, *options)
             # Zeros past the row's end are right for padding, and a later row overwrites them otherwise.
             attended = jnp.where((token < end)[:, None, None], attended, 0)
             return lax.dynamic_update_slice_in_dim(result, attended, first, axis=0)
@@ -107,6 +107,7 @@ def _attend_sequence(
     pages: Pages,
     page_table: jax.Array,
     scale: float,
+    cap: float | None,
     window: int | None,
     sinks: jax.Array | None,
     latent_dim: int | None,
@@ -134,7 +135,7 @@ def _attend_sequence(
         entries = jnp.where(((earliest[0] <= context) & (context <= latest[-1]))[:, None], entries, 0)
         scores = einsum("htgd,hsd->htgs", grouped, entries[..., :key_dim])
         scores = scores.reshape(-1, folds, *scores.shape[1:]).sum(axis=1).repeat(folds, axis=0)
-        scores = jnp.where(visible[:, None], scores, -jnp.inf)
+        scores = jnp.where(visible[:, None], cap * jnp.tanh(scores / cap) if cap else scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = decay * total + weights.sum(axis=-1, keepdims=True)

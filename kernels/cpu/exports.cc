@@ -227,7 +227,7 @@ Error with_pages(const ffi::AnyBuffer& pages, std::string_view dtype, const Body
 // only queries.
 Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indices ahead, ffi::AnyBuffer pages,
              Optional scales, Indices count, Indices bounds, Indices lengths, Indices slots,
-             Tables page_tables, float scale, int64_t window, int64_t folds, std::string_view dtype,
+             Tables page_tables, float scale, float cap, int64_t window, int64_t folds, std::string_view dtype,
              ffi::Result<Heads> result, ffi::RemainingRets updated) {
   if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
   const bool stores = !updated.empty();
@@ -260,7 +260,7 @@ Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indice
     kernels_dividing(head_dim).run(Attention<Stored>{
         projected.typed_data(), cos.typed_data(), sin.typed_data(), data_or_null(sinks), pool,
         scales.typed_data(), result->typed_data(), rows, heads, kv_heads, head_dim, waves, page_size, window,
-        folds, scale, stores});
+        folds, scale, cap, stores});
     return Error::Success();
   });
 }
@@ -407,6 +407,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Arg<Indices>()         // slots
                                   .Arg<Tables>()          // page_tables
                                   .Attr<float>("scale")
+                                  .Attr<float>("cap")
                                   .Attr<int64_t>("window")
                                   .Attr<int64_t>("folds")
                                   .Attr<std::string_view>("dtype")

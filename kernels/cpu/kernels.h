@@ -95,6 +95,7 @@ struct Attention {
   int64_t heads, kv_heads, head_dim, waves, page_size, window;
   int64_t folds;  // A head's scales have room for those of this many.
   float scale;
+  float cap;  // A score s becomes cap * tanh(s / cap), unless this is 0.
   bool stores;
 
   const float* head_of(int64_t token, int64_t head) const {

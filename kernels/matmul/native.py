@@ -11,6 +11,8 @@ from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul.layout import PANEL_WIDTH
 from podline.kernels.matmul.nibbles import Nibbles
 
+_GATES = "silu", "gelu_pytorch_tanh"  # that the kernel has
+
 
 def matmul(
     x: jax.Array,
@@ -23,7 +25,8 @@ def matmul(
     residual: jax.Array | None,
     may_round: bool,
 ) -> jax.Array:
-    if gate and outputs % (2 * PANEL_WIDTH):  # The kernel pairs whole panels of gates and values.
+    # The kernel pairs whole panels of gates and values.
+    if gate and (outputs % (2 * PANEL_WIDTH) or gate not in _GATES):
         return finish(matmul(x, packed, scales, live, outputs, norm, None, None, may_round), gate, residual)
     result = jax.ShapeDtypeStruct((len(x), outputs // 2 if gate else outputs), jnp.float32)
     return native.kernel("matmul", result)(

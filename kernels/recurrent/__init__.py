@@ -1,4 +1,4 @@
-"""The core of a Gated DeltaNet layer: a short causal convolution, and then the gated delta rule.
+"""The cores of recurrent layers: a short causal convolution, alone or before the gated delta rule.
 
 A sequence's past is one *state*, whose size doesn't depend on its length. States are paged: entry i of a
 page table holds the state after the last settled token of page i, or is 0 where none is kept. So a sequence
@@ -26,16 +26,36 @@ _L2_EPS = 1e-6
 class States(NamedTuple):
     """A pool has one more axis in front. Its state 0 is never read."""
 
-    matrices: Any  # [key_heads, values_per_key, key_dim, value_dim]
+    matrices: Any  # [key_heads, values_per_key, key_dim, value_dim], or None for a convolution alone
     tails: Any  # [key_heads, lines, width]: the inputs of the last settled tokens, and of drafts after them
 
 
 def describe_state(key_heads: int, values_per_key: int, key_dim: int, value_dim: int, lines: int) -> States:
-    width = 2 * key_dim + values_per_key * (value_dim + 2)
-    return States(
-        jax.ShapeDtypeStruct((key_heads, values_per_key, key_dim, value_dim), jnp.float32),
-        jax.ShapeDtypeStruct((key_heads, lines, width + -width % LANES), jnp.float32),
-    )
+    width = 2 * key_dim + values_per_key * (value_dim + 2 * bool(key_dim))
+    matrices = jax.ShapeDtypeStruct((key_heads, values_per_key, key_dim, value_dim), jnp.float32)
+    tails = jax.ShapeDtypeStruct((key_heads, lines, width + -width % LANES), jnp.float32)
+    return States(matrices if key_dim else None, tails)
+
+
+def convolve(inputs: jax.Array, filters: jax.Array, states: States, route: Route) -> tuple[jax.Array, States]:
+    """Like `gated_delta` without the rule. `inputs` and the result are [tokens, heads, channels]."""
+    mixed, _, tails = _convolve(inputs.astype(jnp.float32), filters, states.tails, route)
+    return mixed if route.own is None else mixed[route.own], States(None, tails)
+
+
+def _convolve(
+    new: jax.Array, filters: jax.Array, tails: jax.Array, route: Route
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For the route's stream: the channels that have a filter, and the others as they were. And the tails."""
+    channels, width = filters.shape[2], new.shape[2]
+    new = jnp.pad(new, ((0, 0), (0, 0), (0, tails.shape[3] - width)))
+    old = jnp.where(route.tail_sources[:, None, None, None] > 0, tails[route.tail_sources], 0)
+    # Without the barrier, XLA would read the pool while it writes to it, and so copy it first.
+    lines = lax.optimization_barrier(jnp.concatenate([old.swapaxes(1, 2).reshape(-1, *new.shape[1:]), new]))
+    tails = tails.at[route.tail_targets].set(lines[route.tails].swapaxes(1, 2), mode="drop")
+    taps = [lines[index] for index in jnp.unstack(route.taps, axis=1)]
+    products = [tap[..., :channels] * each for tap, each in zip(taps, filters, strict=True)]
+    return sum(products[1:], products[0]), taps[-1][..., channels:width], tails
 
 
 def gated_delta(
@@ -58,22 +78,15 @@ def gated_delta(
     Returns [tokens, key_heads, values_per_key, value_dim] in float32, which for padding is anything finite,
     and the states. No row may start from a state that the same call stores.
     """
-    (_, heads, group, key_dim, _), channels = states.matrices.shape, projected.shape[2]
+    _, heads, group, key_dim, _ = states.matrices.shape
     new = jnp.concatenate([projected, log_decays, rates], axis=2, dtype=jnp.float32)
-    new = jnp.pad(new, ((0, 0), (0, 0), (0, states.tails.shape[3] - new.shape[2])))
-    old = jnp.where(route.tail_sources[:, None, None, None] > 0, states.tails[route.tail_sources], 0)
-    # Without the barrier, XLA would read the pool while it writes to it, and so copy it first.
-    lines = lax.optimization_barrier(jnp.concatenate([old.swapaxes(1, 2).reshape(-1, *new.shape[1:]), new]))
-    tails = states.tails.at[route.tail_targets].set(lines[route.tails].swapaxes(1, 2), mode="drop")
-
-    taps = [lines[index] for index in jnp.unstack(route.taps, axis=1)]
-    mixed = jax.nn.silu(sum(tap[..., :channels] * each for tap, each in zip(taps, filters, strict=True)))
-    queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
+    mixed, numbers, tails = _convolve(new, filters, states.tails, route)
+    queries, keys, values = jnp.split(jax.nn.silu(mixed), [key_dim, 2 * key_dim], axis=2)
     inputs = Inputs(
         _unit(queries) * key_dim**-0.5,
         _unit(keys),
         values.reshape(len(values), heads, group, -1),
-        *jnp.split(taps[-1][..., channels : channels + 2 * group], 2, axis=2),
+        *jnp.split(numbers, 2, axis=2),
     )
     form = {Backend.PLAIN: plain, Backend.PALLAS: pallas, Backend.NATIVE: native}[backend]
     result, matrices = form.delta_rule(inputs, states.matrices, route.segments)

@@ -79,7 +79,7 @@ class Recurrent:
 
     heads: int
     values_per_key: int
-    key_dim: int
+    key_dim: int  # With 0, there is only the convolution.
     value_dim: int
     taps: int
 
@@ -89,8 +89,8 @@ class Recurrent:
 
     @property
     def numbers_per_head(self) -> int:
-        """Of the matrices, which are in float32 and nearly all of a state."""
-        return self.values_per_key * self.key_dim * self.value_dim
+        """They are in float32. Where there are matrices, those are nearly all of a state."""
+        return self.values_per_key * (self.key_dim or self.taps) * self.value_dim
 
     def splits_over(self, shards: int) -> bool:
         return self.heads % shards == 0

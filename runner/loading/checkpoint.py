@@ -149,7 +149,9 @@ class Checkpoint:
     def _find(self, name: str) -> _Entry | None:
         if (spelling := self._stored.find(self._twins.get(name, name))) is None:
             return None
-        (stored, expert, part, parts), entry = spelling, self._entries[spelling.stored]
+        (stored, expert, part, parts, is_transposed), entry = spelling, self._entries[spelling.stored]
+        if is_transposed and len(entry.shape) == 2:
+            return entry._replace(columns=range(entry.shape[1]))
         if expert is None:
             return entry
         if len(entry.shape) < 2 or expert >= entry.shape[0] or entry.dtype not in _DTYPES:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 # What a class puts before its base model's names. A checkpoint has as many of them as its class did.
-_WRAPPERS = re.compile(r"^((model|bert|distilbert|mpnet|roberta|language_model)\.)+")
+_WRAPPERS = re.compile(r"^((model|bert|distilbert|mpnet|roberta|language_model|transformer|gpt_neox)\.)+")
 _USUAL_WRAPPERS = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _STACK = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")
@@ -33,13 +33,15 @@ class Spelling(NamedTuple):
     expert: int | None = None
     part: int = 0
     parts: int = 1
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)
 class Naming:
-    """transformers' renames for one family, as patterns and their replacements, in its order."""
+    """`renames` are transformers' for one family, as patterns and their replacements, in its order."""
 
     renames: tuple[tuple[str, str], ...] = ()
+    transposed: tuple[str, ...] = ()  # the endings of the matrices that are stored with their inputs first
 
     @cached_property
     def _compiled(self) -> list[tuple[re.Pattern[str], str]]:
@@ -68,6 +70,7 @@ class StoredNames:
 
     def find(self, name: str) -> Spelling | None:
         for spelling in _spellings(name):
+            spelling = spelling._replace(is_transposed=name.endswith(self._naming.transposed))
             if spelling.stored in self._names:
                 return spelling
             if stored := self._by_key.get(self._naming.key(spelling.stored)):
@@ -79,7 +82,7 @@ class StoredNames:
 
     def parts_of(self, module: str) -> list[str]:
         """The endings of its tensors' names. This looks at every name."""
-        start = f"{self._naming.key(module)}."
+        start = self._naming.key(f"{module}.")
         return [key.removeprefix(start) for key in self._by_key if key.startswith(start)]
 
 

@@ -49,4 +49,13 @@ RENAMES: dict[str, tuple[tuple[str, str], ...]] = {
             r"model.vision_tower.patch_embed.pos_emb.position_embeddings",
         ),
     ),
+    "Ernie4_5_MoeForCausalLM": (
+        (r"mlp.moe_statics.e_score_correction_bias", r"mlp.gate.moe_statics.e_score_correction_bias"),
+    ),
+    "GPTNeoXForCausalLM": ((r"^embed_out\.", r"lm_head."),),
+    "GraniteMoeForCausalLM": (
+        (r"block_sparse_moe\.input_linear\.weight", r"block_sparse_moe.experts.gate_up_proj"),
+        (r"block_sparse_moe\.output_linear\.weight", r"block_sparse_moe.experts.down_proj"),
+        (r"block_sparse_moe\.router\.layer\.weight", r"block_sparse_moe.router.weight"),
+    ),
 }

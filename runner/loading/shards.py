@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -21,7 +20,6 @@ class Axis:
     width: int = 1
     split: bool = False
     paired: bool = False  # It holds two things in turn, which a shard holds one after the other.
-    sections: tuple[int, ...] = ()  # widths that add up to `width`. Each is stored apart, for all units.
     multiple: int = 1  # of units that a shard has, if there are several
 
     @property
@@ -42,18 +40,29 @@ class Axis:
         return slice(min(first, self.size), min(first + size, self.size))
 
     def pieces(self, index: int, shards: int) -> list[tuple[int, slice]]:
-        """Its units' part of each section, after the place at which the shard holds that."""
-        if not self.sections:
-            return [(0, self.shard(index, shards))]
-        own, starts = replace(self, width=1).shard(index, shards), accumulate(self.sections, initial=0)
-        room = self.shard_size(shards) // self.width  # A short shard has zeros after each piece.
-        return [
-            (
-                start * room,
-                slice(start * self.units + own.start * width, start * self.units + own.stop * width),
-            )
-            for start, width in zip(starts, self.sections, strict=False)
-        ]
+        """Each stretch that the shard has, after the place at which it holds that."""
+        return [(0, self.shard(index, shards))]
+
+
+@dataclass(frozen=True)
+class _Fused(Axis):
+    parts: tuple[Axis, ...] = ()
+
+    def shard_size(self, shards: int) -> int:
+        return sum(part.shard_size(shards) for part in self.parts)
+
+    def pieces(self, index: int, shards: int) -> list[tuple[int, slice]]:
+        pieces, place, first = [], 0, 0
+        for part in self.parts:
+            own = part.shard(index, shards)
+            pieces.append((place, slice(first + own.start, first + own.stop)))
+            place, first = place + part.shard_size(shards), first + part.size
+        return pieces
+
+
+def fused(*parts: Axis) -> Axis:
+    """The rows of a tensor that holds several matrices. A shard gets its part of each."""
+    return _Fused(sum(part.size for part in parts), split=parts[0].split, parts=parts)
 
 
 Tensors = Mapping[str, tuple[Axis, ...]]

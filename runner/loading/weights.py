@@ -21,11 +21,20 @@ from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
 from podline.runner.loading.files import is_finite
 from podline.runner.loading.nibbles import NibbleMatrix, cheapest_split
 from podline.runner.loading.quantization import Quantization
-from podline.runner.loading.shards import Axis, Matrix, ScaledMatrix, Tensors, join, shard_shape, whole_shape
+from podline.runner.loading.shards import (
+    Axis,
+    Matrix,
+    ScaledMatrix,
+    Tensors,
+    fused,
+    join,
+    shard_shape,
+    whole_shape,
+)
 from podline.runner.models.config import ModelConfig
 from podline.runner.sharding import DATA, MODEL, AnyMesh, describe
 
-__all__ = ["Axis", "Matrix", "Recipe", "Tensors", "Weights"]
+__all__ = ["Axis", "Matrix", "Recipe", "Tensors", "Weights", "fused"]
 
 Arrays = Any  # one array, or a tree of them
 

@@ -20,7 +20,8 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 # PEFT saves the embedding and the head too, if it adapts one of them or their size has changed.
-_COPY = re.compile(r"(?:base_model\.model\.)?(.+\.base_layer|.*(?:embed_tokens|lm_head))\.weight")
+_VOCABULARY = ("embed_tokens", "embed_in", "wte", "lm_head", "embed_out")
+_COPY = re.compile(rf"(?:base_model\.model\.)?(.+\.base_layer|.*(?:{'|'.join(_VOCABULARY)}))\.weight")
 # Where transformers' classes keep the decoder, which needn't be where their checkpoints do.
 _DECODER = re.compile(
     r"(?:model\.(?:language_model\.|text_model\.)?|language_model\.(?:model\.)?|)(?=layers\.|embed_tokens$)"
@@ -65,7 +66,6 @@ _WITHOUT_EFFECT = {
 }
 # The others, such as PiSSA and OLoRA, take the adapter's first values out of the base model.
 _LEAVE_THE_BASE = (True, False, "gaussian", "Gaussian", "eva", "orthogonal", "mica", "nora")
-_VOCABULARY = ("embed_tokens", "lm_head")
 
 
 @dataclass(frozen=True)

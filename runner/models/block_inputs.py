@@ -31,7 +31,7 @@ class BlockInputs(nnx.Module):
         return (normed + looked_up) * 0.5**0.5
 
 
-class BlockInputMixer(nnx.Module):
+class _InputMixer(nnx.Module):
     def __init__(self, weights: Weights, name: str, model: ModelConfig, activation: str) -> None:
         hidden, inner = Axis(model.hidden_size), Axis(model.block_input_size)
         self.gate = Linear(weights, {f"{name}.per_layer_input_gate": inner}, hidden)
@@ -42,3 +42,17 @@ class BlockInputMixer(nnx.Module):
     def __call__(self, x: jax.Array, block_input: jax.Array, tokens: Tokens) -> jax.Array:
         gated = ACTIVATIONS[self.activation](self.gate(x, *tokens)) * block_input
         return self.norm(self.projection(gated, *tokens))
+
+
+class BlockEnding(nnx.Module):
+    """After the MLP, a few families add the block's own input, and multiply by a stored number."""
+
+    def __init__(self, weights: Weights, name: str, model: ModelConfig, activation: str) -> None:
+        self.mixer = _InputMixer(weights, name, model, activation) if model.block_input_size else None
+        self.gain = weights.param(f"{name}.layer_scalar", Axis(1)) if model.block_gains else None
+
+    def __call__(self, x: jax.Array, own_input: jax.Array | None, tokens: Tokens) -> jax.Array:
+        if own_input is not None:
+            own_input = tokens.split.own(own_input)
+            x += own_input if self.mixer is None else self.mixer(x, own_input, tokens.own)
+        return x if self.gain is None else (x * self.gain[...]).astype(x.dtype)

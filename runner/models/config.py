@@ -14,7 +14,7 @@ from podline.runner.pooling.config import EncoderConfig, Pooling
 from podline.runner.vision.config import VisionConfig
 
 Json = Mapping[str, Any]
-Activation = Literal["silu", "gelu_pytorch_tanh"]
+Activation = Literal["silu", "gelu_pytorch_tanh", "gelu", "relu2"]
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,20 @@ class IndexerConfig:
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    name: ClassVar[str] = "self_attn"
-    output: ClassVar[str] = "o_proj"
-
     heads: int
     kv_heads: int
     head_dim: int
     rope: Rope
     scale: float
+    cap: float | None = None  # A score s becomes cap * tanh(s / cap).
+    # (length, factor): in the n-th stretch of positions, queries are 1 + factor * log(n) times as long.
+    query_growth: tuple[int, float] | None = None
     window: int | None = None
     radius: int | None = None  # In an encoder, a token sees only this many on either side.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    norms_by_head: bool = False  # with `qk_norm`: each head has weights of its own
     norm_across_heads: bool = False  # in the place of `qk_norm`, which is for each head
     sinks: bool = False  # each head has a learnt score that takes a share of its attention
     sees_whole_images: bool = False  # an image's tokens also see its later ones
@@ -61,10 +62,26 @@ class AttentionConfig:
     kv_source: int | None = None  # the earlier layer whose pages this one reads, having none of its own
     latent: Latent | None = None
     indexer: IndexerConfig | None = None
+    borrowed_picks: int = 0  # how many positions it reads, if the last layer with an indexer picks them
+    name: str = "self_attn"
+    output: str = "o_proj"
+    norms: tuple[str, str] = ("q_norm", "k_norm")
+    fused: str | None = None  # the one tensor that holds the queries', keys' and values' projections
+    fused_by_head: bool = False  # in it, each head has its three side by side
+
+    @property
+    def picks(self) -> int:
+        return self.indexer.picks if self.indexer else self.borrowed_picks
 
     @property
     def rotary_dim(self) -> int:
         return self.latent.rope_dim if self.latent else int(self.head_dim * self.rope.rotary_share)
+
+    @property
+    def adjusts_heads(self) -> bool:
+        """Whether anything comes between the projections and RoPE."""
+        steps = self.qk_norm, self.value_norm, self.values_from_keys, self.query_growth, self.rope.interleaved
+        return any(steps)
 
     @property
     def compresses_input(self) -> bool:
@@ -118,6 +135,27 @@ class DeltaNetConfig:
 
 
 @dataclass(frozen=True)
+class ConvolutionConfig:
+    """A short causal convolution between two gates, as in LFM2."""
+
+    name: ClassVar[str] = "conv"
+    output: ClassVar[str] = "out_proj"
+
+    cache_spec: Recurrent
+    bias: bool
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        return (self.cache_spec,)
+
+    def parameters(self, hidden_size: int) -> int:
+        return 4 * hidden_size**2
+
+
+MixerConfig = AttentionConfig | DeltaNetConfig | ConvolutionConfig
+
+
+@dataclass(frozen=True)
 class Experts:
     """Each token goes to `chosen` experts, from the `chosen_groups` best of `groups` equal groups."""
 
@@ -127,12 +165,13 @@ class Experts:
     gain: float = 1.0
     groups: int = 1
     chosen_groups: int = 1
-    # With "sigmoid", a learnt bias steers the choice, and a group counts by its two best experts.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     shared_size: int = 0  # of an MLP that every token passes too
     shared_gate: bool = False  # by which each token weighs that MLP, as in Qwen
     router: str = "gate"
-    correction: str = "gate.e_score_correction_bias"  # the name of the steering bias
+    # The name of a learnt bias that steers the choice. With one, a group counts by its two best experts.
+    correction: str | None = None
+    correction_is_row: bool = False  # of a matrix that has no other
     clamp: tuple[float, float] | None = None  # the slope and the limit of gpt-oss's activation
     apart: bool = False  # from the shared MLP, as in Gemma 4: each has its own norms, and the router too
 
@@ -152,21 +191,44 @@ class MlpConfig:
     bias: bool = False  # with experts, in their router too
     experts: Experts | None = None
     name: str = "mlp"
-    # Where experts have only two, the first has gates and values in turn.
+    gated: bool = True
+    # Of only two in a gated MLP, the first has the gates and then the values. An expert's has them in turn.
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
     def parameters(self, hidden_size: int, tokens: float = float("inf")) -> int:
         """Those that a step of this many tokens reads, if every expert is as likely as the others."""
         if not (experts := self.experts):
-            return len(self.projections) * hidden_size * self.size
+            return (2 + self.gated) * hidden_size * self.size
         used = experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens)
         return round(hidden_size * (3 * (used * self.size + experts.shared_size) + experts.count))
 
 
 @dataclass(frozen=True)
 class BlockConfig:
-    attention: AttentionConfig | DeltaNetConfig
+    attention: MixerConfig
     mlp: MlpConfig
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a block's mixer and MLP meet the residual stream. The norms are given by their names."""
+
+    before_mixer: str | None = "input_layernorm"
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mixer: str | None = None
+    after_mlp: str | None = None
+    gain: float = 1.0  # of what each adds
+    parallel: bool = False  # the MLP reads the block's input, as the mixer does
+
+
+@dataclass(frozen=True)
+class Names:
+    """Of the decoder's parts, after its prefix."""
+
+    embedding: str = "embed_tokens"
+    blocks: str = "layers"
+    norm: str = "norm"
+    positions: str = "wpe"
 
 
 @dataclass(frozen=True)
@@ -194,18 +256,22 @@ class ModelConfig:
     tied_embeddings: bool
     prefix: str = "model"  # of the decoder's tensors in the checkpoint
     head: str = "lm_head"
+    names: Names = Names()
     spare_tensors: tuple[str, ...] = ()  # patterns for those that a checkpoint may hold in vain
     naming: Naming = field(default_factory=Naming)
     quantization: Quantization | None = None
     # What `quantized_matrices` finds in the checkpoint. It is None if there are no weights to look at.
     quantized: tuple[tuple[str, int], ...] | None = None
     transposed_experts: bool = False  # whether a stack has its inputs first, where its shape doesn't tell
+    norm: Literal["rms", "layer", "layer_without_bias"] = "rms"
     norm_offset: float = 0.0  # added to every norm's weight
-    output_norms: bool = False  # attention and MLP have a norm after them as well as before
+    wiring: Wiring = Wiring()
+    learnt_positions: int = 0  # rows of a table that is added to the embedding
     embedding_gain: float = 1.0
     block_gains: bool = False  # each block multiplies its output by a stored number
     block_input_size: int = 0  # of an embedding of the token that each block gets for itself
     image_input_token: int = 0  # the token whose embedding that is within an image
+    logit_gain: float = 1.0
     logit_cap: float | None = None
     vision: VisionConfig | None = None
     mtp: MtpConfig | None = None  # A checkpoint may still lack its tensors.
@@ -229,7 +295,16 @@ class ModelConfig:
 
     @property
     def block_prefix(self) -> str:
-        return f"{self.prefix}.{self.encoder.blocks if self.encoder else 'layers'}"
+        return f"{self.prefix}.{self.encoder.blocks if self.encoder else self.names.blocks}"
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}.{self.names.embedding}"
+
+    def picks_into(self, layer: int) -> int:
+        """How many positions for each token this layer needs from those before it."""
+        mixer = self.blocks[layer].attention if layer < self.layers else None
+        return mixer.borrowed_picks if isinstance(mixer, AttentionConfig) else 0
 
     @property
     def takes_whole_prompts(self) -> bool:
@@ -269,7 +344,7 @@ class ModelConfig:
 
     @property
     def vocabulary_tensors(self) -> tuple[str, str]:
-        return f"{self.prefix}.embed_tokens.weight", f"{self.head}.weight"
+        return f"{self.embedding}.weight", f"{self.head}.weight"
 
     @property
     def tied_tensors(self) -> tuple[str, str] | None:
@@ -304,5 +379,10 @@ class ModelConfig:
         return replace(self, blocks=tuple(blocks))
 
     def limited_to(self, length: int) -> "ModelConfig":
-        """Without the windows that no sequence of this length outgrows."""
-        return self.with_attentions(lambda a: a if (a.window or length) < length else replace(a, window=None))
+        """With the RoPE for this length, and without the windows that no sequence of it outgrows."""
+
+        def limit(each: AttentionConfig) -> AttentionConfig:
+            window = each.window if (each.window or length) < length else None
+            return replace(each, window=window, rope=each.rope.reaching(length))
+
+        return self.with_attentions(limit)

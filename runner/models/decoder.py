@@ -9,74 +9,104 @@ from flax import nnx
 from podline.runner.kv.cache import Entry
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.lora.low_rank import LowRank
-from podline.runner.models.attention import Attention, Context, LatentAttention
-from podline.runner.models.block_inputs import BlockInputMixer, BlockInputs
-from podline.runner.models.config import AttentionConfig, BlockConfig, DeltaNetConfig, ModelConfig
-from podline.runner.models.deltanet import GatedDeltaNet, RecurrentContext
+from podline.runner.models.attention import Attention
+from podline.runner.models.block_inputs import BlockEnding, BlockInputs
+from podline.runner.models.config import (
+    BlockConfig,
+    ConvolutionConfig,
+    DeltaNetConfig,
+    MixerConfig,
+    ModelConfig,
+)
+from podline.runner.models.convolution import GatedConvolution
+from podline.runner.models.deltanet import GatedDeltaNet
 from podline.runner.models.experts import load_mlp
-from podline.runner.models.layers import RMSNorm, Tokens, Vocabulary, vocabulary_axis
+from podline.runner.models.latent import LatentAttention
+from podline.runner.models.layers import Tokens, Vocabulary, load_norm, vocabulary_axis
+from podline.runner.models.mixer import Context, Mixed, RecurrentContext
 from podline.runner.pooling.bert import BertBlock, BertEmbedding
 from podline.runner.pooling.config import BertConfig, ModernBertConfig
 from podline.runner.pooling.head import PoolingHead
 from podline.runner.pooling.modernbert import ModernBertBlock, ModernBertEmbedding
 
 
-def _load_attention(
-    weights: Weights, name: str, model: ModelConfig, config: AttentionConfig | DeltaNetConfig
-) -> Callable[..., tuple[jax.Array, Entry]]:
-    if isinstance(config, DeltaNetConfig):
-        return GatedDeltaNet(weights, name, model, config)
+def _load_mixer(
+    weights: Weights, block: str, model: ModelConfig, config: MixerConfig
+) -> Callable[..., Mixed]:
+    name = f"{block}.{config.name}"
+    match config:
+        case DeltaNetConfig():
+            return GatedDeltaNet(weights, name, model, config)
+        case ConvolutionConfig():
+            return GatedConvolution(weights, name, model, config)
     return (LatentAttention if config.latent else Attention)(weights, name, model, config)
+
+
+class Branch(nnx.Module):
+    """What surrounds a mixer or an MLP: a norm before it, and the way of its result into the residual stream.
+
+    Both are handed to the part where they can be, since its first and last matmul do them in passing.
+    """
+
+    def __init__(
+        self, weights: Weights, block: str, model: ModelConfig, before: str | None, after: str | None
+    ) -> None:
+        self.norm, self.after = (
+            load_norm(weights, f"{block}.{name}", model) if name else None for name in (before, after)
+        )
+        self.gain = model.wiring.gain
+        self.is_plain = after is None and self.gain == 1
+
+    def residual(self, stream: jax.Array) -> jax.Array | None:
+        return stream if self.is_plain else None
+
+    def add(self, stream: jax.Array, y: jax.Array) -> jax.Array:
+        return y if self.is_plain else stream + self.gain * (y if self.after is None else self.after(y))
 
 
 class DecoderBlock(nnx.Module):
     def __init__(self, weights: Weights, model: ModelConfig, name: str, config: BlockConfig) -> None:
-        def norm(part: str) -> RMSNorm:
-            return RMSNorm.of(weights, f"{name}.{part}_layernorm", model)
-
-        self.before_attention = norm("input")
-        self.attention = _load_attention(weights, f"{name}.{config.attention.name}", model, config.attention)
-        self.after_attention = norm("post_attention") if model.output_norms else None
-        self.before_mlp = norm("pre_feedforward" if model.output_norms else "post_attention")
+        wiring = model.wiring
+        self.first = Branch(weights, name, model, wiring.before_mixer, wiring.after_mixer)
+        self.mixer = _load_mixer(weights, name, model, config.attention)
+        self.second = Branch(weights, name, model, wiring.before_mlp, wiring.after_mlp)
         self.mlp = load_mlp(weights, name, model, config.mlp)
-        self.after_mlp = norm("post_feedforward") if model.output_norms else None
-        self.mixer = (
-            BlockInputMixer(weights, name, model, config.mlp.activation) if model.block_input_size else None
-        )
-        self.gain = weights.param(f"{name}.layer_scalar", Axis(1)) if model.block_gains else None
+        self.ending = BlockEnding(weights, name, model, config.mlp.activation)
+        self.parallel = wiring.parallel
 
     @jax.jit  # Blocks that are alike then share one trace.
     def __call__(
         self, x: jax.Array, pages: Entry, context: Context | RecurrentContext, own_input: jax.Array | None
-    ) -> tuple[jax.Array, Entry]:
+    ) -> Mixed:
         """`x` and the result are for the tokens that this shard holds, and `own_input` is for all."""
+        first, second = self.first, self.second
         with jax.named_scope("attention"):
-            residual = x if self.after_attention is None else None
-            y, pages = self.attention(x, pages, context, self.before_attention, residual)
-            x = y if self.after_attention is None else x + self.after_attention(y)
+            y, pages, picks = self.mixer(x, pages, context, first.norm, first.residual(x))
+            stream = first.add(x, y)
         with jax.named_scope("mlp"):
-            y = self.mlp(x, context.tokens, self.before_mlp, x if self.after_mlp is None else None)
-            x = y if self.after_mlp is None else x + self.after_mlp(y)
-        if own_input is not None:
-            own_input = context.tokens.split.own(own_input)
-            x += own_input if self.mixer is None else self.mixer(x, own_input, context.tokens.own)
-        return x if self.gain is None else (x * self.gain[...]).astype(x.dtype), pages
+            y = self.mlp(x if self.parallel else stream, context.tokens, second.norm, second.residual(stream))
+            stream = second.add(stream, y)
+        return Mixed(self.ending(stream, own_input, context.tokens), pages, picks)
 
 
 def load_embedding(weights: Weights, model: ModelConfig) -> Vocabulary:
-    return Vocabulary(weights, f"{model.prefix}.embed_tokens", model.vocab_size, model.hidden_size)
+    return Vocabulary(weights, model.embedding, model.vocab_size, model.hidden_size)
 
 
 class Embedding(nnx.Module):
     def __init__(self, weights: Weights, model: ModelConfig) -> None:
         self.vocabulary = load_embedding(weights, model)
-        outputs = {f"{model.prefix}.embed_tokens": Axis(model.hidden_size)}
+        outputs = {model.embedding: Axis(model.hidden_size)}
         self.adapters = LowRank.of(weights, outputs, vocabulary_axis(model.vocab_size))
         self.gain = model.embedding_gain
+        table, rows = f"{model.prefix}.{model.names.positions}", model.learnt_positions
+        self.positions = Vocabulary(weights, table, rows, model.hidden_size) if rows else None
 
     @jax.named_scope("embedding")
     def __call__(self, ids: jax.Array, positions: jax.Array, tokens: Tokens, dtype: Any) -> jax.Array:
         embedded = self.vocabulary.embed(ids, dtype, self.adapters, tokens.adapter_slots, tokens.split)
+        if self.positions is not None:
+            embedded += self.positions.embed(positions, dtype, split=tokens.split)
         return embedded * self.gain
 
 
@@ -85,19 +115,19 @@ AnyEmbedding = Embedding | BertEmbedding | ModernBertEmbedding
 
 class Head(nnx.Module):
     def __init__(self, weights: Weights, model: ModelConfig, embedding: AnyEmbedding | None) -> None:
-        self.norm = RMSNorm.of(weights, f"{model.prefix}.norm", model)
+        self.norm = load_norm(weights, f"{model.prefix}.{model.names.norm}", model)
         if embedding and model.tied_tensors and weights.can_share(*model.tied_tensors):
             self.vocabulary = embedding.vocabulary
         else:
             self.vocabulary = Vocabulary(weights, model.head, model.vocab_size, model.hidden_size)
         outputs = {model.head: vocabulary_axis(model.vocab_size)}
         self.adapters = LowRank.of(weights, outputs, Axis(model.hidden_size))
-        self.cap = model.logit_cap
+        self.gain, self.cap = model.logit_gain, model.logit_cap
 
     @jax.named_scope("head")
     def __call__(self, hidden: jax.Array, tokens: Tokens) -> jax.Array:
         return self.vocabulary.logits(
-            hidden, self.norm, tokens.live, self.adapters, tokens.adapter_slots, self.cap
+            hidden, self.norm, tokens.live, self.adapters, tokens.adapter_slots, self.gain, self.cap
         )
 
 

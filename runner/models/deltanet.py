@@ -1,24 +1,15 @@
 """The Gated DeltaNet layer. A shard has whole key heads, each with the value heads that share it."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from podline.kernels.recurrent import States, gated_delta
-from podline.kernels.recurrent.route import Route
-from podline.runner.loading.weights import Axis, Weights
+from podline.runner.loading.weights import Axis, Weights, fused
 from podline.runner.models.config import DeltaNetConfig, ModelConfig
-from podline.runner.models.layers import Linear, RMSNorm, Tokens
-
-
-class RecurrentContext(NamedTuple):
-    """What a recurrent layer needs to know about a step's tokens."""
-
-    route: Route
-    tokens: Tokens
+from podline.runner.models.layers import AnyNorm, Linear, RMSNorm
+from podline.runner.models.mixer import Mixed, RecurrentContext
 
 
 class GatedDeltaNet(nnx.Module):
@@ -26,13 +17,13 @@ class GatedDeltaNet(nnx.Module):
         state, hidden = config.cache_spec, Axis(model.hidden_size)
         self.sections = state.key_dim, state.key_dim, state.values_per_key * state.value_dim
 
-        def by_head(*widths: int, apart: bool = False) -> Axis:
-            return Axis(state.heads, sum(widths), split=True, sections=widths if apart else ())
+        def by_head(*widths: int) -> Axis:
+            return Axis(state.heads, sum(widths), split=True)
 
-        mixed, values = by_head(*self.sections, apart=True), by_head(self.sections[2])
+        mixed, values = fused(*map(by_head, self.sections)), by_head(self.sections[2])
         numbers = by_head(state.values_per_key)
         if config.fused:
-            wide = {f"{name}.in_proj_qkvz": by_head(mixed.width, values.width)}
+            wide = {f"{name}.in_proj_qkvz": by_head(*self.sections, values.width)}
             narrow = {f"{name}.in_proj_ba": by_head(2 * numbers.width)}
         else:
             wide = {f"{name}.in_proj_qkv": mixed, f"{name}.in_proj_z": values}
@@ -51,9 +42,9 @@ class GatedDeltaNet(nnx.Module):
         x: jax.Array,
         states: States,
         context: RecurrentContext,
-        norm: RMSNorm | None,
+        norm: AnyNorm | None,
         residual: jax.Array | None,
-    ) -> tuple[jax.Array, States]:
+    ) -> Mixed:
         x, norm = context.tokens.gather(x, norm)
         wide, narrow = (each(x, *context.tokens, norm=norm) for each in (self.wide, self.narrow))
         group = self.narrow.outputs // 2 // self.heads
@@ -72,7 +63,7 @@ class GatedDeltaNet(nnx.Module):
         )
         gated = self.norm(mixed) * jax.nn.silu(gates.reshape(mixed.shape).astype(jnp.float32))
         gated = gated.reshape(len(x), -1).astype(x.dtype)
-        return self.output(gated, *context.tokens, residual=residual), states
+        return Mixed(self.output(gated, *context.tokens, residual=residual), states)
 
     def _by_head(self, lines: jax.Array, sections: tuple[int, ...]) -> jax.Array:
         """[lines, heads, width], from lines that have each section of all heads apart."""

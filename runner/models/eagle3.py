@@ -9,8 +9,9 @@ from flax import nnx
 
 from podline.runner.kv.cache import Entry
 from podline.runner.loading.weights import Axis, Weights
-from podline.runner.models.attention import Attention, Context
-from podline.runner.models.layers import GatedMLP, Linear, RMSNorm, Vocabulary
+from podline.runner.models.attention import Attention
+from podline.runner.models.layers import Linear, Mlp, RMSNorm, Vocabulary
+from podline.runner.models.mixer import Context
 from podline.runner.sharding import join_shards
 from podline.runner.spec.config import EagleConfig
 from podline.runner.tensors import JaxIntermediateTensors
@@ -30,7 +31,7 @@ class Eagle3(nnx.Module):
         self.hidden_norm = RMSNorm(weights, f"{name}.hidden_norm", size, eps)
         self.attention = Attention(weights, f"{name}.self_attn", model, model.attentions[0], inputs=2 * size)
         self.mlp_norm = RMSNorm(weights, f"{name}.post_attention_layernorm", size, eps)
-        self.mlp = GatedMLP(weights, f"{name}.mlp", size, block.mlp)
+        self.mlp = Mlp(weights, f"{name}.mlp", size, block.mlp)
         self.norm = RMSNorm(weights, "norm", size, eps)
         self.head = Vocabulary(weights, "lm_head", config.draft_vocab_size, size)
         reduced = config.draft_vocab_size != model.vocab_size
@@ -47,7 +48,7 @@ class Eagle3(nnx.Module):
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
         residual = normed if self.norm_before_residual else hidden
         joined = jnp.concatenate([embedded, normed], axis=-1)
-        x, pages = self.attention(joined, pages, context, None, residual)
+        x, pages, _ = self.attention(joined, pages, context, None, residual)
         return self.mlp(x, context.tokens, self.mlp_norm, x), pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from podline.kernels.matmul import grouped_matmul
 from podline.runner.dispatch import dispatch
 from podline.runner.loading.weights import Axis, Tensors, Weights
 from podline.runner.models.config import Experts, MlpConfig, ModelConfig
-from podline.runner.models.layers import GatedMLP, RMSNorm, Tokens
+from podline.runner.models.layers import AnyNorm, Mlp, RMSNorm, Tokens
 from podline.runner.sharding import DATA, MODEL, join_shards
 from podline.runner.token_split import TokenSplit
 
@@ -35,10 +35,11 @@ class ExpertChoices(NamedTuple):
 
 class ExpertRouter(nnx.Module):
     def __init__(self, weights: Weights, name: str, hidden_size: int, config: Experts, bias: bool) -> None:
-        experts, is_steered = Axis(config.count), config.scoring == "sigmoid"
+        experts = Axis(config.count)
         self.weight = weights.param(f"{name}.{config.router}.weight", experts, Axis(hidden_size))
         self.bias = weights.param(f"{name}.{config.router}.bias", experts) if bias else None
-        self.correction = weights.param(f"{name}.{config.correction}", experts) if is_steered else None
+        axes = (Axis(1), experts) if config.correction_is_row else (experts,)
+        self.correction = weights.param(f"{name}.{config.correction}", *axes) if config.correction else None
         self.config = config
 
     @jax.named_scope("router")
@@ -46,7 +47,7 @@ class ExpertRouter(nnx.Module):
         config = self.config
         logits = jnp.einsum("ti,ei->te", x.astype(jnp.float32), self.weight[...], precision="highest")
         logits = logits if self.bias is None else logits + self.bias[...]
-        scores = jax.nn.softmax(logits) if self.correction is None else jax.nn.sigmoid(logits)
+        scores = jax.nn.softmax(logits) if config.scoring == "softmax" else jax.nn.sigmoid(logits)
         merits = scores if self.correction is None else scores + self.correction[...]
         if config.chosen_groups < config.groups:
             grouped = merits.reshape(len(x), config.groups, -1)
@@ -173,16 +174,19 @@ class MixtureOfExperts(nnx.Module):
         shared = replace(config, size=config.experts.shared_size)
         is_gated = config.experts.shared_gate
         own = f"{name}.shared_expert" if is_gated else f"{name}.shared_experts"
-        self.shared = GatedMLP(weights, own, hidden_size, shared) if shared.size else None
+        self.shared = Mlp(weights, own, hidden_size, shared) if shared.size else None
         gate = Axis(1), Axis(hidden_size)
         self.shared_gate = weights.param(f"{own}_gate.weight", *gate) if is_gated else None
 
-    def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
-        x, shared = norm(x), None if self.shared is None else partial(self._share, self.shared, tokens)
+    def __call__(
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
+    ) -> jax.Array:
+        x = x if norm is None else norm(x)
+        shared = None if self.shared is None else partial(self._share, self.shared, tokens)
         choices = self.router(x, tokens.own.live)
         return finish(self.experts(x, choices, tokens.split, shared), residual=residual)
 
-    def _share(self, mlp: GatedMLP, tokens: Tokens, x: jax.Array) -> jax.Array:
+    def _share(self, mlp: Mlp, tokens: Tokens, x: jax.Array) -> jax.Array:
         y = mlp.own_share(x, tokens)
         if self.shared_gate is None:
             return y
@@ -195,7 +199,7 @@ class ExpertsApart(nnx.Module):
     def __init__(self, weights: Weights, block: str, model: ModelConfig, config: MlpConfig) -> None:
         assert config.experts is not None
         size, shared = model.hidden_size, replace(config, size=config.experts.shared_size)
-        self.mlp = GatedMLP(weights, f"{block}.{config.name}", size, shared)
+        self.mlp = Mlp(weights, f"{block}.{config.name}", size, shared)
         self.router = ExpertRouter(weights, block, size, config.experts, config.bias)
         self.router_scale = weights.param(f"{block}.router.scale", Axis(size))
         self.gains = weights.param(f"{block}.router.per_expert_scale", Axis(config.experts.count))
@@ -205,7 +209,9 @@ class ExpertsApart(nnx.Module):
         self.after_experts = RMSNorm.of(weights, f"{block}.post_feedforward_layernorm_2", model)
         self.eps = model.norm_eps
 
-    def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
+    ) -> jax.Array:
         router_norm = Norm(self.router_scale[...] * x.shape[1] ** -0.5, self.eps)
         chosen, shares = self.router(router_norm(x), tokens.own.live)
         routed = self.experts(
@@ -217,8 +223,8 @@ class ExpertsApart(nnx.Module):
 
 def load_mlp(
     weights: Weights, block: str, model: ModelConfig, config: MlpConfig
-) -> GatedMLP | MixtureOfExperts | ExpertsApart:
+) -> Mlp | MixtureOfExperts | ExpertsApart:
     if config.experts and config.experts.apart:
         return ExpertsApart(weights, block, model, config)
-    kind = MixtureOfExperts if config.experts else GatedMLP
+    kind = MixtureOfExperts if config.experts else Mlp
     return kind(weights, f"{block}.{config.name}", model.hidden_size, config)

@@ -23,17 +23,23 @@ _READ = re.compile(
     r"|mtp_(num_hidden_layers|use_dedicated_embeddings)|mamba_ssm_dtype|index_(topk_\w+|skip_topk_offset)"
     r"|position_embedding_type|classifier_from_token|is_original_qwen3_reranker|sentence_transformers|num_labels"
     r"|sbert_ce_default_activation_function|is_matryoshka|matryoshka_dimensions|use_sep_token|output_past"
+    r"|index_share_for_mtp_iteration"
 )
-# ModernBERT's old spellings. They mean nothing to another family, so --hf-overrides must refuse them there.
-_READ_BY = {"modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta")}
+# Old spellings. They mean nothing to another family, so --hf-overrides must refuse them there.
+_READ_BY = {
+    "modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
+    "gpt_neox": ("rotary_emb_base", "rotary_pct"),
+    "lfm2": ("block_ff_dim", "tie_embedding"),
+}
 _FULL_THETAS, _LOCAL_THETAS = (
-    ("rope_theta", "global_rope_theta"),
+    ("rope_theta", "global_rope_theta", "rotary_emb_base"),
     ("rope_local_base_freq", "local_rope_theta"),
 )
 _FULL = "full_attention"
 _IN_ROPE = re.compile(
-    r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_)?factor|beta_(fast|slow)|truncate"
-    r"|mscale(_all_dim)?|mrope_(section|interleaved)|original_max_position_embeddings"
+    r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_|short_|long_)?factor|truncate"
+    r"|beta_(fast|slow)|mscale(_all_dim)?|mrope_(section|interleaved)|(original_)?max_position_embeddings"
+    r"|llama_4_scaling_beta"
 )
 # What a model's makers and their tools note for themselves.
 _NOTES = re.compile(

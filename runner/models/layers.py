@@ -10,11 +10,11 @@ from jax import lax
 
 from podline.kernels.backend import Backend
 from podline.kernels.eight_bits import quantize
-from podline.kernels.fusion import Norm, finish, normalize
+from podline.kernels.fusion import ACTIVATIONS, Norm, finish, normalize
 from podline.kernels.matmul import matmul
 from podline.kernels.matmul.layout import take_rows, unpack
 from podline.kernels.matmul.nibbles import Nibbles, widen
-from podline.runner.loading.weights import Axis, Matrix, Weights
+from podline.runner.loading.weights import Axis, Matrix, Weights, fused
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.config import MlpConfig, ModelConfig
 from podline.runner.sharding import MODEL, first_token, join_shards
@@ -39,7 +39,7 @@ class Tokens(NamedTuple):
         slots = None if self.adapter_slots is None else split.own(self.adapter_slots)
         return Tokens((self.live - split.first).clip(0, split.run), slots)
 
-    def gather(self, x: jax.Array, norm: "RMSNorm | None") -> tuple[jax.Array, "RMSNorm | None"]:
+    def gather(self, x: jax.Array, norm: "AnyNorm | None") -> tuple[jax.Array, "AnyNorm | None"]:
         """The hidden states of all, and the norm if it is still to be applied."""
         return (self.split.gather(x if norm is None else norm(x)), None) if self.split else (x, norm)
 
@@ -63,15 +63,44 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, size: int, eps: float, bias: bool = True) -> None:
-        self.scale = weights.param(f"{name}.weight", Axis(size))
-        self.bias = weights.param(f"{name}.bias", Axis(size)) if bias else None
-        self.eps = eps
+    """With `heads`, each has weights of its own."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        size: int,
+        eps: float,
+        bias: bool = True,
+        offset: float = 0.0,
+        heads: Axis | None = None,
+    ) -> None:
+        axes = (heads, Axis(size)) if heads else (Axis(size),)
+        self.scale = weights.param(f"{name}.weight", *axes)
+        self.bias = weights.param(f"{name}.bias", *axes) if bias else None
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        normed = normalize(wide - wide.mean(axis=-1, keepdims=True), self.eps) * self.scale[...]
+        normed = normalize(wide - wide.mean(axis=-1, keepdims=True), self.eps) * (
+            self.scale[...] + self.offset
+        )
         return (normed if self.bias is None else normed + self.bias[...]).astype(x.dtype)
+
+
+AnyNorm = RMSNorm | LayerNorm
+
+
+def load_norm(
+    weights: Weights, name: str, model: ModelConfig, size: int | None = None, heads: Axis | None = None
+) -> AnyNorm:
+    """Of the kind that the model's decoder has."""
+    if model.norm == "rms":
+        return RMSNorm.of(weights, name, model, size)
+    has_bias = model.norm == "layer"
+    return LayerNorm(
+        weights, name, size or model.hidden_size, model.norm_eps, has_bias, model.norm_offset, heads
+    )
 
 
 def widened(matrix: Matrix, outputs: int, inputs: int, backend: Backend, dtype: Any) -> jax.Array:
@@ -105,7 +134,7 @@ class Linear(nnx.Module):
         split: TokenSplit = WHOLE,
         *,
         dtype: Any = None,
-        norm: RMSNorm | None = None,
+        norm: AnyNorm | None = None,
         gate: str | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
@@ -132,9 +161,11 @@ class Linear(nnx.Module):
         )
 
     def _multiply(
-        self, x: jax.Array, live: jax.Array, dtype: Any, norm: RMSNorm | None = None, **after: Any
+        self, x: jax.Array, live: jax.Array, dtype: Any, norm: AnyNorm | None = None, **after: Any
     ) -> jax.Array:
         packed, scales, gains, order = self.matrix
+        if isinstance(norm, LayerNorm):  # The kernels take only an RMSNorm along.
+            x, norm = norm(x), None
         if order is not None:
             x, norm = x if norm is None else norm(x), None
             x = (join_shards(x) if self.partial else x)[:, order]
@@ -158,6 +189,11 @@ class Linear(nnx.Module):
 
 def vocabulary_axis(size: int) -> Axis:
     return Axis(size, split=True, multiple=TOKEN_GROUP)
+
+
+def shape_logits(logits: jax.Array, gain: float, cap: float | None) -> jax.Array:
+    logits = logits if gain == 1 else logits * gain
+    return jnp.tanh(logits / cap) * cap if cap else logits
 
 
 class Vocabulary(nnx.Module):
@@ -191,37 +227,42 @@ class Vocabulary(nnx.Module):
     def logits(
         self,
         x: jax.Array,
-        norm: RMSNorm | None,
+        norm: AnyNorm | None,
         live: jax.Array,
         adapters: LowRank | None = None,
         adapter_slots: jax.Array | None = None,
+        gain: float = 1.0,
         cap: float | None = None,
     ) -> jax.Array:
         """Of this shard's tokens. Those past the vocabulary's end have -inf."""
         own = self.table(x, live, dtype=jnp.float32, norm=norm)
         if adapters is not None and adapter_slots is not None:
             own += adapters(x if norm is None else norm(x), adapter_slots)
-        own = jnp.tanh(own / cap) * cap if cap else own
+        own = shape_logits(own, gain, cap)
         if own.shape[1] * lax.axis_size(MODEL) == self.size:
             return own
         return jnp.where(jnp.arange(own.shape[1]) < self.size - first_token(own), own, -jnp.inf)
 
 
-class GatedMLP(nnx.Module):
+class Mlp(nnx.Module):
     def __init__(self, weights: Weights, name: str, hidden_size: int, config: MlpConfig) -> None:
         hidden, inner = Axis(hidden_size), weights.inner_axis(config.size)
-        gates, values, down = (f"{name}.{projection}" for projection in config.projections)
-        self.gate_up = Linear(weights, {gates: inner, values: inner}, hidden, config.bias)
-        self.down = Linear(weights, {down: hidden}, inner, config.bias)
-        self.activation = config.activation
+        *first, last = (f"{name}.{projection}" for projection in config.projections)
+        outputs = fused(inner, inner) if config.gated and len(first) == 1 else inner
+        self.up = Linear(weights, dict.fromkeys(first, outputs), hidden, config.bias)
+        self.down = Linear(weights, {last: hidden}, inner, config.bias)
+        self.activation, self.gated = config.activation, config.gated
 
-    def __call__(self, x: jax.Array, tokens: Tokens, norm: RMSNorm, residual: jax.Array | None) -> jax.Array:
-        x, pending = tokens.gather(x, norm)
-        return self.down(
-            self.gate_up(x, *tokens, norm=pending, gate=self.activation), *tokens, residual=residual
-        )
+    def __call__(
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
+    ) -> jax.Array:
+        return self.down(self._inner(tokens, *tokens.gather(x, norm)), *tokens, residual=residual)
 
     def own_share(self, x: jax.Array, tokens: Tokens) -> jax.Array:
         """Of all tokens, before the sum over shards."""
-        inner = self.gate_up(x, *tokens, gate=self.activation)
-        return self.down.own_share(inner, tokens.live, tokens.adapter_slots)
+        return self.down.own_share(self._inner(tokens, x, None), tokens.live, tokens.adapter_slots)
+
+    def _inner(self, tokens: Tokens, x: jax.Array, norm: AnyNorm | None) -> jax.Array:
+        if self.gated:
+            return self.up(x, *tokens, norm=norm, gate=self.activation)
+        return ACTIVATIONS[self.activation](self.up(x, *tokens, norm=norm))

@@ -8,10 +8,10 @@ from flax import nnx
 from podline.runner.errors import SetupError
 from podline.runner.kv.cache import Entry
 from podline.runner.loading.weights import Axis, Weights
-from podline.runner.models.attention import Context
 from podline.runner.models.config import BlockConfig, ModelConfig, MtpConfig
 from podline.runner.models.decoder import DecoderBlock, Head
 from podline.runner.models.layers import Linear, RMSNorm, Vocabulary
+from podline.runner.models.mixer import Context
 from podline.runner.sharding import join_shards
 from podline.runner.tensors import JaxIntermediateTensors
 
@@ -42,7 +42,7 @@ class Mtp(nnx.Module):
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
         joined = jnp.concatenate([embedded, self.hidden_norm(hidden)], axis=-1)
         live, _, split = context.tokens
-        x, pages = self.block(split.from_columns(self.projection(joined, live)), pages, context, None)
+        x, pages, _ = self.block(split.from_columns(self.projection(joined, live)), pages, context, None)
         return split.gather(self.norm(x)), pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:

@@ -27,6 +27,9 @@ class Rope:
     rotary_share: float = 1.0  # of a head, from its start, within which the waves lie
     turning_share: float = 1.0  # of the waves; the slowest ones stand still
     interleaved: bool = False  # a wave's two numbers are neighbours, and not half a head apart
+    # LongRoPE: by how much each wave is slowed, and by how much in sequences past `trained_length`.
+    stretches: tuple[float, ...] = ()
+    long_stretches: tuple[float, ...] = ()
     axes: tuple[int, ...] = ()  # M-RoPE: with which of a token's three positions each wave turns
 
     @classmethod
@@ -67,15 +70,28 @@ class Rope:
                     return cls(
                         kind, theta, factor, trained, turns, raw.get("truncate", True), amplitude, gain
                     )
+                case "longrope":
+                    factor = max(raw.get("factor") or config["max_position_embeddings"] / trained, 1)
+                    amplitude = raw.get("attention_factor") or math.sqrt(1 + math.log(factor, trained))
+                    short, long = tuple(raw["short_factor"]), tuple(raw["long_factor"])
+                    return cls(
+                        kind, theta, 1.0, trained, amplitude=amplitude, stretches=short, long_stretches=long
+                    )
         except KeyError as missing:
             raise SetupError(f"The model's {kind} RoPE scaling lacks {missing}.") from None
         raise SetupError(
-            f"RoPE scaling of type {kind!r} is not supported. These are: linear, llama3, proportional, yarn."
+            f"RoPE scaling of type {kind!r} is not supported. "
+            "These are: linear, llama3, longrope, proportional, yarn."
         )
+
+    def reaching(self, length: int) -> Self:
+        """Keys stay in their pages as they were turned, so a server uses one set of waves for all lengths."""
+        return replace(self, stretches=self.long_stretches) if length > self.trained_length else self
 
     def frequencies(self, head_dim: int) -> np.ndarray:
         waves = np.arange(head_dim // 2)
         plain = self.theta ** (-2 * waves / head_dim) * (waves < self.turning_share * head_dim // 2)
+        plain /= self.stretches or 1
         few, many = self.turns
         slowed = np.ones_like(plain)
         if self.kind == "llama3":
@@ -91,6 +107,9 @@ class Rope:
             slowed = (waves - first) / (last - first or 1e-3)
         slowed = slowed.clip(0, 1)
         return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
+
+
+NO_ROPE = Rope("default", 1.0, rotary_share=0.0)
 
 
 def _yarn_gain(factor: float, weight: float) -> float:

@@ -7,9 +7,9 @@ from flax import nnx
 from podline.kernels.attention import attend
 from podline.kernels.attention.pages import Pages
 from podline.runner.loading.weights import Axis, Weights
-from podline.runner.models.attention import Context
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import LayerNorm, Linear, Tokens, Vocabulary
+from podline.runner.models.mixer import Context, Mixed
 from podline.runner.pooling.config import DISTANCE_BUCKETS, BertConfig
 from podline.runner.pooling.distances import attend_by_distance
 
@@ -57,16 +57,14 @@ class BertBlock(nnx.Module):
         self.config, self.backend = config, weights.backend
 
     @jax.jit  # All blocks then share one trace.
-    def __call__(
-        self, x: jax.Array, pages: Pages, context: Context, own_input: None
-    ) -> tuple[jax.Array, Pages]:
+    def __call__(self, x: jax.Array, pages: Pages, context: Context, own_input: None) -> Mixed:
         tokens, gather = context.tokens, context.tokens.split.gather
         with jax.named_scope("attention"):
             mixed, pages = self._attend(self.qkv(gather(x), *tokens), pages, context)
             x = self.after_attention(self.output(mixed.reshape(len(mixed), -1), *tokens, residual=x))
         with jax.named_scope("mlp"):
             inner = jax.nn.gelu(self.up(gather(x), *tokens), approximate=False)
-            return self.after_mlp(self.down(inner, *tokens, residual=x)), pages
+            return Mixed(self.after_mlp(self.down(inner, *tokens, residual=x)), pages)
 
     def _attend(self, projected: jax.Array, pages: Pages, context: Context) -> tuple[jax.Array, Pages]:
         heads = projected.reshape(len(projected), -1, self.config.head_dim)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from podline.runner.errors import SetupError
 from podline.runner.models.config import AttentionConfig, BlockConfig, Json, MlpConfig, ModelConfig
 from podline.runner.models.families.common import SLIDING, layer_types, layers, refuse, require, size
-from podline.runner.models.rope import Rope
+from podline.runner.models.rope import NO_ROPE, Rope
 from podline.runner.pooling.config import (
     DISTANCE_BUCKETS,
     BertConfig,
@@ -118,9 +118,11 @@ def _robertas_head(raw: Json) -> Classifier:
 
 def _like_bert(raw: Json, prefix: str, config: BertConfig) -> ModelConfig:
     require(raw, hidden_act="gelu", position_embedding_type="absolute")
-    unused, names = Rope("default", 1.0), config.names
-    mlp = MlpConfig(size(raw, "intermediate_size"), bias=True, projections=(names.up, names.down))
-    block = BlockConfig(_attention(raw, unused, bias=True), mlp)
+    names = config.names
+    mlp = MlpConfig(
+        size(raw, "intermediate_size"), bias=True, gated=False, projections=(names.up, names.down)
+    )
+    block = BlockConfig(_attention(raw, NO_ROPE, bias=True), mlp)
     length = size(raw, "max_position_embeddings") - config.first_position
     config = replace(config, positions=size(raw, "max_position_embeddings"))
     return _encoder(raw, prefix, config, (block for _ in layers(raw)), raw["layer_norm_eps"], length)

@@ -9,7 +9,8 @@ from flax import nnx
 
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import ModelConfig
-from podline.runner.models.layers import LayerNorm, RMSNorm
+from podline.runner.models.layers import AnyNorm, LayerNorm, load_norm, shape_logits
+from podline.runner.pooling import modernbert
 from podline.runner.pooling.config import (
     LEAST_NORM,
     Dense,
@@ -23,7 +24,6 @@ from podline.runner.pooling.config import (
     Standardize,
     width_after,
 )
-from podline.runner.pooling.modernbert import load_norm
 from podline.runner.sharding import join_shards
 from podline.runner.tensors import Extents, JaxIntermediateTensors
 
@@ -66,11 +66,10 @@ class _Logits(nnx.Module):
     def __init__(self, weights: Weights, config: Logits, model: ModelConfig) -> None:
         shape = model.vocab_size, model.hidden_size
         self.rows = nnx.Param(weights.rows(f"{config.name}.weight", shape, config.tokens))
-        self.cap = model.logit_cap
+        self.gain, self.cap = model.logit_gain, model.logit_cap
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        logits = _project(x, self.rows)
-        logits = jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
+        logits = shape_logits(_project(x, self.rows), self.gain, self.cap)
         return logits if logits.shape[1] == 1 else jnp.diff(logits)
 
 
@@ -102,10 +101,10 @@ def _through(layers: Iterable[Callable[[jax.Array], jax.Array]], x: jax.Array) -
     return x
 
 
-def _final_norm(weights: Weights, model: ModelConfig) -> LayerNorm | RMSNorm | None:
+def _final_norm(weights: Weights, model: ModelConfig) -> AnyNorm | None:
     if isinstance(model.encoder, ModernBertConfig):
-        return load_norm(weights, f"{model.prefix}.final_norm", model, model.encoder)
-    return None if model.encoder else RMSNorm.of(weights, f"{model.prefix}.norm", model)
+        return modernbert.load_norm(weights, f"{model.prefix}.final_norm", model, model.encoder)
+    return None if model.encoder else load_norm(weights, f"{model.prefix}.{model.names.norm}", model)
 
 
 class PoolingHead(nnx.Module):

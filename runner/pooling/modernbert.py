@@ -1,27 +1,20 @@
 """The layers of ModernBERT: norms before attention and MLP, RoPE, a gated MLP, and local attention."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from podline.kernels.attention import rotate_and_attend
 from podline.kernels.attention.pages import Pages
-from podline.runner.loading.weights import Axis, Weights
-from podline.runner.models.attention import Context
+from podline.runner.loading.weights import Axis, Weights, fused
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import LayerNorm, Linear, Tokens, Vocabulary
+from podline.runner.models.mixer import Context, Mixed
 from podline.runner.pooling.config import ModernBertConfig
 
 
 def load_norm(weights: Weights, name: str, model: ModelConfig, config: ModernBertConfig) -> LayerNorm:
     return LayerNorm(weights, name, model.hidden_size, model.norm_eps, config.norm_bias)
-
-
-def _fused(axis: Axis, count: int) -> Axis:
-    """For one tensor that holds several matrices, of which a shard gets its part of each."""
-    return replace(axis, width=count * axis.width, sections=(axis.width,) * count)
 
 
 class ModernBertEmbedding(nnx.Module):
@@ -42,17 +35,15 @@ class ModernBertBlock(nnx.Module):
         inner = weights.inner_axis(mlp.size)
         # The embedding's norm serves the first block.
         self.before_attention = load_norm(weights, f"{name}.attn_norm", model, encoder) if layer else None
-        self.qkv = Linear(weights, {f"{name}.attn.Wqkv": _fused(heads, 3)}, hidden, config.qkv_bias)
+        self.qkv = Linear(weights, {f"{name}.attn.Wqkv": fused(heads, heads, heads)}, hidden, config.qkv_bias)
         self.output = Linear(weights, {f"{name}.attn.Wo": hidden}, heads, config.output_bias)
         self.before_mlp = load_norm(weights, f"{name}.mlp_norm", model, encoder)
-        self.gate_up = Linear(weights, {f"{name}.mlp.Wi": _fused(inner, 2)}, hidden, mlp.bias)
+        self.gate_up = Linear(weights, {f"{name}.mlp.Wi": fused(inner, inner)}, hidden, mlp.bias)
         self.down = Linear(weights, {f"{name}.mlp.Wo": hidden}, inner, mlp.bias)
         self.config, self.backend = config, weights.backend
 
     @jax.jit  # Blocks that are alike then share one trace.
-    def __call__(
-        self, x: jax.Array, pages: Pages, context: Context, own_input: None
-    ) -> tuple[jax.Array, Pages]:
+    def __call__(self, x: jax.Array, pages: Pages, context: Context, own_input: None) -> Mixed:
         tokens, gather = context.tokens, context.tokens.split.gather
         with jax.named_scope("attention"):
             normed = x if self.before_attention is None else self.before_attention(x)
@@ -60,14 +51,16 @@ class ModernBertBlock(nnx.Module):
             x = self.output(mixed.reshape(len(mixed), -1), *tokens, residual=x)
         with jax.named_scope("mlp"):
             gates, values = jnp.split(self.gate_up(gather(self.before_mlp(x)), *tokens), 2, axis=1)
-            return self.down(jax.nn.gelu(gates, approximate=False) * values, *tokens, residual=x), pages
+            return Mixed(
+                self.down(jax.nn.gelu(gates, approximate=False) * values, *tokens, residual=x), pages
+            )
 
     def _attend(self, projected: jax.Array, pages: Pages, context: Context) -> tuple[jax.Array, Pages]:
         heads, radius = projected.reshape(len(projected), -1, self.config.head_dim), self.config.radius
         assert context.ahead is not None
         return rotate_and_attend(
             heads,
-            context.rotation,
+            context.rotation.waves,
             pages,
             context.rows,
             heads=heads.shape[1] // 3,

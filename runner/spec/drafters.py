@@ -11,9 +11,9 @@ from podline.runner.batching.batch import Batch, SampleBatch
 from podline.runner.batching.buckets import Bucket
 from podline.runner.config import StageConfig
 from podline.runner.kv.cache import Entry, KVCache, Place
-from podline.runner.models.attention import Context, Rotation
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
+from podline.runner.models.mixer import Context, Rotation
 from podline.runner.models.mtp import Mtp
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.draws import best

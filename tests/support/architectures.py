@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from podline.runner.config import Limits
-from support.families import TINY_FAMILIES, WINDOW
+from support.families import LONG_TAIL, TINY_FAMILIES, WINDOW
 from support.images import Shown, picture, save_tiny_image_model
 from support.models import (
     TINY,
@@ -23,12 +23,16 @@ from support.models import (
 from support.stages import Ring
 
 _WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 2}
-_TEXT = TINY_FAMILIES | {
-    "llama": {},
-    "mistral": {"family": "Mistral", "sliding_window": WINDOW},
-    "qwen2": {"family": "Qwen2", **_WINDOWS},
-    "qwen3": {"family": "Qwen3", **_WINDOWS},
-}
+_TEXT = (
+    TINY_FAMILIES
+    | LONG_TAIL
+    | {
+        "llama": {},
+        "mistral": {"family": "Mistral", "sliding_window": WINDOW},
+        "qwen2": {"family": "Qwen2", **_WINDOWS},
+        "qwen3": {"family": "Qwen3", **_WINDOWS},
+    }
+)
 _IMAGE = {
     "idefics3": "Idefics3",
     "qwen2.5-vl": "Qwen2_5_VL",
@@ -46,6 +50,11 @@ _WRAPPED = {
     "mistral3": (
         "Mistral3",
         _TEXT["mistral"] | {"model_type": "mistral"},
+        _SMALL | {"model_type": "pixtral"},
+    ),
+    "ministral3-wrapped": (
+        "Mistral3",
+        _TEXT["ministral3"] | {"model_type": "ministral3"},
         _SMALL | {"model_type": "pixtral"},
     ),
     "kimi-k2.5": ("Kimi_K25", _TEXT["deepseek-v3"] | {"n_group": 1, "topk_group": 1}, _SMALL),

@@ -126,6 +126,79 @@ TINY_FAMILIES = {
     "qwen3.5-moe": HYBRID | HYBRID_EXPERTS | {"family": "Qwen3_5MoeText"},
     "deepseek-v3.2": _SPARSE | {"family": "DeepseekV32", "num_nextn_predict_layers": 1},
     "glm-5": _SPARSE | {"family": "GlmMoeDsa", "num_nextn_predict_layers": 1},
+    # On two or three stages, picks cross from one to the next. Their count doesn't divide by 2 or 4.
+    "glm-5.2": _SPARSE
+    | {"family": "GlmMoeDsa", "num_nextn_predict_layers": 1, "num_hidden_layers": 5, "index_topk": 19}
+    | {"indexer_types": ["full", "full", "shared", "shared", "shared"]},
+    "lfm2": {
+        "family": "Lfm2",
+        "num_hidden_layers": 4,
+        "layer_types": ["conv", "conv", _FULL, "conv"],
+        "conv_bias": True,
+        "block_multiple_of": 24,
+    },
+}
+_BIASES = {"attention_bias": True, "mlp_bias": True}
+_IN_TURN = {"sliding_window": WINDOW, "layer_types": [_SLIDING, _FULL, _SLIDING]}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 16}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 3.0],
+    "long_factor": [1.2, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+# Those that are Llama or another family above, wired or named otherwise.
+LONG_TAIL = {
+    name: {"pad_token_id": None, **keys}
+    for name, keys in {
+        "arcee": _BIASES | {"family": "Arcee"},
+        "cohere": {"family": "Cohere", "use_qk_norm": True, "logit_scale": 0.7},
+        "cohere2": _IN_TURN | {"family": "Cohere2", "logit_scale": 0.7},
+        "ernie4.5": {"family": "Ernie4_5", "use_bias": True},
+        "ernie4.5-moe": {
+            "family": "Ernie4_5_Moe",
+            "moe_num_experts": 8,
+            "moe_k": 3,
+            "moe_intermediate_size": 32,
+        },
+        "exaone4": _IN_TURN | {"family": "Exaone4"},
+        "gemma": {"family": "Gemma"},
+        "gemma2": _IN_TURN
+        | {"family": "Gemma2", "query_pre_attn_scalar": 24}
+        | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+        "glm": {"family": "Glm"},
+        "glm4": {"family": "Glm4"},
+        "glm4.7-flash": _DEEPSEEK | {"family": "Glm4MoeLite", "q_lora_rank": 48},
+        "gpt2": {"family": "GPT2", "scale_attn_by_inverse_layer_idx": True},
+        "gpt-neox": {"family": "GPTNeoX"},
+        "granite": _GRANITE | _BIASES | {"family": "Granite"},
+        "granite-moe": _GRANITE | {"family": "GraniteMoe", "num_local_experts": 4},
+        "ministral3": {"family": "Ministral3", "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+        "nemotron": _BIASES | {"family": "Nemotron"},
+        "olmo2": {"family": "Olmo2"},
+        "olmo3": _IN_TURN
+        | {"family": "Olmo3"}
+        | {"rope_parameters": {_SLIDING: {"rope_type": "default", "rope_theta": 100.0}, _FULL: _YARN}},
+        "olmoe": {"family": "Olmoe", "num_experts": 4, "num_experts_per_tok": 2},
+        "phi3": {
+            "family": "Phi3",
+            "sliding_window": WINDOW,
+            "original_max_position_embeddings": 256,
+            "rope_parameters": LONG_ROPE,
+        },
+        "qwen2-moe": HYBRID_EXPERTS | {"family": "Qwen2Moe", "mlp_only_layers": [1]},
+        "seed-oss": {"family": "SeedOss", "mlp_bias": True},
+        "smollm3": {"family": "SmolLM3", "no_rope_layer_interval": 2},
+        "stablelm": {"family": "StableLm", "use_qkv_bias": True},
+        "starcoder2": {"family": "Starcoder2", "sliding_window": WINDOW},
+    }.items()
 }
 
 _QWEN3_30B = {

@@ -1,5 +1,6 @@
 """Tiny real checkpoints, and the one oracle: transformers in float32."""
 
+import copy
 import functools
 import json
 import re
@@ -36,7 +37,7 @@ _LOADING = threading.Lock()
 
 def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1GB", seed=0, **overrides):
     torch.manual_seed(seed)
-    config = getattr(transformers, f"{family}Config")(**TINY | overrides)
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(TINY | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     randomize(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
@@ -49,7 +50,7 @@ def randomize(model):
     with torch.no_grad():
         # Large enough that every weight, bias and position matters to the logits.
         for name, parameter in model.named_parameters():
-            is_scale = re.search(r"norm(?!.*bias)|ln_q\.weight|router\..*scale", name)
+            is_scale = re.search(r"norm(?!.*bias)|ln_.\.weight|router\..*scale", name)
             parameter.normal_(1.0 if is_scale else 0.0, 2 if name.endswith("sinks") else 0.15)
             if name.endswith("A_log"):  # Some heads then remember for hundreds of tokens.
                 parameter.uniform_(-6, 0)

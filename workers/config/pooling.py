@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig
-from podline.runner.models.families import CLASSIFIER, POOLING_SUFFIXES
+from podline.runner.models.families import CLASSIFIER, FAMILIES
 from podline.runner.models.families.common import size
 from podline.runner.pooling.config import SCORE_ACTIVATIONS, Dense, InputForm, Logits, Mode, Pooling
 from podline.workers.config.options import EngineOptions
@@ -19,7 +19,7 @@ _OTHER_HEADS = (r"(.*\.)?lm_head\..*", r"((pre_)?classifier|score)\..*")
 
 def with_pooling(model: ModelConfig, raw: Json, options: EngineOptions, source: ModelSource) -> ModelConfig:
     """A model that generates is left as it is."""
-    has_no_head = model.architecture.endswith(POOLING_SUFFIXES)
+    has_no_head = model.architecture not in FAMILIES
     if options.runner == "generate" and has_no_head:
         raise SetupError(
             f"--runner generate needs a model that generates, and a {model.architecture} does not."

@@ -69,7 +69,8 @@ def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
 def _misfits(spec: Kept, platform: str) -> list[int]:
     """The sizes of its heads that only the plain kernels take."""
     if isinstance(spec, Recurrent):
-        return [size for size in (spec.key_dim, spec.value_dim) if size % (LANES if platform == "tpu" else 8)]
+        sizes = (spec.key_dim, spec.value_dim) if spec.key_dim else ()
+        return [size for size in sizes if size % (LANES if platform == "tpu" else 8)]
     fits = spec.rope_width or (spec.width in HEAD_DIMS if platform == "tpu" else spec.width % 8 == 0)
     return [] if fits else [spec.width]
 

@@ -66,6 +66,15 @@ struct Chunk {
       }
     }
   }
+
+  // Scores are in base 2, and `cap` is not. tanh(u) is (1 - e^-2u) / (1 + e^-2u).
+  PODLINE_INLINE void apply_cap(float* line, float cap) const {
+    for (uint32_t key = begin / kLanes * kLanes; key < end; key += kLanes) {
+      const Floats scores = load(line + key), small = exp2(max(scores, -scores) * (-2 / cap));
+      const Floats sizes = (1 - small) / (1 + small) * (cap * kLog2E);
+      store(line + key, scores < 0 ? -sizes : sizes);
+    }
+  }
 };
 
 // scores = queries · keys. On the way, it fetches the values, which lie right behind the keys.
@@ -203,6 +212,7 @@ void attend_block(const Attention<Stored>& problem, const QueryBlock& block, con
         const int64_t begin = chunk.index_of(problem.first_visible(position));
         const int64_t end = chunk.index_of(problem.rows.last_visible(block.row, token_of(first + row)) + 1);
         chunk.apply_scales(scores[row], 0);
+        if (problem.cap) chunk.apply_cap(scores[row], problem.cap);
         decays[row] = softmaxes[first + row].absorb(scores[row], chunk.end, begin, end);
         chunk.apply_scales(scores[row], kSpanLength);
       }

@@ -7,18 +7,23 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from podline.runner.errors import SetupError
-from podline.runner.loading.naming import Naming
 from podline.runner.loading.quantization import parse_quantization
 from podline.runner.loading.renames import RENAMES
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import (
+    cohere,
     deepseek,
+    ernie,
     gemma,
     glm,
+    gpt,
     gpt_oss,
+    granite,
+    lfm,
     llama,
     minimax,
     mistral,
+    olmo,
     qwen,
     qwen_hybrid,
 )
@@ -60,6 +65,33 @@ FAMILIES = {
     "MiniMaxM2ForCausalLM": Family("minimax_m2", minimax.minimax_m2),
     "Mistral3ForConditionalGeneration": Family("mistral3", mistral.text_of_mistral3),
     "KimiK25ForConditionalGeneration": Family("kimi_k25", deepseek.text_of_kimi_k25),
+    "ArceeForCausalLM": Family("arcee", llama.arcee),
+    "CohereForCausalLM": Family("cohere", cohere.cohere),
+    "Cohere2ForCausalLM": Family("cohere2", cohere.cohere2),
+    "Ernie4_5ForCausalLM": Family("ernie4_5", ernie.ernie4_5),
+    "Ernie4_5_MoeForCausalLM": Family("ernie4_5_moe", ernie.ernie4_5_moe),
+    "Exaone4ForCausalLM": Family("exaone4", olmo.exaone4),
+    "GemmaForCausalLM": Family("gemma", gemma.gemma),
+    "Gemma2ForCausalLM": Family("gemma2", gemma.gemma2),
+    "GlmForCausalLM": Family("glm", glm.glm),
+    "Glm4ForCausalLM": Family("glm4", glm.glm4),
+    "Glm4MoeLiteForCausalLM": Family("glm4_moe_lite", glm.glm4_moe_lite),
+    "GPT2LMHeadModel": Family("gpt2", gpt.gpt2),
+    "GPTNeoXForCausalLM": Family("gpt_neox", gpt.gpt_neox),
+    "GraniteForCausalLM": Family("granite", granite.granite),
+    "GraniteMoeForCausalLM": Family("granitemoe", granite.granite_moe),
+    "Lfm2ForCausalLM": Family("lfm2", lfm.lfm2),
+    "Ministral3ForCausalLM": Family("ministral3", mistral.ministral3),
+    "NemotronForCausalLM": Family("nemotron", gpt.nemotron),
+    "Olmo2ForCausalLM": Family("olmo2", olmo.olmo2),
+    "Olmo3ForCausalLM": Family("olmo3", olmo.olmo3),
+    "OlmoeForCausalLM": Family("olmoe", olmo.olmoe),
+    "Phi3ForCausalLM": Family("phi3", llama.phi3),
+    "Qwen2MoeForCausalLM": Family("qwen2_moe", qwen.qwen2_moe),
+    "SeedOssForCausalLM": Family("seed_oss", llama.seed_oss),
+    "SmolLM3ForCausalLM": Family("smollm3", llama.smollm3),
+    "StableLmForCausalLM": Family("stablelm", gpt.stablelm),
+    "Starcoder2ForCausalLM": Family("starcoder2", gpt.starcoder2),
 }
 ENCODERS = {
     "BertModel": Family("bert", encoders.bert),
@@ -71,13 +103,25 @@ ENCODERS = {
 }
 _ALIASES = {"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}  # transformers' own name
 CLASSIFIER = "ForSequenceClassification"
-POOLING_SUFFIXES = "Model", CLASSIFIER
+_POOLING_SUFFIXES = "Model", CLASSIFIER
 _WITH_TEXT_PART = "ForConditionalGeneration"
 _ALL = FAMILIES | ENCODERS
 _BY_TYPE = {family.model_type: name for name, family in _ALL.items()}
-_ROLE = re.compile(r"(For[A-Z]\w*|Model)$")
+_ROLE = re.compile(r"(For[A-Z]\w*|(LMHead)?Model)$")
 # Their classes in transformers compute what the family of their architecture does.
 _TWIN_TYPES = ("camembert", "kimi_k2", "ministral")
+# By model_type: what the decoder lacks for families that users often ask for.
+_MISSING = {
+    "deepseek_v4": "several residual streams, and attention over compressed entries",
+    "kimi_k3": "attention residuals, latent experts, and a delta rule with a decay for each channel",
+    "kimi_linear": "a delta rule with a decay for each channel",
+    "llama4": "chunked attention, and experts whose inputs are weighed",
+    "llama4_text": "chunked attention, and experts whose inputs are weighed",
+    "mimo_v2_flash": "attention whose values are narrower than its keys",
+    "minimax_m3": "an indexer that picks blocks",
+    **dict.fromkeys(("falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"), "Mamba-2 layers"),
+    "bloom": "ALiBi",
+}
 _IMAGE_TENSORS = r"(model\.)?(visual|vision_tower|embed_vision)\..*"
 
 
@@ -96,6 +140,8 @@ def _family_name(raw: Json) -> str:
     from transformers import CONFIG_MAPPING  # A stage does without it.
 
     stated, model_type = _stated(raw), str(raw.get("model_type"))
+    if missing := _MISSING.get(model_type):
+        raise SetupError(f"The architecture {stated or model_type} is not supported: it needs {missing}.")
     by_name, by_type = _by_architecture(stated), _BY_TYPE.get(model_type)
     if by_name and not by_type and model_type in CONFIG_MAPPING and model_type not in _TWIN_TYPES:
         raise SetupError(
@@ -116,20 +162,21 @@ def _family_name(raw: Json) -> str:
 
 
 def _by_architecture(stated: str) -> str | None:
-    if not stated.endswith(POOLING_SUFFIXES):
+    if not _pooling_role(stated):
         return stated if stated in FAMILIES else None
-    stem = _ROLE.sub("", stated)
-    return next(
-        (name for name in (f"{stem}Model", f"{stem}ForCausalLM", stem + _WITH_TEXT_PART) if name in _ALL),
-        None,
-    )
+    names = (_ROLE.sub(role, stated) for role in ("Model", "ForCausalLM", "LMHeadModel", _WITH_TEXT_PART))
+    return next((name for name in names if name in _ALL), None)
+
+
+def _pooling_role(stated: str) -> str | None:
+    return None if stated.endswith("LMHeadModel") else next(filter(stated.endswith, _POOLING_SUFFIXES), None)
 
 
 def parse_model_config(raw: Json) -> ModelConfig:
     name, stated = _family_name(raw), _stated(raw)
     model = _ALL[name].parse(load_config(raw, _ALL[name].model_type).to_dict())
-    naming = Naming((*RENAMES.get(name, ()), *RENAMES["legacy"]))
-    role = next(filter(stated.endswith, POOLING_SUFFIXES), None)
+    naming = replace(model.naming, renames=(*RENAMES.get(name, ()), *RENAMES["legacy"]))
+    role = _pooling_role(stated)
     model = replace(model, architecture=_ROLE.sub(role, name) if role else name, naming=naming)
     if stated.endswith("ForCausalLM"):  # transformers' class of that name loads only the text part.
         model = replace(model, vision=None)

@@ -13,9 +13,11 @@ from podline.runner.models.config import (
     MlpConfig,
     ModelConfig,
 )
-from podline.runner.models.rope import Rope
+from podline.runner.models.rope import NO_ROPE, Rope
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+FUSED_GATE = ("gate_up_proj", "down_proj")
+_ACTIVATION_ALIASES = dict.fromkeys(("gelu_new", "gelu_fast"), "gelu_pytorch_tanh")
 
 
 def size(raw: Json, key: str, default: int | None = None) -> int:
@@ -80,19 +82,37 @@ def layer_types(raw: Json, default: Iterable[str] = ()) -> list[str]:
 
 
 def windows(raw: Json, default: Iterable[str] = ()) -> list[int | None]:
-    return [raw["sliding_window"] if kind == SLIDING else None for kind in layer_types(raw, default)]
+    slides = (kind == SLIDING and raw["sliding_window"] is not None for kind in layer_types(raw, default))
+    return [size(raw, "sliding_window") if each else None for each in slides]
+
+
+def of_layer_type(raw: Json, kind: str) -> Json:
+    """For a family whose types of layers each have their own RoPE."""
+    if not (rope := raw["rope_parameters"].get(kind)):
+        raise SetupError(f"The model's rope_parameters, or its rope_scaling, must have a part for {kind}.")
+    return {**raw, "rope_parameters": rope}
 
 
 def attention(
-    raw: Json, bias: bool = False, partial_rope: bool = False, **differences: Any
+    raw: Json,
+    bias: bool = False,
+    partial_rope: bool = False,
+    interleaved: bool = False,
+    has_rope: bool = True,
+    **differences: Any,
 ) -> AttentionConfig:
     refuse(raw, "per_layer_config")
     heads = size(raw, "num_attention_heads")
     head_dim = size(raw, "head_dim", size(raw, "hidden_size") // heads)
     usual = {"scale": head_dim**-0.5, "qkv_bias": bias, "output_bias": bias}
-    kv_heads, rope = size(raw, "num_key_value_heads", heads), Rope.parse(raw, partial_rope)
+    kv_heads = size(raw, "num_key_value_heads", heads)
+    rope = replace(Rope.parse(raw, partial_rope), interleaved=interleaved) if has_rope else NO_ROPE
     config = AttentionConfig(heads, kv_heads, head_dim, rope, **usual | differences)
-    if config.rotary_dim % 2 or not config.rotary_dim:
+    if any(2 * len(each) != config.rotary_dim for each in (rope.stretches, rope.long_stretches) if each):
+        raise SetupError(
+            f"The model's short_factor and long_factor must each have {config.rotary_dim // 2} numbers."
+        )
+    if has_rope and (config.rotary_dim % 2 or not config.rotary_dim):
         raise SetupError(
             f"RoPE turns pairs of numbers, and this model gives it {config.rotary_dim} in a head."
         )
@@ -102,7 +122,7 @@ def attention(
 def mlp(
     raw: Json, key: str = "intermediate_size", activation_key: str = "hidden_act", **differences: Any
 ) -> MlpConfig:
-    activation = raw[activation_key]
+    activation = _ACTIVATION_ALIASES.get(raw[activation_key], raw[activation_key])
     if activation not in (known := get_args(Activation)):
         raise SetupError(
             f"The {activation_key} {activation!r} is not supported. These are: {', '.join(known)}."
@@ -110,8 +130,17 @@ def mlp(
     return MlpConfig(size(raw, key), activation, **differences)
 
 
+def alike(raw: Json, mixer: AttentionConfig, own_mlp: MlpConfig, **differences: Any) -> ModelConfig:
+    """A decoder whose blocks are all of one kind."""
+    return decoder(raw, (BlockConfig(mixer, own_mlp) for _ in layers(raw)), **differences)
+
+
 def decoder(
-    raw: Json, blocks: Iterable[BlockConfig], stretches: bool = True, **differences: Any
+    raw: Json,
+    blocks: Iterable[BlockConfig],
+    stretches: bool = True,
+    eps_key: str = "rms_norm_eps",
+    **differences: Any,
 ) -> ModelConfig:
     """With `stretches`, max_position_embeddings is the length from before linear RoPE scaling."""
     if not raw.get("is_causal", True):
@@ -125,9 +154,10 @@ def decoder(
         blocks=blocks,
         hidden_size=size(raw, "hidden_size"),
         vocab_size=size(raw, "vocab_size"),
-        norm_eps=raw["rms_norm_eps"],
+        norm_eps=raw[eps_key],
         tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-        context_length=length,
+        # Past that length, LongRoPE changes the answers to short prompts too, so it has to be asked for.
+        context_length=min(length, rope.trained_length) if rope.long_stretches else length,
         # Model cards add YaRN to a config, and leave its length as it was.
         longest_context=max(length, int(rope.trained_length * rope.factor) if rope.kind == "yarn" else 0),
         **differences,

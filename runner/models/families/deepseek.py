@@ -39,8 +39,8 @@ def deepseek_v2(raw: Json) -> ModelConfig:
     return _with_experts(raw, mixer, (), normalize=False, **groups)
 
 
-def deepseek_v3(raw: Json) -> ModelConfig:
-    return with_steered_experts(raw, _latent_attention(raw, raw["rope_interleave"]))
+def deepseek_v3(raw: Json, dense_layers: Sequence[bool] = ()) -> ModelConfig:
+    return with_steered_experts(raw, _latent_attention(raw, raw["rope_interleave"]), dense_layers)
 
 
 def deepseek_v32(raw: Json, interleaved_indexer: bool = False) -> ModelConfig:
@@ -52,8 +52,11 @@ def deepseek_v32(raw: Json, interleaved_indexer: bool = False) -> ModelConfig:
     indexer = IndexerConfig(heads, head_dim, picks, interleaved_indexer)
     if head_dim < mixer.rotary_dim or head_dim % 2:
         raise SetupError("The model's index_head_dim must be even, and no less than its qk_rope_head_dim.")
-    kinds = by_layer(raw, "mlp_layer_types", "dense", "sparse")
-    return with_steered_experts(raw, replace(mixer, indexer=indexer), [kind == "dense" for kind in kinds])
+    return with_steered_experts(raw, replace(mixer, indexer=indexer), listed_dense_layers(raw))
+
+
+def listed_dense_layers(raw: Json) -> list[bool]:
+    return [kind == "dense" for kind in by_layer(raw, "mlp_layer_types", "dense", "sparse")]
 
 
 def text_of_kimi_k25(raw: Json) -> ModelConfig:
@@ -63,8 +66,10 @@ def text_of_kimi_k25(raw: Json) -> ModelConfig:
 def with_steered_experts(raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool] = ()) -> ModelConfig:
     """All of DeepSeek-V3 but its attention."""
     require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
-    routing = {"normalize": raw["norm_topk_prob"], "scoring": "sigmoid", **_groups(raw)}
-    model = _with_experts(raw, mixer, dense_layers, **routing)
+    steering = {"scoring": "sigmoid", "correction": "gate.e_score_correction_bias"}
+    model = _with_experts(
+        raw, mixer, dense_layers, normalize=raw["norm_topk_prob"], **steering, **_groups(raw)
+    )
     if not (heads := raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")):
         return model
     name = f"{model.prefix}.layers.{model.layers}"
@@ -103,9 +108,5 @@ def _latent_attention(raw: Json, interleaved: bool) -> AttentionConfig:
     refuse(raw, "attention_bias")
     head_dim, rope_dim = size(raw, "qk_nope_head_dim"), size(raw, "qk_rope_head_dim")
     latent = Latent(raw["q_lora_rank"], size(raw, "kv_lora_rank"), rope_dim, size(raw, "v_head_dim"))
-    plain = attention({**raw, "head_dim": head_dim}, latent=latent)
-    return replace(
-        plain,
-        rope=replace(plain.rope, interleaved=interleaved),
-        scale=(head_dim + rope_dim) ** -0.5 * plain.rope.whole_head_gain**2,
-    )
+    plain = attention({**raw, "head_dim": head_dim}, interleaved=interleaved, latent=latent)
+    return replace(plain, scale=(head_dim + rope_dim) ** -0.5 * plain.rope.whole_head_gain**2)

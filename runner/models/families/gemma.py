@@ -1,4 +1,4 @@
-"""Gemma 3's text model and Gemma 4, which have norms on both sides of everything.
+"""Gemma, which from Gemma 2 on has norms on both sides of everything.
 
 Gemma 3 has five sliding layers to each full one. In Gemma 4, full layers have wider heads, and late layers
 may read earlier ones' KV.
@@ -8,26 +8,48 @@ from dataclasses import replace
 from typing import Any
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig
+from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig, Wiring
 from podline.runner.models.families.common import (
     FULL,
     SLIDING,
+    alike,
     attention,
     decoder,
     layer_types,
     mlp,
+    of_layer_type,
     refuse,
     size,
+    windows,
     without_encoder,
 )
 from podline.runner.vision.config import Gemma4Vision
+
+_NORMS_ON_BOTH_SIDES = Wiring(
+    before_mlp="pre_feedforward_layernorm",
+    after_mixer="post_attention_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
+
+
+def gemma(raw: Json) -> ModelConfig:
+    refuse(raw, "use_bidirectional_attention")
+    gain = size(raw, "hidden_size") ** 0.5
+    return alike(raw, attention(raw, raw["attention_bias"]), mlp(raw), norm_offset=1.0, embedding_gain=gain)
+
+
+def gemma2(raw: Json) -> ModelConfig:
+    refuse(raw, "use_bidirectional_attention")
+    scores = {"scale": raw["query_pre_attn_scalar"] ** -0.5, "cap": raw["attn_logit_softcapping"]}
+    mixers = (attention(raw, raw["attention_bias"], window=window, **scores) for window in windows(raw))
+    return _decoder(raw, [BlockConfig(mixer, _mlp(raw)) for mixer in mixers], norm_offset=1.0)
 
 
 def gemma3(raw: Json) -> ModelConfig:
     refuse(raw, "attn_logit_softcapping", "use_bidirectional_attention")
 
     def block(kind: str) -> BlockConfig:
-        own = {**raw, "rope_parameters": _rope_for(raw, kind)}
+        own = of_layer_type(raw, kind)
         window = raw["sliding_window"] if kind == SLIDING else None
         scale = raw["query_pre_attn_scalar"] ** -0.5
         return BlockConfig(
@@ -56,7 +78,7 @@ def gemma4(raw: Json) -> ModelConfig:
 
     def block(layer: int, kind: str) -> BlockConfig:
         shares = layer >= first_sharing
-        own = {**raw, **_own_sizes(raw, layer), "rope_parameters": _rope_for(raw, kind)}
+        own = {**of_layer_type(raw, kind), **_own_sizes(raw, layer)}
         mixer = attention(
             own,
             raw["attention_bias"],
@@ -109,12 +131,6 @@ def _own_sizes(raw: Json, layer: int) -> Json:
     return {**own, "per_layer_config": None}
 
 
-def _rope_for(raw: Json, kind: str) -> Json:
-    if not (rope := raw["rope_parameters"].get(kind)):
-        raise SetupError(f"The model's rope_parameters, or its rope_scaling, must have a part for {kind}.")
-    return rope
-
-
 def _mlp(raw: Json) -> MlpConfig:
     return mlp(raw, activation_key="hidden_activation")
 
@@ -124,7 +140,7 @@ def _decoder(raw: Json, blocks: list[BlockConfig], **differences: Any) -> ModelC
         raw,
         blocks,
         stretches=False,
-        output_norms=True,
+        wiring=_NORMS_ON_BOTH_SIDES,
         embedding_gain=size(raw, "hidden_size") ** 0.5,
         logit_cap=raw.get("final_logit_softcapping"),
         **differences,

@@ -1,7 +1,7 @@
 """gpt-oss: sliding and full layers in turn, attention sinks, and experts with biases and a clamp."""
 
 from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig
-from podline.runner.models.families.common import attention, decoder, size, windows
+from podline.runner.models.families.common import FUSED_GATE, attention, decoder, size, windows
 
 
 def gpt_oss(raw: Json) -> ModelConfig:
@@ -12,8 +12,6 @@ def gpt_oss(raw: Json) -> ModelConfig:
         router="router",
         clamp=(raw["swiglu_alpha"], raw["swiglu_limit"]),
     )
-    mlp = MlpConfig(
-        size(raw, "intermediate_size"), bias=True, experts=experts, projections=("gate_up_proj", "down_proj")
-    )
+    mlp = MlpConfig(size(raw, "intermediate_size"), bias=True, experts=experts, projections=FUSED_GATE)
     mixers = (attention(raw, raw["attention_bias"], window=window, sinks=True) for window in windows(raw))
     return decoder(raw, (BlockConfig(mixer, mlp) for mixer in mixers), transposed_experts=True)

@@ -2,14 +2,50 @@
 
 from dataclasses import replace
 
+from podline.runner.errors import SetupError
 from podline.runner.models.config import BlockConfig, Json, ModelConfig
-from podline.runner.models.families.common import attention, decoder, layers, mlp, text_part
+from podline.runner.models.families.common import (
+    FUSED_GATE,
+    alike,
+    attention,
+    decoder,
+    layers,
+    mlp,
+    text_part,
+    windows,
+)
 from podline.runner.vision.config import Idefics3Vision
 
 
 def llama(raw: Json) -> ModelConfig:
-    block = BlockConfig(attention(raw, raw["attention_bias"]), mlp(raw, bias=raw["mlp_bias"]))
-    return decoder(raw, (block for _ in layers(raw)))
+    return alike(raw, attention(raw, raw["attention_bias"]), mlp(raw, bias=raw["mlp_bias"]))
+
+
+def smollm3(raw: Json) -> ModelConfig:
+    """Every fourth layer has no RoPE. The key's name misleads: 1 is for a layer that has it."""
+    if len(flags := raw["no_rope_layers"]) < len(layers(raw)):
+        raise SetupError("The model's no_rope_layers must give 0 or 1 for each of its layers.")
+    mixers = (
+        attention(raw, raw["attention_bias"], has_rope=bool(flag), window=window)
+        for flag, window in zip(flags, windows(raw), strict=False)
+    )
+    return decoder(raw, (BlockConfig(mixer, mlp(raw, bias=raw["mlp_bias"])) for mixer in mixers))
+
+
+def seed_oss(raw: Json) -> ModelConfig:
+    mixer = attention(raw, qkv_bias=raw["attention_bias"], output_bias=raw["attention_out_bias"])
+    return alike(raw, mixer, mlp(raw, bias=raw["mlp_bias"]))
+
+
+def phi3(raw: Json) -> ModelConfig:
+    """Phi-3 and Phi-4, whose projections are fused."""
+    mixer = attention(raw, partial_rope=True, window=raw["sliding_window"], fused="qkv_proj")
+    return alike(raw, mixer, mlp(raw, projections=FUSED_GATE))
+
+
+def arcee(raw: Json) -> ModelConfig:
+    ungated = mlp(raw, bias=raw["mlp_bias"], gated=False, projections=("up_proj", "down_proj"))
+    return alike(raw, attention(raw, raw["attention_bias"]), ungated)
 
 
 def idefics3(raw: Json) -> ModelConfig:

@@ -1,9 +1,9 @@
 """MiniMax-M2: Mixtral's shape, with steered experts and one norm across all heads."""
 
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
+from podline.runner.models.config import Experts, Json, ModelConfig
 from podline.runner.models.families.common import (
+    alike,
     attention,
-    decoder,
     layers,
     mlp,
     refuse,
@@ -25,7 +25,7 @@ def minimax_m2(raw: Json) -> ModelConfig:
         scoring="sigmoid",
         correction="e_score_correction_bias",
     )
-    block = BlockConfig(
-        attention(raw, partial_rope=True, norm_across_heads=True), mlp(raw, experts=experts, **MIXTRAL_NAMES)
+    mixer = attention(raw, partial_rope=True, norm_across_heads=True)
+    return with_spare_layers(
+        alike(raw, mixer, mlp(raw, experts=experts, **MIXTRAL_NAMES)), raw.get("num_mtp_modules")
     )
-    return with_spare_layers(decoder(raw, (block for _ in layers(raw))), raw.get("num_mtp_modules"))

@@ -1,8 +1,10 @@
 """Mistral, whose layers may slide, and Mixtral, its mixture of experts."""
 
+from podline.runner.errors import SetupError
 from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
 from podline.runner.models.families.common import (
     SLIDING,
+    alike,
     attention,
     decoder,
     layers,
@@ -22,8 +24,18 @@ def mistral(raw: Json) -> ModelConfig:
     return decoder(raw, (BlockConfig(each, mlp(raw)) for each in attentions))
 
 
+def ministral3(raw: Json) -> ModelConfig:
+    rope = raw["rope_parameters"]
+    if (factor := rope.get("llama_4_scaling_beta")) is None:
+        raise SetupError("The model's rope_parameters lack llama_4_scaling_beta.")
+    growth = size(rope, "original_max_position_embeddings"), factor
+    return alike(raw, attention(raw, window=raw["sliding_window"], query_growth=growth), mlp(raw))
+
+
 def text_of_mistral3(raw: Json) -> ModelConfig:
-    text = text_part(raw, "mistral")
+    text = text_part(raw, "mistral", "ministral3")
+    if text["model_type"] == "ministral3":
+        return without_encoder(raw, ministral3(text))
     if len({text["sliding_window"], *windows(text, (SLIDING for _ in layers(text)))}) > 1:
         refuse(text, "layer_types")  # Ambiguous: in a text_config, transformers ignores it.
     return without_encoder(raw, mistral(text))
@@ -31,8 +43,6 @@ def text_of_mistral3(raw: Json) -> ModelConfig:
 
 def mixtral(raw: Json) -> ModelConfig:
     experts = Experts(size(raw, "num_local_experts"), size(raw, "num_experts_per_tok"), normalize=True)
-    block = BlockConfig(
-        attention(raw, window=raw["sliding_window"]),
-        mlp(raw, experts=experts, **MIXTRAL_NAMES),
+    return alike(
+        raw, attention(raw, window=raw["sliding_window"]), mlp(raw, experts=experts, **MIXTRAL_NAMES)
     )
-    return decoder(raw, (block for _ in layers(raw)))

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3-MoE, and their VL models.
+"""Qwen2 and Qwen3, with experts or without, and their VL models.
 
 Those are the same decoders with three positions for each token, behind their own encoders.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
+from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig
 from podline.runner.models.families.common import (
     FULL,
     attention,
@@ -34,16 +34,27 @@ def qwen3(raw: Json) -> ModelConfig:
 def qwen3_moe(raw: Json) -> ModelConfig:
     count = size(raw, "num_local_experts")
     experts = Experts(count, size(raw, "num_experts_per_tok"), normalize=raw["norm_topk_prob"])
+    mixer = attention(raw, raw["attention_bias"], qk_norm=True, window=raw["sliding_window"])
+    mlps = sparse_in_steps(raw, mlp(raw, "moe_intermediate_size", experts=experts))
+    return decoder(raw, (BlockConfig(mixer, each) for each in mlps))
+
+
+def qwen2_moe(raw: Json) -> ModelConfig:
+    mixers = (attention(raw, qkv_bias=raw["qkv_bias"], window=each) for each in windows(raw))
+    mlps = sparse_in_steps(raw, with_gated_shared_expert(raw, raw["norm_topk_prob"]))
+    return decoder(raw, map(BlockConfig, mixers, mlps))
+
+
+def sparse_in_steps(raw: Json, sparse: MlpConfig) -> list[MlpConfig]:
     dense_layers, step = raw["mlp_only_layers"], size(raw, "decoder_sparse_step")
+    return [mlp(raw) if layer in dense_layers or (layer + 1) % step else sparse for layer in layers(raw)]
 
-    def block(layer: int) -> BlockConfig:
-        is_dense = layer in dense_layers or (layer + 1) % step
-        return BlockConfig(
-            attention(raw, raw["attention_bias"], qk_norm=True, window=raw["sliding_window"]),
-            mlp(raw) if is_dense else mlp(raw, "moe_intermediate_size", experts=experts),
-        )
 
-    return decoder(raw, map(block, layers(raw)))
+def with_gated_shared_expert(raw: Json, normalize: bool) -> MlpConfig:
+    counts = size(raw, "num_experts"), size(raw, "num_experts_per_tok")
+    shared_size = size(raw, "shared_expert_intermediate_size")
+    experts = Experts(*counts, normalize, shared_size=shared_size, shared_gate=True)
+    return mlp(raw, "moe_intermediate_size", experts=experts)
 
 
 def qwen2_5_vl(raw: Json) -> ModelConfig:

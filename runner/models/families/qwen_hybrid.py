@@ -8,7 +8,6 @@ from podline.runner.kv.spec import Recurrent
 from podline.runner.models.config import (
     BlockConfig,
     DeltaNetConfig,
-    Experts,
     Json,
     MlpConfig,
     ModelConfig,
@@ -24,7 +23,11 @@ from podline.runner.models.families.common import (
     require,
     size,
 )
-from podline.runner.models.families.qwen import with_interleaved_positions
+from podline.runner.models.families.qwen import (
+    sparse_in_steps,
+    with_gated_shared_expert,
+    with_interleaved_positions,
+)
 from podline.runner.vision.config import Qwen3Vision
 
 _LINEAR = "linear_attention"
@@ -32,10 +35,7 @@ _MTP_PARTS = ("layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "
 
 
 def qwen3_next(raw: Json) -> ModelConfig:
-    sparse, step = _experts(raw, raw["norm_topk_prob"]), size(raw, "decoder_sparse_step")
-    mlps = [
-        mlp(raw) if each in raw["mlp_only_layers"] or (each + 1) % step else sparse for each in layers(raw)
-    ]
+    mlps = sparse_in_steps(raw, with_gated_shared_expert(raw, raw["norm_topk_prob"]))
     return _hybrid(raw, mlps, fused=True)
 
 
@@ -45,7 +45,7 @@ def qwen3_5_text(raw: Json) -> ModelConfig:
 
 def qwen3_5_moe_text(raw: Json) -> ModelConfig:
     require(raw, norm_topk_prob=True, mlp_only_layers=[])
-    return _hybrid(raw, [_experts(raw, normalize=True)] * len(layers(raw)), fused=False)
+    return _hybrid(raw, [with_gated_shared_expert(raw, normalize=True)] * len(layers(raw)), fused=False)
 
 
 def qwen3_5(raw: Json, text: Callable[[Json], ModelConfig] = qwen3_5_text) -> ModelConfig:
@@ -58,13 +58,6 @@ def qwen3_5(raw: Json, text: Callable[[Json], ModelConfig] = qwen3_5_text) -> Mo
 
 def qwen3_5_moe(raw: Json) -> ModelConfig:
     return qwen3_5(raw, qwen3_5_moe_text)
-
-
-def _experts(raw: Json, normalize: bool) -> MlpConfig:
-    counts = size(raw, "num_experts"), size(raw, "num_experts_per_tok")
-    shared_size = size(raw, "shared_expert_intermediate_size")
-    experts = Experts(*counts, normalize, shared_size=shared_size, shared_gate=True)
-    return mlp(raw, "moe_intermediate_size", experts=experts)
 
 
 def _hybrid(raw: Json, mlps: Sequence[MlpConfig], fused: bool) -> ModelConfig:

@@ -5,15 +5,15 @@ from safetensors.numpy import load_file, save_file
 from podline.kernels.backend import Backend
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.models.audit import audit
-from support.architectures import save_architecture
+from support.architectures import Question, save_architecture
 from support.clusters.checks import assert_matches_transformers
-from support.families import TINY_FAMILIES
+from support.families import LONG_TAIL, TINY_FAMILIES
 from support.models import config_of, save_tiny_model
 from support.stages import Ring
 
 THETA = {"rope_theta": 500.0}
 STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
-QUICK = ("gpt-oss", "gemma4", "qwen3.5", "deepseek-v3.2")  # Between them, they have every kind of layer.
+QUICK = ("gpt-oss", "gemma4", "qwen3.5", "glm-5.2", "lfm2")  # Between them, they have every kind of layer.
 FAMILIES = {
     "llama-tied": {"tie_word_embeddings": True},
     "llama-biases-sharded-files": {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
@@ -63,8 +63,23 @@ def test_experts_latents_and_windows_on_two_stages_with_tp(tmp_path, family):
     assert_matches_transformers(folder, Ring(folder, stages=2, tp=2), tolerance=5e-4)
 
 
+@pytest.mark.parametrize("family", LONG_TAIL)
+def test_the_long_tail(tmp_path, family):
+    folder = save_tiny_model(tmp_path, **LONG_TAIL[family])
+    audit(Checkpoint(folder), config_of(folder))
+    Question(folder).assert_follows_transformers(folder)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mistral3", "kimi-k2.5"])
+@pytest.mark.parametrize("family", LONG_TAIL)
+@pytest.mark.parametrize("options", [{"stages": 2, "tp": 2}, {"tp": 4, "backend": Backend.PLAIN}], ids=str)
+def test_the_long_tail_in_other_layouts(tmp_path, family, options):
+    folder = save_tiny_model(tmp_path, **LONG_TAIL[family])
+    assert_matches_transformers(folder, Ring(folder, **options), tolerance=5e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral3", "ministral3-wrapped", "kimi-k2.5"])
 def test_the_text_of_a_model_whose_encoder_is_left_out(tmp_path, name):
     folder = save_architecture(tmp_path, name)
     audit(Checkpoint(folder), config_of(folder))

@@ -1,0 +1,42 @@
+"""LFM2: most layers have a short convolution in the place of attention."""
+
+from podline.runner.errors import SetupError
+from podline.runner.kv.spec import Recurrent
+from podline.runner.models.config import (
+    BlockConfig,
+    ConvolutionConfig,
+    Json,
+    MlpConfig,
+    ModelConfig,
+    Names,
+    Wiring,
+)
+from podline.runner.models.families.common import FULL, attention, by_layer, decoder, size
+
+
+def lfm2(raw: Json) -> ModelConfig:
+    if FULL not in (kinds := by_layer(raw, "layer_types", "conv", FULL)):
+        raise SetupError(f"A model with no {FULL} among its layer_types is not supported.")
+    full = attention(raw, qk_norm=True, output="out_proj", norms=("q_layernorm", "k_layernorm"))
+    channels, rest = divmod(size(raw, "hidden_size"), full.heads)
+    if rest or (taps := size(raw, "conv_L_cache")) < 2:
+        raise SetupError("The model's heads must divide its hidden_size, and its conv_L_cache be at least 2.")
+    convolution = ConvolutionConfig(Recurrent(full.heads, 1, 0, channels, taps), raw["conv_bias"])
+    own_mlp = MlpConfig(_inner_size(raw), name="feed_forward", projections=("w1", "w3", "w2"))
+    return decoder(
+        raw,
+        (BlockConfig(full if kind == FULL else convolution, own_mlp) for kind in kinds),
+        eps_key="norm_eps",
+        wiring=Wiring("operator_norm", "ffn_norm"),
+        names=Names(norm="embedding_norm"),
+    )
+
+
+def _inner_size(raw: Json) -> int:
+    inner, factor = size(raw, "intermediate_size"), raw["block_ffn_dim_multiplier"]
+    if not raw["block_auto_adjust_ff_dim"]:
+        return inner
+    if factor is None:
+        return 2 * inner // 3
+    inner = int(factor * (2 * inner // 3))
+    return inner + -inner % size(raw, "block_multiple_of")
