@@ -25,7 +25,7 @@ from podline.workers.engine.frontend.budgets import Budgets
 from podline.workers.engine.frontend.defaults import add_banned_tokens, add_stopping_defaults
 from podline.workers.engine.frontend.endings import Collector, explained_errors
 from podline.workers.engine.frontend.exchange import Exchange, SequenceIds, current_exchange
-from podline.workers.engine.frontend.keeping import recorded, take_up
+from podline.workers.engine.frontend.keeping import take_up
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.frontend.tracing import MOST_SEQUENCES_TRACED, SequenceTrace, unrecorded
@@ -221,13 +221,6 @@ class ClusterLLM(AsyncLLM):
             if exchange.pieces:
                 take_up(self.output_processor.request_states[collector.request_id], exchange.pieces)
         return collector
-
-    @hook(AsyncLLM)
-    def generate(self, prompt: Any, *more: Any, **options: Any) -> Any:
-        results, exchange = super().generate(prompt, *more, **options), current_exchange.get()
-        if exchange is None or exchange.pieces is None:
-            return results
-        return recorded(results, prompt["prompt_token_ids"], exchange, self.output_processor)
 
     async def _add(
         self, request_id: str, prompt: Any, params: SamplingParams, options: dict[str, Any]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import json
 import time
@@ -18,13 +17,13 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import RetryableRequestError, VLLMValidationError
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.renderers.params import TokenizeParams
 from vllm.utils import random_uuid
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
 from podline.workers.engine.frontend.exchange import Exchange, current_exchange
 from podline.workers.engine.frontend.fields import settle_fields
 from podline.workers.engine.frontend.fields.rules import Feature, Server
+from podline.workers.engine.frontend.handling.truncation import at_any_length
 from podline.workers.engine.hooks import require, wrap
 from podline.workers.protocol.keeping import Keeping, Piece
 from podline.workers.protocol.replica_messages import Refusal
@@ -47,6 +46,15 @@ def let_responses_be_kept(app: FastAPI) -> None:
             request.request_id = keeping.stamps["id"]
         return await whole(request, *more)
 
+    @wrap(handler.engine_client, "generate")
+    def generate(whole: Callable[..., Any], prompt: Any, *more: Any, **options: Any) -> Any:
+        results, exchange = whole(prompt, *more, **options), current_exchange.get()
+        if exchange is None or exchange.pieces is None:
+            return results
+        return _recorded(
+            results, prompt["prompt_token_ids"], exchange, handler.engine_client.output_processor
+        )
+
     @wrap(handler, "responses_full_generator")
     async def finish(whole: Callable[..., Any], request: Any, params: Any, *more: Any, **options: Any) -> Any:
         """A stream comes here too, before its last event."""
@@ -63,9 +71,10 @@ def let_responses_be_kept(app: FastAPI) -> None:
 
     @app.post("/v1/responses/input_tokens")
     async def count_input_tokens(request: _ToCount) -> JSONResponse:
-        result = await handler._check_model(request) or await handler.online_renderer.render_responses(
-            request
-        )
+        # A client counts in order to learn whether its prompt is too long.
+        with contextlib.nullcontext() if request.truncation == "auto" else at_any_length():
+            render = handler.online_renderer.render_responses
+            result = await handler._check_model(request) or await render(request)
         if isinstance(result, ErrorResponse):
             return JSONResponse(result.model_dump(mode="json"), result.error.code)
         tokens = len(result.engine_input["prompt_token_ids"])
@@ -74,11 +83,6 @@ def let_responses_be_kept(app: FastAPI) -> None:
 
 class _ToCount(ResponsesRequest):
     input: str | ResponseInputList = Field(default_factory=list)
-
-    def build_tok_params(self, model_config: Any) -> TokenizeParams:
-        """A client counts in order to learn whether its prompt is too long."""
-        params = super().build_tok_params(model_config)
-        return params if self.truncation == "auto" else dataclasses.replace(params, max_total_tokens=None)
 
 
 @functools.cache
@@ -109,7 +113,7 @@ def check_items(array: bytes) -> None:
         raise Refusal(f"items[{number}] lacks a field, or has one of the wrong type.", "items") from None
 
 
-async def recorded(
+async def _recorded(
     results: AsyncGenerator[RequestOutput], prompt: list[int], exchange: Exchange, processor: OutputProcessor
 ) -> AsyncGenerator[RequestOutput]:
     """The earlier pieces, and then the results, each of which becomes a piece before it is passed on."""

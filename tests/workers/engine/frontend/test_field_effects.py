@@ -241,6 +241,20 @@ OWN_OPTIONS = {
         },
     ],
 }
+TOO_LONG = [{"role": "user", "content": "word " * 2000}, {"role": "assistant", "content": "Hm."}, *HELLO]
+OWN_OPTIONS[f"{RESPONSES}/input_tokens"] = [
+    *OWN_OPTIONS[RESPONSES],
+    {"instructions": "Be brief.", "reasoning": {"effort": "low"}},
+    {
+        "tools": [{"type": "function", "name": name} for name in "ab"],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "mode": "auto",
+            "tools": [{"type": "function", "name": "a"}],
+        },
+    },
+    {"input": TOO_LONG, "truncation": "auto"},
+]
 TWO = ["A first text.", "A second, which is longer."]
 POOLING = [
     {"model": "absent"},
@@ -268,7 +282,7 @@ PLAIN = {
     "/v1/score": {"queries": "Which text?", "documents": TWO},
     "/v1/completions": {"prompt": HELLO[0]["content"]},
     f"{CHAT}/batch": {"messages": [HELLO]},
-    RESPONSES: {"input": HELLO},
+    **{path: {"input": HELLO} for path in (RESPONSES, f"{RESPONSES}/input_tokens")},
     MESSAGES: {"messages": HELLO, "max_tokens": 99},
     "/detokenize": {"tokens": [71]},
 }
@@ -387,7 +401,7 @@ def unshown(front_end, path, examples):
 
 @pytest.mark.parametrize("path", sorted(ROUTES.keys() - MODEL_ROUTES["embed"] - MODEL_ROUTES["classify"]))
 def test_every_honoured_field_has_an_effect(front_end, path):
-    excused = UNCOUNTED if path.endswith("count_tokens") else set() if path == COMPLETIONS else FOR_THE_PARSER
+    excused = UNCOUNTED if path.endswith("_tokens") else set() if path == COMPLETIONS else FOR_THE_PARSER
     assert unshown(front_end, path, OPTIONS + OWN_OPTIONS.get(path, [])) - excused == set()
 
 

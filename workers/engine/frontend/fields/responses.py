@@ -238,7 +238,15 @@ def _check_continuing(body: Body, server: Server) -> None:
                 raise Refusal(f"Continuing an unfinished message {Feature.TEMPLATE.value}.", "input")
 
 
-RESPONSES = RouteRules(
-    Object(shared.OPENAI_SAMPLING | shared.MEDIA_OPTIONS | _FIELDS),
-    (_settle_options, _settle_tools, _keep_allowed_tools, _join_parts, _check_continuing),
+_STEPS = _settle_options, _settle_tools, _keep_allowed_tools, _join_parts, _check_continuing
+_PROMPTING = (
+    "chat_template_kwargs conversation input instructions personality previous_response_id reasoning tools"
+)
+RESPONSES = RouteRules(Object(shared.OPENAI_SAMPLING | shared.MEDIA_OPTIONS | _FIELDS), _STEPS)
+INPUT_TOKENS = RouteRules(
+    Object(
+        classed("model", "parallel_tool_calls")
+        | {name: _FIELDS[name] for name in (*_PROMPTING.split(), "text", "tool_choice", "truncation")}
+    ),
+    _STEPS,
 )

@@ -1,8 +1,10 @@
 """Shortens a prompt that is to be continued. vLLM would cut off its special tokens, and leave no room."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -16,6 +18,17 @@ from podline.workers.engine.hooks import wrap
 _INSTRUCTING = ("system", "developer")
 _MOST_SPECIAL_TOKENS = 16  # that are looked for at each end of a prompt
 _USUAL_ANSWER = 4096  # tokens that are kept free for an answer without a limit
+_takes_any_length = ContextVar("takes_any_length", default=False)
+
+
+@contextlib.contextmanager
+def at_any_length() -> Iterator[None]:
+    """Within it, a chat that is too long for the model is rendered all the same."""
+    token = _takes_any_length.set(True)
+    try:
+        yield
+    finally:
+        _takes_any_length.reset(token)
 
 
 def _room_for(max_tokens: int | None, context: int) -> int:
@@ -36,6 +49,7 @@ def cut_only_text(renderer: BaseRenderer) -> None:
     async def render_chats(
         render: Callable[..., Any], chats: Any, chat_params: Any, params: Any = None, **more: Any
     ) -> Any:
+        params = _unlimited(params) if params and _takes_any_length.get() else params
         if params is None or params.truncate_prompt_tokens is None:
             return await render(chats, chat_params, params, **more)
         conversations, inputs = await render(chats, chat_params, _unlimited(params), **more)
@@ -137,6 +151,7 @@ def drop_oldest_turns(online: OnlineRenderer) -> None:
     def render_uncut(whole: Callable[..., Any], messages: Any, *, tok_params: Any = None, **more: Any) -> Any:
         """Harmony's prompt has no template whose ends could be kept, so it fits or is refused."""
         params = tok_params and dataclasses.replace(tok_params, truncate_prompt_tokens=None)
+        params = _unlimited(params) if params and _takes_any_length.get() else params
         return whole(messages, tok_params=params, **more)
 
 
