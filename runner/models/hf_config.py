@@ -30,6 +30,7 @@ _READ_BY = {
     "modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
     "gpt_neox": ("rotary_emb_base", "rotary_pct"),
     "lfm2": ("block_ff_dim", "tie_embedding"),
+    "lfm2_moe": ("tie_embedding",),
 }
 _FULL_THETAS, _LOCAL_THETAS = (
     ("rope_theta", "global_rope_theta", "rotary_emb_base"),

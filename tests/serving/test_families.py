@@ -13,7 +13,7 @@ from support.models import assert_greedy, config_of, random_prompt
 
 PAGE = 16
 QUICK = "gemma4"  # It has the most: windows, shared KV, and pages of two shapes.
-FAMILIES = [*TINY_FAMILIES, "mistral3", "kimi-k2.5", "qwen3-vl", "qwen3-vl-moe"]
+FAMILIES = [*TINY_FAMILIES, "mistral3", "kimi-k2.5", "qwen3-vl", "qwen3-vl-moe", "gpt2", "cohere2"]
 
 
 @pytest.fixture(

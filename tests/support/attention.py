@@ -39,6 +39,7 @@ def make_case(
     dtype=jnp.float32,
     page_dtype=None,
     shared_pages=0,
+    cap=None,
     window=None,
     sinks=None,
     ahead=None,
@@ -116,7 +117,8 @@ def make_case(
             scores = np.einsum("hd,shd->hs", queries[0][token].astype(np.float64), first[seen])
             if rope_dim:
                 scores += np.einsum("hd,shd->hs", queries[1][token].astype(np.float64), second[seen])
-            weights, values = np.exp(SCALE * scores), (first if rope_dim else second)[seen]
+            scores = cap * np.tanh(SCALE * scores / cap) if cap else SCALE * scores
+            weights, values = np.exp(scores), (first if rope_dim else second)[seen]
             total = weights.sum(1) + (0 if sinks is None else np.exp(sinks))
             result[token] = np.einsum("hs,shd->hd", weights, values) / total[:, None]
 

@@ -138,6 +138,7 @@ TINY_FAMILIES = {
         "block_multiple_of": 24,
     },
 }
+_FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _BIASES = {"attention_bias": True, "mlp_bias": True}
 _IN_TURN = {"sliding_window": WINDOW, "layer_types": [_SLIDING, _FULL, _SLIDING]}
 _GRANITE = {
@@ -161,6 +162,7 @@ LONG_TAIL = {
         "arcee": _BIASES | {"family": "Arcee"},
         "cohere": {"family": "Cohere", "use_qk_norm": True, "logit_scale": 0.7},
         "cohere2": _IN_TURN | {"family": "Cohere2", "logit_scale": 0.7},
+        "cwm": _IN_TURN | {"family": "Cwm"},
         "ernie4.5": {"family": "Ernie4_5", "use_bias": True},
         "ernie4.5-moe": {
             "family": "Ernie4_5_Moe",
@@ -169,6 +171,8 @@ LONG_TAIL = {
             "moe_intermediate_size": 32,
         },
         "exaone4": _IN_TURN | {"family": "Exaone4"},
+        "exaone-moe": _IN_TURN | _FEW_EXPERTS | {"family": "ExaoneMoe"},
+        "flex-olmo": {"family": "FlexOlmo", "num_experts": 4, "num_experts_per_tok": 2},
         "gemma": {"family": "Gemma"},
         "gemma2": _IN_TURN
         | {"family": "Gemma2", "query_pre_attn_scalar": 24}
@@ -177,9 +181,17 @@ LONG_TAIL = {
         "glm4": {"family": "Glm4"},
         "glm4.7-flash": _DEEPSEEK | {"family": "Glm4MoeLite", "q_lora_rank": 48},
         "gpt2": {"family": "GPT2", "scale_attn_by_inverse_layer_idx": True},
+        "gpt-bigcode": {"family": "GPTBigCode", "num_key_value_heads": 1},
         "gpt-neox": {"family": "GPTNeoX"},
         "granite": _GRANITE | _BIASES | {"family": "Granite"},
         "granite-moe": _GRANITE | {"family": "GraniteMoe", "num_local_experts": 4},
+        "granite-swa": _GRANITE | _IN_TURN | {"family": "GraniteSWA", "layer_rope_theta": [100.0, 0, 500.0]},
+        "hunyuan3": _FEW_EXPERTS | {"family": "HYV3"},
+        "hyperclovax": _GRANITE | {"family": "HyperCLOVAX"},
+        "jais2": {"family": "Jais2"},
+        "lfm2-moe": _FEW_EXPERTS
+        | {"family": "Lfm2Moe", "layer_types": ["conv", _FULL, "conv"], "num_dense_layers": 1},
+        "mellum": _IN_TURN | _FEW_EXPERTS | {"family": "Mellum"},
         "ministral3": {"family": "Ministral3", "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
         "nemotron": _BIASES | {"family": "Nemotron"},
         "olmo2": {"family": "Olmo2"},
@@ -198,6 +210,8 @@ LONG_TAIL = {
         "smollm3": {"family": "SmolLM3", "no_rope_layer_interval": 2},
         "stablelm": {"family": "StableLm", "use_qkv_bias": True},
         "starcoder2": {"family": "Starcoder2", "sliding_window": WINDOW},
+        "vaultgemma": _IN_TURN
+        | {"family": "VaultGemma", "attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 24},
     }.items()
 }
 
@@ -409,6 +423,15 @@ FULL_SIZE = {
         ),
         ("deepseek-v3.2", "DeepseekV32ForCausalLM", {"num_nextn_predict_layers": 1}),
         ("glm-5", "GlmMoeDsaForCausalLM", {"num_nextn_predict_layers": 1}),
+        (
+            "glm-5.2",
+            "GlmMoeDsaForCausalLM",
+            {"num_nextn_predict_layers": 1, "index_topk_freq": 4, "index_skip_topk_offset": 3},
+        ),
+        ("gemma-2-2b", "Gemma2ForCausalLM", {}),
+        ("gpt2", "GPT2LMHeadModel", {}),
+        ("command-r", "Cohere2ForCausalLM", {}),
+        ("lfm2", "Lfm2ForCausalLM", {"hidden_size": 2048, "full_attn_idxs": [2, 5, 8]}),
         ("glm-4.7", "Glm4MoeForCausalLM", _GLM_47),
         ("kimi-k2", "DeepseekV3ForCausalLM", _KIMI_K2),
         ("kimi-k2.5", "KimiK25ForConditionalGeneration", {"text_config": _KIMI_K2, **_UNTIED}),

@@ -55,7 +55,7 @@ def randomize(model):
             if name.endswith("A_log"):  # Some heads then remember for hundreds of tokens.
                 parameter.uniform_(-6, 0)
         for name, buffer in model.named_buffers():
-            if name.endswith(("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale", "put_max")):
+            if name.endswith(("_bias", "layer_scalar", "std_scale", "put_max")):
                 buffer.normal_(1.0, 0.15)
             elif name.endswith("put_min"):
                 buffer.normal_(-1.0, 0.15)

@@ -17,7 +17,7 @@ from podline.runner.models.rope import NO_ROPE, Rope
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 FUSED_GATE = ("gate_up_proj", "down_proj")
-_ACTIVATION_ALIASES = dict.fromkeys(("gelu_new", "gelu_fast"), "gelu_pytorch_tanh")
+_ACTIVATION_ALIASES: Json = dict.fromkeys(("gelu_new", "gelu_fast"), "gelu_pytorch_tanh")
 
 
 def size(raw: Json, key: str, default: int | None = None) -> int:
@@ -122,12 +122,24 @@ def attention(
 def mlp(
     raw: Json, key: str = "intermediate_size", activation_key: str = "hidden_act", **differences: Any
 ) -> MlpConfig:
-    activation = _ACTIVATION_ALIASES.get(raw[activation_key], raw[activation_key])
+    activation = _ACTIVATION_ALIASES.get(raw[activation_key]) or raw[activation_key]
     if activation not in (known := get_args(Activation)):
         raise SetupError(
             f"The {activation_key} {activation!r} is not supported. These are: {', '.join(known)}."
         )
     return MlpConfig(size(raw, key), activation, **differences)
+
+
+def ungated_mlp(raw: Json) -> MlpConfig:
+    return mlp(raw, bias=raw["mlp_bias"], gated=False, projections=("up_proj", "down_proj"))
+
+
+def listed_mlps(raw: Json, sparse: MlpConfig) -> list[MlpConfig]:
+    return [mlp(raw) if is_dense else sparse for is_dense in listed_dense_layers(raw)]
+
+
+def listed_dense_layers(raw: Json) -> list[bool]:
+    return [kind == "dense" for kind in by_layer(raw, "mlp_layer_types", "dense", "sparse")]
 
 
 def alike(raw: Json, mixer: AttentionConfig, own_mlp: MlpConfig, **differences: Any) -> ModelConfig:

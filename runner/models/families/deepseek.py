@@ -20,6 +20,7 @@ from podline.runner.models.families.common import (
     by_layer,
     decoder,
     layers,
+    listed_dense_layers,
     mlp,
     refuse,
     require,
@@ -53,10 +54,6 @@ def deepseek_v32(raw: Json, interleaved_indexer: bool = False) -> ModelConfig:
     if head_dim < mixer.rotary_dim or head_dim % 2:
         raise SetupError("The model's index_head_dim must be even, and no less than its qk_rope_head_dim.")
     return with_steered_experts(raw, replace(mixer, indexer=indexer), listed_dense_layers(raw))
-
-
-def listed_dense_layers(raw: Json) -> list[bool]:
-    return [kind == "dense" for kind in by_layer(raw, "mlp_layer_types", "dense", "sparse")]
 
 
 def text_of_kimi_k25(raw: Json) -> ModelConfig:

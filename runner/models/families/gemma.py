@@ -45,6 +45,10 @@ def gemma2(raw: Json) -> ModelConfig:
     return _decoder(raw, [BlockConfig(mixer, _mlp(raw)) for mixer in mixers], norm_offset=1.0)
 
 
+def vaultgemma(raw: Json) -> ModelConfig:
+    return replace(gemma2(raw), wiring=Wiring(before_mlp="pre_feedforward_layernorm"))
+
+
 def gemma3(raw: Json) -> ModelConfig:
     refuse(raw, "attn_logit_softcapping", "use_bidirectional_attention")
 

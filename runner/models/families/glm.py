@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from podline.runner.errors import SetupError
 from podline.runner.models.config import Json, ModelConfig, Wiring
-from podline.runner.models.families.common import FUSED_GATE, alike, attention, by_layer, mlp
-from podline.runner.models.families.deepseek import (
-    deepseek_v3,
-    deepseek_v32,
+from podline.runner.models.families.common import (
+    FUSED_GATE,
+    alike,
+    attention,
+    by_layer,
     listed_dense_layers,
-    with_steered_experts,
+    mlp,
 )
+from podline.runner.models.families.deepseek import deepseek_v3, deepseek_v32, with_steered_experts
 
 
 def glm(raw: Json) -> ModelConfig:

@@ -13,43 +13,59 @@ from podline.runner.models.config import (
 from podline.runner.models.families.common import (
     alike,
     attention,
-    decoder,
     mlp,
     refuse,
     size,
+    ungated_mlp,
 )
 
+_GPT_SIZES = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "max_position_embeddings": "n_positions",
+}
 _GPT_MLP: Json = {"gated": False, "projections": ("c_fc", "c_proj")}
 _MASKS = (r".*\.(attn|attention)\.(masked_)?bias",)  # Older checkpoints hold the causal mask.
 
 
 def gpt2(raw: Json) -> ModelConfig:
+    model = _with_learnt_positions(raw, size(raw, "n_head"))
+    if raw["scale_attn_by_inverse_layer_idx"]:
+        mixers = (
+            replace(each, scale=each.scale / (1 + layer)) for layer, each in enumerate(model.attentions)
+        )
+        model = replace(model, blocks=tuple(BlockConfig(each, model.blocks[0].mlp) for each in mixers))
+    return replace(model, naming=Naming(transposed=("c_attn.weight", "c_proj.weight", "c_fc.weight")))
+
+
+def gpt_bigcode(raw: Json) -> ModelConfig:
+    if raw["multi_query"]:
+        return _with_learnt_positions(raw, kv_heads=1)
+    return _with_learnt_positions(raw, size(raw, "n_head"), fused_by_head=True)
+
+
+def _with_learnt_positions(raw: Json, kv_heads: int, fused_by_head: bool = False) -> ModelConfig:
     refuse(raw, "add_cross_attention")
-    hidden, heads, length = size(raw, "n_embd"), size(raw, "n_head"), size(raw, "n_positions")
     raw = {
         **raw,
-        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), heads),
-        "hidden_size": hidden,
-        "head_dim": hidden // heads,
-        "max_position_embeddings": length,
-        "n_inner": size(raw, "n_inner", 4 * hidden),
+        **{usual: size(raw, own) for usual, own in _GPT_SIZES.items()},
+        "num_key_value_heads": kv_heads,
+        "head_dim": None,
+        "n_inner": size(raw, "n_inner", 4 * size(raw, "n_embd")),
     }
-    mixer = attention(raw, bias=True, has_rope=False, name="attn", fused="c_attn", output="c_proj")
-    scale = mixer.scale if raw["scale_attn_weights"] else 1.0
-    divisors = (
-        layer + 1 if raw["scale_attn_by_inverse_layer_idx"] else 1 for layer in range(size(raw, "n_layer"))
-    )
-    own_mlp = mlp(raw, "n_inner", "activation_function", bias=True, **_GPT_MLP)
-    return decoder(
+    names: Json = {"name": "attn", "fused": "c_attn", "fused_by_head": fused_by_head, "output": "c_proj"}
+    mixer = attention(raw, bias=True, has_rope=False, **names)
+    return alike(
         raw,
-        (BlockConfig(replace(mixer, scale=scale / divisor), own_mlp) for divisor in divisors),
+        mixer if raw["scale_attn_weights"] else replace(mixer, scale=1.0),
+        mlp(raw, "n_inner", "activation_function", bias=True, **_GPT_MLP),
         eps_key="layer_norm_epsilon",
         norm="layer",
         wiring=Wiring("ln_1", "ln_2"),
-        learnt_positions=length,
+        learnt_positions=raw["n_positions"],
         prefix="transformer",
         names=Names("wte", "h", "ln_f"),
-        naming=Naming(transposed=("c_attn.weight", "c_proj.weight", "c_fc.weight")),
         spare_tensors=_MASKS,
     )
 
@@ -82,7 +98,11 @@ def stablelm(raw: Json) -> ModelConfig:
     return alike(raw, mixer, mlp(raw), eps_key="layer_norm_eps", norm="layer", wiring=wiring)
 
 
+def jais2(raw: Json) -> ModelConfig:
+    mixer = attention(raw, raw["attention_bias"])
+    return alike(raw, mixer, ungated_mlp(raw), eps_key="layer_norm_eps", norm="layer")
+
+
 def nemotron(raw: Json) -> ModelConfig:
-    ungated = mlp(raw, bias=raw["mlp_bias"], gated=False, projections=("up_proj", "down_proj"))
     mixer = attention(raw, raw["attention_bias"], partial_rope=True)
-    return alike(raw, mixer, ungated, eps_key="norm_eps", norm="layer", norm_offset=1.0)
+    return alike(raw, mixer, ungated_mlp(raw), eps_key="norm_eps", norm="layer", norm_offset=1.0)

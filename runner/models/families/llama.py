@@ -12,6 +12,7 @@ from podline.runner.models.families.common import (
     layers,
     mlp,
     text_part,
+    ungated_mlp,
     windows,
 )
 from podline.runner.vision.config import Idefics3Vision
@@ -44,8 +45,12 @@ def phi3(raw: Json) -> ModelConfig:
 
 
 def arcee(raw: Json) -> ModelConfig:
-    ungated = mlp(raw, bias=raw["mlp_bias"], gated=False, projections=("up_proj", "down_proj"))
-    return alike(raw, attention(raw, raw["attention_bias"]), ungated)
+    return alike(raw, attention(raw, raw["attention_bias"]), ungated_mlp(raw))
+
+
+def cwm(raw: Json) -> ModelConfig:
+    mixers = (attention(raw, window=window) for window in windows(raw))
+    return decoder(raw, (BlockConfig(mixer, mlp(raw, bias=raw["mlp_bias"])) for mixer in mixers))
 
 
 def idefics3(raw: Json) -> ModelConfig:

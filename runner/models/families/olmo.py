@@ -1,17 +1,21 @@
-"""OLMo 2 and 3, and EXAONE 4, which norm what a branch gives and not what it reads. And OLMoE."""
+"""The OLMo and EXAONE families, most of which norm what a branch gives and not what it reads."""
 
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, Wiring
+from dataclasses import replace
+
+from podline.runner.models.config import AttentionConfig, BlockConfig, Experts, Json, ModelConfig, Wiring
 from podline.runner.models.families.common import (
     alike,
     attention,
     decoder,
     layer_types,
+    listed_dense_layers,
     mlp,
     of_layer_type,
     refuse,
     size,
     windows,
 )
+from podline.runner.models.families.deepseek import with_steered_experts
 
 _NORMS_AFTER = Wiring(None, None, "post_attention_layernorm", "post_feedforward_layernorm")
 
@@ -37,10 +41,25 @@ def olmoe(raw: Json) -> ModelConfig:
     )
 
 
+def flex_olmo(raw: Json) -> ModelConfig:
+    return replace(olmoe(raw), wiring=_NORMS_AFTER)
+
+
 def exaone4(raw: Json) -> ModelConfig:
+    return decoder(raw, (BlockConfig(each, mlp(raw)) for each in _exaone_mixers(raw)), wiring=_NORMS_AFTER)
+
+
+def exaone_moe(raw: Json) -> ModelConfig:
+    """Its experts are DeepSeek-V3's, under other keys."""
+    raw = {**raw, "n_routed_experts": raw["num_experts"], "n_shared_experts": raw["num_shared_experts"]}
+    mixers = _exaone_mixers(raw)
+    mlps = (block.mlp for block in with_steered_experts(raw, mixers[0], listed_dense_layers(raw)).blocks)
+    return decoder(raw, map(BlockConfig, mixers, mlps), spare_tensors=(r"mtp\..*",))
+
+
+def _exaone_mixers(raw: Json) -> list[AttentionConfig]:
     """Where some layers slide, only those have RoPE."""
-    mixers = (
-        attention(raw, has_rope=window == raw["sliding_window"], qk_norm=True, window=window)
-        for window in windows(raw)
-    )
-    return decoder(raw, (BlockConfig(mixer, mlp(raw)) for mixer in mixers), wiring=_NORMS_AFTER)
+    slides = raw["sliding_window"] is not None
+    return [
+        attention(raw, has_rope=bool(each) or not slides, qk_norm=True, window=each) for each in windows(raw)
+    ]

@@ -12,11 +12,15 @@ from podline.runner.models.families.common import (
     FULL,
     attention,
     decoder,
+    layer_types,
     layers,
+    listed_mlps,
     mlp,
+    of_layer_type,
     require,
     size,
     windows,
+    with_spare_layers,
 )
 from podline.runner.vision.config import Qwen3Vision, Qwen25Vision, VisionConfig
 
@@ -43,6 +47,21 @@ def qwen2_moe(raw: Json) -> ModelConfig:
     mixers = (attention(raw, qkv_bias=raw["qkv_bias"], window=each) for each in windows(raw))
     mlps = sparse_in_steps(raw, with_gated_shared_expert(raw, raw["norm_topk_prob"]))
     return decoder(raw, map(BlockConfig, mixers, mlps))
+
+
+def mellum(raw: Json) -> ModelConfig:
+    """Qwen3-MoE, in which sliding and full layers each have their own RoPE."""
+    counts = size(raw, "num_local_experts"), size(raw, "num_experts_per_tok")
+    mlps = listed_mlps(
+        raw, mlp(raw, "moe_intermediate_size", experts=Experts(*counts, raw["norm_topk_prob"]))
+    )
+    mixers = (
+        attention(of_layer_type(raw, kind), raw["attention_bias"], qk_norm=True, window=window)
+        for kind, window in zip(layer_types(raw), windows(raw), strict=True)
+    )
+    return with_spare_layers(
+        decoder(raw, map(BlockConfig, mixers, mlps)), raw.get("num_nextn_predict_layers")
+    )
 
 
 def sparse_in_steps(raw: Json, sparse: MlpConfig) -> list[MlpConfig]:

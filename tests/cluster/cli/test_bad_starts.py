@@ -72,7 +72,8 @@ def test_a_taken_port(refusal, tiny_model):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported"),
+        ({"architectures": ["OPTForCausalLM"]}, "OPTForCausalLM is not supported"),
+        ({"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}, "it needs Mamba-2"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_size": None}, "hidden_size"),

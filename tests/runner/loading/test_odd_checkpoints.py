@@ -119,7 +119,7 @@ def test_the_text_part_of_an_image_model_is_served_as_transformers_loads_it(tmp_
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "granite"}, "model_type granite is not supported"),
+        ({"model_type": "diffllama"}, "model_type diffllama is not supported"),
         (
             {"architectures": ["LlamaBiModel"], "auto_map": {"AutoModel": "own.LlamaBiModel"}},
             "LlamaBiModel is not",
@@ -149,7 +149,7 @@ def test_any_added_tensor_is_named_or_changes_nothing(name, tmp_path):
     original = save_architecture(tmp_path / "original", name)
     tensors, model, question = load_file(original / SINGLE_FILE), config_of(original), Question(original)
     folder, before = shutil.copytree(original, tmp_path / "changed"), question.reference_logits(original)
-    layer = f"{model.prefix}.layers.{model.layers - 1}"
+    layer = f"{model.block_prefix}.{model.layers - 1}"
     # A bias for each kind of weight, and what other families have.
     biases = {re.sub(r"\d+", "", key): key[:-6] + "bias" for key in tensors if key.endswith(".weight")}
     foreign = [

@@ -19,7 +19,7 @@ from podline.runner.loading.quantization import Quantization, parse_quantization
 from podline.runner.models.audit import audit
 from podline.runner.models.families import parse_model_config
 from support.clusters.checks import assert_matches_transformers
-from support.families import TINY_FAMILIES
+from support.families import LONG_TAIL, TINY_FAMILIES
 from support.models import config_of, load_reference, random_prompt, save_tiny_model
 from support.rounding import PAGE_TIES, with_8_bit_matmuls, with_int8_pages
 from support.stages import Ring
@@ -70,10 +70,16 @@ def numbers_stored_narrow(folder):
 
 @pytest.mark.parametrize(
     "family",
-    ["deepseek-v3.2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3.5", "qwen3-next"))],
+    [
+        "deepseek-v3.2",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("qwen3.5", "qwen3-next", "glm-5.2", "phi3")
+        ),
+    ],
 )
 def test_a_block_scaled_checkpoint_whose_blocks_are_cut_by_shards(tmp_path, family):
-    original = save_tiny_model(tmp_path / "original", **TINY_FAMILIES[family])
+    original = save_tiny_model(tmp_path / "original", **(TINY_FAMILIES | LONG_TAIL)[family])
     settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}
     settings["modules_to_not_convert"] = ["in_proj_a", "in_proj_b", "in_proj_ba"]
     stored, meant = save_quantized(

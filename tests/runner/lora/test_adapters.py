@@ -16,7 +16,7 @@ from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.lora.adapter import AdapterConfig, read_adapter
 from support.adapters import adapt, load, save_adapter
 from support.clusters.checks import assert_matches_transformers
-from support.families import TINY_FAMILIES
+from support.families import LONG_TAIL, TINY_FAMILIES
 from support.models import config_of, random_prompt, save_tiny_model
 from support.stages import Ring, dense
 
@@ -116,3 +116,16 @@ def test_new_weights_replace_the_old_only_once_they_are_applied(tmp_path):
     with pytest.raises(SetupError, match=r"model\.norm\.weight holds numbers that aren't finite"):
         ring.stages[-1].read_update(Checkpoint(broken))
     assert_matches_transformers(new, ring, tolerance=5e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "family", ["gpt2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("phi3", "gpt-neox", "lfm2"))]
+)
+def test_an_adapter_for_fused_projections(tmp_path, family):
+    base = save_tiny_model(tmp_path / "base", **(TINY_FAMILIES | LONG_TAIL)[family])
+    reference = adapt(load(base), tmp_path / "adapter", spread=0.08, r=4, target_modules="all-linear")
+    ring, prompt = Ring(base, tp=2, lora=LoraConfig(max_loras=1, rank=8)), random_prompt(0, 20)
+    ring.stages[0].adapters.add(1, read(tmp_path / "adapter", config_of(base), 8))
+    expected = reference(torch.tensor([prompt])).logits[0, -1]
+    np.testing.assert_allclose(last_logits(ring, [prompt], {0: 1})[0], expected, atol=5e-4)

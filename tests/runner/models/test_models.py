@@ -1,5 +1,9 @@
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 from podline.kernels.backend import Backend
@@ -9,7 +13,7 @@ from support.architectures import Question, save_architecture
 from support.clusters.checks import assert_matches_transformers
 from support.families import LONG_TAIL, TINY_FAMILIES
 from support.models import config_of, save_tiny_model
-from support.stages import Ring
+from support.stages import LIMITS, Ring
 
 THETA = {"rope_theta": 500.0}
 STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
@@ -136,3 +140,22 @@ def test_a_step_that_three_shards_cannot_divide(tmp_path):
 
 def test_bfloat16_is_close(tiny_model):
     assert_matches_transformers(tiny_model, Ring(tiny_model, dtype="bfloat16"), tolerance=0.2)
+
+
+def test_longrope_uses_its_long_factors_only_for_a_length_that_was_asked_for(tmp_path):
+    folder = save_tiny_model(tmp_path, **LONG_TAIL["phi3"] | {"original_max_position_embeddings": 32})
+    model = config_of(folder)
+    assert (model.context_length, model.longest_context) == (32, 512)
+    assert model.limited_to(32).attentions[0].rope == model.attentions[0].rope
+    assert_matches_transformers(folder, Ring(folder, model=model.limited_to(128), tp=4), tolerance=5e-4)
+
+
+@pytest.mark.slow
+def test_the_published_weights_of_distilgpt2_on_two_stages():
+    folder = Path(
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
+    )
+    model = config_of(folder)
+    audit(Checkpoint(folder), model)
+    ring = Ring(folder, stages=2, limits=replace(LIMITS, max_logprobs=model.vocab_size))
+    assert_matches_transformers(folder, ring, tolerance=1e-3)

@@ -78,6 +78,7 @@ def test_an_ordinary_draft_cache_beside_the_targets_latents_or_windows(tiny_eagl
                 "deepseek-v3.2",
                 "glm4-moe",
                 "glm-5",
+                "glm-5.2",
             )
         ),
     ],
