@@ -71,8 +71,12 @@ class StepTime:
         config, stages = self.config, [self.of_stage(stage, mix) for stage in self.stages]
         seconds = sum(stages, Seconds())
         if len(stages) > 1:
-            hidden = config.dp * mix.tokens * config.model.hidden_size * jnp.dtype(config.dtype).itemsize
-            seconds[Cost.TRANSFERS] = (len(stages) - 1) * self.of_transfer(hidden) + TRANSFER_SECONDS
+            hidden = config.model.hidden_size * jnp.dtype(config.dtype).itemsize
+            sizes = (
+                hidden + 4 * config.model.picks_into(each.config.layers.start) for each in self.stages[1:]
+            )
+            transfers = sum(self.of_transfer(config.dp * mix.tokens * size) for size in sizes)
+            seconds[Cost.TRANSFERS] = transfers + TRANSFER_SECONDS
             slowest = max(each.total() for each in stages)
             seconds[Cost.WAITING] = max(microbatches * slowest - seconds.total(), 0)
         rows = config.dp * (mix.rows + mix.prompts)

@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     scale: Required[float]
     cap: float | None  # A score s becomes cap * tanh(s / cap).
     window: int | None  # Position p sees only p - window + 1 to p. Pages wholly before may hold anything.
+    chunked: bool  # It sees only back to the last multiple of `window`, which is then a power of two.
     sinks: jax.Array | None  # [heads], float32: one more score in each softmax, which has no value
     # [tokens], int32: how many of its row's later tokens each sees too. No token sees further than the next.
     ahead: jax.Array | None

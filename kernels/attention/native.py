@@ -37,6 +37,7 @@ def rotate_and_attend(
     scale: float,
     cap: float | None = None,
     window: int | None = None,
+    chunked: bool = False,
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
@@ -66,6 +67,7 @@ def rotate_and_attend(
         scale=np.float32(scale),
         cap=np.float32(cap or 0),
         window=np.int64(_NO_WINDOW if window is None else window),
+        chunked=chunked,
         folds=np.int64(folds),
         dtype=pages.dtype.name,
     )

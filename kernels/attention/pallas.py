@@ -76,7 +76,10 @@ def attend(
     return read(queries, pages, rows, interpret=interpret, **options), pages
 
 
-@partial(jax.jit, static_argnames=("scale", "cap", "window", "latent_dim", "folds", "blocks", "interpret"))
+@partial(
+    jax.jit,
+    static_argnames=("scale", "cap", "window", "chunked", "latent_dim", "folds", "blocks", "interpret"),
+)
 def read(
     queries: jax.Array,
     pages: Pages,
@@ -85,6 +88,7 @@ def read(
     scale: float,
     cap: float | None = None,
     window: int | None = None,
+    chunked: bool = False,
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
     latent_dim: int | None = None,
@@ -124,7 +128,9 @@ def read(
         extras["ahead"] = jnp.broadcast_to(by_line[:, None], (len(by_line), LANES))
         extra_specs["ahead"] = pl.BlockSpec((block_shape[1], LANES), lambda block, *_: (block, 0))
 
-    layout = _Layout(blocks, pages.dtype, rows.page_tables.shape[1], scale, cap, window, latent_dim, folds)
+    layout = _Layout(
+        blocks, pages.dtype, rows.page_tables.shape[1], scale, cap, window, chunked, latent_dim, folds
+    )
     result = pl.pallas_call(
         partial(_attend_block, layout=layout),
         out_shape=jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], value_width)),
@@ -170,6 +176,7 @@ class _Layout:
     scale: float
     cap: float | None
     window: int | None
+    chunked: bool
     latent_dim: int | None
     folds: int
 
@@ -208,7 +215,8 @@ def _attend_block(
             context = _Context(layout, result.shape[2], *stream.take(run, context_block))
             used = jnp.minimum(stream.remaining(run, context_block), blocks.context)
             context.clear_values_from(used)
-            distance = stream.first_position(run, context_block) - runs.positions[run]
+            first_position = stream.first_position(run, context_block)
+            distance = first_position - runs.positions[run]
 
             def first_line_at(offset: jax.Array) -> jax.Array:
                 """Of the token at an offset in the context. Comparing lines avoids a vector division."""
@@ -231,7 +239,8 @@ def _attend_block(
                         last_seen = jnp.where(in_run, line + _across(ahead[lines[1]][None], offsets), -1)
                     visible = first_line_at(offsets) <= last_seen
                     if window:
-                        visible &= line < first_line_at(offsets + window)
+                        into_chunk = (first_position + offsets) & (window - 1) if layout.chunked else 0
+                        visible &= line < first_line_at(offsets + window - into_chunk)
                     scores = jnp.where(visible, context.scores(queries[lines], heads, positions), -jnp.inf)
                     weigh = partial(context.weigh, heads=heads, positions=positions, dtype=queries.dtype)
                     softmax.add(lines, in_run, scores, weigh)

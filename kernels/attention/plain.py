@@ -49,7 +49,7 @@ def store(first: jax.Array, second: jax.Array, pages: Pages, rows: Rows) -> Page
     return ScaledPages(entries, scales.at[places].set(new_scales, mode="drop"), pages.dtype)
 
 
-@partial(jax.jit, static_argnames=("scale", "cap", "window", "latent_dim", "folds"))
+@partial(jax.jit, static_argnames=("scale", "cap", "window", "chunked", "latent_dim", "folds"))
 def read(
     queries: jax.Array,
     pages: Pages,
@@ -58,6 +58,7 @@ def read(
     scale: float,
     cap: float | None = None,
     window: int | None = None,
+    chunked: bool = False,
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
     latent_dim: int | None = None,
@@ -83,8 +84,11 @@ def read(
             positions = jnp.minimum(token - end, -1) + rows.lengths[row]
             latest = jnp.minimum(positions + ahead[token], rows.lengths[row] - 1)
             block_queries = lax.dynamic_slice_in_dim(queries, first, size)
-            options = scale, cap, window, sinks, latent_dim, folds
-            attended = _attend_sequence(block_queries, positions, latest, pages, page_table, *options)
+            earliest = jnp.zeros_like(positions)
+            if window:
+                earliest = positions // window * window if chunked else jnp.maximum(positions - window + 1, 0)
+            options = scale, cap, sinks, latent_dim, folds
+            attended = _attend_sequence(block_queries, earliest, latest, pages, page_table, *options)
             # Zeros past the row's end are right for padding, and a later row overwrites them otherwise.
             attended = jnp.where((token < end)[:, None, None], attended, 0)
             return lax.dynamic_update_slice_in_dim(result, attended, first, axis=0)
@@ -102,23 +106,21 @@ def read(
 
 def _attend_sequence(
     queries: jax.Array,
-    positions: jax.Array,
+    earliest: jax.Array,
     latest: jax.Array,
     pages: Pages,
     page_table: jax.Array,
     scale: float,
     cap: float | None,
-    window: int | None,
     sinks: jax.Array | None,
     latent_dim: int | None,
     folds: int,
 ) -> jax.Array:
-    """From queries at ascending `positions` of one sequence, each up to `latest`, with an online softmax."""
+    """With an online softmax. Each query sees its sequence from `earliest` to `latest`, which ascend."""
     tokens, heads, key_dim = queries.shape
     _, kv_heads, page_size, _ = unpack(pages)[0].shape
     block_pages = min(len(page_table), max(1, _CONTEXT_BLOCK_TOKENS // page_size))
     block_tokens = block_pages * page_size
-    earliest = jnp.maximum(positions - window + 1, 0) if window else jnp.zeros_like(positions)
     first_page, last_page = earliest[0] // page_size, latest[-1] // page_size
     grouped = queries.astype(jnp.float32).reshape(tokens, kv_heads, -1, key_dim).swapaxes(0, 1) * scale
     value_part = slice(latent_dim) if latent_dim else slice(key_dim, None)

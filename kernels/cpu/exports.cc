@@ -227,8 +227,8 @@ Error with_pages(const ffi::AnyBuffer& pages, std::string_view dtype, const Body
 // only queries.
 Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indices ahead, ffi::AnyBuffer pages,
              Optional scales, Indices count, Indices bounds, Indices lengths, Indices slots,
-             Tables page_tables, float scale, float cap, int64_t window, int64_t folds, std::string_view dtype,
-             ffi::Result<Heads> result, ffi::RemainingRets updated) {
+             Tables page_tables, float scale, float cap, int64_t window, bool chunked, int64_t folds,
+             std::string_view dtype, ffi::Result<Heads> result, ffi::RemainingRets updated) {
   if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
   const bool stores = !updated.empty();
   const int64_t tokens = result->dimensions()[0], heads = result->dimensions()[1];
@@ -260,7 +260,7 @@ Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indice
     kernels_dividing(head_dim).run(Attention<Stored>{
         projected.typed_data(), cos.typed_data(), sin.typed_data(), data_or_null(sinks), pool,
         scales.typed_data(), result->typed_data(), rows, heads, kv_heads, head_dim, waves, page_size, window,
-        folds, scale, cap, stores});
+        folds, scale, cap, chunked, stores});
     return Error::Success();
   });
 }
@@ -409,6 +409,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,
                                   .Attr<float>("scale")
                                   .Attr<float>("cap")
                                   .Attr<int64_t>("window")
+                                  .Attr<bool>("chunked")
                                   .Attr<int64_t>("folds")
                                   .Attr<std::string_view>("dtype")
                                   .Ret<Heads>()

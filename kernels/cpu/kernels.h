@@ -96,7 +96,7 @@ struct Attention {
   int64_t folds;  // A head's scales have room for those of this many.
   float scale;
   float cap;  // A score s becomes cap * tanh(s / cap), unless this is 0.
-  bool stores;
+  bool chunked, stores;
 
   const float* head_of(int64_t token, int64_t head) const {
     return projected + (token * (stores ? heads + 2 * kv_heads : heads) + head) * head_dim;
@@ -115,7 +115,9 @@ struct Attention {
     return scales + ((span - in_page) * folds + in_page) * 2 * kSpanLength;
   }
 
-  int64_t first_visible(int64_t position) const { return std::max<int64_t>(position + 1 - window, 0); }
+  int64_t first_visible(int64_t position) const {
+    return chunked ? position / window * window : std::max<int64_t>(position + 1 - window, 0);
+  }
 };
 
 // The pages are those of the plain form, with one head: see kernels/attention/pages.py.

@@ -86,6 +86,7 @@ class Attention(nnx.Module):
             scale=config.scale,
             cap=config.cap,
             window=config.window,
+            chunked=config.chunked,
             sinks=None if self.sinks is None else self.sinks[...],
             ahead=context.ahead if config.sees_whole_images else None,
             backend=self.backend,
@@ -116,6 +117,8 @@ class Attention(nnx.Module):
     def _before_rope(self, heads: jax.Array, norm: AnyNorm | None) -> jax.Array:
         """The kernels hold a wave's two numbers apart. Sorting queries and keys alike changes no score."""
         heads, end = heads if norm is None else norm(heads), self.config.rotary_dim
+        if self.config.unit_heads:
+            heads = normalize(heads, self.norm_eps).astype(heads.dtype)
         if not self.config.rope.interleaved:
             return heads
         return jnp.concatenate([heads[..., :end:2], heads[..., 1:end:2], heads[..., end:]], axis=-1)

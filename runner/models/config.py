@@ -38,6 +38,15 @@ class IndexerConfig:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """In the n-th stretch of positions, queries are 1 + factor * log(n) times as long."""
+
+    stretch: int
+    factor: float
+    first_position: int = 0
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     heads: int
     kv_heads: int
@@ -45,13 +54,14 @@ class AttentionConfig:
     rope: Rope
     scale: float
     cap: float | None = None  # A score s becomes cap * tanh(s / cap).
-    # (length, factor): in the n-th stretch of positions, queries are 1 + factor * log(n) times as long.
-    query_growth: tuple[int, float] | None = None
+    query_growth: QueryGrowth | None = None
     window: int | None = None
+    chunked: bool = False  # a token sees only back to the last multiple of `window`
     radius: int | None = None  # In an encoder, a token sees only this many on either side.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    unit_heads: bool = False  # like `qk_norm`, without weights
     norms_by_head: bool = False  # with `qk_norm`: each head has weights of its own
     norm_across_heads: bool = False  # in the place of `qk_norm`, which is for each head
     sinks: bool = False  # each head has a learnt score that takes a share of its attention
@@ -80,8 +90,8 @@ class AttentionConfig:
     @property
     def adjusts_heads(self) -> bool:
         """Whether anything comes between the projections and RoPE."""
-        steps = self.qk_norm, self.value_norm, self.values_from_keys, self.query_growth, self.rope.interleaved
-        return any(steps)
+        norms = self.qk_norm or self.unit_heads or self.value_norm
+        return bool(norms or self.values_from_keys or self.query_growth or self.rope.interleaved)
 
     @property
     def compresses_input(self) -> bool:
@@ -167,11 +177,13 @@ class Experts:
     chosen_groups: int = 1
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     shared_size: int = 0  # of an MLP that every token passes too
+    shared_name: str = "shared_experts"
     shared_gate: bool = False  # by which each token weighs that MLP, as in Qwen
     router: str = "gate"
     # The name of a learnt bias that steers the choice. With one, a group counts by its two best experts.
     correction: str | None = None
     correction_is_row: bool = False  # of a matrix that has no other
+    weighs_input: bool = False  # The one chosen expert's share multiplies its input, and not its result.
     clamp: tuple[float, float] | None = None  # the slope and the limit of gpt-oss's activation
     apart: bool = False  # from the shared MLP, as in Gemma 4: each has its own norms, and the router too
 

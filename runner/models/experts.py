@@ -120,6 +120,7 @@ class RoutedExperts(nnx.Module):
         self.down = GroupedLinear(weights, of_each_expert([last]), hidden, inner, config.bias)
         self.held = count // weights.mesh.size if self.spread else count
         self.activation, self.clamp = config.activation, config.experts.clamp
+        self.weighs_input = config.experts.weighs_input
         self.is_sent_tokens = self.spread and config.experts.are_sent_tokens(
             weights.shards, weights.mesh.shape[DATA]
         )
@@ -133,18 +134,25 @@ class RoutedExperts(nnx.Module):
     ) -> jax.Array:
         """For the tokens that this shard holds. `shared` gives its part of a sum for all of the rank's."""
         if self.is_sent_tokens:
-            results = dispatch(x, choices.experts, self.held, self._run, self.down.backend)
+            routed, choices = self._routed(x, choices)
+            results = dispatch(routed, choices.experts, self.held, self._run, self.down.backend)
             y = choices.weigh(results, choices.experts >= 0)
             return y if shared is None else y + split.sum(shared(split.gather(x)))
         x, choices = split.gather((x, choices))
+        routed, choices = self._routed(x, choices)
         if self.spread:
-            everyones, (chosen, shares) = lax.all_gather((x, choices), DATA, tiled=True)
+            everyones, (chosen, shares) = lax.all_gather((routed, choices), DATA, tiled=True)
             first = lax.axis_index((DATA, MODEL)) * self.held
             own = self._own_share(everyones, ExpertChoices(chosen - first, shares))
             y = lax.psum_scatter(own, DATA, tiled=True)
         else:
-            y = self._own_share(x, choices)
+            y = self._own_share(routed, choices)
         return split.sum(y if shared is None else y + shared(x))
+
+    def _routed(self, x: jax.Array, choices: ExpertChoices) -> tuple[jax.Array, ExpertChoices]:
+        if not self.weighs_input:
+            return x, choices
+        return (x * choices.shares).astype(x.dtype), choices._replace(shares=jnp.ones_like(choices.shares))
 
     def _own_share(self, x: jax.Array, choices: ExpertChoices) -> jax.Array:
         is_here = (choices.experts >= 0) & (choices.experts < self.held)
@@ -173,7 +181,7 @@ class MixtureOfExperts(nnx.Module):
         self.experts = RoutedExperts(weights, f"{name}.experts", hidden_size, config)
         shared = replace(config, size=config.experts.shared_size)
         is_gated = config.experts.shared_gate
-        own = f"{name}.shared_expert" if is_gated else f"{name}.shared_experts"
+        own = f"{name}.{config.experts.shared_name}"
         self.shared = Mlp(weights, own, hidden_size, shared) if shared.size else None
         gate = Axis(1), Axis(hidden_size)
         self.shared_gate = weights.param(f"{own}_gate.weight", *gate) if is_gated else None

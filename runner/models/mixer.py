@@ -28,9 +28,9 @@ class Rotation(NamedTuple):
         flat = lax.optimization_barrier(angles.ravel())
         cos, sin = jnp.cos(flat) * config.rope.amplitude, jnp.sin(flat) * config.rope.amplitude
         gains = None
-        if config.query_growth:
-            stretch, factor = config.query_growth
-            gains = 1 + factor * jnp.log1p((positions // stretch).astype(jnp.float32))[:, None, None]
+        if growth := config.query_growth:
+            stretches = (positions + growth.first_position) // growth.stretch
+            gains = 1 + growth.factor * jnp.log1p(stretches.astype(jnp.float32))[:, None, None]
         return cls(cos.reshape(angles.shape), sin.reshape(angles.shape), gains)
 
     @property

@@ -95,7 +95,7 @@ class Rope:
         few, many = self.turns
         slowed = np.ones_like(plain)
         if self.kind == "llama3":
-            slowed = (many - plain * self.trained_length / math.tau) / (many - few)
+            slowed = (many - plain * self.trained_length / math.tau) / (many - few or 1e-9)
         elif self.kind == "yarn":
             first, last = (
                 head_dim / 2 * math.log(self.trained_length / (turns * math.tau), self.theta)

@@ -13,7 +13,16 @@ from support.models import assert_greedy, config_of, random_prompt
 
 PAGE = 16
 QUICK = "gemma4"  # It has the most: windows, shared KV, and pages of two shapes.
-FAMILIES = [*TINY_FAMILIES, "mistral3", "kimi-k2.5", "qwen3-vl", "qwen3-vl-moe", "gpt2", "cohere2"]
+FAMILIES = [
+    *TINY_FAMILIES,
+    "mistral3",
+    "kimi-k2.5",
+    "qwen3-vl",
+    "qwen3-vl-moe",
+    "gpt2",
+    "cohere2",
+    "llama4-wrapped",
+]
 
 
 @pytest.fixture(

@@ -57,6 +57,13 @@ _WRAPPED = {
         _TEXT["ministral3"] | {"model_type": "ministral3"},
         _SMALL | {"model_type": "pixtral"},
     ),
+    "llama4-wrapped": (
+        "Llama4",
+        _TEXT["llama4"],
+        _SMALL
+        | {"image_size": 28}
+        | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 8),
+    ),
     "kimi-k2.5": ("Kimi_K25", _TEXT["deepseek-v3"] | {"n_group": 1, "topk_group": 1}, _SMALL),
 }
 ARCHITECTURES = [*_TEXT, *_IMAGE, *_WRAPPED]

@@ -41,6 +41,7 @@ def make_case(
     shared_pages=0,
     cap=None,
     window=None,
+    chunked=False,
     sinks=None,
     ahead=None,
 ):
@@ -111,7 +112,7 @@ def make_case(
         first, second = entries[..., : widths[0]], entries[..., stored_widths[0] :][..., : widths[1]]
         for token, position in enumerate(range(cached, cached + new), bounds[row]):
             seen = slice(
-                max(position - window + 1, 0) if window else 0,
+                position - position % window if chunked else max(position - window + 1, 0) if window else 0,
                 position + 1 + (0 if ahead is None else ahead[token]),
             )
             scores = np.einsum("hd,shd->hs", queries[0][token].astype(np.float64), first[seen])

@@ -130,6 +130,17 @@ TINY_FAMILIES = {
     "glm-5.2": _SPARSE
     | {"family": "GlmMoeDsa", "num_nextn_predict_layers": 1, "num_hidden_layers": 5, "index_topk": 19}
     | {"indexer_types": ["full", "full", "shared", "shared", "shared"]},
+    "llama4": {
+        "family": "Llama4Text",
+        "attention_chunk_size": 16,
+        "no_rope_layer_interval": 2,
+        "interleave_moe_layer_step": 2,
+        "intermediate_size": 64,  # As in neither published model, its second stack is square.
+        "intermediate_size_mlp": 96,
+        "num_local_experts": 4,
+        "floor_scale": 8,
+        "attn_scale": 0.4,
+    },
     "lfm2": {
         "family": "Lfm2",
         "num_hidden_layers": 4,
@@ -428,6 +439,7 @@ FULL_SIZE = {
             "GlmMoeDsaForCausalLM",
             {"num_nextn_predict_layers": 1, "index_topk_freq": 4, "index_skip_topk_offset": 3},
         ),
+        ("llama-4-scout", "Llama4ForConditionalGeneration", {"text_config": {}}),
         ("gemma-2-2b", "Gemma2ForCausalLM", {}),
         ("gpt2", "GPT2LMHeadModel", {}),
         ("command-r", "Cohere2ForCausalLM", {}),

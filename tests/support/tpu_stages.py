@@ -42,6 +42,7 @@ each_family = pytest.mark.parametrize(
         (FULL_SIZE["deepseek-v3.2"] | BLOCK_FP8, "v6e-32", {"enable_expert_parallel": True}),
         (FULL_SIZE["glm-5"] | BLOCK_FP8, "tpu7x-16", {"kv_cache_dtype": "fp8"}),
         *((FULL_SIZE["glm-5.2"] | BLOCK_FP8, tpu, {}) for tpu in ("v6e-32", "tpu7x-16")),
+        *((FULL_SIZE["llama-4-scout"], tpu, {"max_model_len": 32768}) for tpu in ("v6e-8", "tpu7x-8")),
         (FULL_SIZE["gemma-2-2b"], "v6e-1", {}),
         (FULL_SIZE["gpt2"] | {"n_positions": 8192}, "v6e-1", {}),
         (FULL_SIZE["command-r"], "tpu7x-8", {"quantization": "int8"}),

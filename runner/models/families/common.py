@@ -55,7 +55,7 @@ def text_part(raw: Json, *types: str) -> Json:
 
 def without_encoder(raw: Json, text: ModelConfig) -> ModelConfig:
     """The text of a model that is laid out like LLaVA."""
-    encoder = r"(model\.)?(vision_tower|multi_modal_projector|mm_projector)\..*"
+    encoder = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|mm_projector)\..*"
     return replace(
         text,
         tied_embeddings=bool(raw["tie_word_embeddings"]),

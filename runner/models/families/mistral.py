@@ -1,7 +1,7 @@
 """Mistral, whose layers may slide, and Mixtral, its mixture of experts."""
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, QueryGrowth
 from podline.runner.models.families.common import (
     SLIDING,
     alike,
@@ -28,7 +28,7 @@ def ministral3(raw: Json) -> ModelConfig:
     rope = raw["rope_parameters"]
     if (factor := rope.get("llama_4_scaling_beta")) is None:
         raise SetupError("The model's rope_parameters lack llama_4_scaling_beta.")
-    growth = size(rope, "original_max_position_embeddings"), factor
+    growth = QueryGrowth(size(rope, "original_max_position_embeddings"), factor)
     return alike(raw, attention(raw, window=raw["sliding_window"], query_growth=growth), mlp(raw))
 
 

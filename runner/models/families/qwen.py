@@ -72,7 +72,9 @@ def sparse_in_steps(raw: Json, sparse: MlpConfig) -> list[MlpConfig]:
 def with_gated_shared_expert(raw: Json, normalize: bool) -> MlpConfig:
     counts = size(raw, "num_experts"), size(raw, "num_experts_per_tok")
     shared_size = size(raw, "shared_expert_intermediate_size")
-    experts = Experts(*counts, normalize, shared_size=shared_size, shared_gate=True)
+    experts = Experts(
+        *counts, normalize, shared_size=shared_size, shared_name="shared_expert", shared_gate=True
+    )
     return mlp(raw, "moe_intermediate_size", experts=experts)
 
 

@@ -56,6 +56,22 @@ def test_pallas_sees_a_window_on_either_side_as_modernbert_does():
     np.testing.assert_allclose(result, case.result, atol=1e-5)
 
 
+def test_chunks_that_cut_through_rows_and_blocks():
+    options = {"window": 64, "chunked": True}
+    case = make_case([(128, 1), (63, 2), (100, 200), (191, 1)], 210, heads=6, **options)
+    np.testing.assert_allclose(
+        plain.attend(*case.arguments, scale=SCALE, **options)[0], case.result, atol=1e-5
+    )
+    queries, *_, rows = case.arguments
+    blocks = Blocks(tokens=64, context=128, prefill=Step(1, 96, 128), decode=Step(2, 16, 128))
+    result = pallas.read(queries, case.pages, rows, scale=SCALE, blocks=blocks, interpret=STRICT, **options)
+    np.testing.assert_allclose(result, case.result, atol=1e-5)
+    if native.available():
+        np.testing.assert_allclose(
+            *(two_steps(each, **options) for each in (Backend.NATIVE, Backend.PLAIN)), atol=2e-5
+        )
+
+
 def two_steps(backend, folds=1, dtype="float32", waves=64, **options):
     """The results for two prompts and for their next tokens, from empty pages. Heads have 128 numbers."""
     rng, results = np.random.default_rng(0), []

@@ -27,6 +27,8 @@ OTHER_VALUES = {
     "mtp_layer_types": [],
     "mtp_mlp_layer_types": [],
     "long_factor": [lambda factors: factors[::-1], lambda factors: factors[1:]],
+    "moe_layers": [[0]],
+    "vision_feature_select_strategy": [],
     "n_inner": [32],
     "no_rope_layers": [lambda flags: [1 - flag for flag in flags]],
     "num_nextn_predict_layers": [0, 1, 2],

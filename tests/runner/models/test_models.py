@@ -17,7 +17,14 @@ from support.stages import LIMITS, Ring
 
 THETA = {"rope_theta": 500.0}
 STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
-QUICK = ("gpt-oss", "gemma4", "qwen3.5", "glm-5.2", "lfm2")  # Between them, they have every kind of layer.
+QUICK = (
+    "gpt-oss",
+    "gemma4",
+    "qwen3.5",
+    "glm-5.2",
+    "lfm2",
+    "llama4",
+)  # Between them, they have every kind of layer.
 FAMILIES = {
     "llama-tied": {"tie_word_embeddings": True},
     "llama-biases-sharded-files": {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
@@ -83,7 +90,7 @@ def test_the_long_tail_in_other_layouts(tmp_path, family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mistral3", "ministral3-wrapped", "kimi-k2.5"])
+@pytest.mark.parametrize("name", ["mistral3", "ministral3-wrapped", "llama4-wrapped", "kimi-k2.5"])
 def test_the_text_of_a_model_whose_encoder_is_left_out(tmp_path, name):
     folder = save_architecture(tmp_path, name)
     audit(Checkpoint(folder), config_of(folder))
@@ -115,6 +122,7 @@ def test_experts_spread_over_ranks_and_shards(tmp_path):
         ("qwen3-moe", 4, 1, False),
         pytest.param("deepseek-v3", 4, 1, False, marks=pytest.mark.slow),
         pytest.param("gemma4-moe", 2, 2, False, marks=pytest.mark.slow),
+        pytest.param("llama4", 2, 2, False, marks=pytest.mark.slow),
         pytest.param("gpt-oss", 2, 2, False, marks=pytest.mark.slow),
     ],
 )

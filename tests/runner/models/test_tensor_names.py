@@ -52,7 +52,9 @@ def assert_asks_for_exactly(tensors, raw, folder):
     asked = tensors_of(StageConfig(model, range(model.layers), replace(LIMITS, image_tokens=1)))
     wanted = WantedNames([*asked, *(model.tied_tensors or ())], model.naming)
     left_out = [name for name in tensors if name not in wanted]
-    spare = r"g_idx|weight_shape|input_(global_)?scale" + r"|vision_tower|projector" * (not model.vision)
+    spare = r"g_idx|weight_shape|input_(global_)?scale" + r"|vision_tower|vision_model|projector" * (
+        not model.vision
+    )
     assert [name for name in left_out if not re.search(spare, name)] == []
 
 
