@@ -26,7 +26,7 @@ def seeing_ahead(tokens, *images):
     return ahead
 
 
-@pytest.mark.parametrize(("window", "cap"), [(None, None), (20, 0.8)])
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (20, None), (20, 0.8)])
 def test_plain_equals_dense_attention(window, cap):
     ahead = seeing_ahead(80, (5, 40), (41, 73), (74, 76))
     options = {"window": window, "cap": cap, "sinks": SINKS, "ahead": ahead}
@@ -92,8 +92,9 @@ def two_steps(backend, folds=1, dtype="float32", waves=64, **options):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float32", 2e-5), pytest.param("int8", 0.06, marks=pytest.mark.slow)]
 )
-def test_all_at_once_in_folded_heads(backend, dtype, tolerance):
-    options = {"window": 50, "cap": 2.0, "sinks": SINKS, "waves": 24, "ahead": seeing_ahead(150, (5, 135))}
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_all_at_once_in_folded_heads(backend, dtype, tolerance, cap):
+    options = {"window": 50, "cap": cap, "sinks": SINKS, "waves": 24, "ahead": seeing_ahead(150, (5, 135))}
     expected = two_steps(Backend.PLAIN, **options)
     np.testing.assert_allclose(two_steps(backend, 2, dtype, **options), expected, atol=tolerance)
 

@@ -17,14 +17,8 @@ from support.stages import LIMITS, Ring
 
 THETA = {"rope_theta": 500.0}
 STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
-QUICK = (
-    "gpt-oss",
-    "gemma4",
-    "qwen3.5",
-    "glm-5.2",
-    "lfm2",
-    "llama4",
-)  # Between them, they have every kind of layer.
+# Between them, they have every kind of layer.
+QUICK = ("gpt-oss", "gemma4", "qwen3.5", "deepseek-v3.2", "glm-5.2", "lfm2", "llama4")
 FAMILIES = {
     "llama-tied": {"tie_word_embeddings": True},
     "llama-biases-sharded-files": {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
