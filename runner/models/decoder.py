@@ -146,7 +146,7 @@ def _load_first(weights: Weights, model: ModelConfig) -> AnyEmbedding:
         case BertConfig():
             return BertEmbedding(weights, model, model.encoder)
         case ModernBertConfig():
-            return ModernBertEmbedding(weights, model, model.encoder)
+            return ModernBertEmbedding(weights, model)
     return Embedding(weights, model)
 
 
@@ -157,7 +157,7 @@ def _load_block(
         case BertConfig():
             return BertBlock(weights, model, model.encoder, layer)
         case ModernBertConfig():
-            return ModernBertBlock(weights, model, model.encoder, layer)
+            return ModernBertBlock(weights, model, layer)
     return DecoderBlock(weights, model, f"{model.block_prefix}.{layer}", model.blocks[layer])
 
 

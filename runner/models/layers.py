@@ -94,7 +94,7 @@ AnyNorm = RMSNorm | LayerNorm
 def load_norm(
     weights: Weights, name: str, model: ModelConfig, size: int | None = None, heads: Axis | None = None
 ) -> AnyNorm:
-    """Of the kind that the model's decoder has."""
+    """Of the kind that the model's blocks have."""
     if model.norm == "rms":
         return RMSNorm.of(weights, name, model, size)
     has_bias = model.norm == "layer"

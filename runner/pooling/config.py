@@ -147,7 +147,6 @@ class BertConfig:
 class ModernBertConfig:
     blocks: str
     classifier: Classifier
-    norm_bias: bool
     token_types: ClassVar[int] = 0
 
 

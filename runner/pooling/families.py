@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import AttentionConfig, BlockConfig, Json, MlpConfig, ModelConfig
+from podline.runner.models.config import AttentionConfig, BlockConfig, Json, MlpConfig, ModelConfig, Names
 from podline.runner.models.families.common import SLIDING, layer_types, layers, refuse, require, size
 from podline.runner.models.rope import NO_ROPE, Rope
 from podline.runner.pooling.config import (
@@ -106,9 +106,11 @@ def modernbert(raw: Json) -> ModelConfig:
         radius = size(raw, "local_attention") // 2 if kind == SLIDING else None
         return BlockConfig(replace(_attention(raw, rope, raw["attention_bias"]), radius=radius), mlp)
 
-    config = ModernBertConfig("layers", head, raw["norm_bias"])
-    length = size(raw, "max_position_embeddings")
-    return _encoder(raw, "model", config, map(block, layer_types(raw)), raw["norm_eps"], length)
+    config, length = ModernBertConfig("layers", head), size(raw, "max_position_embeddings")
+    model = _encoder(raw, "model", config, map(block, layer_types(raw)), raw["norm_eps"], length)
+    return replace(
+        model, norm="layer" if raw["norm_bias"] else "layer_without_bias", names=Names(norm="final_norm")
+    )
 
 
 def _robertas_head(raw: Json) -> Classifier:

@@ -10,15 +10,14 @@ from flax import nnx
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import AnyNorm, LayerNorm, load_norm, shape_logits
-from podline.runner.pooling import modernbert
 from podline.runner.pooling.config import (
     LEAST_NORM,
+    BertConfig,
     Dense,
     DenseActivation,
     Layer,
     Logits,
     Mode,
-    ModernBertConfig,
     Normalize,
     Pooling,
     Standardize,
@@ -102,9 +101,9 @@ def _through(layers: Iterable[Callable[[jax.Array], jax.Array]], x: jax.Array) -
 
 
 def _final_norm(weights: Weights, model: ModelConfig) -> AnyNorm | None:
-    if isinstance(model.encoder, ModernBertConfig):
-        return modernbert.load_norm(weights, f"{model.prefix}.final_norm", model, model.encoder)
-    return None if model.encoder else load_norm(weights, f"{model.prefix}.{model.names.norm}", model)
+    if isinstance(model.encoder, BertConfig):  # Its blocks end with a norm.
+        return None
+    return load_norm(weights, f"{model.prefix}.{model.names.norm}", model)
 
 
 class PoolingHead(nnx.Module):

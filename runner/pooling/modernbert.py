@@ -8,20 +8,15 @@ from podline.kernels.attention import rotate_and_attend
 from podline.kernels.attention.pages import Pages
 from podline.runner.loading.weights import Axis, Weights, fused
 from podline.runner.models.config import ModelConfig
-from podline.runner.models.layers import LayerNorm, Linear, Tokens, Vocabulary
+from podline.runner.models.layers import Linear, Tokens, Vocabulary, load_norm
 from podline.runner.models.mixer import Context, Mixed
-from podline.runner.pooling.config import ModernBertConfig
-
-
-def load_norm(weights: Weights, name: str, model: ModelConfig, config: ModernBertConfig) -> LayerNorm:
-    return LayerNorm(weights, name, model.hidden_size, model.norm_eps, config.norm_bias)
 
 
 class ModernBertEmbedding(nnx.Module):
-    def __init__(self, weights: Weights, model: ModelConfig, config: ModernBertConfig) -> None:
+    def __init__(self, weights: Weights, model: ModelConfig) -> None:
         name = f"{model.prefix}.embeddings"
         self.vocabulary = Vocabulary(weights, f"{name}.tok_embeddings", model.vocab_size, model.hidden_size)
-        self.norm = load_norm(weights, f"{name}.norm", model, config)
+        self.norm = load_norm(weights, f"{name}.norm", model)
 
     @jax.named_scope("embedding")
     def __call__(self, ids: jax.Array, positions: jax.Array, tokens: Tokens, dtype: jnp.dtype) -> jax.Array:
@@ -29,15 +24,15 @@ class ModernBertEmbedding(nnx.Module):
 
 
 class ModernBertBlock(nnx.Module):
-    def __init__(self, weights: Weights, model: ModelConfig, encoder: ModernBertConfig, layer: int) -> None:
+    def __init__(self, weights: Weights, model: ModelConfig, layer: int) -> None:
         name, config, mlp = f"{model.block_prefix}.{layer}", model.attentions[layer], model.blocks[layer].mlp
         hidden, heads = Axis(model.hidden_size), Axis(config.heads, config.head_dim, split=True)
         inner = weights.inner_axis(mlp.size)
         # The embedding's norm serves the first block.
-        self.before_attention = load_norm(weights, f"{name}.attn_norm", model, encoder) if layer else None
+        self.before_attention = load_norm(weights, f"{name}.attn_norm", model) if layer else None
         self.qkv = Linear(weights, {f"{name}.attn.Wqkv": fused(heads, heads, heads)}, hidden, config.qkv_bias)
         self.output = Linear(weights, {f"{name}.attn.Wo": hidden}, heads, config.output_bias)
-        self.before_mlp = load_norm(weights, f"{name}.mlp_norm", model, encoder)
+        self.before_mlp = load_norm(weights, f"{name}.mlp_norm", model)
         self.gate_up = Linear(weights, {f"{name}.mlp.Wi": fused(inner, inner)}, hidden, mlp.bias)
         self.down = Linear(weights, {f"{name}.mlp.Wo": hidden}, inner, mlp.bias)
         self.config, self.backend = config, weights.backend

@@ -1,7 +1,7 @@
 """What an ingress tells a front end about a response that it stores. It is in the request's state."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,10 @@ class Piece(msgspec.Struct, omit_defaults=True, gc=False):
     logprobs: list[dict[int, tuple[float, int | None, str | None]]] | None = None  # with rank and text
     finish: str | None = None
     cached_tokens: int = 0
+
+
+def tokens_of(pieces: Iterable[Piece]) -> list[int]:
+    return [token for piece in pieces for token in piece.tokens]
 
 
 @dataclass

@@ -86,6 +86,13 @@ def windows(raw: Json, default: Iterable[str] = ()) -> list[int | None]:
     return [size(raw, "sliding_window") if each else None for each in slides]
 
 
+def rope_flags(raw: Json) -> list[bool]:
+    """Whether each layer has RoPE. The key's name misleads: 1 is for a layer that has it."""
+    if len(flags := raw["no_rope_layers"]) < len(layers(raw)):
+        raise SetupError("The model's no_rope_layers must give 0 or 1 for each of its layers.")
+    return [bool(flags[layer]) for layer in layers(raw)]
+
+
 def of_layer_type(raw: Json, kind: str) -> Json:
     """For a family whose types of layers each have their own RoPE."""
     if not (rope := raw["rope_parameters"].get(kind)):
@@ -117,6 +124,14 @@ def attention(
             f"RoPE turns pairs of numbers, and this model gives it {config.rotary_dim} in a head."
         )
     return config
+
+
+def attentions_by_type(raw: Json, **differences: Any) -> list[AttentionConfig]:
+    """Each layer's, with the RoPE and the window of its type."""
+    return [
+        attention(of_layer_type(raw, kind), raw["attention_bias"], window=window, **differences)
+        for kind, window in zip(layer_types(raw), windows(raw), strict=True)
+    ]
 
 
 def mlp(
@@ -158,7 +173,9 @@ def decoder(
     if not raw.get("is_causal", True):
         raise SetupError("A model with is_causal set to false is not supported.")
     blocks, length = tuple(blocks), size(raw, "max_position_embeddings")
-    rope = next(block.attention.rope for block in blocks if isinstance(block.attention, AttentionConfig))
+    ropes = (block.attention.rope for block in blocks if isinstance(block.attention, AttentionConfig))
+    if (rope := next(ropes, None)) is None:
+        raise SetupError(f"A model with no {FULL} among its layer_types is not supported.")
     if stretches and rope.kind == "linear":
         length = int(length * rope.factor)
     return ModelConfig(

@@ -36,8 +36,7 @@ def lfm2_moe(raw: Json) -> ModelConfig:
 
 
 def _hybrid(raw: Json, mlps: list[MlpConfig]) -> ModelConfig:
-    if FULL not in (kinds := by_layer(raw, "layer_types", "conv", FULL)):
-        raise SetupError(f"A model with no {FULL} among its layer_types is not supported.")
+    kinds = by_layer(raw, "layer_types", "conv", FULL)
     full = attention(raw, qk_norm=True, output="out_proj", norms=("q_layernorm", "k_layernorm"))
     channels, rest = divmod(size(raw, "hidden_size"), full.heads)
     if rest or (taps := size(raw, "conv_L_cache")) < 2:

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from podline.runner.errors import SetupError
 from podline.runner.models.config import BlockConfig, Json, ModelConfig
 from podline.runner.models.families.common import (
     FUSED_GATE,
     alike,
     attention,
     decoder,
-    layers,
     mlp,
+    rope_flags,
     text_part,
     ungated_mlp,
     windows,
@@ -23,12 +22,10 @@ def llama(raw: Json) -> ModelConfig:
 
 
 def smollm3(raw: Json) -> ModelConfig:
-    """Every fourth layer has no RoPE. The key's name misleads: 1 is for a layer that has it."""
-    if len(flags := raw["no_rope_layers"]) < len(layers(raw)):
-        raise SetupError("The model's no_rope_layers must give 0 or 1 for each of its layers.")
+    """Every fourth layer has no RoPE."""
     mixers = (
-        attention(raw, raw["attention_bias"], has_rope=bool(flag), window=window)
-        for flag, window in zip(flags, windows(raw), strict=False)
+        attention(raw, raw["attention_bias"], has_rope=flag, window=window)
+        for flag, window in zip(rope_flags(raw), windows(raw), strict=True)
     )
     return decoder(raw, (BlockConfig(mixer, mlp(raw, bias=raw["mlp_bias"])) for mixer in mixers))
 

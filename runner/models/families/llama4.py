@@ -12,6 +12,7 @@ from podline.runner.models.families.common import (
     layers,
     mlp,
     require,
+    rope_flags,
     size,
     without_encoder,
 )
@@ -21,12 +22,10 @@ _CHUNKED = "chunked_attention"
 
 def llama4(raw: Json) -> ModelConfig:
     require(raw, num_experts_per_tok=1)
-    kinds, turns = by_layer(raw, "layer_types", _CHUNKED, FULL), raw["no_rope_layers"]
+    kinds, turns = by_layer(raw, "layer_types", _CHUNKED, FULL), rope_flags(raw)
     chunk = size(raw, "attention_chunk_size") if _CHUNKED in kinds else 1
     if chunk.bit_count() != 1:
         raise SetupError(f"The model's attention_chunk_size must be a power of two, not {chunk}.")
-    if len(turns) < len(kinds):
-        raise SetupError("The model's no_rope_layers must give 0 or 1 for each of its layers.")
     growth = (
         QueryGrowth(size(raw, "floor_scale"), raw["attn_scale"], 1)
         if raw["attn_temperature_tuning"]
@@ -48,7 +47,7 @@ def llama4(raw: Json) -> ModelConfig:
     )
 
     def block(layer: int) -> BlockConfig:
-        mixer = attention(raw, raw["attention_bias"], interleaved=True, has_rope=bool(turns[layer]))
+        mixer = attention(raw, raw["attention_bias"], interleaved=True, has_rope=turns[layer])
         if not turns[layer]:
             mixer = replace(mixer, query_growth=growth)
         elif raw["use_qk_norm"]:  # That norm comes after RoPE, and so undoes its amplitude.

@@ -6,11 +6,10 @@ from podline.runner.models.config import AttentionConfig, BlockConfig, Experts, 
 from podline.runner.models.families.common import (
     alike,
     attention,
+    attentions_by_type,
     decoder,
-    layer_types,
     listed_dense_layers,
     mlp,
-    of_layer_type,
     refuse,
     size,
     windows,
@@ -26,10 +25,7 @@ def olmo2(raw: Json) -> ModelConfig:
 
 
 def olmo3(raw: Json) -> ModelConfig:
-    mixers = (
-        attention(of_layer_type(raw, kind), raw["attention_bias"], norm_across_heads=True, window=window)
-        for kind, window in zip(layer_types(raw), windows(raw), strict=True)
-    )
+    mixers = attentions_by_type(raw, norm_across_heads=True)
     return decoder(raw, (BlockConfig(mixer, mlp(raw)) for mixer in mixers), wiring=_NORMS_AFTER)
 
 

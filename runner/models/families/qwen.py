@@ -11,12 +11,11 @@ from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, 
 from podline.runner.models.families.common import (
     FULL,
     attention,
+    attentions_by_type,
     decoder,
-    layer_types,
     layers,
     listed_mlps,
     mlp,
-    of_layer_type,
     require,
     size,
     windows,
@@ -55,10 +54,7 @@ def mellum(raw: Json) -> ModelConfig:
     mlps = listed_mlps(
         raw, mlp(raw, "moe_intermediate_size", experts=Experts(*counts, raw["norm_topk_prob"]))
     )
-    mixers = (
-        attention(of_layer_type(raw, kind), raw["attention_bias"], qk_norm=True, window=window)
-        for kind, window in zip(layer_types(raw), windows(raw), strict=True)
-    )
+    mixers = attentions_by_type(raw, qk_norm=True)
     return with_spare_layers(
         decoder(raw, map(BlockConfig, mixers, mlps)), raw.get("num_nextn_predict_layers")
     )

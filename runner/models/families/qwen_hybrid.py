@@ -62,8 +62,7 @@ def qwen3_5_moe(raw: Json) -> ModelConfig:
 
 def _hybrid(raw: Json, mlps: Sequence[MlpConfig], fused: bool) -> ModelConfig:
     require(raw, hidden_act="silu", attn_output_gate=True, mtp_use_dedicated_embeddings=False)
-    if FULL not in (kinds := by_layer(raw, "layer_types", _LINEAR, FULL)):
-        raise SetupError(f"A model with no {FULL} among its layer_types is not supported.")
+    kinds = by_layer(raw, "layer_types", _LINEAR, FULL)
     keys, values, key_dim, value_dim, taps = (
         size(raw, f"linear_{name}")
         for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")

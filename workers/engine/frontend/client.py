@@ -31,6 +31,7 @@ from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.frontend.tracing import MOST_SEQUENCES_TRACED, SequenceTrace, unrecorded
 from podline.workers.engine.frontend.work import checked, prompt_of, work_of
 from podline.workers.engine.hooks import hook, require
+from podline.workers.protocol.keeping import tokens_of
 from podline.workers.protocol.kv_tiers import page_key
 from podline.workers.protocol.page_hashes import PageHashes
 from podline.workers.protocol.replica_messages import GROUP_SIZE, Job, Source
@@ -106,9 +107,7 @@ class ClusterCore:
                 request.trace_headers,
                 tenant=_tenant_of(exchange),
                 repeats_prompt=bool(_choice_of(request)[0] or (exchange and exchange.extends_a_beam(tokens))),
-                earlier_output=[
-                    token for piece in (exchange and exchange.pieces) or () for token in piece.tokens
-                ],
+                earlier_output=tokens_of((exchange and exchange.pieces) or ()),
             )
         )
 

@@ -25,7 +25,7 @@ from podline.workers.engine.frontend.fields import settle_fields
 from podline.workers.engine.frontend.fields.rules import Feature, Server
 from podline.workers.engine.frontend.handling.truncation import at_any_length
 from podline.workers.engine.hooks import require, wrap
-from podline.workers.protocol.keeping import Keeping, Piece
+from podline.workers.protocol.keeping import Keeping, Piece, tokens_of
 from podline.workers.protocol.replica_messages import Refusal
 
 _LOWEST_LOGPROB = -9999.0  # as vLLM reports it. JSON has no infinity, and no NaN.
@@ -138,7 +138,7 @@ async def _recorded(
 
 def take_up(state: RequestState, pieces: list[Piece]) -> None:
     """The detokenizer then holds back what it did before: half a character, or a stop string's beginning."""
-    tokens = [token for piece in pieces for token in piece.tokens]
+    tokens = tokens_of(pieces)
     state.detokenizer.update(tokens, False)
     state.detokenizer._last_output_text_offset = sum(len(piece.text) for piece in pieces)
     state.sent_tokens_offset = len(tokens)
