@@ -12,7 +12,7 @@ import numpy as np
 
 ABSENT = np.zeros(0, np.float32)  # in place of an operand that is left out
 
-_KERNELS = "matmul", "grouped_matmul", "attend", "attend_latent", "pick", "delta_rule"
+_KERNELS = "matmul", "grouped_matmul", "attend", "attend_latent", "pick", "recur"
 _SMALLEST_STREAM = 256 << 10  # bytes
 
 logger = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import jax
 from podline.kernels.backend import Backend
 from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
+from podline.runner.models.config import NO_MLP, BlockConfig
 from podline.runner.sharding import AnyMesh
 from podline.runner.stage import Stage
 from podline.runner.vision.config import Qwen3Vision
@@ -56,10 +57,10 @@ def scratch_allowance(config: StageConfig) -> int:
     chosen = max(mlp.experts.chosen if mlp.experts else 1 for mlp in mlps)
     copies = chosen * (config.dp if config.expert_parallel else 1)
     inner = max(mlp.size for mlp in mlps) // config.tp
-    activations = limits.step_tokens * (copies * model.hidden_size + inner)
+    activations = limits.step_tokens * ((copies + _most_streams(config) - 1) * model.hidden_size + inner)
     samples = config.is_last and not model.pooling
     logits = limits.slots * config.window * model.vocab_size // config.tp if samples else 0
-    is_sparse = any(attention.indexer for attention in model.attentions)
+    is_sparse = any(attention.indexer or attention.block_indexer for attention in model.attentions)
     scores = limits.step_tokens * limits.max_model_len if is_sparse else 0
     return 4 * (4 * activations + 20 * logits + 2 * scores) + (64 << 20)
 
@@ -69,7 +70,13 @@ def measure_scratch(stage: Stage, pages: int) -> int:
 
     A layer reuses the scratch space of the one before it, so a few stand for all.
     """
-    return _scratch(shallow(stage.config), stage.mesh, stage.backend, pages)
+    config, few = stage.config, shallow(stage.config)
+    unseen = max(_most_streams(config) - _most_streams(few), 0) * config.model.hidden_size
+    return _scratch(few, stage.mesh, stage.backend, pages) + 4 * unseen * config.limits.step_tokens
+
+
+def _most_streams(config: StageConfig) -> int:
+    return max(map(config.model.streams_into, range(config.layers.start, config.layers.stop + 1)))
 
 
 def shallow(config: StageConfig) -> StageConfig:
@@ -79,7 +86,7 @@ def shallow(config: StageConfig) -> StageConfig:
     kinds = tuple(dict.fromkeys(own))
     kinds *= 2 if len(kinds) == 1 < len(own) else 1
     # Blocks around it stand for the other stages. The stage itself may have only recurrent ones.
-    other = (replace(kinds[0], attention=unshared.attentions[0]),)
+    other = (BlockConfig(unshared.attentions[0], NO_MLP),)
     before, after = other[: not config.is_first], other[: not config.is_last]
     if eagle := config.eagle:
         config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))

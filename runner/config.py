@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from podline.runner.errors import SetupError
 from podline.runner.kv.cache_groups import CacheGroups
 from podline.runner.kv.spec import Paged, Reach, Shared, heads_on
-from podline.runner.models.config import AttentionConfig, ModelConfig, MtpConfig
+from podline.runner.models.config import ModelConfig, MtpConfig
+from podline.runner.models.mixer_config import AttentionConfig, CompressedAttentionConfig
 from podline.runner.spec.config import EagleConfig, NgramConfig
 from podline.runner.vision.config import VisionConfig
 
@@ -172,12 +173,12 @@ class StageConfig:
 
         blocks, size = model.blocks[layers.start : layers.stop], model.hidden_size
         attention, mlp = sum(block.attention.parameters(size) for block in blocks), blocks[-1].mlp
-        common, down = model.parameters(layers, 0), mlp.projections[-1]
+        common, shared = model.parameters(layers, 0), mlp.shared
         experts = "experts" if mlp.experts and mlp.experts.apart else f"{mlp.name}.experts"
         return (
             attention * width(f"{blocks[-1].attention.name}.{blocks[-1].attention.output}")
-            + (common - attention) * width(f"{mlp.name}.{down}")
-            + (model.parameters(layers, tokens) - common) * width(f"{experts}.0.{down}")
+            + (common - attention) * width(f"{shared.name}.{shared.projections[-1]}")
+            + (model.parameters(layers, tokens) - common) * width(f"{experts}.0.{mlp.projections[-1]}")
         )
 
     @cached_property
@@ -247,22 +248,34 @@ def split_layers(model: ModelConfig, stages: int) -> list[range]:
             f"This model's layers from {latest_start} on share their KV, and so one stage. "
             f"That allows {latest_start + 1} pipeline stages, not {stages}."
         )
+    if stages > (most := max(latest_start + 2 - model.hashed_layers, 1)):
+        raise SetupError(
+            f"This model's first {model.hashed_layers} layers choose experts by tokens' ids, and so share "
+            f"one stage. That allows {most} pipeline stages, not {stages}."
+        )
     counts = [1] * (stages - 1) + [model.layers - latest_start]
+    counts[0] = max(counts[0], model.hashed_layers)
     costs = [float(count) for count in counts]
     costs[-1] += model.head_parameters * model.layers / model.parameters(range(model.layers))
     for _ in range(model.layers - sum(counts)):
         lightest = costs.index(min(costs))
         counts[lightest] += 1
         costs[lightest] += 1
-    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
+    ranges = [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
+    if any(model.first_spec(own.start) == model.first_spec(own.stop) for own in ranges):
+        raise SetupError(f"Of {stages} pipeline stages, one would have nothing but MLPs. Use fewer.")
+    return ranges
 
 
 def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
     """Heads are never cut. With more devices than KV heads, each KV head is held by several."""
     specs = {spec for spec in model.cache_specs if not isinstance(spec, Shared)}
-    return [
-        size
-        for size in range(1, model.heads + 1)
-        if math.gcd(model.heads, model.hidden_size, model.block_input_size) % size == 0
-        and all(spec.splits_over(size) for spec in specs)
-    ]
+    common = math.gcd(
+        model.heads,
+        model.hidden_size,
+        model.block_input_size,
+        *(block.mlp.width(model.hidden_size) for block in model.blocks),
+        *(each.groups for each in model.attentions if isinstance(each, CompressedAttentionConfig)),
+    )
+    sizes = (size for size in range(1, common + 1) if common % size == 0)
+    return [size for size in sizes if all(spec.splits_over(size) for spec in specs)]

@@ -21,11 +21,12 @@ from podline.runner.kv.spec import Recurrent
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.runner.loading.weights import Update, Weights
 from podline.runner.lora.adapter_slots import Adapters
-from podline.runner.models.config import AttentionConfig
+from podline.runner.models.branches import pack_streams, summarize, unpack_streams
 from podline.runner.models.decoder import Head, Trunk, lend_embedding, load_model
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
-from podline.runner.models.mixer import Context, RecurrentContext, Rotation
+from podline.runner.models.mixer import AnyContext, Context, MlpContext, RecurrentContext, Rotation
+from podline.runner.models.mixer_config import AttentionConfig, RecurrentConfig
 from podline.runner.models.mtp import Mtp
 from podline.runner.pooling.pooler import PendingVectors, Pooler
 from podline.runner.programs import Flat, Programs
@@ -267,22 +268,31 @@ class Stage:
         aux, pages = () if config.is_first else inflow.aux, list(pages)
         picks_into = config.model.picks_into
         picks = join_shards(inflow.picks)[:, :count] if (count := picks_into(config.layers.start)) else None
+
+        def context_of(layer: int, tables: list[Rows]) -> AnyContext:
+            match mixer := config.model.blocks[layer].attention:
+                case AttentionConfig():
+                    hashed = ids if layer < config.model.hashed_layers else None
+                    return Context(
+                        tables[0], rotation_for(mixer), tokens, ahead, picks, (*tables[1:],), hashed
+                    )
+                case RecurrentConfig():
+                    return RecurrentContext(route_for(mixer.cache_spec), tokens)
+            return MlpContext(tokens)
+
+        stream = unpack_streams(hidden, config.model.hidden_size)
         for layer, block in zip(config.layers, trunk.blocks, strict=True):
-            attention = config.model.blocks[layer].attention
             if layer in config.aux_layers:
-                aux += (split.to_columns(hidden),) * config.aux_layers.count(layer)
-            place = self.layout.places[config.model.first_spec(layer)]
-            own_input = block_inputs.pop(0) if block_inputs else None
+                aux += (split.to_columns(summarize(stream, config.model)),) * config.aux_layers.count(layer)
+            places, own_input = self.layout.places_of(layer), block_inputs.pop(0) if block_inputs else None
             with jax.named_scope(f"layer_{layer}"):
-                own_pages, own_rows = place.cut(pages[place.entry], rows[place.group])
-                context = (
-                    Context(own_rows, rotation_for(attention), tokens, ahead, picks)
-                    if isinstance(attention, AttentionConfig)
-                    else RecurrentContext(route_for(attention.cache_spec), tokens)
-                )
-                hidden, own_pages, picks = block(hidden, own_pages, context, own_input)
-                pages[place.entry] = place.join(own_pages)
+                cuts = [place.cut(pages[place.entry], rows[place.group]) for place in places]
+                own, context = [each for each, _ in cuts], context_of(layer, [each for _, each in cuts])
+                stream, updated, picks = block(stream, own[0] if len(own) == 1 else own, context, own_input)
+                for place, each in zip(places, [updated] if len(own) == 1 else updated, strict=True):
+                    pages[place.entry] = place.join(each)
             picks = picks if picks_into(layer + 1) else None
+        hidden = pack_streams(stream) if trunk.confluence is None else trunk.confluence(stream)
         to_come = own_shard(jnp.concatenate(block_inputs, axis=1)) if block_inputs else None
         lent = (
             None if picks is None else own_shard(jnp.pad(picks, ((0, 0), (0, -picks.shape[1] % config.tp))))

@@ -40,7 +40,7 @@ class Extents(NamedTuple):
 class JaxIntermediateTensors(NamedTuple):
     """Flows forward. Each device sends only its own columns of the hidden states."""
 
-    hidden: Any  # [tokens, hidden_size]
+    hidden: Any  # [tokens, hidden_size], with several residual streams side by side
     packed_extents: Any  # [rows, 4], as one array because each array is a transfer of its own
     aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
     block_inputs: Any = None  # [tokens, sum of `StageConfig.block_input_sizes`], if there are any
@@ -90,7 +90,8 @@ def describe_tensors(config: StageConfig, mesh: AnyMesh, tokens: int, layer: int
     extents = describe(mesh, (config.limits.slots, len(Extents._fields)), jnp.int32)
     aux = tuple(hidden for aux in config.aux_layers if aux < layer)
     picks = columns(config.model.picks_into(layer), jnp.int32)
-    return JaxIntermediateTensors(hidden, extents, aux, columns(inputs), picks)
+    streams = columns(config.model.streams_into(layer) * config.model.hidden_size)
+    return JaxIntermediateTensors(streams, extents, aux, columns(inputs), picks)
 
 
 def describe_frontier(config: StageConfig, mesh: AnyMesh) -> Frontier:

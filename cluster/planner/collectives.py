@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from podline.cluster.tpu.slices import Generation
 from podline.runner.config import StageConfig
-from podline.runner.models.config import AttentionConfig, BlockConfig
+from podline.runner.models.config import BlockConfig
+from podline.runner.models.mixer_config import AttentionConfig
 
 _CHIPLET_LINKS = 6  # The two devices of a 7x chip are joined by as much as this many links between chips.
 
@@ -72,18 +73,24 @@ class Collectives:
             and (latent := attention.latent)
         ):
             width = (latent.query_rank or 0) + latent.kv_rank + latent.rope_dim
-        yield from self._around_shards(width)
+        if attention.cache_specs:
+            yield from self._around_shards(width)
         are_sent = bool(experts and config.expert_parallel and experts.are_sent_tokens(config.tp, config.dp))
-        if experts and (experts.apart or (are_sent and experts.shared_size)):
+        width = block.mlp.width(config.model.hidden_size)
+        routed = self._column * width
+        if experts and (experts.apart or experts.latent or (are_sent and experts.shared_size)):
             yield from self._around_shards(config.model.hidden_size)
-        if not are_sent:
-            yield from self._around_shards(config.model.hidden_size)
+        if experts and experts.latent:
+            turn = Collective(Kind.ALL_TO_ALL, config.tp, routed / config.tp)
+            yield from (turn, turn) if self._is_split else (Collective(Kind.ALL_GATHER, config.tp, routed),)
+        if block.mlp.size and not are_sent:
+            yield from self._around_shards(width, routed)
         if experts and are_sent:
-            own = self._hidden / (config.tp if self._is_split else 1) * experts.chosen
+            own = routed / (config.tp if self._is_split else 1) * experts.chosen
             yield from (Collective(Kind.ALL_TO_ALL, config.tp * config.dp, size) for size in (0, own, own))
         elif experts and config.expert_parallel:
             for kind in Kind.ALL_GATHER, Kind.REDUCE_SCATTER:
-                yield Collective(kind, config.dp, config.dp * self._hidden)
+                yield Collective(kind, config.dp, config.dp * routed)
 
     def at_ends(self, sampled_rows: float) -> Iterator[Collective]:
         """Where hidden states enter and leave the blocks, and for a greedy choice of tokens."""
@@ -100,11 +107,11 @@ class Collectives:
             yield from (Collective(Kind.ALL_GATHER, tp, size) for size in (sampled_rows * row, 0))
             yield Collective(Kind.ALL_REDUCE, tp, 0)
 
-    def _around_shards(self, width: int) -> Iterator[Collective]:
+    def _around_shards(self, width: int, summed: float | None = None) -> Iterator[Collective]:
         if self._is_split:
             yield Collective(Kind.ALL_GATHER, self._config.tp, self._column * width)
-        yield self._sum()
+        yield self._sum(summed)
 
-    def _sum(self) -> Collective:
+    def _sum(self, size: float | None = None) -> Collective:
         kind = Kind.REDUCE_SCATTER if self._is_split else Kind.ALL_REDUCE
-        return Collective(kind, self._config.tp, self._hidden)
+        return Collective(kind, self._config.tp, size or self._hidden)

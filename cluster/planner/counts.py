@@ -10,7 +10,14 @@ from podline.cluster.planner.collectives import Collective, Collectives
 from podline.runner.config import StageConfig
 from podline.runner.dispatch import HEADROOM
 from podline.runner.kv.spec import heads_on, numbers_on_device
-from podline.runner.models.config import AttentionConfig, BlockConfig, MixerConfig
+from podline.runner.models.config import BlockConfig
+from podline.runner.models.mixer_config import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    MixerConfig,
+    NoMixer,
+    RecurrentConfig,
+)
 
 
 class Mix(NamedTuple):
@@ -94,7 +101,8 @@ class StageCounts:
             decoding, prompt = self._past(layer, mix.context), self._past(layer, mix.prompt_length / 2)
             prompts = Effort(mix.prompt_tokens * prompt.flops, mix.prompts * prompt.bytes)
             attention += _times(decoding, kind.number * mix.rows), _times(prompts, kind.number)
-        return Counts(matmuls, self._head(sampled_rows), attention, rows * len(config.layers), collectives)
+        mixers = sum(kind.number for kind in self._kinds if kind.block.attention.cache_specs)
+        return Counts(matmuls, self._head(sampled_rows), attention, rows * mixers, collectives)
 
     def _describe(self, layer: int, number: int) -> _Blocks:
         config, model, one = self.config, self.config.model, range(layer, layer + 1)
@@ -104,7 +112,8 @@ class StageCounts:
         if not (experts := block.mlp.experts):
             return _Blocks(block, number, dense, Effort(0, 0), 0)
         expert = Effort(
-            6 * model.hidden_size * block.mlp.size, (config.weight_bytes(one) - size) / experts.count
+            2 * block.mlp.expert_parameters(model.hidden_size),
+            (config.weight_bytes(one) - size) / experts.count,
         )
         if config.expert_parallel:
             return _Blocks(block, number, dense, expert, experts.count // (config.tp * config.dp))
@@ -129,7 +138,7 @@ class StageCounts:
         rows = tokens * experts.chosen
         if config.expert_parallel:
             rows *= (1 + HEADROOM) / config.tp if experts.are_sent_tokens(config.tp, config.dp) else config.dp
-        return 4 * rows * config.model.hidden_size * jnp.dtype(config.dtype).itemsize
+        return 4 * rows * kind.block.mlp.width(config.model.hidden_size) * jnp.dtype(config.dtype).itemsize
 
     def _head(self, rows: float) -> Effort:
         config, model = self.config, self.config.model
@@ -140,18 +149,32 @@ class StageCounts:
     def _past(self, layer: MixerConfig, context: float) -> Effort:
         """What its past costs a layer: arithmetic for a token, and bytes for a row."""
         config = self.config
-        if not isinstance(layer, AttentionConfig):
+        if isinstance(layer, NoMixer):
+            return Effort(0, 0)
+        if isinstance(layer, RecurrentConfig):
             # A state is read and written in float32, and meets three vectors.
             return _times(Effort(2 * 3, 2 * 4), numbers_on_device(layer.cache_spec, config.tp))
         pages, indexer = layer.pages, layer.indexer
-        attended = min(context, layer.picks or pages.window or context)
-        entry, keys = pages.numbers_per_head - pages.index_width, context * pages.index_width
+        attended, keys = _entries_and_keys(layer, context)
+        entry, held = pages.numbers_per_head - pages.index_width, len(heads_on(0, config.tp, pages.heads))
+        keys *= held
         # A latent is the value too.
-        products = layer.heads / config.tp * (entry + pages.width * bool(layer.latent))
+        products = layer.heads / config.tp * (entry + pages.width * (not pages.has_heads))
         return Effort(
-            2 * (attended * products + keys * (indexer.heads if indexer else 0)),
-            (attended * len(heads_on(0, config.tp, pages.heads)) * entry + keys) * config.kv_itemsize,
+            2 * (attended * products + keys * (indexer.heads if indexer else 1)),
+            (attended * held * entry + keys) * config.kv_itemsize,
         )
+
+
+def _entries_and_keys(layer: AttentionConfig, context: float) -> tuple[float, float]:
+    """The entries that a token attends to, and the numbers of the keys by which it picks them."""
+    if isinstance(layer, CompressedAttentionConfig):
+        compressed = layer.rate and context / layer.rate
+        attended = min(context, layer.window or context) + min(compressed, layer.picks or compressed)
+        return attended, compressed * (layer.indexer.head_dim if layer.indexer else 0)
+    if blocks := layer.block_indexer:
+        return min(context, blocks.picks * blocks.block), context * blocks.head_dim
+    return min(context, layer.picks or layer.window or context), context * layer.pages.index_width
 
 
 def _times(effort: Effort, factor: float) -> Effort:
@@ -162,6 +185,8 @@ def _repeated(attention: MixerConfig, hidden_size: int, tp: int) -> int:
     """The weights that all shards together hold beyond one copy of each."""
     if not isinstance(attention, AttentionConfig):
         return 0
+    if isinstance(attention, CompressedAttentionConfig):
+        return (tp - 1) * attention.whole_parameters(hidden_size)
     if not (latent := attention.latent):
         copied_heads = max(tp - attention.kv_heads, 0) if attention.kv_source is None else 0
         return 2 * copied_heads * attention.head_dim * hidden_size

@@ -73,7 +73,8 @@ class StepTime:
         if len(stages) > 1:
             hidden = config.model.hidden_size * jnp.dtype(config.dtype).itemsize
             sizes = (
-                hidden + 4 * config.model.picks_into(each.config.layers.start) for each in self.stages[1:]
+                hidden * config.model.streams_into(first) + 4 * config.model.picks_into(first)
+                for first in (each.config.layers.start for each in self.stages[1:])
             )
             transfers = sum(self.of_transfer(config.dp * mix.tokens * size) for size in sizes)
             seconds[Cost.TRANSFERS] = transfers + TRANSFER_SECONDS

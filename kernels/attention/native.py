@@ -76,7 +76,12 @@ def rotate_and_attend(
     return result.astype(projected.dtype), pages
 
 
-def read_latent(
+def read_latent(queries: jax.Array, pages: Pages, rows: Rows, **options: Any) -> jax.Array:
+    """Like `podline.kernels.attention.plain.read`."""
+    return read_entries(queries, pages, rows, **options)[0]
+
+
+def read_entries(
     queries: jax.Array,
     pages: Pages,
     rows: Rows,
@@ -84,19 +89,30 @@ def read_latent(
     *,
     scale: float,
     latent_dim: int,
+    rate: int = 1,
+    window: int | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """See `podline.kernels.sparse.plain.read_entries`."""
+    results = [jax.ShapeDtypeStruct((*queries.shape[:2], *last), jnp.float32) for last in ([latent_dim], [])]
+    result, log_totals = native.kernel("attend_latent", results)(
+        *_over_one_head(queries, pages),
+        jnp.zeros((len(queries), 0), jnp.int32) if picks is None else picks,
+        *rows,
+        scale=np.float32(scale),
+        rate=np.int64(rate),
+        window=np.int64(window or _NO_WINDOW),
+        dtype=pages.dtype.name,
+    )
+    return result.astype(queries.dtype), log_totals
+
+
+def pick(
+    queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows, count: int, **sizes: int
 ) -> jax.Array:
-    """Like `podline.kernels.attention.plain.read`, or with `picks` like `sparse.plain.read_picked`."""
-    result = jax.ShapeDtypeStruct((*queries.shape[:2], latent_dim), jnp.float32)
-    picks = jnp.zeros((len(queries), 0), jnp.int32) if picks is None else picks
-    return native.kernel("attend_latent", result)(
-        *_over_one_head(queries, pages), picks, *rows, scale=np.float32(scale), dtype=pages.dtype.name
-    ).astype(queries.dtype)
-
-
-def pick(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows, count: int) -> jax.Array:
-    """See `podline.kernels.sparse.pick_positions`. The kernel is in kernels/cpu/attention/indexer.h."""
+    """See `podline.kernels.sparse.pick`. The kernel is in kernels/cpu/attention/indexer.h."""
     call = native.kernel("pick", jax.ShapeDtypeStruct((len(queries), count), jnp.int32))
-    return call(*_over_one_head(queries, pages), weights, *rows, dtype=pages.dtype.name)
+    attributes = {name: np.int64(size) for name, size in sizes.items()}
+    return call(*_over_one_head(queries, pages), weights, *rows, dtype=pages.dtype.name, **attributes)
 
 
 def _over_one_head(queries: jax.Array, pages: Pages) -> tuple[Any, ...]:

@@ -1,7 +1,8 @@
 """The page format of the plain and Pallas forms of attention.
 
 For each head and position, a page holds an *entry* of two parts side by side: a key and a value, or a latent
-and a RoPE key. They share an axis because a TPU would copy a pool of width 64 on every call.
+and a RoPE key, or one vector and nothing. They share an axis because a TPU would copy a pool of width 64 on
+every call.
 
 An 8-bit page also holds a scale for each part, which maps its largest number to the largest of the dtype.
 Positions are the last axis of the scales, as they are of the scores that the scales multiply.
@@ -65,5 +66,6 @@ def encode(first: jax.Array, second: jax.Array, dtype: DTypeLike) -> tuple[jax.A
     """Entries [..., width] for pages of `dtype`, and with 8 bits their scales [..., 2]."""
     if not is_scaled(dtype):
         return jnp.concatenate([first, second], axis=-1).astype(dtype), None
-    parts, scales = zip(quantize(first, dtype), quantize(second, dtype), strict=True)
-    return jnp.concatenate([part.view(jnp.int8) for part in parts], axis=-1), jnp.concatenate(scales, axis=-1)
+    parts, scales = zip(*(quantize(part, dtype) for part in (first, second) if part.size), strict=True)
+    entries = jnp.concatenate([part.view(jnp.int8) for part in parts], axis=-1)
+    return entries, jnp.concatenate([scales[0], scales[-1]], axis=-1)

@@ -76,11 +76,16 @@ def attend(
     return read(queries, pages, rows, interpret=interpret, **options), pages
 
 
-@partial(
-    jax.jit,
-    static_argnames=("scale", "cap", "window", "chunked", "latent_dim", "folds", "blocks", "interpret"),
-)
-def read(
+def read(queries: jax.Array, pages: Pages, rows: Rows, **options: Any) -> jax.Array:
+    """See `podline.kernels.attention.plain.read`."""
+    return read_in_part(queries, pages, rows, with_totals=False, **options)[0]
+
+
+_STATIC = "scale", "cap", "window", "chunked", "latent_dim", "folds", "with_totals", "blocks", "interpret"
+
+
+@partial(jax.jit, static_argnames=_STATIC)
+def read_in_part(
     queries: jax.Array,
     pages: Pages,
     rows: Rows,
@@ -93,10 +98,11 @@ def read(
     ahead: jax.Array | None = None,
     latent_dim: int | None = None,
     folds: int = 1,
+    with_totals: bool = True,
     blocks: Blocks | None = None,
     interpret: bool | pltpu.InterpretParams = False,
-) -> jax.Array:
-    """See `podline.kernels.attention.plain.read`. By default `blocks` are chosen for the chip."""
+) -> tuple[jax.Array, ...]:
+    """The result, and the log of each softmax's total. By default `blocks` are chosen for the chip."""
     entries, _ = unpack(pages)
     _check_supported(queries, pages)
     tokens, heads, key_dim = queries.shape
@@ -131,14 +137,15 @@ def read(
     layout = _Layout(
         blocks, pages.dtype, rows.page_tables.shape[1], scale, cap, window, chunked, latent_dim, folds
     )
-    result = pl.pallas_call(
+    results = [(value_width, lines.dtype), (LANES, jnp.float32)][: 1 + with_totals]
+    outputs = pl.pallas_call(
         partial(_attend_block, layout=layout),
-        out_shape=jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], value_width)),
+        out_shape=[jax.ShapeDtypeStruct((*lines.shape[:2], lanes), dtype) for lanes, dtype in results],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(grid,),
             in_specs=[block_of(key_width), extra_specs, [pl.BlockSpec(memory_space=pl.ANY)] * len(pools)],
-            out_specs=block_of(value_width),
+            out_specs=[block_of(lanes) for lanes, _ in results],
             scratch_shapes=[
                 stream_scratch,
                 [pltpu.VMEM((*block_shape, lanes), jnp.float32) for lanes in (LANES, LANES, value_width)],
@@ -152,8 +159,11 @@ def read(
         interpret=interpret,
         name="ragged_paged_attention",
     )(cut_rows(rows, grid, blocks.tokens, ahead=ahead), page_tables, lines, extras, pools)
-    result = result.reshape(kv_heads, -1, group, value_width).swapaxes(0, 1).reshape(-1, heads, value_width)
-    return result[:tokens, :, -(latent_dim or key_dim) :]
+    result, *totals = (
+        each.reshape(kv_heads, -1, group, lanes).swapaxes(0, 1).reshape(-1, heads, lanes)[:tokens]
+        for each, (lanes, _) in zip(outputs, results, strict=True)
+    )
+    return result[..., -(latent_dim or key_dim) :], *(each[..., 0] for each in totals)
 
 
 def _check_supported(queries: jax.Array, pages: Pages) -> None:
@@ -188,11 +198,10 @@ def _attend_block(
     extras: dict[str, jax.Ref],
     pools: list[jax.Ref],
     result: jax.Ref,
-    stream_scratch: list[Any],
-    softmax_state: list[jax.Ref],
-    *,
+    *others: Any,
     layout: _Layout,
 ) -> None:
+    *log_totals, stream_scratch, softmax_state = others
     block, blocks, window = pl.program_id(0), layout.blocks, layout.window
     kv_heads, block_lines, _ = queries.shape
     group = block_lines // blocks.tokens
@@ -254,7 +263,7 @@ def _attend_block(
             pl.when(is_short)(partial(attend_in_steps, blocks.decode))
             pl.when(~is_short)(partial(attend_in_steps, blocks.prefill))
 
-    softmax.write_result(result)
+    softmax.write_result(result, *log_totals)
 
 
 @dataclass(frozen=True)
@@ -306,7 +315,7 @@ class _Context:
                 return scores * factor
             return scores * (factor * self.scales[heads, pl.ds(part, 1), positions])
 
-        if latent_dim and self.scales is not None:
+        if latent_dim and latent_dim < queries.shape[2] and self.scales is not None:
             return part_scores(0, slice(latent_dim)) + part_scores(1, slice(latent_dim, None))
         scores, folds = part_scores(0, slice(queries.shape[2])), self.layout.folds
         if folds == 1:
@@ -365,12 +374,14 @@ class _OnlineSoftmax:
         # One request's overflowed values must not reach the requests that share its tile.
         self.weighted[lines] = jnp.where(in_run, weighted, old_weighted)
 
-    def write_result(self, result: jax.Ref) -> None:
+    def write_result(self, result: jax.Ref, log_totals: jax.Ref | None = None) -> None:
         @self._for_each_tile
         def write_tile(lines: tuple[Any, ...]) -> None:
             # The peak itself has weight 1, so only padding has a smaller total, and it comes out as zero.
             total = jnp.maximum(self.total[lines].sum(axis=-1, keepdims=True), 1)
             result[lines] = (self.weighted[lines] / total).astype(result.dtype)
+            if log_totals is not None:
+                log_totals[lines] = self.peak[lines] * math.log(2) + jnp.log(total)
 
     def _for_each_tile(self, action: Callable[[tuple[Any, ...]], None]) -> None:
         @pl.loop(0, self.peak.shape[0])

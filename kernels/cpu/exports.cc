@@ -26,7 +26,10 @@ using Optional = ffi::Buffer<ffi::F32>;  // Empty where the operand is left out.
 
 // XLA binds a handler's parameters by their types, and an attribute's type carries its name.
 constexpr char kScale[] = "scale", kDtype[] = "dtype", kForm[] = "form", kGate[] = "gate", kEps[] = "norm_eps",
-               kMayRound[] = "may_round";
+               kMayRound[] = "may_round", kRate[] = "rate", kWindow[] = "window", kBlock[] = "block",
+               kLatest[] = "latest";
+template <const char* kName>
+using Count = ffi::Attr<int64_t, kName>;
 template <const char* kName>
 using Text = ffi::Attr<std::string_view, kName>;
 
@@ -171,14 +174,15 @@ struct RowBuffers {
 };
 
 // Only what the live rows reach is looked at: the rest of the tables may hold anything.
-Error check_rows(const RowBuffers& given, int64_t tokens, const ffi::AnyBuffer& pool, int64_t window) {
+Error check_rows(const RowBuffers& given, int64_t tokens, const ffi::AnyBuffer& pool, int64_t window,
+                 int64_t rate = 1) {
   const int64_t max_rows = given.lengths.dimensions()[0], slots = given.page_tables.dimensions()[0];
   if (!has_shape(given.count, {1}) || !has_shape(given.bounds, {max_rows + 1}) ||
       !has_shape(given.slots, {max_rows})) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
   const Rows rows = given.rows(nullptr);
-  const int64_t pages = pool.dimensions()[0], page_size = pool.dimensions()[2];
+  const int64_t pages = pool.dimensions()[0], page_size = pool.dimensions()[2] * rate;
   if (rows.count < 0 || rows.count > max_rows) {
     return Error::InvalidArgument("attention: the count " + std::to_string(rows.count) + " is out of range");
   }
@@ -268,32 +272,33 @@ Error attend(Heads projected, Optional cos, Optional sin, Optional sinks, Indice
 // Calls `body` with the kernels that suit, and with a problem over pages of one head that lacks its result.
 template <typename Body>
 Error with_one_head(Heads queries, ffi::AnyBuffer pages, Optional scales, const RowBuffers& given,
-                    int64_t first_part, std::string_view dtype, const Body& body) {
+                    int64_t first_part, int64_t rate, int64_t window, std::string_view dtype, const Body& body) {
   if (pages.dimensions().size() != 4) return Error::InvalidArgument("attention: the pages need four axes");
   const int64_t tokens = queries.dimensions()[0], heads = queries.dimensions()[1];
   const int64_t width = queries.dimensions()[2], divisor = std::gcd(first_part, width);
   const int64_t page_count = pages.dimensions()[0], page_size = pages.dimensions()[2];
   if (!has_shape(pages, {page_count, 1, page_size, width}) || first_part > width || page_size < 1 ||
-      divisor % 4 != 0) {
+      rate < 1 || (rate > 1 && window < INT32_MAX) || divisor % 4 != 0) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
-  if (const Error error = check_rows(given, tokens, pages, INT32_MAX); error.failure()) return error;
+  if (const Error error = check_rows(given, tokens, pages, window, rate); error.failure()) return error;
 
   return with_pages(pages, dtype, [&](auto* pool) {
     using Stored = std::remove_pointer_t<decltype(pool)>;
     if (kIsScaled<Stored> && !has_shape(scales, {page_count, 1, 2, page_size})) {
       return Error::InvalidArgument("attention: the scales do not agree with the pages");
     }
-    return body(kernels_dividing(divisor),
-                LatentAttention<Stored>{queries.typed_data(), pool, scales.typed_data(), nullptr,
-                                        given.rows(nullptr), heads, width, first_part, page_size, 1});
+    LatentAttention<Stored> problem{queries.typed_data(), pool,  scales.typed_data(), nullptr,   given.rows(nullptr),
+                                    heads,                width, first_part,          page_size, 1};
+    problem.rate = rate, problem.window = window;
+    return body(kernels_dividing(divisor), problem);
   });
 }
 
-bool picks_are_in_range(const Rows& rows, const int32_t* picks, int64_t count) {
+bool picks_are_in_range(const Rows& rows, const int32_t* picks, int64_t count, int64_t rate) {
   for (int64_t row = 0; row < rows.count; ++row) {
     for (int64_t token = rows.bounds[row]; token < rows.bounds[row + 1]; ++token) {
-      const int64_t seen = rows.position(row, token) + 1;
+      const int64_t seen = (rows.position(row, token) + 1) / rate;
       const int32_t *first = picks + token * count, *end = first + std::min(seen, count);
       if (std::any_of(first, end, [seen](int32_t pick) { return pick < 0 || pick >= seen; })) return false;
     }
@@ -303,76 +308,86 @@ bool picks_are_in_range(const Rows& rows, const int32_t* picks, int64_t count) {
 
 Error attend_latent(Heads queries, ffi::AnyBuffer pages, Optional scales, Tables picks, Indices count,
                     Indices bounds, Indices lengths, Indices slots, Tables page_tables,
-                    ffi::Attr<float, kScale> scale, Text<kDtype> dtype, ffi::Result<Heads> result) {
+                    ffi::Attr<float, kScale> scale, Count<kRate> rate, Count<kWindow> window, Text<kDtype> dtype,
+                    ffi::Result<Heads> result, ffi::Result<Matrix> log_totals) {
   const int64_t tokens = queries.dimensions()[0], latent_dim = result->dimensions()[2];
   const int64_t pick_count = picks.dimensions()[1];
-  if (!has_shape(*result, {tokens, queries.dimensions()[1], latent_dim}) || picks.dimensions()[0] != tokens) {
+  if (!has_shape(*result, {tokens, queries.dimensions()[1], latent_dim}) || picks.dimensions()[0] != tokens ||
+      !has_shape(*log_totals, {tokens, queries.dimensions()[1]}) || (pick_count && *window < INT32_MAX)) {
     return Error::InvalidArgument("attention: the shapes do not agree");
   }
   const RowBuffers given{count, bounds, lengths, slots, page_tables};
-  return with_one_head(queries, pages, scales, given, latent_dim, *dtype, [&](const Kernels& kernels, auto problem) {
-    problem.result = result->typed_data(), problem.scale = *scale;
+  const auto run = [&](const Kernels& kernels, auto problem) {
+    problem.result = result->typed_data(), problem.log_totals = log_totals->typed_data(), problem.scale = *scale;
     if (pick_count) problem.picks = picks.typed_data(), problem.pick_count = pick_count;
-    if (!picks_are_in_range(problem.rows, problem.picks, pick_count)) {
+    if (!picks_are_in_range(problem.rows, problem.picks, pick_count, *rate)) {
       return Error::InvalidArgument("attention: a pick is out of range");
     }
     clear_padding(*result, problem.rows);
+    std::fill_n(log_totals->typed_data(), log_totals->element_count(), 0.0f);
     kernels.run(problem);
     return Error::Success();
-  });
+  };
+  return with_one_head(queries, pages, scales, given, latent_dim, *rate, *window, *dtype, run);
 }
 
 template <typename Stored>
-Indexer<Stored> indexer_over(const LatentAttention<Stored>& keys, Matrix weights, Tables picks) {
-  return {keys, weights.typed_data(), picks.typed_data(), picks.dimensions()[1]};
+Indexer<Stored> indexer_over(const LatentAttention<Stored>& keys, Matrix weights, Tables picks, int64_t block,
+                             int64_t latest) {
+  return {keys, weights.typed_data(), picks.typed_data(), picks.dimensions()[1], block, latest};
 }
 
 Error pick(Heads queries, ffi::AnyBuffer pages, Optional scales, Matrix weights, Indices count, Indices bounds,
-           Indices lengths, Indices slots, Tables page_tables, Text<kDtype> dtype, ffi::Result<Tables> picks) {
+           Indices lengths, Indices slots, Tables page_tables, Count<kRate> rate, Count<kBlock> block,
+           Count<kLatest> latest, Text<kDtype> dtype, ffi::Result<Tables> picks) {
   const int64_t tokens = queries.dimensions()[0], half = queries.dimensions()[2] / 2;
   if (!has_shape(weights, {tokens, queries.dimensions()[1]}) || picks->dimensions()[0] != tokens ||
-      picks->dimensions()[1] < 1) {
+      picks->dimensions()[1] < 1 || *block < 1 || *latest < 0) {
     return Error::InvalidArgument("indexer: the shapes do not agree");
   }
   const RowBuffers given{count, bounds, lengths, slots, page_tables};
-  return with_one_head(queries, pages, scales, given, half, *dtype, [&](const Kernels& kernels, auto keys) {
+  const auto run = [&](const Kernels& kernels, auto keys) {
     std::fill_n(picks->typed_data(), picks->element_count(), -1);
-    kernels.run(indexer_over(keys, weights, *picks));
+    kernels.run(indexer_over(keys, weights, *picks, *block, *latest));
     return Error::Success();
-  });
+  };
+  return with_one_head(queries, pages, scales, given, half, *rate, INT32_MAX, *dtype, run);
 }
 
 using Values = ffi::BufferR4<ffi::F32>;
 using States = ffi::Buffer<ffi::F32, 5>;
 
-Error delta_rule(Heads queries, Heads keys, Values values, Heads decays, Heads rates, States matrices,
-                 Indices count, Indices bounds, Indices sources, Indices targets, ffi::Result<Values> result,
-                 ffi::Result<States> updated) {
+Error recur(Heads queries, Heads keys, Values values, Values decays, Values rates, States matrices, Indices count,
+            Indices bounds, Indices sources, Indices targets, Text<kForm> form, ffi::Result<Values> result,
+            ffi::Result<States> updated) {
   const auto axes = matrices.dimensions();
   const int64_t states = axes[0], heads = axes[1], group = axes[2], key_dim = axes[3], value_dim = axes[4];
   const int64_t tokens = keys.dimensions()[0];
+  const Rule rule = *form == "mamba2_rule" ? Rule::kMamba2 : *form == "kimi_delta_rule" ? Rule::kKimiDelta : Rule::kGatedDelta;
+  const int64_t rate_count = rule == Rule::kMamba2 ? value_dim : 1;
+  const int64_t decay_count = rule == Rule::kKimiDelta ? key_dim : rate_count;
   if (!has_shape(queries, {tokens, heads, key_dim}) || !has_shape(keys, {tokens, heads, key_dim}) ||
-      !has_shape(values, {tokens, heads, group, value_dim}) || !has_shape(decays, {tokens, heads, group}) ||
-      !has_shape(*result, {tokens, heads, group, value_dim}) || !has_shape(rates, {tokens, heads, group}) ||
+      !has_shape(values, {tokens, heads, group, value_dim}) || !has_shape(decays, {tokens, heads, group, decay_count}) ||
+      !has_shape(*result, {tokens, heads, group, value_dim}) || !has_shape(rates, {tokens, heads, group, rate_count}) ||
       !has_shape(count, {1}) || !has_shape(bounds, {tokens + 1}) || !has_shape(sources, {tokens}) ||
       !has_shape(targets, {tokens}) || value_dim % 4 != 0) {
-    return Error::InvalidArgument("delta rule: the shapes do not agree");
+    return Error::InvalidArgument("recurrence: the shapes do not agree");
   }
   if (updated->typed_data() != matrices.typed_data()) {
-    return Error::InvalidArgument("delta rule: the states must be aliased to the result");
+    return Error::InvalidArgument("recurrence: the states must be aliased to the result");
   }
-  const DeltaRule problem{queries.typed_data(), keys.typed_data(), values.typed_data(), decays.typed_data(),
-                          rates.typed_data(), matrices.typed_data(), result->typed_data(), bounds.typed_data(),
-                          sources.typed_data(), targets.typed_data(), count.typed_data()[0], heads * group,
-                          group, key_dim, value_dim};
+  const Recurrence problem{rule, queries.typed_data(), keys.typed_data(), values.typed_data(), decays.typed_data(),
+                           rates.typed_data(), matrices.typed_data(), result->typed_data(), bounds.typed_data(),
+                           sources.typed_data(), targets.typed_data(), count.typed_data()[0], heads * group,
+                           group, key_dim, value_dim};
   if (problem.count < 0 || problem.count > tokens || problem.bounds[0] != 0) {
-    return Error::InvalidArgument("delta rule: the segments are out of range");
+    return Error::InvalidArgument("recurrence: the segments are out of range");
   }
   for (int64_t each = 0; each < problem.count; ++each) {
     const int64_t source = problem.sources[each], target = problem.targets[each], end = problem.bounds[each + 1];
     if (end <= problem.bounds[each] || end > tokens || source < (each ? kGoOn : 0) || source >= states ||
         target < 0 || target >= states) {
-      return Error::InvalidArgument("delta rule: segment " + std::to_string(each) + " is out of range");
+      return Error::InvalidArgument("recurrence: segment " + std::to_string(each) + " is out of range");
     }
   }
   float* const padding = problem.result + problem.bounds[problem.count] * heads * group * value_dim;
@@ -389,7 +404,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_matmul, matmul);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_grouped_matmul, grouped_matmul);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend_latent, attend_latent);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_pick, pick);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_delta_rule, delta_rule);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_recur, recur);
 
 // XLA can't infer a binding whose number of results varies.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(podline_attend, attend,

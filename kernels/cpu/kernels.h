@@ -132,6 +132,12 @@ struct LatentAttention {
   float scale;
   const int32_t* picks = nullptr;  // [tokens, pick_count]: the only positions that each token reads
   int64_t pick_count = 0;
+  int64_t rate = 1;             // tokens for each entry. A token sees those that are whole.
+  int64_t window = INT32_MAX;   // of the latest entries
+  float* log_totals = nullptr;  // [tokens, heads]: of the softmax's weights
+
+  int64_t seen(int64_t row, int64_t token) const { return (rows.position(row, token) + 1) / rate; }
+  bool reads_by_token() const { return picks || rate > 1 || window < INT32_MAX; }
 };
 
 template <typename Stored>
@@ -139,13 +145,17 @@ struct Indexer {
   LatentAttention<Stored> keys;  // with the indexer's queries, and no result
   const float* weights;          // [tokens, heads]
   int32_t* picks;                // [tokens, count]
-  int64_t count;
+  int64_t count, block, latest;
 };
 
 constexpr int32_t kGoOn = -1;
 
+// A token has one decay for a matrix, one for each of its rows, or a decay and a rate for each column.
+enum class Rule { kGatedDelta, kKimiDelta, kMamba2 };
+
 // The arrays of kernels/recurrent/rule.py, and the segments of kernels/recurrent/route.py.
-struct DeltaRule {
+struct Recurrence {
+  Rule rule;
   const float *queries, *keys, *values, *decays, *rates;
   float *matrices, *result;
   const int32_t *bounds, *sources, *targets;
@@ -166,7 +176,7 @@ using MatmulKernels = KernelsFor<Matmul, float, BFloat16, int8_t, Float8E4M3, In
 struct Kernels {
   int lanes;  // Attention needs a head_dim that is a multiple of this.
   decltype(std::tuple_cat(MatmulKernels{}, KernelsForPages<Attention>{}, KernelsForPages<LatentAttention>{},
-                          KernelsForPages<Indexer>{}, std::tuple<Kernel<DeltaRule>>{}))
+                          KernelsForPages<Indexer>{}, std::tuple<Kernel<Recurrence>>{}))
       table;
 
   template <typename Problem>

@@ -1,4 +1,4 @@
-"""The cores of recurrent layers: a short causal convolution, alone or before the gated delta rule.
+"""The cores of recurrent layers: a short causal convolution, alone or before one of rule.py's rules.
 
 A sequence's past is one *state*, whose size doesn't depend on its length. States are paged: entry i of a
 page table holds the state after the last settled token of page i, or is 0 where none is kept. So a sequence
@@ -18,9 +18,10 @@ from podline.kernels.attention.pallas_blocks import LANES
 from podline.kernels.backend import Backend
 from podline.kernels.recurrent import native, pallas, plain
 from podline.kernels.recurrent.route import Route
-from podline.kernels.recurrent.rule import Inputs
+from podline.kernels.recurrent.rule import GatedDelta, Inputs, KimiDelta, Mamba2
 
 _L2_EPS = 1e-6
+_FORMS = {Backend.PLAIN: plain, Backend.PALLAS: pallas, Backend.NATIVE: native}
 
 
 class States(NamedTuple):
@@ -30,8 +31,11 @@ class States(NamedTuple):
     tails: Any  # [key_heads, lines, width]: the inputs of the last settled tokens, and of drafts after them
 
 
-def describe_state(key_heads: int, values_per_key: int, key_dim: int, value_dim: int, lines: int) -> States:
-    width = 2 * key_dim + values_per_key * (value_dim + 2 * bool(key_dim))
+def describe_state(
+    key_heads: int, values_per_key: int, key_dim: int, value_dim: int, lines: int, decays: int = 1
+) -> States:
+    """`decays` is how many numbers a token has by which to decay one matrix."""
+    width = 2 * key_dim + values_per_key * (value_dim + (1 + decays) * bool(key_dim))
     matrices = jax.ShapeDtypeStruct((key_heads, values_per_key, key_dim, value_dim), jnp.float32)
     tails = jax.ShapeDtypeStruct((key_heads, lines, width + -width % LANES), jnp.float32)
     return States(matrices if key_dim else None, tails)
@@ -40,7 +44,7 @@ def describe_state(key_heads: int, values_per_key: int, key_dim: int, value_dim:
 def convolve(inputs: jax.Array, filters: jax.Array, states: States, route: Route) -> tuple[jax.Array, States]:
     """Like `gated_delta` without the rule. `inputs` and the result are [tokens, heads, channels]."""
     mixed, _, tails = _convolve(inputs.astype(jnp.float32), filters, states.tails, route)
-    return mixed if route.own is None else mixed[route.own], States(None, tails)
+    return _own(mixed, route), States(None, tails)
 
 
 def _convolve(
@@ -71,26 +75,60 @@ def gated_delta(
     """Run each row on from its state, and store the states that its page table has room for.
 
     projected          [tokens, key_heads, channels]: a query, a key, and the values that share them
-    log_decays, rates  [tokens, key_heads, values_per_key]
+    log_decays, rates  [tokens, key_heads, values_per_key]. In Kimi's rule, decays have key_dim too.
     filters            [taps, key_heads, channels], of which the last meets the token itself
     states             a pool of `describe_state`, updated in place when donated
 
     Returns [tokens, key_heads, values_per_key, value_dim] in float32, which for padding is anything finite,
     and the states. No row may start from a state that the same call stores.
     """
-    _, heads, group, key_dim, _ = states.matrices.shape
-    new = jnp.concatenate([projected, log_decays, rates], axis=2, dtype=jnp.float32)
-    mixed, numbers, tails = _convolve(new, filters, states.tails, route)
+    (_, heads, group, key_dim, _), by_key = states.matrices.shape, log_decays.ndim == 4
+    numbers = [part.reshape(len(part), heads, -1) for part in (rates, log_decays)]
+    new = jnp.concatenate([projected, *numbers], axis=2, dtype=jnp.float32)
+    mixed, passed, tails = _convolve(new, filters, states.tails, route)
     queries, keys, values = jnp.split(jax.nn.silu(mixed), [key_dim, 2 * key_dim], axis=2)
+    by_value = (values, passed[..., group:], passed[..., :group])
     inputs = Inputs(
         _unit(queries) * key_dim**-0.5,
         _unit(keys),
-        values.reshape(len(values), heads, group, -1),
-        *jnp.split(numbers, 2, axis=2),
+        *(part.reshape(len(part), heads, group, -1) for part in by_value),
     )
-    form = {Backend.PLAIN: plain, Backend.PALLAS: pallas, Backend.NATIVE: native}[backend]
-    result, matrices = form.delta_rule(inputs, states.matrices, route.segments)
-    return result if route.own is None else result[route.own], States(matrices, tails)
+    rule = KimiDelta() if by_key else GatedDelta()
+    result, matrices = _FORMS[backend].recur(inputs, states.matrices, route.segments, rule)
+    return _own(result, route), States(matrices, tails)
+
+
+def selective_scan(
+    projected: jax.Array,
+    steps: jax.Array,
+    speeds: jax.Array,
+    skips: jax.Array,
+    filters: jax.Array,
+    bias: jax.Array | float,
+    states: States,
+    route: Route,
+    *,
+    backend: Backend,
+) -> tuple[jax.Array, States]:
+    """Mamba-2, laid out like `gated_delta`. A group is a key head, C its query, B its key and x its values.
+
+    steps          [tokens, key_heads, heads in each]: the rates
+    speeds, skips  [key_heads, heads in each]: a state's decay in a step of 1, and the share of x in a result
+    bias           [key_heads, channels], of the convolution
+    """
+    _, heads, group, key_dim, _ = states.matrices.shape
+    new = jnp.concatenate([projected, steps], axis=2, dtype=jnp.float32)
+    mixed, steps, tails = _convolve(new, filters, states.tails, route)
+    queries, keys, values = jnp.split(jax.nn.silu(mixed + bias), [key_dim, 2 * key_dim], axis=2)
+    by_value = (part.reshape(len(part), heads, group, -1) for part in (values, -speeds * steps, steps))
+    inputs, rule = Inputs(queries, keys, *by_value), Mamba2(steps.shape[2] // group)
+    result, matrices = _FORMS[backend].recur(inputs, states.matrices, route.segments, rule)
+    skipped = (values.reshape(*steps.shape, -1) * skips[..., None]).reshape(result.shape)
+    return _own(result + skipped, route), States(matrices, tails)
+
+
+def _own(stream: jax.Array, route: Route) -> jax.Array:
+    return stream if route.own is None else stream[route.own]
 
 
 def _unit(vectors: jax.Array) -> jax.Array:

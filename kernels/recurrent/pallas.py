@@ -1,4 +1,4 @@
-"""The gated delta rule as a Pallas TPU kernel, on the same states as the plain form.
+"""A recurrent rule as a Pallas TPU kernel, on the same states as the plain form.
 
 For each key head, the grid walks the stream in chunks. The running state stays in VMEM from one segment to
 the next. While a segment runs, the next one's state comes in from HBM, and the last one's goes out.
@@ -13,9 +13,8 @@ from jax import lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
-from podline.kernels.recurrent import rule
 from podline.kernels.recurrent.route import CHUNK, Segments
-from podline.kernels.recurrent.rule import Inputs
+from podline.kernels.recurrent.rule import MOST_STEPS, Inputs, Rule, only
 
 
 class _Scratch(NamedTuple):
@@ -26,9 +25,9 @@ class _Scratch(NamedTuple):
     is_storing: jax.Ref  # [1]
 
 
-@jax.jit
-def delta_rule(inputs: Inputs, matrices: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
-    """See `podline.kernels.recurrent.plain.delta_rule`."""
+@partial(jax.jit, static_argnames="rule")
+def recur(inputs: Inputs, matrices: jax.Array, segments: Segments, rule: Rule) -> tuple[jax.Array, jax.Array]:
+    """See `podline.kernels.recurrent.plain.recur`."""
     tokens, shape = len(inputs.keys), inputs.values.shape
 
     def by_head(part: jax.Array) -> jax.Array:
@@ -40,12 +39,10 @@ def delta_rule(inputs: Inputs, matrices: jax.Array, segments: Segments) -> tuple
             (None, *group, CHUNK, part.shape[-1]), lambda head, chunk, _: (head, *[0] * len(group), chunk, 0)
         )
 
-    # A kernel can't spread one number over both axes of a tile, so each stands in all of its line's lanes.
-    log_decays, rates = (jnp.broadcast_to(part[..., None], shape) for part in inputs[3:])
-    inputs = Inputs(*map(by_head, inputs._replace(log_decays=log_decays, rates=rates)))
+    inputs = Inputs(*map(by_head, rule.spread(inputs)))
     in_hbm, state = pl.BlockSpec(memory_space=pl.ANY), pltpu.VMEM(matrices.shape[2:], jnp.float32)
     result, matrices = pl.pallas_call(
-        _run_chunk,
+        partial(_run_chunk, rule),
         out_shape=(jax.ShapeDtypeStruct.like(inputs.values), jax.ShapeDtypeStruct.like(matrices)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -56,13 +53,19 @@ def delta_rule(inputs: Inputs, matrices: jax.Array, segments: Segments) -> tuple
         ),
         input_output_aliases={len(segments) + len(inputs): 1},
         compiler_params=pltpu.CompilerParams(dimension_semantics=["arbitrary", "arbitrary"]),
-        name="gated_delta_rule",
+        name=rule.name,
     )(segments, inputs, matrices)
     return jnp.moveaxis(result, -2, 0)[:tokens], matrices
 
 
 def _run_chunk(
-    segments: Segments, inputs: Inputs, _aliased: jax.Ref, result: jax.Ref, pool: jax.Ref, *refs: jax.Ref
+    rule: Rule,
+    segments: Segments,
+    inputs: Inputs,
+    _aliased: jax.Ref,
+    result: jax.Ref,
+    pool: jax.Ref,
+    *refs: jax.Ref,
 ) -> None:
     head, chunk, scratch = pl.program_id(0), pl.program_id(1), _Scratch(*refs)
     count = segments.chunk_bounds[pl.num_programs(1)]
@@ -103,7 +106,7 @@ def _run_chunk(
 
         prefetch(segment + 1)
         start, end = (segments.bounds[segment + side] - chunk * CHUNK for side in (0, 1))
-        _advance(scratch.running, inputs, result, start, end)
+        _advance(rule, scratch.running, inputs, result, start, end)
 
         @pl.when(target > 0)
         def give_state() -> None:
@@ -115,7 +118,9 @@ def _run_chunk(
     pl.when(chunk == pl.num_programs(1) - 1)(finish_store)
 
 
-def _advance(states: jax.Ref, inputs: Inputs, result: jax.Ref, start: jax.Array, end: jax.Array) -> None:
+def _advance(
+    rule: Rule, states: jax.Ref, inputs: Inputs, result: jax.Ref, start: jax.Array, end: jax.Array
+) -> None:
     def read(value_head: jax.Array | int, lines: pl.Slice | slice) -> Inputs:
         return Inputs(
             inputs.queries[lines], inputs.keys[lines], *(part[value_head, lines] for part in inputs[2:])
@@ -129,9 +134,9 @@ def _advance(states: jax.Ref, inputs: Inputs, result: jax.Ref, start: jax.Array,
     def take_chunk(each: jax.Array) -> None:
         token = lax.broadcasted_iota(jnp.int32, (CHUNK, 1), 0)
         is_own = (start <= token) & (token < end)
-        own, states[each] = rule.chunk(states[each], read(each, slice(None)), is_own)
+        own, states[each] = rule.chunk(states[each], only(is_own, read(each, slice(None))))
         result[each] = jnp.where(is_own, own, result[each])
 
-    is_short = end - start <= rule.MOST_STEPS
+    is_short = end - start <= MOST_STEPS
     pl.when(is_short)(partial(pl.loop(start, end), take_step))
     pl.when(~is_short)(partial(pl.loop(0, states.shape[0]), take_chunk))

@@ -1,4 +1,4 @@
-"""The gated delta rule over a stream in JAX alone: the oracle for the other forms, and the fallback."""
+"""A recurrent rule over a stream in JAX alone: the oracle for the other forms, and the fallback."""
 
 from functools import partial
 
@@ -6,24 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.kernels.recurrent import rule
 from podline.kernels.recurrent.route import CHUNK, GO_ON, Segments
-from podline.kernels.recurrent.rule import Inputs
+from podline.kernels.recurrent.rule import MOST_STEPS, Inputs, Rule, only
 
 _Carry = tuple[jax.Array, jax.Array]  # the result, and the running state
 
 
-@jax.jit
-def delta_rule(inputs: Inputs, matrices: jax.Array, segments: Segments) -> tuple[jax.Array, jax.Array]:
+@partial(jax.jit, static_argnames="rule")
+def recur(inputs: Inputs, matrices: jax.Array, segments: Segments, rule: Rule) -> tuple[jax.Array, jax.Array]:
     """The result, shaped like the values and zero for padding, and the pool of matrices."""
-    tokens = len(inputs.keys)
-    inputs = inputs._replace(log_decays=inputs.log_decays[..., None], rates=inputs.rates[..., None])
+    tokens, inputs = len(inputs.keys), rule.spread(inputs)
     # A chunk starts where its segment does, and a slice that doesn't fit would be shifted.
     inputs = Inputs(*(jnp.pad(part, [(0, CHUNK)] + [(0, 0)] * (part.ndim - 1)) for part in inputs))
 
     def advance(size: int, end: jax.Array, first: jax.Array, carry: _Carry) -> _Carry:
         is_own = (first + jnp.arange(size) < end)[:, None]
-        one_head = rule.step if size == 1 else partial(rule.chunk, is_own=is_own)
+        one_head = rule.step if size == 1 else lambda state, own: rule.chunk(state, only(is_own, own))
         one_group = jax.vmap(one_head, (0, Inputs(None, None, 1, 1, 1)), (1, 0))  # type: ignore[arg-type]
         own = Inputs(*(lax.dynamic_slice_in_dim(part, first, size) for part in inputs))
         result, state = jax.vmap(one_group, (0, 1), (1, 0))(carry[1], own)
@@ -33,7 +31,7 @@ def delta_rule(inputs: Inputs, matrices: jax.Array, segments: Segments) -> tuple
         (result, state), matrices = both
         start, end, source = segments.bounds[index], segments.bounds[index + 1], segments.sources[index]
         state = jnp.where(source == GO_ON, state, jnp.where(source > 0, matrices[source], 0))
-        is_short = end - start <= rule.MOST_STEPS
+        is_short = end - start <= MOST_STEPS
         carry = lax.fori_loop(
             start, jnp.where(is_short, end, start), partial(advance, 1, end), (result, state)
         )

@@ -5,7 +5,6 @@ A key is stored like an entry of one head, with its two halves as the entry's pa
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from podline.kernels.attention import native
 from podline.kernels.attention import pallas as dense_pallas
 from podline.kernels.attention import plain as dense_plain
 from podline.kernels.attention.latent import stored_width, widen
-from podline.kernels.attention.pages import Pages, PageShape, page_shape
+from podline.kernels.attention.pages import Pages, PageShape, page_shape, unpack
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.sparse import pallas, plain
@@ -33,33 +32,49 @@ def describe_key_page(page_size: int, key_dim: int, dtype: DTypeLike, backend: B
     return page_shape(1, page_size, stored_width(key_dim, backend), dtype)
 
 
-def pick_positions(
+def store_keys(keys: jax.Array, pages: Pages, rows: Rows, backend: Backend) -> Pages:
+    """`keys` is [tokens, key_dim]."""
+    halves = jnp.split(widen(keys[:, None], backend), 2, axis=2)
+    return (dense_pallas if suits_pallas(pages, backend) else dense_plain).store(*halves, pages, rows)
+
+
+def pick(
     queries: jax.Array,
     weights: jax.Array,
-    keys: jax.Array,
     pages: Pages,
     rows: Rows,
     *,
     count: int,
     backend: Backend,
-) -> tuple[jax.Array, Pages]:
-    """Store the new keys in `pages`, and pick for each token the `count` best positions up to its own.
+    rate: int = 1,
+    block: int = 1,
+    latest: int = 0,
+) -> jax.Array:
+    """For each token, the `count` best of the positions up to its own.
 
     queries  [tokens, heads, key_dim]
     weights  [tokens, heads], float32. A position's score is the weighted sum of relu(query . key).
-    keys     [tokens, key_dim]
+    rate     tokens for each key. A position is then that of a key, and a token sees those that are whole.
+    block    positions that are picked together, by their best score. Picks are then numbers of blocks.
+    latest   blocks that are picked whatever their scores
 
-    Returns [tokens, count] in any order, and the pages. A token with fewer positions has -1 after them.
+    Returns [tokens, count] in any order. A token with fewer positions has -1 after them.
     Of two positions with one score, the earlier is picked.
     """
-    queries, halves = widen(queries, backend), jnp.split(widen(keys[:, None], backend), 2, axis=2)
-    pages = (dense_pallas if backend == Backend.PALLAS else dense_plain).store(*halves, pages, rows)
+    queries = widen(queries, backend)
     if backend == Backend.NATIVE:
-        return native.pick(queries, weights, pages, rows, count), pages
-    score = pallas.score if backend == Backend.PALLAS else plain.score
-    return plain.best(score(queries, weights, pages, rows), rows, count), pages
+        return native.pick(queries, weights, pages, rows, count, rate=rate, block=block, latest=latest)
+    score = pallas.score if suits_pallas(pages, backend) else plain.score
+    return plain.best(score(queries, weights, pages, rows, rate), rows, count, rate, block, latest)
 
 
 def reader_of(picks: jax.Array, backend: Backend) -> Callable[..., jax.Array]:
     """The `read` with which `attend_latent` reads only these positions."""
-    return partial(native.read_latent if backend == Backend.NATIVE else plain.read_picked, picks=picks)
+    read = (native if backend == Backend.NATIVE else plain).read_entries
+    return lambda *arguments, **options: read(*arguments, picks, **options)[0]
+
+
+def suits_pallas(pages: Pages, backend: Backend) -> bool:
+    """A page of compressed entries may have too few for a kernel to copy."""
+    entries = unpack(pages)[0].shape[2]
+    return backend == Backend.PALLAS and entries % dense_pallas.page_size_multiple(pages.dtype) == 0

@@ -26,8 +26,8 @@ _BLOCK_TOKENS = 8  # Their scores for the longest sequence must fit in VMEM twic
 _CONTEXT_TOKENS = 2048
 
 
-@jax.jit
-def score(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows) -> jax.Array:
+@partial(jax.jit, static_argnames="rate")
+def score(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows, rate: int = 1) -> jax.Array:
     """See `podline.kernels.sparse.plain.score`."""
     tokens, heads, _ = queries.shape
     longest = rows.page_tables.shape[1] * unpack(pages)[0].shape[2]
@@ -38,6 +38,8 @@ def score(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows) -> j
         jnp.pad(part, ((0, -tokens % _BLOCK_TOKENS), (0, 0), (0, 0)))
         for part in (queries, jnp.broadcast_to(weights[..., None], (tokens, heads, LANES)))
     ]
+    runs = cut_rows(rows, grid, _BLOCK_TOKENS)
+    runs = runs._replace(ends=jnp.maximum(runs.ends // rate, 1))
     scores = pl.pallas_call(
         partial(_score_block, pages_per_slot=rows.page_tables.shape[1], dtype=pages.dtype),
         out_shape=jax.ShapeDtypeStruct((grid * _BLOCK_TOKENS, room), jnp.float32),
@@ -58,7 +60,7 @@ def score(queries: jax.Array, weights: jax.Array, pages: Pages, rows: Rows) -> j
             dimension_semantics=["arbitrary"], vmem_limit_bytes=vmem_bytes() // 2
         ),
         name="indexer_scores",
-    )(cut_rows(rows, grid, _BLOCK_TOKENS), rows.page_tables.ravel(), *by_token, pools)
+    )(runs, rows.page_tables.ravel(), *by_token, pools)
     return scores[:tokens]
 
 

@@ -85,6 +85,10 @@ class PageLayout:
         pages = tuple(describe_stored_page(config, shape, backend) for shape in entries)
         return cls(config, pages, tuple(shape.reach.kind for shape in entries), places)
 
+    def places_of(self, layer: int) -> list[Place]:
+        """Of one of the model's layers: one for each of its specs, and no two in one entry."""
+        return [self.places[spec] for spec in range(*map(self.config.model.first_spec, (layer, layer + 1)))]
+
     @property
     def bytes(self) -> int:
         """Of one page of each kind, without a state."""
@@ -125,11 +129,13 @@ def _bytes_of(shapes: Any) -> int:
 def describe_stored_page(config: StageConfig, spec: Kept, backend: Backend) -> Any:
     if isinstance(spec, Recurrent):
         lines = spec.taps - 1 + config.drafts
-        return describe_state(spec.heads, spec.values_per_key, spec.key_dim, spec.value_dim, lines)
-    size, dtype = config.limits.page_size // spec.rate, config.kv_dtype or config.dtype
-    if not spec.rope_width:
+        return describe_state(
+            spec.heads, spec.values_per_key, spec.key_dim, spec.value_dim, lines, spec.decays
+        )
+    size, dtype = config.limits.page_size // spec.rate, (not spec.exact and config.kv_dtype) or config.dtype
+    if spec.has_heads:
         return describe_page(spec.heads, size, spec.width, dtype, backend)
-    latents = describe_latent_page(size, spec.width, spec.rope_width, dtype, backend)
+    latents = describe_latent_page(size, spec.width, spec.rope_width, dtype, backend) if spec.width else None
     if not spec.index_width:
         return latents
     return IndexedPages(latents, describe_key_page(size, spec.index_width, dtype, backend))

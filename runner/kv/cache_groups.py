@@ -56,12 +56,15 @@ class CacheGroups:
         layers = {}
         for reach in sorted(by_reach, key=lambda reach: (reach.rate, -(reach.window or math.inf))):
             alike, in_pool = by_reach[reach], [each for each in by_reach if each.kind == reach.kind]
-            narrowest = min(spec.width for each in in_pool for spec in by_reach[each].values())
+            widths = (
+                spec.fold_width for each in in_pool for spec in by_reach[each].values() if spec.has_heads
+            )
+            narrowest = min(widths, default=1)
             fitting = _SLACK * min(numbers[each] for each in in_pool) // (numbers[reach] / len(alike))
             count = math.ceil(len(alike) / max(fitting, 1))
             # In turn, so that every stage has about as many layers of each group.
             for turn, (layer, spec) in enumerate(alike.items()):
-                folds = 1 if spec.rope_width or spec.width % narrowest else spec.width // narrowest
+                folds = spec.width // narrowest if spec.has_heads and spec.width % narrowest == 0 else 1
                 layers[layer] = CachedLayer(len(reaches) + turn % count, spec, folds)
             reaches += [reach] * count
         if draft:

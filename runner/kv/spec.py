@@ -52,14 +52,16 @@ def heads_on(shard: int, shards: int, heads: int) -> range:
 
 @dataclass(frozen=True)
 class Paged:
-    """For each `rate` tokens, an entry: a key and a value for each head, or one latent and one RoPE key."""
+    """For each `rate` tokens, an entry: each head's key and value, a latent and a RoPE key, or a vector."""
 
     heads: int
     width: int
     rope_width: int = 0  # only beside a latent
-    index_width: int = 0  # of an indexer's key, beside a latent
+    index_width: int = 0  # of an indexer's key, beside a latent or a vector, or alone
     window: int | None = None  # An entry is dead once its tokens are not among this many latest ones.
     rate: int = 1
+    single: bool = False  # An entry is one vector.
+    exact: bool = False  # It is never held in 8 bits.
 
     @property
     def reach(self) -> Reach:
@@ -67,7 +69,16 @@ class Paged:
 
     @property
     def numbers_per_head(self) -> int:
-        return self.width + (self.rope_width or self.width) + self.index_width
+        return self.width + (0 if self.single else self.rope_width or self.width) + self.index_width
+
+    @property
+    def has_heads(self) -> bool:
+        return not (self.single or self.rope_width)
+
+    @property
+    def fold_width(self) -> int:
+        """The kernels take powers of two, so a head of 192 is stored as three of 64."""
+        return self.width if self.width % 64 else self.width & -self.width
 
     def splits_over(self, shards: int) -> bool:
         return self.heads % shards == 0 or shards % self.heads == 0
@@ -82,6 +93,7 @@ class Recurrent:
     key_dim: int  # With 0, there is only the convolution.
     value_dim: int
     taps: int
+    decays: int = 1  # that a token has for one matrix
 
     @property
     def reach(self) -> Reach:

@@ -18,18 +18,20 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 INTEGERS = ("I64", "I32")
 FLOATS = ("F32", "F16", "BF16")
-FP8S = ("F8_E4M3",)
-WORDS, BYTES = ("I32",), ("U8",)  # of nibbles
+FP8S, EXPONENTS = ("F8_E4M3",), ("F8_E8M0",)
+WORDS, BYTES = ("I32",), ("U8", "I8")  # of nibbles
 _BLOCK_ROWS = 4096
 _ALL = slice(None)
 _DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "I32": np.int32,
     "U8": np.uint8,
+    "I8": np.int8,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
 
 
@@ -152,6 +154,8 @@ class Checkpoint:
         (stored, expert, part, parts, is_transposed), entry = spelling, self._entries[spelling.stored]
         if is_transposed and len(entry.shape) == 2:
             return entry._replace(columns=range(entry.shape[1]))
+        if expert is None and parts > 1 and entry.shape and entry.dtype in _DTYPES:
+            entry, expert = entry._replace(shape=(1, *entry.shape)), 0
         if expert is None:
             return entry
         if len(entry.shape) < 2 or expert >= entry.shape[0] or entry.dtype not in _DTYPES:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from podline.runner.loading.checkpoint import BYTES, FLOATS, INTEGERS, WORDS, Checkpoint
+from podline.runner.loading.checkpoint import BYTES, EXPONENTS, FLOATS, INTEGERS, WORDS, Checkpoint
 
 _NOISE = np.random.default_rng(0).uniform(-0.02, 0.02, 65537).astype(np.float32)  # A prime, so rows differ.
 
@@ -36,6 +36,6 @@ class DummyCheckpoint(Checkpoint):
         first, end, _ = (index[0] if index else slice(None)).indices(rows)
         start = zlib.crc32(min(name, self._twins.get(name, name)).encode()) + first * math.prod(rest)
         values = np.resize(np.roll(_NOISE, -start), (end - first, *rest))[:, *index[1:]]
-        if kinds in (BYTES, WORDS):  # Sevens are sound as codes, as zeros and as exponents.
-            return np.full(values.shape, 0x77777777).astype(np.uint8 if kinds == BYTES else np.int32)
+        if kinds in (BYTES, EXPONENTS, WORDS):  # Sevens are sound as codes, as zeros and as exponents.
+            return np.full(values.shape, 0x77777777).astype(np.int32 if kinds == WORDS else np.uint8)
         return values.astype(np.int32) if kinds == INTEGERS else values

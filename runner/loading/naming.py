@@ -14,7 +14,7 @@ from typing import NamedTuple
 _WRAPPERS = re.compile(r"^((model|bert|distilbert|mpnet|roberta|language_model|transformer|gpt_neox)\.)+")
 _USUAL_WRAPPERS = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
-_STACK = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_\w+)?")
+_STACK = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(_\w+)?")
 _IN_A_STACK = {
     "weight": "",
     "bias": "_bias",
@@ -27,7 +27,7 @@ _HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
 
 class Spelling(NamedTuple):
-    """With `expert`, the tensor is in that expert's line of a stack, as the `part`-th of `parts`."""
+    """The tensor is the `part`-th of `parts` of what is stored, or with `expert` of its line of a stack."""
 
     stored: str
     expert: int | None = None
@@ -42,6 +42,9 @@ class Naming:
 
     renames: tuple[tuple[str, str], ...] = ()
     transposed: tuple[str, ...] = ()  # the endings of the matrices that are stored with their inputs first
+    joined: tuple[
+        tuple[str, ...], ...
+    ] = ()  # a module of transformers' class, and those that it holds as one
 
     @cached_property
     def _compiled(self) -> list[tuple[re.Pattern[str], str]]:
@@ -69,7 +72,7 @@ class StoredNames:
         return {self._naming.key(name): name for name in self._names}
 
     def find(self, name: str) -> Spelling | None:
-        for spelling in _spellings(name):
+        for spelling in _spellings(name, self._naming):
             spelling = spelling._replace(is_transposed=name.endswith(self._naming.transposed))
             if spelling.stored in self._names:
                 return spelling
@@ -90,7 +93,7 @@ class WantedNames:
     """Contains every stored name under which one of a family's `names` may be."""
 
     def __init__(self, names: Iterable[str], naming: Naming) -> None:
-        self._keys = {naming.key(spelling.stored) for name in names for spelling in _spellings(name)}
+        self._keys = {naming.key(spelling.stored) for name in names for spelling in _spellings(name, naming)}
         self._naming = naming
 
     def __contains__(self, stored: object) -> bool:
@@ -110,14 +113,20 @@ def in_any_class(module: str) -> list[str]:
     return [module, *(wrapper + _WRAPPERS.sub("", module) for wrapper in _USUAL_WRAPPERS)]
 
 
-def _spellings(name: str) -> Iterator[Spelling]:
+def _spellings(name: str, naming: Naming) -> Iterator[Spelling]:
     yield Spelling(name)
     module, _, part = name.rpartition(".")
+    parent, _, own = module.rpartition(".")
+    for whole, *parts in naming.joined:
+        if own in parts:
+            yield Spelling(f"{parent}.{whole}.{part}", None, parts.index(own), len(parts))
     if part in _IN_A_STACK and (expert := _EXPERT.fullmatch(module)):
         half = _HALVES.get(expert[3])
         yield Spelling(
             f"{_stack_of(module)}{_IN_A_STACK[part]}", int(expert[2]), half or 0, 1 + (half is not None)
         )
+        if expert[3] == "up_proj":  # Experts without gates have a stack of these alone.
+            yield Spelling(f"{expert[1]}.up_proj{_IN_A_STACK[part]}", int(expert[2]))
 
 
 def _stack_of(module: str) -> str | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from podline.runner.loading.checkpoint import BYTES, FLOATS, FP8S, WORDS, Checkpoint
+from podline.runner.loading.checkpoint import BYTES, EXPONENTS, FLOATS, FP8S, WORDS, Checkpoint
 
 _OUTPUTS, _INPUTS = 0, 1
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
@@ -101,5 +101,6 @@ PACKINGS = {
         gain_divides=True,
     ),
     "modelopt": Packing(Field("weight", BYTES, _INPUTS), Field("weight_scale", FP8S), gain="weight_scale_2"),
+    "scale": Packing(Field("weight", BYTES, _INPUTS), Field("scale", EXPONENTS)),
     "blocks": Packing(Field("blocks", BYTES, _INPUTS, block=32), Field("scales", BYTES)),
 }

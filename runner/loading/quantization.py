@@ -38,6 +38,7 @@ class Quantization:
     activations: bool = False  # are quantized to `dtype` too, with a scale for each token
     others: tuple["Quantization", ...] = ()  # that the checkpoint may have too. Those of 4 bits come first.
     targets: tuple[str, ...] = ()  # patterns for its modules, which tell formats with the same tensors apart
+    lists_all: bool = False  # A module that no format's targets match is plain.
 
     @property
     def has_nibbles(self) -> bool:
@@ -69,11 +70,15 @@ class Quantization:
         has_zeros = self.has_zeros or packing.always_has_zeros
         zeros = packing.zeros.suffix if packing.zeros and has_zeros else ""
         groups = packing.groups if self.is_reordered else ""
-        return tuple(filter(None, (packing.gain, packing.codes.suffix, packing.scales.suffix, zeros, groups)))
+        suffixes = filter(None, (packing.gain, packing.codes.suffix, packing.scales.suffix, zeros, groups))
+        return tuple(sorted(suffixes, key=lambda suffix: suffix == "weight"))
 
-    def covers(self, module: str) -> bool:
+    def listed_format(self, module: str) -> "Quantization | None":
         """By the config's lists. They are often wrong, so they count only where there are no tensors."""
-        return not _matches(self.skipped, module)
+        if _matches(self.skipped, module):
+            return None
+        targeted = (each for each in self.formats if _matches(each.targets, module))
+        return next(targeted, None if self.lists_all else self)
 
     def stored_format(self, module: str, has: Callable[[str], bool]) -> "Quantization | None":
         """None for a plain module. `has` tells whether the checkpoint holds a tensor."""
@@ -135,6 +140,13 @@ def parse_quantization(raw: Json) -> Quantization:
     except re.error as error:
         raise SetupError(f"A pattern in the model's quantization_config is damaged: {error}.") from None
     return quantization
+
+
+def with_short_names(fp8: Quantization, fp4_experts: bool) -> Quantization:
+    """DeepSeek-V4's scales are named `scale`, both those of FP8 and those of experts in MXFP4."""
+    experts = Quantization("mxfp4", "scale", (1, 32), targets=(r".*\.experts\.\d+\.",))
+    first = replace(fp8, stored_as="scale", others=())
+    return replace(first, others=(*[experts] * fp4_experts, replace(fp8, others=()), *fp8.others))
 
 
 def _mixed(formats: Iterable[Quantization]) -> Quantization:
@@ -201,7 +213,18 @@ def _gptq_format(raw: Json) -> Quantization:
 
 def _modelopt(raw: Json) -> Quantization:
     layers = raw.get("quantized_layers") if raw.get("quant_algo") == "MIXED_PRECISION" else None
-    return _mixed(map(_modelopt_format, layers.values() if layers else [raw]))
+    if not layers:
+        return _modelopt_format(raw)
+    patterns: dict[Quantization, set[str]] = defaultdict(set)
+    for (
+        module,
+        layer,
+    ) in layers.items():  # A layer's experts run as one matrix, and may be listed by thousands.
+        patterns[_modelopt_format(layer)].add(
+            re.escape(re.sub(r"(?<=\.experts)\..*", "", module)) + r"(\.|$)"
+        )
+    formats = (replace(each, targets=tuple(sorted(own))) for each, own in patterns.items())
+    return replace(_mixed(formats), lists_all=True)
 
 
 def _modelopt_format(raw: Json) -> Quantization:

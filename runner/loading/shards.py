@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from podline.runner.loading.checkpoint import FP8S, Checkpoint
+from podline.runner.loading.checkpoint import EXPONENTS, FLOATS, FP8S, Checkpoint
 from podline.runner.loading.quantization import Quantization
 
 
@@ -63,6 +63,23 @@ class _Fused(Axis):
 def fused(*parts: Axis) -> Axis:
     """The rows of a tensor that holds several matrices. A shard gets its part of each."""
     return _Fused(sum(part.size for part in parts), split=parts[0].split, parts=parts)
+
+
+@dataclass(frozen=True)
+class _OneUnit(Axis):
+    place: int = 0
+
+    def shard_size(self, shards: int) -> int:
+        return self.width
+
+    def shard(self, index: int, shards: int) -> slice:
+        first = (index * self.units // shards + self.place) * self.width
+        return slice(first, first + self.width)
+
+
+def one_unit(axis: Axis, place: int) -> Axis:
+    """Of the units that each shard has, only the one at this place."""
+    return _OneUnit(axis.units, axis.width, split=True, place=place)
 
 
 Tensors = Mapping[str, tuple[Axis, ...]]
@@ -143,7 +160,9 @@ class ScaledMatrix:
             checkpoint.require(name, whole_shape(axes), FP8S)
             scales, grid = self._scales_of(name), self._grid(name)
             coarser = () if self.quantization.block else ((), (1,), (1, 1), grid[:1])
-            checkpoint.require(scales, found if (found := checkpoint.shape(scales)) in coarser else grid)
+            checkpoint.require(
+                scales, found if (found := checkpoint.shape(scales)) in coarser else grid, FLOATS + EXPONENTS
+            )
 
     def read(self, checkpoint: Checkpoint, shard: int) -> tuple[np.ndarray, np.ndarray]:
         part = self._read_stored if self.quantization.stored_as else self._read_and_quantize
@@ -173,7 +192,7 @@ class ScaledMatrix:
         )
 
     def _read_stored(self, checkpoint: Checkpoint, name: str, index: Index) -> tuple[np.ndarray, np.ndarray]:
-        stored = checkpoint.read(self._scales_of(name))
+        stored = checkpoint.read(self._scales_of(name)).astype(np.float32)
         (rows, columns), (height, width) = index, self._block(name)
         grid = np.broadcast_to(stored.reshape(len(stored), -1), self._grid(name))
         blocks = (

@@ -28,13 +28,14 @@ from podline.runner.loading.shards import (
     Tensors,
     fused,
     join,
+    one_unit,
     shard_shape,
     whole_shape,
 )
 from podline.runner.models.config import ModelConfig
 from podline.runner.sharding import DATA, MODEL, AnyMesh, describe
 
-__all__ = ["Axis", "Matrix", "Recipe", "Tensors", "Weights", "fused"]
+__all__ = ["Axis", "Matrix", "Recipe", "Tensors", "Weights", "fused", "one_unit"]
 
 Arrays = Any  # one array, or a tree of them
 
@@ -213,8 +214,30 @@ class Weights:
             return cheapest_split(size, self.shards, quantization)
         return Axis(size, split=True)
 
-    def integers(self, name: str, size: int) -> Any:
-        return self._load(self._plain({name: (Axis(size),)}, np.int32, kinds=INTEGERS))
+    def integers(self, name: str, shape: tuple[int, ...], allowed: range | None = None) -> Any:
+        recipe = self._plain({name: tuple(map(Axis, shape))}, np.int32, kinds=INTEGERS)
+
+        def read(checkpoint: Checkpoint, shard: int) -> Arrays:
+            values = recipe.read(checkpoint, shard)
+            if allowed and not allowed.start <= values.min() <= values.max() < allowed.stop:
+                raise SetupError(f"{name} holds numbers that aren't from {allowed[0]} to {allowed[-1]}.")
+            return values
+
+        return self._load(replace(recipe, read=read))
+
+    def by_head(self, name: str, heads: Axis) -> nnx.Param:
+        """A number for each head. Kimi's checkpoints have them with three more axes, or padded."""
+        recipe = self._plain({name: (heads,)}, np.float32)
+
+        def check(checkpoint: Checkpoint) -> None:
+            shape = checkpoint.shape(name)
+            fits = shape == (1, 1, heads.size, 1) or (len(shape) == 1 and shape[0] > heads.size)
+            checkpoint.require(name, shape if fits else (heads.size,))
+
+        def read(checkpoint: Checkpoint, shard: int) -> Arrays:
+            return checkpoint.read(name).ravel()[heads.shard(shard, self.shards)].astype(np.float32)
+
+        return nnx.Param(self._load(replace(recipe, check=check, read=read)))
 
     def scalar(self, name: str) -> Any:
         """As a vector of one number."""

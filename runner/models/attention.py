@@ -1,5 +1,9 @@
 """The ordinary kind of attention, with grouped heads."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +14,10 @@ from podline.kernels.attention import rotate_and_attend
 from podline.kernels.attention.pages import Pages
 from podline.kernels.fusion import normalize
 from podline.runner.loading.weights import Axis, Weights, fused
-from podline.runner.models.config import AttentionConfig, ModelConfig
+from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import AnyNorm, Linear, load_norm
 from podline.runner.models.mixer import Context, Mixed
+from podline.runner.models.mixer_config import AttentionConfig
 from podline.runner.sharding import sum_shards
 
 
@@ -41,14 +46,18 @@ class Attention(nnx.Module):
         kv_heads = Axis(config.kv_heads, config.head_dim, split=True)
         stored = "" if config.kv_source is not None else "k" if config.values_from_keys else "kv"
         queries = Axis(config.heads, (1 + config.output_gate) * config.head_dim, split=True)
-        projections = {f"{name}.q_proj": queries} | {f"{name}.{letter}_proj": kv_heads for letter in stored}
+        value_dim = config.value_dim or config.head_dim
+        axes = {"q": queries, "k": kv_heads, "v": replace(kv_heads, width=value_dim)}
+        projections = {f"{name}.{letter}_proj": axes[letter] for letter in "q" + stored}
         if config.fused:
             by_head = Axis(config.heads, 3 * config.head_dim, split=True)
             outputs = by_head if config.fused_by_head else fused(*projections.values())
             projections = {f"{name}.{config.fused}": outputs}
         hidden = Axis(model.hidden_size)
         self.qkv = Linear(weights, projections, Axis(inputs or model.hidden_size), config.qkv_bias)
-        self.output = Linear(weights, {f"{name}.{config.output}": hidden}, heads, config.output_bias)
+        results = replace(heads, width=value_dim)
+        self.gate = Linear(weights, {f"{name}.{config.gate}": results}, hidden) if config.gate else None
+        self.output = Linear(weights, {f"{name}.{config.output}": hidden}, results, config.output_bias)
 
         def head_norm(part: str, count: int) -> AnyNorm:
             own = Axis(count, split=True) if config.norms_by_head else None
@@ -64,20 +73,45 @@ class Attention(nnx.Module):
         self.sinks = weights.param(f"{name}.sinks", Axis(config.heads, split=True)) if config.sinks else None
         self.config = config
         self.heads = config.heads // weights.shards
+        self.kv_heads = kv_heads.shard_size(weights.shards) // config.head_dim
         self.norm_eps = model.norm_eps
         self.backend = weights.backend
 
     def __call__(
-        self, x: jax.Array, pages: Pages, context: Context, norm: AnyNorm | None, residual: jax.Array | None
+        self, x: jax.Array, pages: Any, context: Context, norm: AnyNorm | None, residual: jax.Array | None
     ) -> Mixed:
         config, (x, norm) = self.config, context.tokens.gather(x, norm)
-        projected = self.qkv(x, *context.tokens, norm=norm)
+        projected, gates = self.project(x, context, norm)
+        mixed, pages = self.attend(projected, pages, context, lambda: x if norm is None else norm(x))
+        mixed = mixed[..., : config.value_dim].reshape(len(x), -1)
+        gates = gates if self.gate is None else self.gate(x, *context.tokens, norm=norm)
+        mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates.reshape(mixed.shape))
+        mixed = mixed if config.value_gain == 1 else mixed * config.value_gain
+        return Mixed(self.output(mixed, *context.tokens, residual=residual), pages)
+
+    def project(
+        self, x: jax.Array, context: Context, norm: AnyNorm | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """All queries, keys and values as they are before RoPE, and any gates that come with them."""
+        config, projected = self.config, self.qkv(x, *context.tokens, norm=norm)
         if self.norm_across is not None:
             projected = self.norm_across(projected)
+        if config.value_dim:
+            others, values = jnp.split(projected, [(self.heads + self.kv_heads) * config.head_dim], axis=1)
+            zeros = (0, 0), (0, 0), (0, config.head_dim - config.value_dim)
+            values = jnp.pad(values.reshape(len(x), self.kv_heads, -1), zeros)
+            projected = jnp.concatenate([others, values.reshape(len(x), -1)], axis=1)
         projected, gates = self._sort_heads(projected.reshape(len(x), -1, config.head_dim))
         if config.adjusts_heads:
             projected = self._adjust_heads(projected, context.rotation.query_gains)
-        mixed, pages = rotate_and_attend(
+        return projected, gates
+
+    def attend(
+        self, projected: jax.Array, pages: Any, context: Context, normed: Callable[[], jax.Array]
+    ) -> tuple[jax.Array, Any]:
+        """`normed` gives the layer's input, for a kind of attention that chooses by it what to read."""
+        config = self.config
+        return rotate_and_attend(
             projected,
             context.rotation.waves,
             pages,
@@ -88,11 +122,15 @@ class Attention(nnx.Module):
             window=config.window,
             chunked=config.chunked,
             sinks=None if self.sinks is None else self.sinks[...],
-            ahead=context.ahead if config.sees_whole_images else None,
+            ahead=context.ahead if config.sees_whole_images or config.sees_ahead else None,
             backend=self.backend,
         )
-        mixed = mixed if gates is None else mixed * jax.nn.sigmoid(gates)
-        return Mixed(self.output(mixed.reshape(len(x), -1), *context.tokens, residual=residual), pages)
+
+    def store(self, projected: jax.Array, pages: Pages, context: Context) -> Pages:
+        """Only the keys and values. The native kernel can't store without reading, so it reads one entry."""
+        few, waves = projected[:, self.heads - self.kv_heads :], context.rotation.waves
+        options: Any = {"heads": self.kv_heads, "scale": 1.0, "window": 1, "backend": self.backend}
+        return rotate_and_attend(few, waves, pages, context.rows, **options)[1]
 
     def _sort_heads(self, projected: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """All queries, all keys and all values. Any gates are given apart."""

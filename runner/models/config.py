@@ -4,12 +4,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from podline.runner.kv.spec import CacheSpec, Paged, Recurrent, Shared
+from podline.kernels.fusion import Gating
+from podline.runner.kv.spec import CacheSpec, Paged
 from podline.runner.loading.naming import Naming
 from podline.runner.loading.quantization import Quantization
-from podline.runner.models.rope import Rope
+from podline.runner.models.mixer_config import AttentionConfig, MixerConfig
 from podline.runner.pooling.config import EncoderConfig, Pooling
 from podline.runner.vision.config import VisionConfig
 
@@ -18,151 +19,13 @@ Activation = Literal["silu", "gelu_pytorch_tanh", "gelu", "relu2"]
 
 
 @dataclass(frozen=True)
-class Latent:
-    """The sizes of multi-head latent attention. A head's query and key have `rope_dim` more numbers."""
+class LatentExperts:
+    """The experts take and give vectors of `size`. The names are of what leads there and back."""
 
-    query_rank: int | None
-    kv_rank: int
-    rope_dim: int
-    value_dim: int
-
-
-@dataclass(frozen=True)
-class IndexerConfig:
-    """It picks the positions that a token's latent attention reads."""
-
-    heads: int
-    head_dim: int
-    picks: int
-    interleaved: bool  # its RoPE, which needn't be as the attention's is
-
-
-@dataclass(frozen=True)
-class QueryGrowth:
-    """In the n-th stretch of positions, queries are 1 + factor * log(n) times as long."""
-
-    stretch: int
-    factor: float
-    first_position: int = 0
-
-
-@dataclass(frozen=True)
-class AttentionConfig:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: Rope
-    scale: float
-    cap: float | None = None  # A score s becomes cap * tanh(s / cap).
-    query_growth: QueryGrowth | None = None
-    window: int | None = None
-    chunked: bool = False  # a token sees only back to the last multiple of `window`
-    radius: int | None = None  # In an encoder, a token sees only this many on either side.
-    qkv_bias: bool = False
-    output_bias: bool = False
-    qk_norm: bool = False
-    unit_heads: bool = False  # like `qk_norm`, without weights
-    norms_by_head: bool = False  # with `qk_norm`: each head has weights of its own
-    norm_across_heads: bool = False  # in the place of `qk_norm`, which is for each head
-    sinks: bool = False  # each head has a learnt score that takes a share of its attention
-    sees_whole_images: bool = False  # an image's tokens also see its later ones
-    value_norm: bool = False
-    values_from_keys: bool = False  # one projection gives both
-    output_gate: bool = False  # each head's query comes with a gate for its result
-    kv_source: int | None = None  # the earlier layer whose pages this one reads, having none of its own
-    latent: Latent | None = None
-    indexer: IndexerConfig | None = None
-    borrowed_picks: int = 0  # how many positions it reads, if the last layer with an indexer picks them
-    name: str = "self_attn"
-    output: str = "o_proj"
-    norms: tuple[str, str] = ("q_norm", "k_norm")
-    fused: str | None = None  # the one tensor that holds the queries', keys' and values' projections
-    fused_by_head: bool = False  # in it, each head has its three side by side
-
-    @property
-    def picks(self) -> int:
-        return self.indexer.picks if self.indexer else self.borrowed_picks
-
-    @property
-    def rotary_dim(self) -> int:
-        return self.latent.rope_dim if self.latent else int(self.head_dim * self.rope.rotary_share)
-
-    @property
-    def adjusts_heads(self) -> bool:
-        """Whether anything comes between the projections and RoPE."""
-        norms = self.qk_norm or self.unit_heads or self.value_norm
-        return bool(norms or self.values_from_keys or self.query_growth or self.rope.interleaved)
-
-    @property
-    def compresses_input(self) -> bool:
-        """Whether all that it needs of the hidden states is one narrow projection, the same on each shard."""
-        return bool(self.latent and self.latent.query_rank and not self.indexer)
-
-    @property
-    def pages(self) -> Paged:
-        """Those that it reads."""
-        if not (latent := self.latent):
-            return Paged(self.kv_heads, self.head_dim, window=self.window)
-        return Paged(1, latent.kv_rank, latent.rope_dim, self.indexer.head_dim if self.indexer else 0)
-
-    @property
-    def cache_specs(self) -> tuple[CacheSpec, ...]:
-        return (self.pages if self.kv_source is None else Shared(self.kv_source),)
-
-    def parameters(self, hidden_size: int) -> int:
-        if not (latent := self.latent):
-            heads = (2 + self.output_gate) * self.heads + 2 * self.kv_heads * (self.kv_source is None)
-            return hidden_size * heads * self.head_dim
-        queries, index = self.heads * (self.head_dim + latent.rope_dim), self.indexer
-        queries += index.heads * index.head_dim if index else 0
-        return (
-            (latent.query_rank * (hidden_size + queries) if latent.query_rank else hidden_size * queries)
-            + hidden_size * (latent.kv_rank + latent.rope_dim + self.heads * latent.value_dim)
-            + latent.kv_rank * self.heads * (self.head_dim + latent.value_dim)
-            + (hidden_size * (index.head_dim + index.heads) if index else 0)
-        )
-
-
-@dataclass(frozen=True)
-class DeltaNetConfig:
-    """Gated DeltaNet: linear attention, which keeps a state in the place of keys and values."""
-
-    name: ClassVar[str] = "linear_attn"
-    output: ClassVar[str] = "out_proj"
-
-    cache_spec: Recurrent
-    fused: bool  # The projections are stored as two matrices, with each key head's outputs side by side.
-
-    @property
-    def cache_specs(self) -> tuple[CacheSpec, ...]:
-        return (self.cache_spec,)
-
-    def parameters(self, hidden_size: int) -> int:
-        state = self.cache_spec
-        return (
-            hidden_size * state.heads * (2 * state.key_dim + state.values_per_key * (3 * state.value_dim + 2))
-        )
-
-
-@dataclass(frozen=True)
-class ConvolutionConfig:
-    """A short causal convolution between two gates, as in LFM2."""
-
-    name: ClassVar[str] = "conv"
-    output: ClassVar[str] = "out_proj"
-
-    cache_spec: Recurrent
-    bias: bool
-
-    @property
-    def cache_specs(self) -> tuple[CacheSpec, ...]:
-        return (self.cache_spec,)
-
-    def parameters(self, hidden_size: int) -> int:
-        return 4 * hidden_size**2
-
-
-MixerConfig = AttentionConfig | DeltaNetConfig | ConvolutionConfig
+    size: int
+    down: str
+    up: str
+    norm: str | None = None
 
 
 @dataclass(frozen=True)
@@ -175,16 +38,18 @@ class Experts:
     gain: float = 1.0
     groups: int = 1
     chosen_groups: int = 1
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    hash_table: str | None = None  # the name of one that gives each token's experts by its id
+    latent: LatentExperts | None = None
     shared_size: int = 0  # of an MLP that every token passes too
     shared_name: str = "shared_experts"
+    shared_projections: tuple[str, ...] = ()  # if they aren't named as the experts' are
     shared_gate: bool = False  # by which each token weighs that MLP, as in Qwen
     router: str = "gate"
     # The name of a learnt bias that steers the choice. With one, a group counts by its two best experts.
     correction: str | None = None
     correction_is_row: bool = False  # of a matrix that has no other
     weighs_input: bool = False  # The one chosen expert's share multiplies its input, and not its result.
-    clamp: tuple[float, float] | None = None  # the slope and the limit of gpt-oss's activation
     apart: bool = False  # from the shared MLP, as in Gemma 4: each has its own norms, and the router too
 
     def are_sent_tokens(self, tp: int, dp: int) -> bool:
@@ -204,21 +69,59 @@ class MlpConfig:
     experts: Experts | None = None
     name: str = "mlp"
     gated: bool = True
+    gating: Gating | None = None  # in the place of `activation` and a product
     # Of only two in a gated MLP, the first has the gates and then the values. An expert's has them in turn.
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+
+    @property
+    def shared(self) -> "MlpConfig":
+        """What every token passes: all of it, or the MLP beside the experts."""
+        if not (experts := self.experts):
+            return self
+        projections = experts.shared_projections or self.projections
+        name = self.name if experts.apart else f"{self.name}.{experts.shared_name}"
+        return replace(self, size=experts.shared_size, experts=None, name=name, projections=projections)
+
+    def width(self, hidden_size: int) -> int:
+        """Of what an expert takes and gives."""
+        return self.experts.latent.size if self.experts and self.experts.latent else hidden_size
+
+    def expert_parameters(self, hidden_size: int) -> int:
+        return (2 + self.gated) * self.width(hidden_size) * self.size
 
     def parameters(self, hidden_size: int, tokens: float = float("inf")) -> int:
         """Those that a step of this many tokens reads, if every expert is as likely as the others."""
         if not (experts := self.experts):
-            return (2 + self.gated) * hidden_size * self.size
+            return self.expert_parameters(hidden_size)
         used = experts.count * (1 - (1 - experts.chosen / experts.count) ** tokens)
-        return round(hidden_size * (3 * (used * self.size + experts.shared_size) + experts.count))
+        routing = hidden_size * (experts.count + 2 * self.width(hidden_size) * bool(experts.latent))
+        return (
+            round(used * self.expert_parameters(hidden_size)) + self.shared.parameters(hidden_size) + routing
+        )
+
+
+NO_MLP = MlpConfig(0)  # in a block that is only a mixer
 
 
 @dataclass(frozen=True)
 class BlockConfig:
     attention: MixerConfig
     mlp: MlpConfig
+    starts_stream: bool = False  # see `AttentionResiduals`
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    """Each mixer and MLP reads a blend of several streams, adds to all, and blends them with each other."""
+
+    streams: int
+    rounds: int  # of Sinkhorn's, by which each row and column of that last blend comes to add up to 1
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionResiduals:
+    """Some blocks start a new stream. Each mixer and MLP attends over all streams, and adds to the last."""
 
 
 @dataclass(frozen=True)
@@ -231,6 +134,8 @@ class Wiring:
     after_mlp: str | None = None
     gain: float = 1.0  # of what each adds
     parallel: bool = False  # the MLP reads the block's input, as the mixer does
+    after_eps: float | None = None  # of the norms after them, if it isn't the model's
+    streams: HyperConnections | AttentionResiduals | None = None
 
 
 @dataclass(frozen=True)
@@ -277,9 +182,11 @@ class ModelConfig:
     transposed_experts: bool = False  # whether a stack has its inputs first, where its shape doesn't tell
     norm: Literal["rms", "layer", "layer_without_bias"] = "rms"
     norm_offset: float = 0.0  # added to every norm's weight
+    last_norm_offset: float | None = None  # if that of the norm before the head differs
     wiring: Wiring = Wiring()
     learnt_positions: int = 0  # rows of a table that is added to the embedding
     embedding_gain: float = 1.0
+    unit_embedding: bool = False  # It is normed, without weights.
     block_gains: bool = False  # each block multiplies its output by a stored number
     block_input_size: int = 0  # of an embedding of the token that each block gets for itself
     image_input_token: int = 0  # the token whose embedding that is within an image
@@ -312,6 +219,20 @@ class ModelConfig:
     @property
     def embedding(self) -> str:
         return f"{self.prefix}.{self.names.embedding}"
+
+    def streams_into(self, layer: int) -> int:
+        """How many residual streams reach this layer. The embedding gives one, and the head takes one."""
+        if not 0 < layer < self.layers:
+            return 1
+        if isinstance(streams := self.wiring.streams, HyperConnections):
+            return streams.streams
+        return 1 + sum(block.starts_stream for block in self.blocks[:layer])
+
+    @cached_property
+    def hashed_layers(self) -> int:
+        """Those up to the last whose experts are chosen by tokens' ids, which only the first stage has."""
+        hashed = (bool(block.mlp.experts and block.mlp.experts.hash_table) for block in self.blocks)
+        return max((layer + 1 for layer, is_hashed in enumerate(hashed) if is_hashed), default=0)
 
     def picks_into(self, layer: int) -> int:
         """How many positions for each token this layer needs from those before it."""
@@ -346,7 +267,7 @@ class ModelConfig:
 
     @property
     def widest_window(self) -> int | None:
-        windows = [attention.window for attention in self.attentions]
+        windows = [spec.window for spec in self.cache_specs if isinstance(spec, Paged) and spec.rate == 1]
         return None if None in windows else max(filter(None, windows))
 
     @property
@@ -372,7 +293,7 @@ class ModelConfig:
         if not (quantization := self.quantization):
             return None
         if self.quantized is None:
-            return quantization if quantization.covers(module) else None
+            return quantization.listed_format(module)
         key = self.naming.matrix_key(module)
         place = bisect_left(self.quantized, (key,))
         found = [index for own, index in self.quantized[place : place + 1] if own == key]

@@ -6,9 +6,10 @@ from flax import nnx
 
 from podline.kernels.recurrent import States, convolve
 from podline.runner.loading.weights import Axis, Weights, fused
-from podline.runner.models.config import ConvolutionConfig, ModelConfig
+from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import AnyNorm, Linear
 from podline.runner.models.mixer import Mixed, RecurrentContext
+from podline.runner.models.mixer_config import ConvolutionConfig
 
 
 class GatedConvolution(nnx.Module):

@@ -2,14 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from podline.kernels.recurrent import States, gated_delta
 from podline.runner.loading.weights import Axis, Weights, fused
-from podline.runner.models.config import DeltaNetConfig, ModelConfig
-from podline.runner.models.layers import AnyNorm, Linear, RMSNorm
+from podline.runner.models.config import ModelConfig
+from podline.runner.models.layers import AnyNorm, Linear, RMSNorm, by_head
 from podline.runner.models.mixer import Mixed, RecurrentContext
+from podline.runner.models.mixer_config import DeltaNetConfig
 
 
 class GatedDeltaNet(nnx.Module):
@@ -17,14 +17,14 @@ class GatedDeltaNet(nnx.Module):
         state, hidden = config.cache_spec, Axis(model.hidden_size)
         self.sections = state.key_dim, state.key_dim, state.values_per_key * state.value_dim
 
-        def by_head(*widths: int) -> Axis:
+        def of_heads(*widths: int) -> Axis:
             return Axis(state.heads, sum(widths), split=True)
 
-        mixed, values = fused(*map(by_head, self.sections)), by_head(self.sections[2])
-        numbers = by_head(state.values_per_key)
+        mixed, values = fused(*map(of_heads, self.sections)), of_heads(self.sections[2])
+        numbers = of_heads(state.values_per_key)
         if config.fused:
-            wide = {f"{name}.in_proj_qkvz": by_head(*self.sections, values.width)}
-            narrow = {f"{name}.in_proj_ba": by_head(2 * numbers.width)}
+            wide = {f"{name}.in_proj_qkvz": of_heads(*self.sections, values.width)}
+            narrow = {f"{name}.in_proj_ba": of_heads(2 * numbers.width)}
         else:
             wide = {f"{name}.in_proj_qkv": mixed, f"{name}.in_proj_z": values}
             narrow = {f"{name}.in_proj_b": numbers, f"{name}.in_proj_a": numbers}
@@ -48,15 +48,15 @@ class GatedDeltaNet(nnx.Module):
         x, norm = context.tokens.gather(x, norm)
         wide, narrow = (each(x, *context.tokens, norm=norm) for each in (self.wide, self.narrow))
         group = self.narrow.outputs // 2 // self.heads
-        wide = self._by_head(wide, () if self.fused else (*self.sections, self.sections[2]))
-        narrow = self._by_head(narrow.astype(jnp.float32), () if self.fused else (group, group))
+        wide = by_head(wide, self.heads, () if self.fused else (*self.sections, self.sections[2]))
+        narrow = by_head(narrow.astype(jnp.float32), self.heads, () if self.fused else (group, group))
         (projected, gates), (rates, steps) = jnp.split(wide, [sum(self.sections)], 2), jnp.split(narrow, 2, 2)
         speeds, bias = (each[...].reshape(self.heads, group) for each in (self.log_speeds, self.step_bias))
         mixed, states = gated_delta(
             projected,
             -jnp.exp(speeds) * jax.nn.softplus(steps + bias),
             jax.nn.sigmoid(rates),
-            self._by_head(self.filters[:, 0].T, self.sections),
+            by_head(self.filters[:, 0].T, self.heads, self.sections),
             states,
             context.route,
             backend=self.backend,
@@ -64,8 +64,3 @@ class GatedDeltaNet(nnx.Module):
         gated = self.norm(mixed) * jax.nn.silu(gates.reshape(mixed.shape).astype(jnp.float32))
         gated = gated.reshape(len(x), -1).astype(x.dtype)
         return Mixed(self.output(gated, *context.tokens, residual=residual), states)
-
-    def _by_head(self, lines: jax.Array, sections: tuple[int, ...]) -> jax.Array:
-        """[lines, heads, width], from lines that have each section of all heads apart."""
-        parts = jnp.split(lines, np.cumsum(sections[:-1], dtype=int) * self.heads, axis=1)
-        return jnp.concatenate([part.reshape(len(lines), self.heads, -1) for part in parts], axis=2)

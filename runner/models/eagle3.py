@@ -35,7 +35,7 @@ class Eagle3(nnx.Module):
         self.norm = RMSNorm(weights, "norm", size, eps)
         self.head = Vocabulary(weights, "lm_head", config.draft_vocab_size, size)
         reduced = config.draft_vocab_size != model.vocab_size
-        self.offsets = nnx.Param(weights.integers("d2t", config.draft_vocab_size)) if reduced else None
+        self.offsets = nnx.Param(weights.integers("d2t", (config.draft_vocab_size,))) if reduced else None
         self.norm_before_residual = config.norm_before_residual
 
     def read(self, tensors: JaxIntermediateTensors, live: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,16 @@ from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul import grouped_matmul
 from podline.runner.dispatch import dispatch
 from podline.runner.loading.weights import Axis, Tensors, Weights
-from podline.runner.models.config import Experts, MlpConfig, ModelConfig
-from podline.runner.models.layers import AnyNorm, Mlp, RMSNorm, Tokens
+from podline.runner.models.config import Experts, LatentExperts, MlpConfig, ModelConfig
+from podline.runner.models.layers import AnyNorm, Linear, Mlp, RMSNorm, Tokens, activate
 from podline.runner.sharding import DATA, MODEL, join_shards
 from podline.runner.token_split import TokenSplit
+
+_SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
+}
 
 
 class ExpertChoices(NamedTuple):
@@ -34,20 +40,22 @@ class ExpertChoices(NamedTuple):
 
 
 class ExpertRouter(nnx.Module):
-    def __init__(self, weights: Weights, name: str, hidden_size: int, config: Experts, bias: bool) -> None:
+    def __init__(self, weights: Weights, name: str, model: ModelConfig, config: Experts, bias: bool) -> None:
         experts = Axis(config.count)
-        self.weight = weights.param(f"{name}.{config.router}.weight", experts, Axis(hidden_size))
+        self.weight = weights.param(f"{name}.{config.router}.weight", experts, Axis(model.hidden_size))
         self.bias = weights.param(f"{name}.{config.router}.bias", experts) if bias else None
         axes = (Axis(1), experts) if config.correction_is_row else (experts,)
         self.correction = weights.param(f"{name}.{config.correction}", *axes) if config.correction else None
+        table = f"{name}.{config.hash_table}", (model.vocab_size, config.chosen), range(config.count)
+        self.table = nnx.Param(weights.integers(*table)) if config.hash_table else None
         self.config = config
 
     @jax.named_scope("router")
-    def __call__(self, x: jax.Array, live: jax.Array) -> ExpertChoices:
+    def __call__(self, x: jax.Array, live: jax.Array, ids: jax.Array | None = None) -> ExpertChoices:
         config = self.config
         logits = jnp.einsum("ti,ei->te", x.astype(jnp.float32), self.weight[...], precision="highest")
         logits = logits if self.bias is None else logits + self.bias[...]
-        scores = jax.nn.softmax(logits) if config.scoring == "softmax" else jax.nn.sigmoid(logits)
+        scores = _SCORINGS[config.scoring](logits)
         merits = scores if self.correction is None else scores + self.correction[...]
         if config.chosen_groups < config.groups:
             grouped = merits.reshape(len(x), config.groups, -1)
@@ -55,7 +63,7 @@ class ExpertRouter(nnx.Module):
             best = lax.top_k(group_merits, config.chosen_groups)[1]
             is_open = jax.nn.one_hot(best, config.groups).any(axis=1)
             merits = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(merits.shape)
-        chosen = lax.top_k(merits, config.chosen)[1]
+        chosen = lax.top_k(merits, config.chosen)[1] if self.table is None else self.table[...][ids]
         shares = jnp.take_along_axis(scores, chosen, axis=1)
         if config.normalize:
             shares /= shares.sum(axis=1, keepdims=True) + 1e-20
@@ -108,10 +116,11 @@ class RoutedExperts(nnx.Module):
     def __init__(self, weights: Weights, name: str, hidden_size: int, config: MlpConfig) -> None:
         assert config.experts is not None
         self.spread, count = weights.expert_parallel, config.experts.count
-        hidden = Axis(hidden_size)
+        hidden = Axis(config.width(hidden_size))
         inner = Axis(config.size) if self.spread else weights.inner_axis(config.size)
         *first, last = config.projections
-        gates = inner if len(first) == 2 else replace(inner, width=2 * inner.width, paired=True)
+        is_paired = config.gated and len(first) == 1
+        gates = replace(inner, width=2 * inner.width, paired=True) if is_paired else inner
 
         def of_each_expert(projections: list[str]) -> list[list[str]]:
             return [[f"{name}.{expert}.{each}" for each in projections] for expert in range(count)]
@@ -119,7 +128,7 @@ class RoutedExperts(nnx.Module):
         self.gate_up = GroupedLinear(weights, of_each_expert(first), gates, hidden, config.bias)
         self.down = GroupedLinear(weights, of_each_expert([last]), hidden, inner, config.bias)
         self.held = count // weights.mesh.size if self.spread else count
-        self.activation, self.clamp = config.activation, config.experts.clamp
+        self.config = config
         self.weighs_input = config.experts.weighs_input
         self.is_sent_tokens = self.spread and config.experts.are_sent_tokens(
             weights.shards, weights.mesh.shape[DATA]
@@ -163,36 +172,49 @@ class RoutedExperts(nnx.Module):
         """`experts` has equally many for each row. `held` is none: it sorts to the end, and costs nothing."""
         order = jnp.argsort(experts)
         groups = experts[order], jnp.sum(experts[:, None] == jnp.arange(self.held), axis=0, dtype=jnp.int32)
-        inner = self._activate(self.gate_up(x[order // (len(experts) // len(x))], *groups))
+        inner = activate(self.gate_up(x[order // (len(experts) // len(x))], *groups), self.config)
         return self.down(inner, *groups)[jnp.argsort(order)]
 
-    def _activate(self, y: jax.Array) -> jax.Array:
-        if self.clamp is None:
-            return finish(y, gate=self.activation)
-        (slope, limit), (gates, values) = self.clamp, jnp.split(y, 2, axis=1)
-        gates = jnp.minimum(gates, limit)
-        return gates * jax.nn.sigmoid(slope * gates) * (values.clip(-limit, limit) + 1)
+
+class Bottleneck(nnx.Module):
+    """The way to latent experts and back. Each shard has some of the latent's columns."""
+
+    def __init__(self, weights: Weights, name: str, model: ModelConfig, config: LatentExperts) -> None:
+        hidden, latent = Axis(model.hidden_size), Axis(config.size, split=True)
+        self.down = Linear(weights, {f"{name}.{config.down}": latent}, hidden)
+        self.norm = RMSNorm.of(weights, f"{name}.{config.norm}", model, config.size) if config.norm else None
+        self.up = Linear(weights, {f"{name}.{config.up}": hidden}, latent)
+
+    def __call__(self, x: jax.Array, tokens: Tokens, experts: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """Of all tokens, before the sum over shards."""
+        y = experts(tokens.split.from_columns(self.down(x, *tokens)))
+        y = tokens.split.to_columns(y if self.norm is None else self.norm(y))
+        return self.up.own_share(y, tokens.live, tokens.adapter_slots)
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, weights: Weights, name: str, hidden_size: int, config: MlpConfig) -> None:
+    def __init__(self, weights: Weights, block: str, model: ModelConfig, config: MlpConfig) -> None:
         assert config.experts is not None
-        self.router = ExpertRouter(weights, name, hidden_size, config.experts, config.bias)
-        self.experts = RoutedExperts(weights, f"{name}.experts", hidden_size, config)
-        shared = replace(config, size=config.experts.shared_size)
-        is_gated = config.experts.shared_gate
-        own = f"{name}.{config.experts.shared_name}"
-        self.shared = Mlp(weights, own, hidden_size, shared) if shared.size else None
-        gate = Axis(1), Axis(hidden_size)
-        self.shared_gate = weights.param(f"{own}_gate.weight", *gate) if is_gated else None
+        name, size, shared = f"{block}.{config.name}", model.hidden_size, config.shared
+        self.router = ExpertRouter(weights, name, model, config.experts, config.bias)
+        self.experts = RoutedExperts(weights, f"{name}.experts", size, config)
+        latent = config.experts.latent
+        self.bottleneck = Bottleneck(weights, name, model, latent) if latent else None
+        self.shared = Mlp(weights, f"{block}.{shared.name}", size, shared) if shared.size else None
+        gate = f"{block}.{shared.name}_gate.weight", Axis(1), Axis(size)
+        self.shared_gate = weights.param(*gate) if config.experts.shared_gate else None
 
     def __call__(
-        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None, ids: Any = None
     ) -> jax.Array:
-        x = x if norm is None else norm(x)
+        x, split = x if norm is None else norm(x), tokens.split
         shared = None if self.shared is None else partial(self._share, self.shared, tokens)
-        choices = self.router(x, tokens.own.live)
-        return finish(self.experts(x, choices, tokens.split, shared), residual=residual)
+        choices = self.router(x, tokens.own.live, None if ids is None else split.own(ids))
+        if self.bottleneck is None:
+            return finish(self.experts(x, choices, split, shared), residual=residual)
+        x = split.gather(x)
+        y = self.bottleneck(x, tokens, lambda latent: self.experts(latent, choices, split))
+        return finish(split.sum(y if shared is None else y + shared(x)), residual=residual)
 
     def _share(self, mlp: Mlp, tokens: Tokens, x: jax.Array) -> jax.Array:
         y = mlp.own_share(x, tokens)
@@ -206,9 +228,9 @@ class ExpertsApart(nnx.Module):
 
     def __init__(self, weights: Weights, block: str, model: ModelConfig, config: MlpConfig) -> None:
         assert config.experts is not None
-        size, shared = model.hidden_size, replace(config, size=config.experts.shared_size)
-        self.mlp = Mlp(weights, f"{block}.{config.name}", size, shared)
-        self.router = ExpertRouter(weights, block, size, config.experts, config.bias)
+        size = model.hidden_size
+        self.mlp = Mlp(weights, f"{block}.{config.name}", size, config.shared)
+        self.router = ExpertRouter(weights, block, model, config.experts, config.bias)
         self.router_scale = weights.param(f"{block}.router.scale", Axis(size))
         self.gains = weights.param(f"{block}.router.per_expert_scale", Axis(config.experts.count))
         self.experts = RoutedExperts(weights, f"{block}.experts", size, config)
@@ -218,7 +240,7 @@ class ExpertsApart(nnx.Module):
         self.eps = model.norm_eps
 
     def __call__(
-        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None, ids: Any = None
     ) -> jax.Array:
         router_norm = Norm(self.router_scale[...] * x.shape[1] ** -0.5, self.eps)
         chosen, shares = self.router(router_norm(x), tokens.own.live)
@@ -232,7 +254,6 @@ class ExpertsApart(nnx.Module):
 def load_mlp(
     weights: Weights, block: str, model: ModelConfig, config: MlpConfig
 ) -> Mlp | MixtureOfExperts | ExpertsApart:
-    if config.experts and config.experts.apart:
-        return ExpertsApart(weights, block, model, config)
-    kind = MixtureOfExperts if config.experts else Mlp
-    return kind(weights, f"{block}.{config.name}", model.hidden_size, config)
+    if not config.experts:
+        return Mlp(weights, f"{block}.{config.name}", model.hidden_size, config)
+    return (ExpertsApart if config.experts.apart else MixtureOfExperts)(weights, block, model, config)

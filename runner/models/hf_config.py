@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -23,10 +24,36 @@ _READ = re.compile(
     r"|mtp_(num_hidden_layers|use_dedicated_embeddings)|mamba_ssm_dtype|index_(topk_\w+|skip_topk_offset)"
     r"|position_embedding_type|classifier_from_token|is_original_qwen3_reranker|sentence_transformers|num_labels"
     r"|sbert_ce_default_activation_function|is_matryoshka|matryoshka_dimensions|use_sep_token|output_past"
-    r"|index_share_for_mtp_iteration"
 )
-# Old spellings. They mean nothing to another family, so --hf-overrides must refuse them there.
+# Old spellings, and keys of a model's own code. --hf-overrides must refuse them in any other family.
 _READ_BY = {
+    "deepseek_v4": (
+        *("compress_ratios", "compress_rate_csa", "compress_rate_hca", "expert_dtype", "num_hash_layers"),
+        "qk_rope_head_dim",
+    ),
+    "glm_moe_dsa": ("index_share_for_mtp_iteration",),
+    "kimi_linear": (
+        *("activation_situ_beta", "activation_situ_linear_beta", "attn_res_block_size", "dsa_config"),
+        *("first_k_dense_replace", "latent_moe_use_norm", "linear_attn_config", "mla_use_nope"),
+        *(
+            "mla_use_output_gate",
+            "moe_router_activation_func",
+            "routed_expert_hidden_size",
+            "use_grouped_topk",
+        ),
+    ),
+    "mimo_v2_flash": (
+        *("add_full_attention_sink_bias", "add_swa_attention_sink_bias", "hybrid_layer_pattern"),
+        *("layernorm_epsilon", "n_shared_experts", "sliding_window_size", "swa_head_dim", "swa_rope_theta"),
+        *("swa_num_attention_heads", "swa_num_key_value_heads", "swa_v_head_dim"),
+    ),
+    "minimax_m3_vl_text": (
+        "attention_output_gate",
+        "n_shared_experts",
+        "sparse_attention_config",
+        "use_gemma_norm",
+    ),
+    "nemotron_h": ("hybrid_override_pattern", "mtp_hybrid_override_pattern", "num_hidden_layers"),
     "modernbert": ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
     "gpt_neox": ("rotary_emb_base", "rotary_pct"),
     "lfm2": ("block_ff_dim", "tie_embedding"),
@@ -38,10 +65,14 @@ _FULL_THETAS, _LOCAL_THETAS = (
 )
 _FULL = "full_attention"
 _IN_ROPE = re.compile(
-    r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_|short_|long_)?factor|truncate"
-    r"|beta_(fast|slow)|mscale(_all_dim)?|mrope_(section|interleaved)|(original_)?max_position_embeddings"
-    r"|llama_4_scaling_beta"
+    r"(rope_)?type|rope_theta|(attention_|partial_rotary_|low_freq_|high_freq_)?factor|truncate"
+    r"|beta_(fast|slow)|mscale(_all_dim)?|mrope_(section|interleaved)|original_max_position_embeddings"
 )
+# By the type of RoPE or of the model.
+_IN_SOME_ROPES = {
+    "longrope": ("short_factor", "long_factor"),
+    "ministral3": ("llama_4_scaling_beta", "max_position_embeddings"),
+}
 # What a model's makers and their tools note for themselves.
 _NOTES = re.compile(
     r"_.*|.*_token_id|.*_version|finetuning_task|tie_weights_|unsloth.*|auto_map|transformers\.js_config|is_llama_config"
@@ -49,15 +80,29 @@ _NOTES = re.compile(
 
 
 def load_config(raw: Json, model_type: str) -> "PreTrainedConfig":
-    from transformers import CONFIG_MAPPING  # It brings torch, which a stage does without.
-
-    kind = CONFIG_MAPPING[model_type]
+    kind = _config_class(model_type)
+    raw = kind._decode_special_floats(dict(raw))  # transformers saves infinity in a form of its own.
     try:
-        return kind(**{key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"})
+        config = kind(**{key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"})
     except Exception as error:  # Its checks raise errors of many types.
         raise SetupError(
             f"transformers refuses the model's config.json: {' '.join(str(error).split())}"
         ) from None
+    # transformers takes what it needs from this one and drops it, and the family has to check the rest.
+    if sparse := (raw.get("text_config") or raw).get("sparse_attention_config"):
+        config.get_text_config().sparse_attention_config = sparse
+    return config
+
+
+@functools.cache
+def _config_class(model_type: str) -> type["PreTrainedConfig"]:
+    from transformers import CONFIG_MAPPING  # It brings torch, which a stage does without.
+
+    if model_type == "kimi_k3":
+        from podline.runner.models.kimi_k3_config import KimiK3Config
+
+        return KimiK3Config
+    return CONFIG_MAPPING[model_type]
 
 
 def unknown_keys(raw: Json, model_type: str) -> Iterator[str]:
@@ -72,11 +117,15 @@ def _unknown_in(raw: Json, config: "PreTrainedConfig") -> Iterator[tuple[str, An
             yield from ((f"{key}.{each}", inner) for each, inner in _unknown_in(value, getattr(config, key)))
         elif key in _ROPE and isinstance(value, Mapping):
             parts = [part for part in value.values() if isinstance(part, Mapping)] or [value]
-            yield from (
-                (f"{key}.{each}", True) for part in parts for each in part if not _IN_ROPE.fullmatch(each)
-            )
+            yield from ((f"{key}.{each}", True) for part in parts for each in _unknown_in_rope(part, config))
         elif key not in fields and not (_READ.fullmatch(key) or _NOTES.fullmatch(key)):
             yield key, value
+
+
+def _unknown_in_rope(rope: Json, config: "PreTrainedConfig") -> Iterator[str]:
+    kinds = rope.get("rope_type") or rope.get("type"), config.get_text_config().model_type
+    own = {key for kind in kinds for key in _IN_SOME_ROPES.get(str(kind), ())}
+    return (key for key in rope if key not in own and not _IN_ROPE.fullmatch(key))
 
 
 def with_overrides(raw: Json, overrides: Json, model_type: str) -> dict[str, Any]:
@@ -147,4 +196,9 @@ def _change(rope: Json, new: Json) -> Json:
 
 def _fields(config: "PreTrainedConfig") -> set[str]:
     names = {field.name for field in dataclasses.fields(config)}
-    return {*names, *config.attribute_map, *_READ_BY.get(config.model_type, ())}
+    return {
+        *names,
+        *config.attribute_map,
+        *config.attribute_map.values(),
+        *_READ_BY.get(config.model_type, ()),
+    }

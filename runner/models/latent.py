@@ -9,13 +9,14 @@ from jax import lax
 
 from podline.kernels.attention.latent import attend_latent
 from podline.kernels.attention.pages import Pages
-from podline.kernels.sparse import IndexedPages, pick_positions, reader_of
+from podline.kernels.sparse import IndexedPages, pick, reader_of, store_keys
 from podline.runner.loading.weights import Axis, Weights
-from podline.runner.models.config import AttentionConfig, IndexerConfig, ModelConfig
+from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import AnyNorm, LayerNorm, Linear, RMSNorm, widened
 from podline.runner.models.mixer import Context, Mixed
+from podline.runner.models.mixer_config import AttentionConfig, IndexerConfig
 
-_LATENT_NORM_EPS = _KEY_NORM_EPS = 1e-6  # whatever the model's other norms have
+_KEY_NORM_EPS = 1e-6  # whatever the model's other norms have
 
 
 class Indexer(nnx.Module):
@@ -38,15 +39,12 @@ class Indexer(nnx.Module):
         """`compressed` is what the attention's queries are made from. No constant factor changes a pick."""
         config, keys = self.config, self.key_norm(self.keys(x, *context.tokens))
         queries = self.queries(compressed, *context.tokens).reshape(len(x), config.heads, -1)
-        return pick_positions(
-            context.rotation.apply(queries, config.interleaved),
-            jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest"),
-            context.rotation.apply(keys[:, None], config.interleaved)[:, 0],
-            pages,
-            context.rows,
-            count=config.picks,
-            backend=self.backend,
+        queries, keys = (
+            context.rotation.apply(each, config.interleaved) for each in (queries, keys[:, None])
         )
+        pages = store_keys(keys[:, 0], pages, context.rows, self.backend)
+        shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
+        return pick(queries, shares, pages, context.rows, count=config.picks, backend=self.backend), pages
 
 
 class LatentAttention(nnx.Module):
@@ -61,14 +59,15 @@ class LatentAttention(nnx.Module):
         projections = {f"{name}.q_a_proj": Axis(rank)} if rank else {f"{name}.q_proj": queries}
         projections[f"{name}.kv_a_proj_with_mqa"] = Axis(latent.kv_rank + latent.rope_dim)
         self.down = Linear(weights, projections, hidden)
-        self.query_norm = RMSNorm(weights, f"{name}.q_a_layernorm", rank, _LATENT_NORM_EPS) if rank else None
+        self.query_norm = RMSNorm(weights, f"{name}.q_a_layernorm", rank, latent.norm_eps) if rank else None
         self.query_up = Linear(weights, {f"{name}.q_b_proj": queries}, Axis(rank)) if rank else None
-        self.latent_norm = RMSNorm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, _LATENT_NORM_EPS)
+        self.latent_norm = RMSNorm(weights, f"{name}.kv_a_layernorm", latent.kv_rank, latent.norm_eps)
         keys_and_values = Axis(config.heads, config.head_dim + latent.value_dim, split=True)
         self.kv_up = nnx.data(
             weights.matrix({f"{name}.kv_b_proj.weight": (keys_and_values, Axis(latent.kv_rank))})
         )
         values = Axis(config.heads, latent.value_dim, split=True)
+        self.gate = Linear(weights, {f"{name}.{config.gate}": values}, hidden) if config.gate else None
         self.output = Linear(weights, {f"{name}.o_proj": hidden}, values)
         self.indexer = (
             Indexer(weights, f"{name}.indexer", model.hidden_size, rank, config.indexer)
@@ -117,6 +116,7 @@ class LatentAttention(nnx.Module):
             read=None if picks is None else reader_of(picks, self.backend),
         )
         pages = pages if self.indexer is None else IndexedPages(pages, keys)
-        values = jnp.einsum("thl,hvl->thv", mixed, value_up, precision=precision)
-        y = self.output(values.reshape(len(values), -1), *context.tokens, residual=residual)
-        return Mixed(y, pages, picks)
+        values = jnp.einsum("thl,hvl->thv", mixed, value_up, precision=precision).reshape(len(mixed), -1)
+        if self.gate is not None:
+            values *= jax.nn.sigmoid(self.gate(x, *context.tokens, norm=norm))
+        return Mixed(self.output(values, *context.tokens, residual=residual), pages, picks)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
@@ -115,12 +116,21 @@ def widened(matrix: Matrix, outputs: int, inputs: int, backend: Backend, dtype: 
 class Linear(nnx.Module):
     """One or more projections of the same input, as one matmul."""
 
-    def __init__(self, weights: Weights, outputs: dict[str, Axis], inputs: Axis, bias: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        outputs: dict[str, Axis],
+        inputs: Axis,
+        bias: bool = False,
+        adaptable: bool = True,
+    ) -> None:
         tensors = {f"{name}.weight": (axis, inputs) for name, axis in outputs.items()}
         self.matrix = nnx.data(weights.matrix(tensors))
         biases = {f"{name}.bias": (axis,) for name, axis in outputs.items()}
         self.bias = nnx.Param(weights.vector(biases)) if bias else None
-        self.adapters = LowRank.of(weights, outputs, inputs) if weights.in_blocks(tensors) else None
+        self.adapters = (
+            LowRank.of(weights, outputs, inputs) if adaptable and weights.in_blocks(tensors) else None
+        )
         self.outputs, self.inputs = weights.shard_shape(tensors)
         self.partial = inputs.split and weights.shards > 1
         self.narrows = weights.narrows_inputs(tensors)
@@ -187,6 +197,12 @@ class Linear(nnx.Module):
         return y if gains is None else (y * gains).astype(y.dtype)
 
 
+def by_head(lines: jax.Array, heads: int, sections: tuple[int, ...], backwards: bool = False) -> jax.Array:
+    """[lines, heads, width], from lines that have each section of all heads apart."""
+    parts = jnp.split(lines, np.cumsum(sections[:-1], dtype=int) * heads, axis=1)[:: -1 if backwards else 1]
+    return jnp.concatenate([part.reshape(len(lines), heads, -1) for part in parts], axis=2)
+
+
 def vocabulary_axis(size: int) -> Axis:
     return Axis(size, split=True, multiple=TOKEN_GROUP)
 
@@ -251,10 +267,10 @@ class Mlp(nnx.Module):
         outputs = fused(inner, inner) if config.gated and len(first) == 1 else inner
         self.up = Linear(weights, dict.fromkeys(first, outputs), hidden, config.bias)
         self.down = Linear(weights, {last: hidden}, inner, config.bias)
-        self.activation, self.gated = config.activation, config.gated
+        self.config = config
 
     def __call__(
-        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None, ids: Any = None
     ) -> jax.Array:
         return self.down(self._inner(tokens, *tokens.gather(x, norm)), *tokens, residual=residual)
 
@@ -263,6 +279,13 @@ class Mlp(nnx.Module):
         return self.down.own_share(self._inner(tokens, x, None), tokens.live, tokens.adapter_slots)
 
     def _inner(self, tokens: Tokens, x: jax.Array, norm: AnyNorm | None) -> jax.Array:
-        if self.gated:
-            return self.up(x, *tokens, norm=norm, gate=self.activation)
-        return ACTIVATIONS[self.activation](self.up(x, *tokens, norm=norm))
+        if self.config.gated and not self.config.gating:
+            return self.up(x, *tokens, norm=norm, gate=self.config.activation)
+        return activate(self.up(x, *tokens, norm=norm), self.config)
+
+
+def activate(y: jax.Array, config: MlpConfig) -> jax.Array:
+    """What comes between an MLP's matmuls."""
+    if config.gating:
+        return config.gating(*jnp.split(y.astype(jnp.float32), 2, axis=1)).astype(y.dtype)
+    return finish(y, gate=config.activation) if config.gated else ACTIVATIONS[config.activation](y)

@@ -10,8 +10,8 @@ from jax import lax
 from podline.kernels.attention.rows import Rows
 from podline.kernels.fusion import rotate
 from podline.kernels.recurrent.route import Route
-from podline.runner.models.config import AttentionConfig
 from podline.runner.models.layers import Tokens
+from podline.runner.models.mixer_config import AttentionConfig
 
 
 class Rotation(NamedTuple):
@@ -47,11 +47,22 @@ class Context(NamedTuple):
     tokens: Tokens
     ahead: jax.Array | None = None  # [tokens]: how many tokens of its image follow each
     picks: jax.Array | None = None  # for a layer that borrows them
+    other_rows: tuple[Rows, ...] = ()  # with the page tables of its other specs
+    ids: jax.Array | None = None  # of the tokens, for a layer that chooses experts by them
 
 
 class RecurrentContext(NamedTuple):
     route: Route
     tokens: Tokens
+    ids: None = None
+
+
+class MlpContext(NamedTuple):
+    tokens: Tokens
+    ids: None = None
+
+
+AnyContext = Context | RecurrentContext | MlpContext
 
 
 class Mixed(NamedTuple):

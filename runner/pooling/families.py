@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import AttentionConfig, BlockConfig, Json, MlpConfig, ModelConfig, Names
+from podline.runner.models.config import BlockConfig, Json, MlpConfig, ModelConfig, Names
 from podline.runner.models.families.common import SLIDING, layer_types, layers, refuse, require, size
+from podline.runner.models.mixer_config import AttentionConfig
 from podline.runner.models.rope import NO_ROPE, Rope
 from podline.runner.pooling.config import (
     DISTANCE_BUCKETS,

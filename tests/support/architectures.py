@@ -64,6 +64,17 @@ _WRAPPED = {
         | {"image_size": 28}
         | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 8),
     ),
+    "minimax-m3-wrapped": ("MiniMaxM3VL", _TEXT["minimax-m3"], _SMALL),
+    "muse-glimmer": (
+        "MuseGlimmer",
+        {
+            "sliding_window": WINDOW,
+            "post_norm_eps": 0.01,
+            "final_logit_softcapping": 5.0,
+            "output_multiplier": 0.7,
+        },
+        _SMALL,
+    ),
     "kimi-k2.5": ("Kimi_K25", _TEXT["deepseek-v3"] | {"n_group": 1, "topk_group": 1}, _SMALL),
 }
 ARCHITECTURES = [*_TEXT, *_IMAGE, *_WRAPPED]
@@ -82,7 +93,7 @@ def save_architecture(folder, name, with_tokenizer=False):
     text = {key: value for key, value in (TINY | text).items() if key != "family"}
     config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=vision and dict(vision))
     torch.manual_seed(0)
-    randomize(getattr(transformers, f"{family}ForConditionalGeneration")(config)).save_pretrained(folder)
+    randomize(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     if with_tokenizer:
         save_tokenizer(folder)
     return folder

@@ -42,6 +42,33 @@ HYBRID_EXPERTS = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
+_STEERED = {"num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+_KIMI = {
+    "num_hidden_layers": 5,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "num_experts": 8,
+    "num_experts_per_token": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "pad_token_id": None,
+}
+_KDA = {"kda_layers": [1, 3, 4], "full_attn_layers": [2, 5], "num_heads": 4, "head_dim": 16}
+_K3_KEYS = {
+    "hidden_act": "situ",
+    "latent_moe_use_norm": True,
+    "mla_use_output_gate": True,
+    "moe_renormalize": True,
+    "num_shared_experts": 2,
+    "rms_norm_eps": 1e-5,
+}
+_K3_KDA = {"short_conv_kernel_size": 4, "use_full_rank_gate": True, "gate_lower_bound": -5.0}
+_SPARSE_V4, _HEAVY_V4 = "compressed_sparse_attention", "heavily_compressed_attention"
+_M3_SPARSE = "minimax_m3_sparse"
 TINY_FAMILIES = {
     "qwen3-moe": {
         "family": "Qwen3Moe",
@@ -147,6 +174,86 @@ TINY_FAMILIES = {
         "layer_types": ["conv", "conv", _FULL, "conv"],
         "conv_bias": True,
         "block_multiple_of": 24,
+    },
+    "deepseek-v4": _STEERED
+    | {
+        "family": "DeepseekV4",
+        "num_hidden_layers": 4,
+        "layer_types": [_SLIDING, _SPARSE_V4, _HEAVY_V4, _SPARSE_V4],
+        "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
+        "compress_rates": {_SPARSE_V4: 4, _HEAVY_V4: 16},
+        "sliding_window": WINDOW,
+        "num_key_value_heads": 1,
+        "num_attention_heads": 8,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 48,
+        "o_groups": 4,
+        "o_lora_rank": 32,
+        "index_n_heads": 24,
+        "index_head_dim": 16,
+        "index_topk": 5,
+        "n_routed_experts": 8,
+        "intermediate_size": 32,
+        "hc_mult": 3,
+        "hc_sinkhorn_iters": 4,
+        "swiglu_limit": 1.5,
+        "rope_theta": 100.0,
+        "compress_rope_theta": 500.0,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    },
+    "kimi-linear": _KIMI | {"family": "KimiLinear", "linear_attn_config": _KDA},
+    "kimi-k3": _KIMI
+    | _K3_KEYS
+    | {
+        "family": "KimiK3",
+        "linear_attn_config": _KDA | _K3_KDA,
+        "q_lora_rank": 48,
+        "attn_res_block_size": 2,
+        "routed_expert_hidden_size": 32,
+        "activation_situ_beta": 1.5,
+        "activation_situ_linear_beta": 2.0,
+    },
+    "nemotron-3": _STEERED
+    | {
+        "family": "NemotronH",
+        "num_hidden_layers": 7,
+        "hybrid_override_pattern": "MEM*E-M",
+        "mamba_num_heads": 24,
+        "mamba_head_dim": 32,
+        "n_groups": 4,
+        "ssm_state_size": 16,
+        "use_bias": True,
+        "n_routed_experts": 8,
+        "moe_latent_size": 32,
+        "moe_shared_expert_intermediate_size": 64,
+        "pad_token_id": None,
+    },
+    "minimax-m3": {
+        "family": "MiniMaxM3VLText",
+        "layer_types": [_FULL, _M3_SPARSE, _M3_SPARSE],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "intermediate_size": 32,
+        "dense_intermediate_size": 96,
+        "shared_intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "rotary_dim": 8,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 16,
+        "index_topk_blocks": 2,
+    },
+    "mimo-v2": _STEERED
+    | {
+        "family": "MiMoV2Flash",
+        "layer_types": [_FULL, _SLIDING, _SLIDING],
+        "sliding_window": WINDOW,
+        "head_dim": 192,
+        "v_head_dim": 24,
+        "n_routed_experts": 8,
     },
 }
 _FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -395,6 +502,73 @@ _QWEN35_397B = {
     "shared_expert_intermediate_size": 1024,
     "max_position_embeddings": 262144,
 }
+_V4_FLASH = {
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+}
+_V4_PRO = _V4_FLASH | {
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, *[128, 4] * 30, 0],
+    "hidden_size": 7168,
+    "moe_intermediate_size": 3072,
+    "n_routed_experts": 384,
+    "num_attention_heads": 128,
+    "o_groups": 16,
+    "q_lora_rank": 1536,
+    "index_topk": 1024,
+}
+_K3_FULL_LAYERS = [*range(4, 93, 4), 93]
+_KIMI_K3 = (
+    _LATENT_SIZES
+    | _K3_KEYS
+    | {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 93,
+        "hidden_size": 7168,
+        "intermediate_size": 33792,
+        "moe_intermediate_size": 3072,
+        "routed_expert_hidden_size": 3584,
+        "first_k_dense_replace": 1,
+        "num_experts": 896,
+        "num_experts_per_token": 16,
+        "n_group": 1,
+        "num_attention_heads": 96,
+        "num_key_value_heads": 96,
+        "attn_res_block_size": 12,
+        "activation_situ_beta": 4.0,
+        "activation_situ_linear_beta": 25.0,
+        "vocab_size": 163840,
+        "linear_attn_config": _K3_KDA
+        | {"num_heads": 96, "head_dim": 128, "full_attn_layers": _K3_FULL_LAYERS}
+        | {"kda_layers": [layer for layer in range(1, 93) if layer not in _K3_FULL_LAYERS]},
+    }
+)
+_NEMOTRON_NANO = {
+    "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4,
+    "hidden_size": 2688,
+    "mamba_num_heads": 64,
+    "num_key_value_heads": 2,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "max_position_embeddings": 262144,
+}
+_NEMOTRON_SUPER = _NEMOTRON_NANO | {
+    "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*E" + "ME" * 4,
+    "hidden_size": 4096,
+    "mamba_num_heads": 128,
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2688,
+    "moe_shared_expert_intermediate_size": 5376,
+}
+_MINIMAX_M3 = {
+    "partial_rotary_factor": 0.5,
+    "moe_layer_freq": [0] * 3 + [1] * 57,
+    "sparse_attention_config": {"sparse_attention_freq": [0] * 3 + [1] * 57},
+}
 _UNTIED = {"tie_word_embeddings": False}
 FULL_SIZE = {
     name: {"architectures": [architecture], **sizes}
@@ -440,6 +614,15 @@ FULL_SIZE = {
             {"num_nextn_predict_layers": 1, "index_topk_freq": 4, "index_skip_topk_offset": 3},
         ),
         ("llama-4-scout", "Llama4ForConditionalGeneration", {"text_config": {}}),
+        ("deepseek-v4-flash", "DeepseekV4ForCausalLM", _V4_FLASH),
+        ("deepseek-v4-pro", "DeepseekV4ForCausalLM", _V4_PRO),
+        ("kimi-linear", "KimiLinearForCausalLM", {}),
+        ("kimi-k3", "KimiK3ForConditionalGeneration", {"text_config": _KIMI_K3}),
+        ("nemotron-3-nano", "NemotronHForCausalLM", _NEMOTRON_NANO),
+        ("nemotron-3-super", "NemotronHForCausalLM", _NEMOTRON_SUPER),
+        ("minimax-m3", "MiniMaxM3SparseForConditionalGeneration", {"text_config": _MINIMAX_M3}),
+        ("mimo-v2-flash", "MiMoV2FlashForCausalLM", {}),
+        ("muse-glimmer", "MuseGlimmerForConditionalGeneration", {"text_config": {}}),
         ("gemma-2-2b", "Gemma2ForCausalLM", {}),
         ("gpt2", "GPT2LMHeadModel", {}),
         ("command-r", "Cohere2ForCausalLM", {}),
@@ -461,6 +644,7 @@ FULL_SIZE = {
     ]
 }
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+V4_FP4 = BLOCK_FP8 | {"expert_dtype": "fp4"}
 QWEN35_FP8 = {
     "quantization_config": BLOCK_FP8["quantization_config"]
     | {"modules_to_not_convert": ["in_proj_a", "in_proj_b"]}
@@ -469,6 +653,14 @@ MXFP4 = {
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
 }
 _INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+_FP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
+FP4_EXPERTS = {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"0": {"targets": ["Linear"], "weights": _FP4}},
+        "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
+    }
+}
 INT4_EXPERTS = {
     "quantization_config": {
         "quant_method": "compressed-tensors",

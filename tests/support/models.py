@@ -1,10 +1,11 @@
-"""Tiny real checkpoints, and the one oracle: transformers in float32."""
+"""Tiny real checkpoints, and their oracle: transformers in float32, for every family that it has."""
 
 import copy
 import functools
 import json
 import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 from podline.runner.models.families import parse_model_config
+from support import kimi_k3
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 330  # Neither a multiple of 32 nor of 4, so masks and shards both have a ragged end.
@@ -37,10 +39,12 @@ _LOADING = threading.Lock()
 
 def save_tiny_model(folder, family="Llama", with_tokenizer=False, shard_size="1GB", seed=0, **overrides):
     torch.manual_seed(seed)
-    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(TINY | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    randomize(model)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    if family == "KimiK3":
+        kimi_k3.save(folder, TINY | overrides)
+    else:
+        config = getattr(transformers, f"{family}Config")(**copy.deepcopy(TINY | overrides))
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        randomize(model).save_pretrained(folder, max_shard_size=shard_size)
     if with_tokenizer:
         save_tokenizer(folder)
     return folder
@@ -50,13 +54,17 @@ def randomize(model):
     with torch.no_grad():
         # Large enough that every weight, bias and position matters to the logits.
         for name, parameter in model.named_parameters():
-            is_scale = re.search(r"norm(?!.*bias)|ln_.\.weight|router\..*scale", name)
+            is_scale = re.search(r"norm(?!.*bias)|ln_.\.weight|(router\.|hc).*scale", name)
             parameter.normal_(1.0 if is_scale else 0.0, 2 if name.endswith("sinks") else 0.15)
             if name.endswith("A_log"):  # Some heads then remember for hundreds of tokens.
                 parameter.uniform_(-6, 0)
         for name, buffer in model.named_buffers():
             if name.endswith(("_bias", "layer_scalar", "std_scale", "put_max")):
                 buffer.normal_(1.0, 0.15)
+            elif name.endswith("tid2eid"):
+                buffer.copy_(
+                    torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices
+                )
             elif name.endswith("put_min"):
                 buffer.normal_(-1.0, 0.15)
     return model
@@ -93,7 +101,9 @@ def loaded_once(load):
 
 
 def load_reference(folder, **options):
-    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    (architecture,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    if architecture.startswith("KimiK3"):
+        return kimi_k3.Oracle(Path(folder))
     auto = "AutoModelForImageTextToText" if "Conditional" in architecture else "AutoModelForCausalLM"
     return (
         getattr(transformers, auto)

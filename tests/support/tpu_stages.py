@@ -13,7 +13,7 @@ from podline.runner.models.families import parse_model_config
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
 from podline.workers.stage.devices import choose_backend
-from support.families import BLOCK_FP8, FULL_SIZE, INT4_EXPERTS, MXFP4, QWEN35_FP8
+from support.families import BLOCK_FP8, FP4_EXPERTS, FULL_SIZE, INT4_EXPERTS, MXFP4, QWEN35_FP8, V4_FP4
 from support.tpu import LLAMA_8B, pools_of, save_config
 
 SMALL_STEPS = Limits(slots=4, step_tokens=16, max_model_len=1024)
@@ -43,6 +43,21 @@ each_family = pytest.mark.parametrize(
         (FULL_SIZE["glm-5"] | BLOCK_FP8, "tpu7x-16", {"kv_cache_dtype": "fp8"}),
         *((FULL_SIZE["glm-5.2"] | BLOCK_FP8, tpu, {}) for tpu in ("v6e-32", "tpu7x-16")),
         *((FULL_SIZE["llama-4-scout"], tpu, {"max_model_len": 32768}) for tpu in ("v6e-8", "tpu7x-8")),
+        *(
+            (FULL_SIZE[name] | stored, tpu, flags | {"tensor_parallel_size": 8, "data_parallel_size": ranks})
+            for name, stored, flags in [
+                ("deepseek-v4-flash", V4_FP4, {"kv_cache_dtype": "fp8"}),
+                ("deepseek-v4-pro", V4_FP4, {"enable_expert_parallel": True}),
+                ("kimi-linear", {}, {}),
+                ("kimi-k3", FP4_EXPERTS, {"enable_expert_parallel": True}),
+                ("nemotron-3-nano", {}, {"enable_lora": True}),
+                ("nemotron-3-super", {}, {"quantization": "fp8"}),
+                ("minimax-m3", {}, {"kv_cache_dtype": "fp8", "block_size": 256}),
+                ("mimo-v2-flash", BLOCK_FP8, {}),
+                ("muse-glimmer", {}, {}),
+            ]
+            for tpu, ranks in (("v6e-32", 4), ("tpu7x-16", 2))
+        ),
         (FULL_SIZE["gemma-2-2b"], "v6e-1", {}),
         (FULL_SIZE["gpt2"] | {"n_positions": 8192}, "v6e-1", {}),
         (FULL_SIZE["command-r"], "tpu7x-8", {"quantization": "int8"}),

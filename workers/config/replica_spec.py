@@ -15,7 +15,7 @@ from podline.runner.config import (
     tensor_parallel_sizes,
 )
 from podline.runner.errors import SetupError
-from podline.runner.kv.spec import Recurrent
+from podline.runner.kv.spec import Paged, Recurrent
 from podline.runner.loading.quantization import FP8, WHILE_LOADING, quantized_matrices
 from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import family_of, parse_model_config
@@ -314,7 +314,7 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
         )
     kv_dtype = _KV_DTYPES[options.kv_cache_dtype]
     page_size = options.block_size or math.lcm(
-        tpu_page_size(slots, length, kv_dtype) if options.tpu else 16, common_rate(model)
+        _tpu_default_page(model, slots, length, kv_dtype) if options.tpu else 16, common_rate(model)
     )
     images = image_cache_tokens(options, model.vision, length)
     limits = Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)
@@ -347,6 +347,13 @@ def _with_states(limits: Limits, options: EngineOptions, model: ModelConfig) -> 
             f"--num-gpu-states-override {states} is too few for one sequence, which needs {each + 1}."
         )
     return replace(limits, states=states, states_per_sequence=each)
+
+
+def _tpu_default_page(model: ModelConfig, slots: int, max_model_len: int, kv_dtype: str | None) -> int:
+    """The indexer's kernel takes a page of compressed keys only if it is as large as any other must be."""
+    rates = (spec.rate for spec in model.cache_specs if isinstance(spec, Paged) and spec.index_width)
+    least = max(rates, default=1) * tpu_page_size(1, 1, kv_dtype)
+    return math.lcm(tpu_page_size(slots, max_model_len, kv_dtype), least)
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:

@@ -53,7 +53,7 @@ def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     if spec.options.kernels == "plain":
         return Backend.PLAIN, "plain JAX kernels"
     layers = config.cache_groups.layers.values()
-    if sizes := [size for layer in layers for size in _misfits(layer.spec, platform)]:
+    if sizes := [size for layer in layers for size in _misfits(layer.stored(1), platform)]:
         return Backend.PLAIN, f"plain JAX kernels, since no faster one takes heads of size {sizes[0]}"
     if platform == "tpu":
         if limits.page_size < (needed := tpu_page_size(limits.slots, limits.max_model_len, config.kv_dtype)):
@@ -71,7 +71,7 @@ def _misfits(spec: Kept, platform: str) -> list[int]:
     if isinstance(spec, Recurrent):
         sizes = (spec.key_dim, spec.value_dim) if spec.key_dim else ()
         return [size for size in sizes if size % (LANES if platform == "tpu" else 8)]
-    fits = spec.rope_width or (spec.width in HEAD_DIMS if platform == "tpu" else spec.width % 8 == 0)
+    fits = not spec.has_heads or (spec.width in HEAD_DIMS if platform == "tpu" else spec.width % 8 == 0)
     return [] if fits else [spec.width]
 
 

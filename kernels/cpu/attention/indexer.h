@@ -6,10 +6,10 @@ template <int kVectors, typename Stored>
 void pick_for_token(const Indexer<Stored>& problem, int64_t row, int64_t token) {
   constexpr int kWidth = kVectors * kLanes;
   const LatentAttention<Stored>& keys = problem.keys;
-  const int64_t width = keys.width, length = keys.rows.position(row, token) + 1;
+  const int64_t width = keys.width, length = keys.seen(row, token), blocks = ceil_div(length, problem.block);
   int32_t* const picks = problem.picks + token * problem.count;
-  if (length <= problem.count) {
-    for (int64_t place = 0; place < length; ++place) picks[place] = place;
+  if (blocks <= problem.count) {
+    for (int64_t place = 0; place < blocks; ++place) picks[place] = place;
     return;
   }
 
@@ -49,10 +49,14 @@ void pick_for_token(const Indexer<Stored>& problem, int64_t row, int64_t token) 
     }
   }
 
-  std::copy_n(scores, length, ranked);
-  std::nth_element(ranked, ranked + length - problem.count, ranked + length);
-  const float least = ranked[length - problem.count];
-  int64_t ties = std::count(ranked + length - problem.count, ranked + length, least);
+  for (int64_t block = 0, first = 0; problem.block > 1 && block < blocks; ++block, first += problem.block) {
+    scores[block] = *std::max_element(scores + first, scores + std::min(first + problem.block, length));
+  }
+  std::fill(scores + blocks - std::min(problem.latest, blocks), scores + blocks, std::numeric_limits<float>::infinity());
+  std::copy_n(scores, blocks, ranked);
+  std::nth_element(ranked, ranked + blocks - problem.count, ranked + blocks);
+  const float least = ranked[blocks - problem.count];
+  int64_t ties = std::count(ranked + blocks - problem.count, ranked + blocks, least);
   for (int64_t position = 0, place = 0; place < problem.count; ++position) {
     if (scores[position] > least || (scores[position] == least && ties-- > 0)) picks[place++] = position;
   }

@@ -5,7 +5,8 @@
 
 constexpr int kLatentChunk = 48;
 
-// Consecutive queries of one row, counted over its tokens and their heads. With picks, of one token.
+// Consecutive queries of one row, counted over its tokens and their heads. With picks, a window or
+// compressed entries, of one token.
 struct QueryRange {
   int64_t row, first, count;
 };
@@ -65,12 +66,12 @@ void attend_range(const LatentAttention<Stored>& problem, const QueryRange& rang
   }
   const int64_t last_token = (range.first + range.count - 1) / problem.heads;
   const int32_t* const picks = problem.picks ? problem.picks + last_token * problem.pick_count : nullptr;
-  const int64_t seen = problem.rows.position(range.row, last_token) + 1;
+  const int64_t seen = problem.seen(range.row, last_token);
   const int64_t length = picks ? std::min(seen, problem.pick_count) : seen;
 
   Floats peaks[kVectors], totals[kVectors] = {}, decays[kVectors] = {};
   for (Floats& peak : peaks) peak = splat(std::numeric_limits<float>::lowest());
-  for (int64_t start = 0; start < length; start += kLatentChunk) {
+  for (int64_t start = std::max<int64_t>(seen - problem.window, 0); start < length; start += kLatentChunk) {
     const int count = std::min<int64_t>(kLatentChunk, length - start);
     widen_entries(problem, range.row, picks, start, count, entries);
     alignas(kCacheLine) float scores[kLatentChunk][kWidth] = {};
@@ -100,7 +101,8 @@ void attend_range(const LatentAttention<Stored>& problem, const QueryRange& rang
 
   for (int64_t lane = 0; lane < range.count; ++lane) {
     float* const target = problem.result + (range.first + lane) * latent_dim;
-    const float share = 1 / totals[lane / kLanes][lane % kLanes];
+    const float total = totals[lane / kLanes][lane % kLanes], share = length ? 1 / total : 0;
+    problem.log_totals[range.first + lane] = __builtin_logf(total) + peaks[lane / kLanes][lane % kLanes] / kLog2E;
     for (int64_t d = 0; d < latent_dim; ++d) target[d] = sums[d * kWidth + lane] * share;
   }
 }
@@ -111,7 +113,7 @@ void attend_latents(const LatentAttention<Stored>& problem) {
   for (int64_t row = 0; row < problem.rows.count; ++row) {
     const int64_t end = problem.rows.bounds[row + 1] * problem.heads;
     for (int64_t first = problem.rows.bounds[row] * problem.heads; first < end; first += ranges.back().count) {
-      const int64_t alike = problem.picks ? problem.heads - first % problem.heads : end - first;
+      const int64_t alike = problem.reads_by_token() ? problem.heads - first % problem.heads : end - first;
       ranges.push_back({row, first, std::min<int64_t>(2 * kLanes, alike)});
     }
   }

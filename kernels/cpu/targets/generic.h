@@ -6,9 +6,9 @@
 #include "../attention/attention.h"
 #include "../attention/attention_store.h"
 #include "../attention/latent_attention.h"
-#include "../delta_rule.h"
 #include "../matmul_fusion.h"
 #include "../matmul_nibbles.h"
+#include "../recurrence.h"
 
 #include "../attention/indexer.h"
 #include "../matmul.h"
@@ -30,4 +30,4 @@ constexpr Kernels kKernels{
      store_and_attend<Float8E4M3>, store_and_attend<Float8E5M2>, attend_latents<float>,
      attend_latents<BFloat16>, attend_latents<int8_t>, attend_latents<Float8E4M3>,
      attend_latents<Float8E5M2>, pick_positions<float>, pick_positions<BFloat16>, pick_positions<int8_t>,
-     pick_positions<Float8E4M3>, pick_positions<Float8E5M2>, delta_rule}};
+     pick_positions<Float8E4M3>, pick_positions<Float8E5M2>, recur}};

@@ -13,6 +13,7 @@ from podline.runner.models.config import Json, ModelConfig
 from podline.runner.models.families import (
     cohere,
     deepseek,
+    deepseek_v4,
     ernie,
     gemma,
     glm,
@@ -20,11 +21,15 @@ from podline.runner.models.families import (
     gpt_oss,
     granite,
     hunyuan,
+    kimi,
     lfm,
     llama,
     llama4,
+    mimo,
     minimax,
     mistral,
+    muse,
+    nemotron_h,
     olmo,
     qwen,
     qwen_hybrid,
@@ -46,6 +51,7 @@ FAMILIES = {
     "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek.deepseek_v2),
     "DeepseekV32ForCausalLM": Family("deepseek_v32", deepseek.deepseek_v32),
     "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek.deepseek_v3),
+    "DeepseekV4ForCausalLM": Family("deepseek_v4", deepseek_v4.deepseek_v4),
     "Ernie4_5_MoeForCausalLM": Family("ernie4_5_moe", ernie.ernie4_5_moe),
     "Ernie4_5ForCausalLM": Family("ernie4_5", ernie.ernie4_5),
     "Exaone4ForCausalLM": Family("exaone4", olmo.exaone4),
@@ -74,18 +80,25 @@ FAMILIES = {
     "Idefics3ForConditionalGeneration": Family("idefics3", llama.idefics3),
     "Jais2ForCausalLM": Family("jais2", gpt.jais2),
     "KimiK25ForConditionalGeneration": Family("kimi_k25", deepseek.text_of_kimi_k25),
+    "KimiK3ForConditionalGeneration": Family("kimi_k3", kimi.text_of_kimi_k3),
+    "KimiLinearForCausalLM": Family("kimi_linear", kimi.kimi_linear),
     "Lfm2ForCausalLM": Family("lfm2", lfm.lfm2),
     "Lfm2MoeForCausalLM": Family("lfm2_moe", lfm.lfm2_moe),
     "Llama4ForCausalLM": Family("llama4_text", llama4.llama4),
     "Llama4ForConditionalGeneration": Family("llama4", llama4.text_of_llama4),
     "LlamaForCausalLM": Family("llama", llama.llama),
     "MellumForCausalLM": Family("mellum", qwen.mellum),
+    "MiMoV2FlashForCausalLM": Family("mimo_v2_flash", mimo.mimo_v2_flash),
     "MiniMaxM2ForCausalLM": Family("minimax_m2", minimax.minimax_m2),
+    "MiniMaxM3SparseForCausalLM": Family("minimax_m3_vl_text", minimax.minimax_m3),
+    "MiniMaxM3SparseForConditionalGeneration": Family("minimax_m3_vl", minimax.text_of_minimax_m3),
     "Ministral3ForCausalLM": Family("ministral3", mistral.ministral3),
     "Mistral3ForConditionalGeneration": Family("mistral3", mistral.text_of_mistral3),
     "MistralForCausalLM": Family("mistral", mistral.mistral),
     "MixtralForCausalLM": Family("mixtral", mistral.mixtral),
+    "MuseGlimmerForConditionalGeneration": Family("muse_glimmer", muse.text_of_muse_glimmer),
     "NemotronForCausalLM": Family("nemotron", gpt.nemotron),
+    "NemotronHForCausalLM": Family("nemotron_h", nemotron_h.nemotron_h),
     "Olmo2ForCausalLM": Family("olmo2", olmo.olmo2),
     "Olmo3ForCausalLM": Family("olmo3", olmo.olmo3),
     "OlmoeForCausalLM": Family("olmoe", olmo.olmoe),
@@ -116,7 +129,11 @@ ENCODERS = {
     "MPNetModel": Family("mpnet", encoders.mpnet),
     "ModernBertModel": Family("modernbert", encoders.modernbert),
 }
-_ALIASES = {"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}  # transformers' own name
+# Where transformers' classes, or older configs, have other names than vLLM's.
+_ALIASES = {
+    "Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration",
+    **dict.fromkeys(("MiniMaxM3ForCausalLM", "MiniMaxM3VLForCausalLM"), "MiniMaxM3SparseForCausalLM"),
+}
 CLASSIFIER = "ForSequenceClassification"
 _POOLING_SUFFIXES = "Model", CLASSIFIER
 _WITH_TEXT_PART = "ForConditionalGeneration"
@@ -127,13 +144,16 @@ _ROLE = re.compile(r"(For[A-Z]\w*|(LMHead)?Model)$")
 _TWIN_TYPES = ("camembert", "kimi_k2", "ministral")
 # By model_type: what the decoder lacks for families that users often ask for.
 _MISSING = {
-    "deepseek_v4": "several residual streams, and attention over compressed entries",
-    "kimi_k3": "attention residuals, latent experts, and a delta rule with a decay for each channel",
-    "kimi_linear": "a delta rule with a decay for each channel",
-    "mimo_v2_flash": "attention whose values are narrower than its keys",
-    "minimax_m3": "an indexer that picks blocks",
-    **dict.fromkeys(("falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"), "Mamba-2 layers"),
     "bloom": "ALiBi",
+    "falcon_h1": "Mamba-2 and attention side by side in one layer",
+    "granitemoehybrid": "Mamba-2 whose one group of heads is divided among shards",
+    "mamba2": "a decoder with no attention at all",
+    "zamba2": "blocks that share their weights",
+    **dict.fromkeys(("glm5_next", "glm5_next_text"), "an indexer that pools its keys"),
+    **dict.fromkeys(
+        ("mistral_large4", "mistral_large4_text"), "learnt RoPE frequencies, and latents that layers share"
+    ),
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), "gated residual streams, and embeddings of n-grams"),
 }
 _IMAGE_TENSORS = r"(model\.)?(visual|vision_tower|embed_vision)\..*"
 
@@ -188,7 +208,9 @@ def _pooling_role(stated: str) -> str | None:
 def parse_model_config(raw: Json) -> ModelConfig:
     name, stated = _family_name(raw), _stated(raw)
     model = _ALL[name].parse(load_config(raw, _ALL[name].model_type).to_dict())
-    naming = replace(model.naming, renames=(*RENAMES.get(name, ()), *RENAMES["legacy"]))
+    naming = replace(
+        model.naming, renames=(*model.naming.renames, *RENAMES.get(name, ()), *RENAMES["legacy"])
+    )
     role = _pooling_role(stated)
     model = replace(model, architecture=_ROLE.sub(role, name) if role else name, naming=naming)
     if stated.endswith("ForCausalLM"):  # transformers' class of that name loads only the text part.
@@ -198,7 +220,7 @@ def parse_model_config(raw: Json) -> ModelConfig:
     elif not raw.get("vision_config"):
         raise SetupError("The model's config.json has no vision_config.")
     if stored := raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config"):
-        quantization = parse_quantization(stored)
+        quantization = model.quantization or parse_quantization(stored)
         spare = *model.spare_tensors, *quantization.spare_tensors
         return replace(model, quantization=quantization, spare_tensors=spare)
     return model

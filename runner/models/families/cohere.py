@@ -1,7 +1,8 @@
 """Cohere's Command: attention and the MLP read one LayerNorm of the block's input, side by side."""
 
-from podline.runner.models.config import AttentionConfig, BlockConfig, Json, ModelConfig, Wiring
+from podline.runner.models.config import BlockConfig, Json, ModelConfig, Wiring
 from podline.runner.models.families.common import attention, decoder, layers, mlp, windows
+from podline.runner.models.mixer_config import AttentionConfig
 
 
 def cohere(raw: Json) -> ModelConfig:

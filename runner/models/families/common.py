@@ -5,17 +5,11 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import (
-    Activation,
-    AttentionConfig,
-    BlockConfig,
-    Json,
-    MlpConfig,
-    ModelConfig,
-)
+from podline.runner.models.config import Activation, BlockConfig, Experts, Json, MlpConfig, ModelConfig
+from podline.runner.models.mixer_config import AttentionConfig
 from podline.runner.models.rope import NO_ROPE, Rope
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 FUSED_GATE = ("gate_up_proj", "down_proj")
 _ACTIVATION_ALIASES: Json = dict.fromkeys(("gelu_new", "gelu_fast"), "gelu_pytorch_tanh")
 
@@ -93,7 +87,7 @@ def rope_flags(raw: Json) -> list[bool]:
     return [bool(flags[layer]) for layer in layers(raw)]
 
 
-def of_layer_type(raw: Json, kind: str) -> Json:
+def of_layer_type(raw: Json, kind: str) -> dict[str, Any]:
     """For a family whose types of layers each have their own RoPE."""
     if not (rope := raw["rope_parameters"].get(kind)):
         raise SetupError(f"The model's rope_parameters, or its rope_scaling, must have a part for {kind}.")
@@ -143,6 +137,25 @@ def mlp(
             f"The {activation_key} {activation!r} is not supported. These are: {', '.join(known)}."
         )
     return MlpConfig(size(raw, key), activation, **differences)
+
+
+def grouped_experts(raw: Json, normalize: bool, by_groups: bool = True, **differences: Any) -> Experts:
+    """By DeepSeek's keys, which many families have taken over."""
+    groups, chosen_groups = (size(raw, key) if by_groups else 1 for key in ("n_group", "topk_group"))
+    count, chosen = size(raw, "n_routed_experts"), size(raw, "num_experts_per_tok")
+    if count % groups or chosen > count // groups * chosen_groups:
+        raise SetupError(
+            "The model's n_group and topk_group don't leave num_experts_per_tok experts to choose."
+        )
+    gain = float(raw["routed_scaling_factor"])
+    return Experts(count, chosen, normalize, gain, groups, chosen_groups, **differences)
+
+
+def steered_experts(raw: Json, **differences: Any) -> Experts:
+    """As in DeepSeek-V3, a learnt bias steers the choice."""
+    require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
+    steering: Json = {"scoring": "sigmoid", "correction": "gate.e_score_correction_bias"}
+    return grouped_experts(raw, raw["norm_topk_prob"], **steering, **differences)
 
 
 def ungated_mlp(raw: Json) -> MlpConfig:

@@ -2,33 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import (
-    AttentionConfig,
-    BlockConfig,
-    Experts,
-    IndexerConfig,
-    Json,
-    Latent,
-    ModelConfig,
-    MtpConfig,
-)
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, MtpConfig
 from podline.runner.models.families.common import (
     attention,
     by_layer,
     decoder,
+    grouped_experts,
     layers,
     listed_dense_layers,
     mlp,
     refuse,
     require,
     size,
+    steered_experts,
     text_part,
     with_spare_layers,
     without_encoder,
 )
+from podline.runner.models.mixer_config import AttentionConfig, IndexerConfig, Latent
 
 
 def deepseek_v2(raw: Json) -> ModelConfig:
@@ -36,12 +29,12 @@ def deepseek_v2(raw: Json) -> ModelConfig:
     if (method := raw["topk_method"]) not in ("greedy", "group_limited_greedy"):
         raise SetupError(f"The topk_method {method!r} is not supported.")
     require(raw, scoring_func="softmax")
-    mixer, groups = _latent_attention(raw, interleaved=True), {} if method == "greedy" else _groups(raw)
-    return _with_experts(raw, mixer, (), normalize=False, **groups)
+    experts = grouped_experts(raw, normalize=False, by_groups=method != "greedy")
+    return _with_experts(raw, latent_attention(raw, interleaved=True), (), experts)
 
 
 def deepseek_v3(raw: Json, dense_layers: Sequence[bool] = ()) -> ModelConfig:
-    return with_steered_experts(raw, _latent_attention(raw, raw["rope_interleave"]), dense_layers)
+    return with_steered_experts(raw, latent_attention(raw, raw["rope_interleave"]), dense_layers)
 
 
 def deepseek_v32(raw: Json, interleaved_indexer: bool = False) -> ModelConfig:
@@ -49,7 +42,7 @@ def deepseek_v32(raw: Json, interleaved_indexer: bool = False) -> ModelConfig:
     by_layer(raw, "layer_types", "indexed_attention")
     size(raw, "q_lora_rank")
     heads, head_dim, picks = (size(raw, f"index_{name}") for name in ("n_heads", "head_dim", "topk"))
-    mixer = _latent_attention(raw, interleaved=True)
+    mixer = latent_attention(raw, interleaved=True)
     indexer = IndexerConfig(heads, head_dim, picks, interleaved_indexer)
     if head_dim < mixer.rotary_dim or head_dim % 2:
         raise SetupError("The model's index_head_dim must be even, and no less than its qk_rope_head_dim.")
@@ -62,11 +55,7 @@ def text_of_kimi_k25(raw: Json) -> ModelConfig:
 
 def with_steered_experts(raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool] = ()) -> ModelConfig:
     """All of DeepSeek-V3 but its attention."""
-    require(raw, scoring_func="sigmoid", topk_method="noaux_tc")
-    steering = {"scoring": "sigmoid", "correction": "gate.e_score_correction_bias"}
-    model = _with_experts(
-        raw, mixer, dense_layers, normalize=raw["norm_topk_prob"], **steering, **_groups(raw)
-    )
+    model = _with_experts(raw, mixer, dense_layers, steered_experts(raw))
     if not (heads := raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")):
         return model
     name = f"{model.prefix}.layers.{model.layers}"
@@ -74,36 +63,23 @@ def with_steered_experts(raw: Json, mixer: AttentionConfig, dense_layers: Sequen
     return replace(with_spare_layers(model, heads), mtp=MtpConfig(mixer, model.blocks[-1].mlp, name, *parts))
 
 
-def _groups(raw: Json) -> dict[str, int]:
-    return {"groups": size(raw, "n_group"), "chosen_groups": size(raw, "topk_group")}
-
-
 def _with_experts(
-    raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool], **routing: Any
+    raw: Json, mixer: AttentionConfig, dense_layers: Sequence[bool], experts: Experts
 ) -> ModelConfig:
     require(raw, moe_layer_freq=1)
-    experts = Experts(
-        size(raw, "n_routed_experts"),
-        size(raw, "num_experts_per_tok"),
-        gain=float(raw["routed_scaling_factor"]),
-        shared_size=(raw.get("n_shared_experts") or 0) * size(raw, "moe_intermediate_size"),
-        **routing,
+    experts = replace(
+        experts, shared_size=(raw.get("n_shared_experts") or 0) * size(raw, "moe_intermediate_size")
     )
-    if (
-        experts.count % experts.groups
-        or experts.chosen > experts.count // experts.groups * experts.chosen_groups
-    ):
-        raise SetupError(
-            "The model's n_group and topk_group don't leave num_experts_per_tok experts to choose."
-        )
     dense, sparse = mlp(raw), mlp(raw, "moe_intermediate_size", experts=experts)
     dense_layers = dense_layers or [layer < raw["first_k_dense_replace"] for layer in layers(raw)]
     return decoder(raw, (BlockConfig(mixer, dense if is_dense else sparse) for is_dense in dense_layers))
 
 
-def _latent_attention(raw: Json, interleaved: bool) -> AttentionConfig:
+def latent_attention(raw: Json, interleaved: bool, norm_eps: float = 1e-6) -> AttentionConfig:
     refuse(raw, "attention_bias")
     head_dim, rope_dim = size(raw, "qk_nope_head_dim"), size(raw, "qk_rope_head_dim")
-    latent = Latent(raw["q_lora_rank"], size(raw, "kv_lora_rank"), rope_dim, size(raw, "v_head_dim"))
+    latent = Latent(
+        raw["q_lora_rank"], size(raw, "kv_lora_rank"), rope_dim, size(raw, "v_head_dim"), norm_eps
+    )
     plain = attention({**raw, "head_dim": head_dim}, interleaved=interleaved, latent=latent)
     return replace(plain, scale=(head_dim + rope_dim) ** -0.5 * plain.rope.whole_head_gain**2)

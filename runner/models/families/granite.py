@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import AttentionConfig, BlockConfig, Experts, Json, ModelConfig, Wiring
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, Wiring
 from podline.runner.models.families.common import attention, decoder, layers, mlp, size, windows
+from podline.runner.models.mixer_config import AttentionConfig
 
 
 def granite(raw: Json) -> ModelConfig:

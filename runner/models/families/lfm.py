@@ -2,17 +2,9 @@
 
 from podline.runner.errors import SetupError
 from podline.runner.kv.spec import Recurrent
-from podline.runner.models.config import (
-    BlockConfig,
-    ConvolutionConfig,
-    Experts,
-    Json,
-    MlpConfig,
-    ModelConfig,
-    Names,
-    Wiring,
-)
+from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig, Names, Wiring
 from podline.runner.models.families.common import FULL, attention, by_layer, decoder, layers, size
+from podline.runner.models.mixer_config import ConvolutionConfig
 
 _MLP: Json = {"name": "feed_forward", "projections": ("w1", "w3", "w2")}
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, QueryGrowth
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
 from podline.runner.models.families.common import (
     FULL,
     attention,
@@ -16,6 +16,7 @@ from podline.runner.models.families.common import (
     size,
     without_encoder,
 )
+from podline.runner.models.mixer_config import QueryGrowth
 
 _CHUNKED = "chunked_attention"
 

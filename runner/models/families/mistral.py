@@ -1,7 +1,7 @@
 """Mistral, whose layers may slide, and Mixtral, its mixture of experts."""
 
 from podline.runner.errors import SetupError
-from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, QueryGrowth
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig
 from podline.runner.models.families.common import (
     SLIDING,
     alike,
@@ -15,6 +15,7 @@ from podline.runner.models.families.common import (
     windows,
     without_encoder,
 )
+from podline.runner.models.mixer_config import QueryGrowth
 
 MIXTRAL_NAMES: Json = {"name": "block_sparse_moe", "projections": ("w1", "w3", "w2")}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from podline.runner.models.config import AttentionConfig, BlockConfig, Experts, Json, ModelConfig, Wiring
+from podline.runner.models.config import BlockConfig, Experts, Json, ModelConfig, Wiring
 from podline.runner.models.families.common import (
     alike,
     attention,
@@ -15,6 +15,7 @@ from podline.runner.models.families.common import (
     windows,
 )
 from podline.runner.models.families.deepseek import with_steered_experts
+from podline.runner.models.mixer_config import AttentionConfig
 
 _NORMS_AFTER = Wiring(None, None, "post_attention_layernorm", "post_feedforward_layernorm")
 

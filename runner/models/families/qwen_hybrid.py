@@ -5,16 +5,10 @@ from dataclasses import replace
 
 from podline.runner.errors import SetupError
 from podline.runner.kv.spec import Recurrent
-from podline.runner.models.config import (
-    BlockConfig,
-    DeltaNetConfig,
-    Json,
-    MlpConfig,
-    ModelConfig,
-    MtpConfig,
-)
+from podline.runner.models.config import BlockConfig, Json, MlpConfig, ModelConfig, MtpConfig
 from podline.runner.models.families.common import (
     FULL,
+    LINEAR,
     attention,
     by_layer,
     decoder,
@@ -28,9 +22,9 @@ from podline.runner.models.families.qwen import (
     with_gated_shared_expert,
     with_interleaved_positions,
 )
+from podline.runner.models.mixer_config import DeltaNetConfig
 from podline.runner.vision.config import Qwen3Vision
 
-_LINEAR = "linear_attention"
 _MTP_PARTS = ("layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
@@ -62,7 +56,7 @@ def qwen3_5_moe(raw: Json) -> ModelConfig:
 
 def _hybrid(raw: Json, mlps: Sequence[MlpConfig], fused: bool) -> ModelConfig:
     require(raw, hidden_act="silu", attn_output_gate=True, mtp_use_dedicated_embeddings=False)
-    kinds = by_layer(raw, "layer_types", _LINEAR, FULL)
+    kinds = by_layer(raw, "layer_types", LINEAR, FULL)
     keys, values, key_dim, value_dim, taps = (
         size(raw, f"linear_{name}")
         for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")

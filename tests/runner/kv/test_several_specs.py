@@ -16,7 +16,7 @@ from podline.runner.errors import SetupError
 from podline.runner.kv.cache import PageLayout
 from podline.runner.kv.page_port import PagePort
 from podline.runner.kv.spec import Paged, Reach
-from podline.runner.models.config import AttentionConfig
+from podline.runner.models.mixer_config import AttentionConfig
 from podline.runner.programs import Programs
 from podline.runner.sharding import make_mesh
 from podline.workers.protocol.work import Work

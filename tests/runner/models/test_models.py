@@ -19,6 +19,7 @@ THETA = {"rope_theta": 500.0}
 STRETCHED = THETA | {"factor": 4.0, "original_max_position_embeddings": 32}
 # Between them, they have every kind of layer.
 QUICK = ("gpt-oss", "gemma4", "qwen3.5", "deepseek-v3.2", "glm-5.2", "lfm2", "llama4")
+NEWEST = ("deepseek-v4", "kimi-linear", "kimi-k3", "nemotron-3", "minimax-m3", "mimo-v2")
 FAMILIES = {
     "llama-tied": {"tie_word_embeddings": True},
     "llama-biases-sharded-files": {"attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
@@ -60,7 +61,7 @@ def test_layouts_give_the_same_logits(tmp_path, options):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in TINY_FAMILIES],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK + NEWEST)) for name in TINY_FAMILIES],
 )
 def test_experts_latents_and_windows_on_two_stages_with_tp(tmp_path, family):
     folder = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
@@ -84,7 +85,10 @@ def test_the_long_tail_in_other_layouts(tmp_path, family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mistral3", "ministral3-wrapped", "llama4-wrapped", "kimi-k2.5"])
+@pytest.mark.parametrize(
+    "name",
+    ["mistral3", "ministral3-wrapped", "llama4-wrapped", "kimi-k2.5", "minimax-m3-wrapped", "muse-glimmer"],
+)
 def test_the_text_of_a_model_whose_encoder_is_left_out(tmp_path, name):
     folder = save_architecture(tmp_path, name)
     audit(Checkpoint(folder), config_of(folder))
@@ -116,6 +120,8 @@ def test_experts_spread_over_ranks_and_shards(tmp_path):
         ("qwen3-moe", 4, 1, False),
         pytest.param("deepseek-v3", 4, 1, False, marks=pytest.mark.slow),
         pytest.param("gemma4-moe", 2, 2, False, marks=pytest.mark.slow),
+        *(pytest.param(name, 2, 2, False, marks=pytest.mark.slow) for name in NEWEST),
+        pytest.param("kimi-k3", 4, 1, False, marks=pytest.mark.slow),
         pytest.param("llama4", 2, 2, False, marks=pytest.mark.slow),
         pytest.param("gpt-oss", 2, 2, False, marks=pytest.mark.slow),
     ],

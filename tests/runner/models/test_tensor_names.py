@@ -19,6 +19,7 @@ from podline.runner.loading.files import Files
 from podline.runner.loading.naming import WantedNames
 from podline.runner.models.audit import audit, tensors_of
 from podline.runner.models.families import parse_model_config
+from support import kimi_k3
 from support.families import FULL_SIZE, INT4_EXPERTS, MXFP4, TINY_FAMILIES
 from support.four_bits import FORMATS
 from support.models import config_of, save_tiny_model
@@ -39,6 +40,9 @@ QUICK = ("mixtral-8x7b", "gemma-3-27b", "gemma-4-e2b", "gemma-4-26b", "mistral-s
 
 def as_saved(raw):
     """Tensors without numbers, under the names that transformers gives them in a file."""
+    if raw["architectures"][0].startswith("KimiK3"):
+        shapes = kimi_k3.shapes(raw["text_config"])
+        return {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     kind = getattr(transformers, raw["architectures"][0].replace("KimiK25", "Kimi_K25"))
     with torch.device("meta"):
         reference = kind(kind.config_class(**copy.deepcopy(raw)))
@@ -52,7 +56,7 @@ def assert_asks_for_exactly(tensors, raw, folder):
     asked = tensors_of(StageConfig(model, range(model.layers), replace(LIMITS, image_tokens=1)))
     wanted = WantedNames([*asked, *(model.tied_tensors or ())], model.naming)
     left_out = [name for name in tensors if name not in wanted]
-    spare = r"g_idx|weight_shape|input_(global_)?scale" + r"|vision_tower|vision_model|projector" * (
+    spare = r"g_idx|weight_shape|input_(global_)?scale" + r"|vision_|projector|patch_merge" * (
         not model.vision
     )
     assert [name for name in left_out if not re.search(spare, name)] == []
