@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--eagle", metavar="FOLDER", help="a draft model, such as benchmarks.tools.fit_eagle makes"
     )
+    parser.add_argument("--dflash", metavar="FOLDER", help="the same, from benchmarks.tools.fit_dflash")
     parser.add_argument("--drafts", type=int, default=3)
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -63,9 +64,8 @@ def main() -> None:
         "copying": 3 * copying,
         "questions": [chat_prompt(tokenizer, q) for q in HELD_OUT_QUESTIONS[::3] + HELD_OUT_QUESTIONS[1::6]],
     }
-    drafters: dict[str, dict[str, str]] = {"ngram": {}} | (
-        {"eagle3": {"model": arguments.eagle}} if arguments.eagle else {}
-    )
+    models = {"eagle3": arguments.eagle, "dflash": arguments.dflash}
+    drafters = {"ngram": {}} | {method: {"model": folder} for method, folder in models.items() if folder}
     with contextlib.ExitStack() as servers:
         plain = Target(servers.enter_context(podline_serve(arguments.model)).url)
         for method, more in drafters.items():

@@ -88,8 +88,8 @@ def shallow(config: StageConfig) -> StageConfig:
     # Blocks around it stand for the other stages. The stage itself may have only recurrent ones.
     other = (BlockConfig(unshared.attentions[0], NO_MLP),)
     before, after = other[: not config.is_first], other[: not config.is_last]
-    if eagle := config.eagle:
-        config = replace(config, drafter=replace(eagle, aux_layers=(0,) * len(eagle.aux_layers)))
+    if draft := config.draft_model:
+        config = replace(config, drafter=replace(draft, aux_layers=(0,) * len(draft.aux_layers)))
     vision = config.vision and replace(
         config.vision, layers=min(config.vision.layers, max(config.vision.deep_features, 2))
     )

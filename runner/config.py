@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from podline.runner.kv.cache_groups import CacheGroups
 from podline.runner.kv.spec import Paged, Reach, Shared, heads_on
 from podline.runner.models.config import ModelConfig, MtpConfig
 from podline.runner.models.mixer_config import AttentionConfig, CompressedAttentionConfig
-from podline.runner.spec.config import EagleConfig, NgramConfig
+from podline.runner.spec.config import DFlashConfig, DraftModelConfig, NgramConfig
 from podline.runner.vision.config import VisionConfig
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
@@ -74,7 +74,7 @@ class StageConfig:
     tp: int = 1
     dp: int = 1
     drafts: int = 0
-    drafter: NgramConfig | EagleConfig | MtpConfig | None = None
+    drafter: NgramConfig | DraftModelConfig | MtpConfig | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     kv_dtype: str | None = None  # if it isn't `dtype`
     expert_parallel: bool = False
@@ -112,27 +112,40 @@ class StageConfig:
         return 1 if self.kv_dtype else 4 if self.dtype == "float32" else 2
 
     @property
-    def eagle(self) -> EagleConfig | None:
-        return self.drafter if isinstance(self.drafter, EagleConfig) else None
+    def draft_model(self) -> DraftModelConfig | None:
+        return self.drafter if isinstance(self.drafter, DraftModelConfig) else None
 
     @property
     def mtp(self) -> MtpConfig | None:
         return self.drafter if isinstance(self.drafter, MtpConfig) else None
 
     @property
-    def draft_attention(self) -> AttentionConfig | None:
-        """Of a drafter that has a layer, and so pages."""
-        return self.eagle.model.attentions[0] if self.eagle else self.mtp.attention if self.mtp else None
+    def draft_attentions(self) -> list[AttentionConfig]:
+        """Of a drafter that has layers, and so pages."""
+        return (
+            self.draft_model.model.attentions
+            if self.draft_model
+            else [self.mtp.attention]
+            if self.mtp
+            else []
+        )
+
+    @property
+    def drafted_positions(self) -> int:
+        """How many the drafter may write to, past the last token that a step has run."""
+        if isinstance(self.drafter, DFlashConfig):
+            return self.drafter.block_size(self.drafts)
+        return self.drafts * bool(self.draft_attentions)
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
-        return self.eagle.aux_layers if self.eagle else ()
+        return self.draft_model.aux_layers if self.draft_model else ()
 
     @cached_property
     def cache_layers(self) -> range:
-        """Those of `cache_groups` that have pages here. A draft model's comes after the target's last."""
+        """Those of `cache_groups` that have pages here. A draft model's come after the target's last."""
         first, end = map(self.model.first_spec, (self.layers.start, self.layers.stop))
-        return range(first, end + bool(self.draft_attention and self.is_last))
+        return range(first, end + len(self.draft_attentions) * self.is_last)
 
     def tokens_in_flight(self, steps: int) -> int:
         """The most of one sequence, in this many steps."""
@@ -183,8 +196,8 @@ class StageConfig:
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        draft = self.draft_attention
-        return CacheGroups.of(self.model.cache_specs, self.tp, draft.pages if draft else None)
+        drafts = [replace(each.pages, window=self.model.widest_window) for each in self.draft_attentions]
+        return CacheGroups.of(self.model.cache_specs, self.tp, drafts)
 
     def pool_size(self, reach: Reach, pages: int) -> int:
         """Of the pool for this kind of cache, in a stage that has room for `pages`.

@@ -23,6 +23,7 @@ from podline.runner.loading.weights import Update, Weights
 from podline.runner.lora.adapter_slots import Adapters
 from podline.runner.models.branches import pack_streams, summarize, unpack_streams
 from podline.runner.models.decoder import Head, Trunk, lend_embedding, load_model
+from podline.runner.models.dflash import DFlash
 from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.layers import Tokens
 from podline.runner.models.mixer import AnyContext, Context, MlpContext, RecurrentContext, Rotation
@@ -33,7 +34,14 @@ from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.sampler import PendingResult, Sampler, Windows
 from podline.runner.sharding import BY_RANK_AND_SHARD, WINDOWS_BY_SHARD, AnyMesh, join_shards, own_shard
 from podline.runner.spec.config import NgramConfig
-from podline.runner.spec.drafters import Drafter, HeadDrafter, NgramDrafter, VerifiedStep
+from podline.runner.spec.drafters import (
+    BlockDrafter,
+    Drafter,
+    HeadDrafter,
+    NgramDrafter,
+    VerifiedStep,
+    load_draft_model,
+)
 from podline.runner.tensors import (
     TENSORS_SHARDING,
     Extents,
@@ -114,17 +122,19 @@ class Stage:
         config = self.config
         if isinstance(config.drafter, NgramConfig):
             return NgramDrafter(config.drafter, config.drafts, self.programs)
-        model: Eagle3 | Mtp
+        model: Eagle3 | DFlash | Mtp
         borrow = partial(lend_embedding, self._weights, config.model, trunk, head)
         if config.mtp:
             model = Mtp(self._weights, config.model, config.mtp, borrow(), head)
-        elif config.eagle:
-            weights = Weights(self.mesh, config.dtype, self.backend, checkpoint, config.eagle.model)
-            model = Eagle3(weights, config.eagle, borrow)
+        elif draft := config.draft_model:
+            weights = Weights(self.mesh, config.dtype, self.backend, checkpoint, draft.model)
+            model = load_draft_model(weights, draft, borrow, lambda: head.vocabulary)
         else:
             return None
-        place = self.layout.places[config.cache_layers[-1]]
-        return HeadDrafter(config, self._hold(model), place, self.programs)
+        places = [self.layout.places[layer] for layer in config.cache_layers[-len(config.draft_attentions) :]]
+        if isinstance(model, DFlash):
+            return BlockDrafter(config, self._hold(model), places, self.programs)
+        return HeadDrafter(config, self._hold(model), places[0], self.programs)
 
     def read_update(self, checkpoint: Checkpoint) -> Update:
         """Into the host's memory. Steps may run meanwhile."""

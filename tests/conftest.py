@@ -125,3 +125,10 @@ def tiny_eagle(tiny_model, tmp_path_factory):
     from support.heads.eagle import fit_tiny_eagle
 
     return fit_tiny_eagle(tiny_model, tmp_path_factory.mktemp("eagle"))
+
+
+@pytest.fixture(scope="session")
+def tiny_dflash(tiny_model, tmp_path_factory):
+    from support.heads.dflash import TinyDFlash
+
+    return TinyDFlash(tiny_model, tmp_path_factory.mktemp("dflash"))

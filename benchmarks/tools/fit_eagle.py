@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,12 +65,15 @@ class Draft(nn.Module):
 
 
 @torch.no_grad()
-def record(target: Any, prompts: list[list[int]], new_tokens: int, batch: int = 96) -> Lessons:
-    """The target's greedy answers, and its hidden states on the way."""
+def record(
+    target: Any, prompts: list[list[int]], new_tokens: int, read: Sequence[int] = (), batch: int = 96
+) -> Lessons:
+    """The target's greedy answers, and its hidden states before the layers that are `read`."""
     width, depth = max(map(len, prompts)), target.config.num_hidden_layers
     tokens = torch.tensor([[0] * (width - len(p)) + p + [0] * new_tokens for p in prompts])
     real = torch.arange(tokens.shape[1]) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-    aux = torch.zeros(*tokens.shape, 3 * target.config.hidden_size)
+    read = read or sorted((2, depth // 2, depth - 3))
+    aux = torch.zeros(*tokens.shape, len(read) * target.config.hidden_size)
     final = torch.zeros(*tokens.shape, target.config.hidden_size)
     for rows in torch.arange(len(prompts)).split(batch):
         cache, start = None, 0
@@ -78,13 +82,17 @@ def record(target: Any, prompts: list[list[int]], new_tokens: int, batch: int = 
             out = target.model(
                 tokens[rows, start:end], real[rows, :end], positions, cache, output_hidden_states=True
             )
-            aux[rows, start:end] = torch.cat(
-                [out.hidden_states[i] for i in sorted((2, depth // 2, depth - 3))], -1
-            )
+            aux[rows, start:end] = torch.cat([out.hidden_states[i] for i in read], -1)
             final[rows, start:end] = out.last_hidden_state
             tokens[rows, end] = target.lm_head(out.last_hidden_state[:, -1]).argmax(-1)
             cache, start = out.past_key_values, end
     return Lessons(tokens, real, aux, final, width)
+
+
+def commonest_tokens(target: Any, lessons: Lessons, count: int) -> Tensor:
+    answers = lessons.tokens[:, lessons.prompt_length - 1 :]
+    counts = torch.bincount(answers.flatten(), minlength=target.config.vocab_size)
+    return (counts - torch.arange(len(counts)) / len(counts)).topk(count).indices.sort().values
 
 
 def fit(
@@ -92,10 +100,7 @@ def fit(
 ) -> dict[str, Tensor]:
     """Distils the target's next-token distribution. Half of the steps also feed the draft its own states."""
     first = lessons.prompt_length - 1
-    counts = torch.bincount(lessons.tokens[:, first:].flatten(), minlength=target.config.vocab_size)
-    vocabulary = (
-        (counts - torch.arange(len(counts)) / len(counts)).topk(vocabulary_size).indices.sort().values
-    )
+    vocabulary = commonest_tokens(target, lessons, vocabulary_size)
     draft, teacher = Draft(target, vocabulary), target.lm_head.weight[vocabulary].detach()
     # Some channels of a residual stream are a thousand times larger than the rest.
     scale = lessons.aux[:, first:-1].square().mean((0, 1)).rsqrt()
@@ -126,7 +131,7 @@ def fit(
         print(f"epoch {epoch + 1} of {epochs}: loss {loss.item() / (1 + step % 2):.2f}", flush=True)
     maps = {
         "d2t": vocabulary - torch.arange(vocabulary_size),
-        "t2d": torch.isin(torch.arange(len(counts)), vocabulary),
+        "t2d": torch.isin(torch.arange(target.config.vocab_size), vocabulary),
     }
     return draft.state_dict() | {"fc.weight": draft.fc.weight.detach() * scale} | maps
 

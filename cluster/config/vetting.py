@@ -36,8 +36,8 @@ def vet_weights(spec: ReplicaSpec) -> None:
     audit(spec.source.checkpoint(), spec.last.model)
     if spec.last.mtp:
         audit_mtp(spec.source.checkpoint(), spec.last)
-    if spec.draft_source and spec.last.eagle:
-        audit_draft(spec.draft_source.checkpoint(), spec.last.eagle)
+    if spec.draft_source and spec.last.draft_model:
+        audit_draft(spec.draft_source.checkpoint(), spec.last.draft_model)
 
 
 def vet_checkpoint(path: str, revision: str | None, spec: ReplicaSpec) -> ModelSource:

@@ -66,7 +66,7 @@ class PageLayout:
         def find_room(layer: int, group: int, shape: Kept) -> Place:
             for entry, held in enumerate(entries):
                 parts, part = held.heads // shape.heads, -(-taken.get((entry, group), 0) // shape.heads)
-                is_draft = layer == len(specs)  # The drafter takes its entry whole.
+                is_draft = layer >= len(specs)  # The drafter takes its entries whole.
                 if (
                     held == replace(shape, heads=parts * shape.heads)
                     and part < parts

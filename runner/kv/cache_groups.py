@@ -40,10 +40,10 @@ class CachedLayer(NamedTuple):
 @dataclass(frozen=True)
 class CacheGroups:
     reaches: tuple[Reach, ...]  # each group's; by rate, the widest first, and the recurrent one last
-    layers: dict[int, CachedLayer]  # those that keep anything. A draft model's comes after the target's last
+    layers: dict[int, CachedLayer]  # those that keep anything. A draft model's come after the target's last
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec], shards: int, draft: Paged | None = None) -> Self:
+    def of(cls, specs: Sequence[CacheSpec], shards: int, drafts: Sequence[Paged] = ()) -> Self:
         by_reach: dict[Reach, dict[int, Paged]] = defaultdict(dict)
         for layer, spec in enumerate(specs):
             if isinstance(spec, Paged):
@@ -67,8 +67,7 @@ class CacheGroups:
                 folds = spec.width // narrowest if spec.has_heads and spec.width % narrowest == 0 else 1
                 layers[layer] = CachedLayer(len(reaches) + turn % count, spec, folds)
             reaches += [reach] * count
-        if draft:
-            layers[len(specs)] = CachedLayer(0, draft)
+        layers |= {layer: CachedLayer(0, spec) for layer, spec in enumerate(drafts, len(specs))}
         if states := {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, Recurrent)}:
             layers |= {layer: CachedLayer(len(reaches), spec) for layer, spec in states.items()}
             reaches.append(Reach(recurrent=True))

@@ -58,7 +58,7 @@ class Naming:
 
     def matrix_key(self, module: str) -> str:
         """The same for all names of one module, and for all experts whose weights make one stack."""
-        return self.key(_stack_of(module) or module)
+        return self.key(f"{_stack_of(module) or module}.")  # Renames end in a dot, as a tensor's module does.
 
 
 class StoredNames:

@@ -159,9 +159,11 @@ class ScaledMatrix:
                 continue
             checkpoint.require(name, whole_shape(axes), FP8S)
             scales, grid = self._scales_of(name), self._grid(name)
-            coarser = () if self.quantization.block else ((), (1,), (1, 1), grid[:1])
+            others = (
+                [self._grid(name, by_unit=True)] if self.quantization.block else [(), (1,), (1, 1), grid[:1]]
+            )
             checkpoint.require(
-                scales, found if (found := checkpoint.shape(scales)) in coarser else grid, FLOATS + EXPONENTS
+                scales, found if (found := checkpoint.shape(scales)) in others else grid, FLOATS + EXPONENTS
             )
 
     def read(self, checkpoint: Checkpoint, shard: int) -> tuple[np.ndarray, np.ndarray]:
@@ -186,17 +188,20 @@ class ScaledMatrix:
     def _block(self, name: str) -> tuple[int, int]:
         return self.quantization.block or (1, self.tensors[name][1].size)
 
-    def _grid(self, name: str) -> tuple[int, ...]:
-        return tuple(
-            -(-axis.size // size) for axis, size in zip(self.tensors[name], self._block(name), strict=True)
-        )
+    def _grid(self, name: str, by_unit: bool = False) -> tuple[int, ...]:
+        """`by_unit`, the blocks start anew with each head, as in some of MiMo-V2's keys."""
+        (rows, columns), (height, width) = self.tensors[name], self._block(name)
+        units, size = (rows.units, rows.width) if by_unit and rows.width > height else (1, rows.size)
+        return units * -(-size // height), -(-columns.size // width)
 
     def _read_stored(self, checkpoint: Checkpoint, name: str, index: Index) -> tuple[np.ndarray, np.ndarray]:
         stored = checkpoint.read(self._scales_of(name)).astype(np.float32)
         (rows, columns), (height, width) = index, self._block(name)
-        grid = np.broadcast_to(stored.reshape(len(stored), -1), self._grid(name))
+        by_unit, axis = len(stored) > self._grid(name)[0], self.tensors[name][0]
+        grid = np.broadcast_to(stored.reshape(len(stored), -1), self._grid(name, by_unit))
+        unit, row = np.divmod(np.arange(rows.start, rows.stop), axis.width if by_unit else axis.size)
         blocks = (
-            np.arange(rows.start, rows.stop) // height,
+            unit * -(-axis.width // height) + row // height,
             np.arange(columns.start, columns.stop, self.run) // width,
         )
         return checkpoint.read(name, index), grid[np.ix_(*blocks)]

@@ -173,6 +173,10 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._checkpoint is None or name in self._widened(self._checkpoint)
 
+    def stores(self, name: str) -> bool:
+        """Unlike `has`, this is false where there are no files to look at."""
+        return self._checkpoint is not None and self._checkpoint.stores(name)
+
     def can_share(self, one: str, other: str) -> bool:
         """Whether one array can stand for two tensors. If so, that must hold for later updates too."""
         checkpoint = self._checkpoint

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -16,10 +16,10 @@ from podline.runner.loading.naming import StoredNames, WantedNames
 from podline.runner.loading.weights import Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.decoder import Head, lend_embedding, load_embedding, load_model
-from podline.runner.models.eagle3 import Eagle3
 from podline.runner.models.mtp import Mtp
 from podline.runner.sharding import DATA, MODEL
-from podline.runner.spec.config import EagleConfig
+from podline.runner.spec.config import DraftModelConfig
+from podline.runner.spec.drafters import load_draft_model
 from podline.runner.vision.store import load_encoder
 
 # RoPE's tables are computed here, and modules.json says which of the modules in folders count.
@@ -49,7 +49,7 @@ def tensors_of(config: StageConfig) -> dict[str, tuple[int, ...]]:
     load_with_mtp(weights, config)
     if config.vision:
         load_encoder(weights, config.vision, config.model.hidden_size)
-    if config.eagle and config.is_last:
+    if config.draft_model and config.is_last:
         load_embedding(weights, config.model)
     return weights.requested
 
@@ -90,10 +90,10 @@ def audit_mtp(checkpoint: Checkpoint, last: StageConfig) -> None:
     load_with_mtp(_recorder(checkpoint, last.model), last)
 
 
-def audit_draft(checkpoint: Checkpoint, eagle: EagleConfig) -> None:
-    weights = _recorder(checkpoint, eagle.model)
-    Eagle3(weights, eagle, lambda: load_embedding(_recorder(), eagle.model))
-    _refuse_others(checkpoint, weights.requested, eagle.model, "t2d", "d2t")
+def audit_draft(checkpoint: Checkpoint, draft: DraftModelConfig) -> None:
+    weights, borrow = _recorder(checkpoint, draft.model), partial(load_embedding, _recorder(), draft.model)
+    load_draft_model(weights, draft, borrow, borrow)
+    _refuse_others(checkpoint, weights.requested, draft.model, "t2d", "d2t")
 
 
 def _request_all(weights: Weights, model: ModelConfig) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """The drafters. Each proposes tokens after a step, and returns the stage's pages with what it has stored."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +12,18 @@ from podline.runner.batching.batch import Batch, SampleBatch
 from podline.runner.batching.buckets import Bucket
 from podline.runner.config import StageConfig
 from podline.runner.kv.cache import Entry, KVCache, Place
+from podline.runner.loading.weights import Weights
+from podline.runner.models.dflash import DFlash
 from podline.runner.models.eagle3 import Eagle3
-from podline.runner.models.layers import Tokens
+from podline.runner.models.layers import Tokens, Vocabulary
 from podline.runner.models.mixer import Context, Rotation
 from podline.runner.models.mtp import Mtp
 from podline.runner.programs import Flat, Programs
 from podline.runner.sampling.draws import best
 from podline.runner.sampling.history import TokenHistory
 from podline.runner.sharding import BY_RANK, BY_RANK_AND_SHARD, WINDOWS_BY_SHARD
-from podline.runner.spec.config import NgramConfig
-from podline.runner.tensors import Frontier, JaxIntermediateTensors
+from podline.runner.spec.config import DFlashConfig, DraftModelConfig, EagleConfig, NgramConfig
+from podline.runner.tensors import Extents, Frontier, JaxIntermediateTensors, activation_dtype
 from podline.runner.token_split import TokenSplit
 
 _Carry = tuple[jax.Array, jax.Array, Entry]  # tokens, hidden states, pages
@@ -85,9 +88,8 @@ class HeadDrafter:
     def __init__(
         self, config: StageConfig, model: Flat[Eagle3 | Mtp], place: Place, programs: Programs
     ) -> None:
-        assert config.draft_attention
         self._config = config
-        self._shape = config.draft_attention
+        self._shape = config.draft_attentions[0]
         self._model = model
         self._place = place
         self._run_extend = programs.define(self._extend, (BY_RANK, BY_RANK_AND_SHARD), donate=(1,))
@@ -173,4 +175,87 @@ class HeadDrafter:
         return joined, pages
 
 
-Drafter = NgramDrafter | HeadDrafter
+class BlockDrafter:
+    """Drafts with DFlash, in one pass for all drafts. Its layers' pages are the target's last ones.
+
+    What a block stores lies past the tokens that the target has run, and is overwritten once it runs them.
+    """
+
+    def __init__(
+        self, config: StageConfig, model: Flat[DFlash], places: list[Place], programs: Programs
+    ) -> None:
+        assert isinstance(config.drafter, DFlashConfig)
+        self._config, self._dflash = config, config.drafter
+        self._shape, self._dtype = config.draft_attentions[0], activation_dtype(config, programs.mesh)
+        self._model = model
+        self._entries, self._group = [place.entry for place in places], places[0].group
+        self._run_extend = programs.define(self._extend, BY_RANK_AND_SHARD, donate=(1,))
+        self._run_draft = programs.define(
+            self._draft, (Proposal(BY_RANK, WINDOWS_BY_SHARD), BY_RANK_AND_SHARD), donate=(1,)
+        )
+
+    def propose(self, step: VerifiedStep, pages: KVCache) -> tuple[Proposal | None, KVCache]:
+        arrays, own, proposal = self._model.arrays, [pages[entry] for entry in self._entries], None
+        own = self._run_extend(step.bucket.tokens, arrays, own, step.page_tables, step.tensors, step.batch)
+        if step.sampled is not None:
+            inputs = step.page_tables, step.frontier, step.sampled
+            proposal, own = self._run_draft(step.bucket.sampled_rows, arrays, own, *inputs)
+        updated = dict(zip(self._entries, own, strict=True))
+        return proposal, [updated.get(entry, each) for entry, each in enumerate(pages)]
+
+    def _extend(
+        self,
+        arrays: list[jax.Array],
+        pages: KVCache,
+        page_tables: jax.Array,
+        tensors: JaxIntermediateTensors,
+        batch: Batch,
+    ) -> KVCache:
+        extents = tensors.extents
+        rows = Rows(batch.count, extents.bounds, extents.lengths, batch.slots, page_tables[:, self._group])
+        rotation = Rotation.at(extents.positions(len(tensors.hidden)), self._shape)
+        return self._model.rebuild(arrays).remember(
+            tensors, pages, Context(rows, rotation, Tokens(rows.bounds[-1:]))
+        )
+
+    def _draft(
+        self,
+        arrays: list[jax.Array],
+        pages: KVCache,
+        page_tables: jax.Array,
+        frontier: Frontier,
+        sampled: SampleBatch,
+    ) -> tuple[Proposal, KVCache]:
+        model, limits, drafts = self._model.rebuild(arrays), self._config.limits, self._config.drafts
+        is_live, block = sampled.slots < limits.slots, self._dflash.block_size(drafts)
+        slots, live = jnp.where(is_live, sampled.slots, 0), is_live.sum(keepdims=True, dtype=jnp.int32)
+        anchors, size = frontier.positions[slots], len(slots) * block
+        # Past the greatest length there is no page.
+        counts = jnp.where(is_live, (limits.max_model_len - anchors).clip(0, block), 0)
+        extents = Extents(counts, anchors + counts, None, None)  # type: ignore[arg-type]
+        rows = Rows(live, extents.bounds, extents.lengths, slots, page_tables[:, self._group])
+        row, offset = extents.locate(size)
+        tokens = jnp.where(offset == 0, frontier.tokens[slots[row], 0], self._dflash.mask_token)
+        rotation = Rotation.at(extents.positions(size), self._shape)
+        context = Context(rows, rotation, Tokens(rows.bounds[-1:]), extents.tokens_ahead(size))
+        hidden, pages = model(model.embedding.embed(tokens, self._dtype), pages, context)
+        guessing = jnp.arange(block - drafts, block)
+        logits = model.logits(hidden[(rows.bounds[:-1, None] + guessing).ravel()], live * drafts)
+        guesses = model.to_target(best(logits)).reshape(len(slots), drafts)
+        guesses = jnp.where(guessing < counts[:, None], guesses, -1)
+        return Proposal(guesses, logits.reshape(len(slots), drafts, -1)), pages
+
+
+Drafter = NgramDrafter | HeadDrafter | BlockDrafter
+
+
+def load_draft_model(
+    weights: Weights,
+    config: DraftModelConfig,
+    borrow_embedding: Callable[[], Vocabulary],
+    borrow_head: Callable[[], Vocabulary],
+) -> Eagle3 | DFlash:
+    if isinstance(config, DFlashConfig):
+        return DFlash(weights, config, borrow_embedding, borrow_head)
+    assert isinstance(config, EagleConfig)
+    return Eagle3(weights, config, borrow_embedding)

@@ -19,6 +19,7 @@ SETUPS = {
     "ngram, two stages, two ranks": ("ngram", {"pipeline_parallel_size": 2, "data_parallel_size": 2}),
     "ngram, two stages, synchronous": ("ngram", {"pipeline_parallel_size": 2, "async_scheduling": False}),
     "eagle3, prefill and decode": ("eagle3", {"prefill": "pp=1", "decode": "pp=2", "prefill_threshold": 8}),
+    "dflash, prefill and decode": ("dflash", {"prefill": "tp=2", "decode": "pp=2", "prefill_threshold": 8}),
 }
 # With so few tokens to choose from, n-grams recur.
 REPETITIVE = {"allowed_token_ids": [70, 71, 72], "max_tokens": 100}
@@ -33,11 +34,12 @@ def plain(start_cluster):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * ("ngram" in name)) for name in SETUPS],
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("eagle3" not in name)) for name in SETUPS],
 )
 def drafting(request, start_cluster, tiny_eagle):
     method, layout = SETUPS[request.param]
-    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny_eagle)}
+    model = request.getfixturevalue("tiny_dflash").folder if method == "dflash" else tiny_eagle
+    own = {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(model)}
     with start_cluster(
         speculative_config={"method": method, "num_speculative_tokens": 3, **own},
         **layout | THINKING,

@@ -111,7 +111,7 @@ class Stages:
                 pooled.append(Pooled(slots, vectors[:, None]))
             elif sampled:
                 samples.append(self._sample(slots, mine, allowed, has_logprobs))
-        if self._config.draft_attention:
+        if self._config.draft_attentions:
             self._run_drafter(rows)
         return StepResult(tuple(samples), tuple(scores), tuple(pooled))
 
@@ -248,7 +248,7 @@ class Stages:
     def _guess(self, mark, token, seed):
         """Most drafts are right. A drafter without a layer may have fewer than there is room for."""
         drafts, dice = [], self._dice
-        while len(drafts) < self._config.drafts and (self._config.draft_attention or dice.random() < 0.8):
+        while len(drafts) < self._config.drafts and (self._config.draft_attentions or dice.random() < 0.8):
             mark = mix(mark, token)
             drafts.append(token := token_after(mark, seed + (dice.random() < 0.25)))
         return drafts

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_valid
 from podline.runner.config import tensor_parallel_sizes
 from podline.runner.errors import SetupError
 from podline.runner.models.config import ModelConfig, MtpConfig
-from podline.runner.spec.config import EagleConfig, NgramConfig, parse_eagle_config
+from podline.runner.spec.config import DraftModelConfig, NgramConfig, parse_dflash_config, parse_eagle_config
 from podline.workers.config.options import EngineOptions
 from podline.workers.sources.source import ModelSource
 
@@ -15,7 +15,7 @@ _LONGEST_NGRAM, _SHORTEST_NGRAM = 5, 3
 
 
 class Speculation(BaseModel, extra="forbid", frozen=True):
-    method: Literal["ngram", "eagle3", "mtp"]
+    method: Literal["ngram", "eagle3", "dflash", "mtp"]
     num_speculative_tokens: int = Field(ge=1, le=15)
     model: str | None = None
     revision: str | None = None
@@ -36,14 +36,19 @@ class Speculation(BaseModel, extra="forbid", frozen=True):
             problems = (f"{' '.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise SetupError(f"--speculative-config {'; '.join(problems)}") from None
         lookup = "prompt_lookup_min", "prompt_lookup_max"
-        foreign = {"ngram": ("model", "revision"), "eagle3": lookup, "mtp": ("revision", *lookup)}
+        foreign = {
+            "ngram": ("model", "revision"),
+            "eagle3": lookup,
+            "dflash": lookup,
+            "mtp": ("revision", *lookup),
+        }
         for key in filter(settings.get, foreign[speculation.method]):
             raise SetupError(f"--speculative-config: {key} has no meaning for {speculation.method}.")
         return speculation
 
     def drafter(
         self, target: ModelConfig, tp: int, options: EngineOptions, source: ModelSource | None = None
-    ) -> tuple[NgramConfig | EagleConfig | MtpConfig, ModelSource | None]:
+    ) -> tuple[NgramConfig | DraftModelConfig | MtpConfig, ModelSource | None]:
         if self.method == "ngram":
             longest = self.prompt_lookup_max or max(_LONGEST_NGRAM, self.prompt_lookup_min or 0)
             shortest = self.prompt_lookup_min or min(_SHORTEST_NGRAM, longest)
@@ -62,9 +67,14 @@ class Speculation(BaseModel, extra="forbid", frozen=True):
                 )
             return target.mtp, None
         if not self.model:
-            raise SetupError("--speculative-config: eagle3 needs a model.")
+            raise SetupError(f"--speculative-config: {self.method} needs a model.")
         source = source or options.find(self.model, self.revision)
-        eagle = parse_eagle_config(source.read_config(), target)
-        if tp not in tensor_parallel_sizes(eagle.model):
+        raw, drafts = source.read_config(), self.num_speculative_tokens
+        draft = (
+            parse_dflash_config(raw, target, drafts)
+            if self.method == "dflash"
+            else parse_eagle_config(raw, target)
+        )
+        if tp not in tensor_parallel_sizes(draft.model):
             raise SetupError(f"A tensor-parallel size of {tp} can't divide the draft model's heads.")
-        return eagle, source
+        return draft, source

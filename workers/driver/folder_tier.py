@@ -187,7 +187,10 @@ def _namespace(pipeline: Pipeline, version: int) -> bytes:
     """All that decides a page's bytes, besides its hash of tokens, adapter, images and cache salt."""
     spec, config = pipeline.spec, pipeline.spec.last
     weights = pipeline.weights[version].cache_stamp, spec.options.load_format == "dummy" and not version
-    drafter = config.draft_attention and (config.drafter, spec.draft_source and spec.draft_source.cache_stamp)
+    drafter = bool(config.draft_attentions) and (
+        config.drafter,
+        spec.draft_source and spec.draft_source.cache_stamp,
+    )
     form = config.dtype, config.kv_dtype, config.limits.page_size, pipeline.reports[pipeline.hosts[0]].backend
     drafts = config.drafts * config.cache_groups.has_states  # A state has room for their inputs.
     return hashlib.sha256(

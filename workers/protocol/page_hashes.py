@@ -14,7 +14,7 @@ class PageHashes(list[bytes]):
 
     def __init__(self, config: StageConfig, work: Work) -> None:
         self._size = size = config.limits.page_size
-        self._ahead = bool(config.draft_attention)  # A drafter's page also depends on the token after it.
+        self._ahead = bool(config.draft_attentions)  # A drafter's page also depends on the token after it.
         self._scope = hashlib.sha256(work.scope).digest()
         self._images: dict[int, bytes] = defaultdict(bytes)
         for (key, places, _), _ in work.images:

@@ -35,7 +35,7 @@ class Planner:
         self._rank, self._limits = rank, spec.limits
         self._stages, self._drafts = len(spec.stages), config.drafts
         self._steps_for_a_row = 1 + spec.options.async_scheduling
-        self._ahead = config.drafts * bool(config.draft_attention)  # positions that a drafter writes
+        self._ahead = config.drafted_positions
         self._most_rows = self._limits.step_tokens // config.window
         self.prompts = PromptPlanner(spec, rank, loads, self._ahead)
 

@@ -24,9 +24,9 @@ def open_initial(spec: ReplicaSpec, config: StageConfig, shard_reader: ShardRead
 
 
 def open_draft(spec: ReplicaSpec, config: StageConfig, shard_reader: ShardReader) -> Checkpoint | None:
-    if not (spec.draft_source and config.eagle and config.is_last):
+    if not (spec.draft_source and config.draft_model and config.is_last):
         return None
     if spec.options.load_format == "dummy":
         return DummyCheckpoint(spec.draft_source.folder())
-    audit_draft(checkpoint := spec.draft_source.checkpoint(None, shard_reader), config.eagle)
+    audit_draft(checkpoint := spec.draft_source.checkpoint(None, shard_reader), config.draft_model)
     return checkpoint

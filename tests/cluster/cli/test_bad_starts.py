@@ -73,7 +73,7 @@ def test_a_taken_port(refusal, tiny_model):
     ("change", "cause"),
     [
         ({"architectures": ["OPTForCausalLM"]}, "OPTForCausalLM is not supported"),
-        ({"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}, "it needs Mamba-2"),
+        ({"architectures": ["FalconH1ForCausalLM"], "model_type": "falcon_h1"}, "it needs Mamba-2"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_size": None}, "hidden_size"),

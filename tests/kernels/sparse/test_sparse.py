@@ -11,7 +11,7 @@ from jax.pallas import tpu as pltpu
 from podline.kernels.attention.latent import attend_latent, describe_latent_page
 from podline.kernels.attention.pages import ScaledPages, unpack
 from podline.kernels.backend import Backend
-from podline.kernels.sparse import describe_key_page, pick_positions, reader_of
+from podline.kernels.sparse import describe_key_page, pick, reader_of, store_keys
 from support import tpu
 from support.attention import (
     MIXED,
@@ -30,6 +30,11 @@ FORMS = [
     for backend in Backend
     for dtype in ("float32", "int8")
 ]
+
+
+def pick_positions(queries, weights, keys, pages, rows, *, count, backend):
+    pages = store_keys(keys, pages, rows, backend)
+    return pick(queries, weights, pages, rows, count=count, backend=backend), pages
 
 
 def contexts(pages, rows, first_width):
@@ -53,8 +58,8 @@ def assert_picks_the_best(backend, page_dtype, spans=MIXED, gain=1):
     queries, keys = np.concatenate(parts[:2], axis=-1), np.concatenate(parts[2:], axis=-1)
     weights = gain * np.random.default_rng(0).normal(size=(TOKENS, HEADS)).astype(np.float32)
     with pltpu.force_tpu_interpret_mode(STRICT):
-        pick = jax.jit(partial(pick_positions, count=COUNT, backend=backend))
-        picks, pages = jax.device_get(pick(queries, weights, keys, pages, rows))
+        step = jax.jit(partial(pick_positions, count=COUNT, backend=backend))
+        picks, pages = jax.device_get(step(queries, weights, keys, pages, rows))
     assert_matches((0, pages), 0, case.pages, tolerance=0)
     for token, (_, context) in enumerate(contexts(case.pages, rows, HALF)):
         scores = weights[token] @ np.maximum(queries[token] @ context.T, 0)

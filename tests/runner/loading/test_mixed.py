@@ -1,14 +1,11 @@
 """Checkpoints in which only some modules are quantized, whatever their configs list."""
 
 import json
-import re
-import shutil
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from podline.cluster.config.vetting import vet_checkpoint
@@ -32,22 +29,13 @@ from support.families import TINY_FAMILIES
 from support.four_bits import FORMATS, save_in_four_bits
 from support.heads.eagle import FITTED_PROMPTS
 from support.heads.mtp import DenseMtp
+from support.mixed import fp8, model_of, save_mixed
 from support.models import configure, save_tiny_model
 from support.stages import CPU_BACKEND, LIMITS, Ring
 from support.tpu import pools_of
 
 # Half of a fused matrix, a whole one, one expert's, all experts', a router, and both ends of the model.
 SOME = r"0\.self_attn\.[qo]_proj|0\.mlp\.experts\.[1-7]\.|2\.mlp\.experts|2\.mlp\.gate\.|lm_head|embed_tokens"
-
-
-def fp8(scales, block=None):
-    def pack(matrix):
-        scale = matrix.abs().max() / 448
-        numbers = (matrix / scale).to(torch.float8_e4m3fn)
-        grid = scale.expand([-(-size // block) for size in matrix.shape]) if block else scale
-        return {"weight": numbers, scales: grid}, numbers.float() * scale
-
-    return {"quant_method": "fp8", "weight_block_size": block and [block, block]}, pack
 
 
 ALL_FORMATS = {name: make(32) for name, make in FORMATS.items() if name != "gpt-oss"} | {
@@ -57,28 +45,9 @@ ALL_FORMATS = {name: make(32) for name, make in FORMATS.items() if name != "gpt-
 }
 
 
-def save_mixed(original, root, settings, packs):
-    """`packs` has a format for each pattern. Gives the checkpoint, and a plain one with the same numbers."""
-    stored, meant = (shutil.copytree(original, root / name) for name in ("stored", "meant"))
-    narrow, wide = load_file(original / SINGLE_FILE), load_file(original / SINGLE_FILE)
-    for pattern, pack in packs.items():
-        for name in [name for name in wide if re.search(pattern, name) and wide[name].ndim == 2]:
-            parts, matrix = pack(narrow.pop(name))
-            wide[name] = matrix.contiguous()
-            narrow |= {name.removesuffix("weight") + part: each.contiguous() for part, each in parts.items()}
-    save_file(narrow, stored / SINGLE_FILE)
-    save_file(wide, meant / SINGLE_FILE)
-    configure(stored, quantization_config=settings)
-    return stored, meant
-
-
 def save_some(original, root, name, pattern=SOME):
     settings, pack = ALL_FORMATS[name]
     return save_mixed(original, root, settings | {"ignore": ["o_proj", "lm_head"]}, {pattern: pack})
-
-
-def model_of(folder):
-    return read_model(EngineOptions(model=str(folder)), ModelSource.find(str(folder)))
 
 
 @pytest.fixture(scope="module")

@@ -70,7 +70,7 @@ def test_an_index_beside_a_whole_checkpoint_is_a_leftover(tmp_path):
     Question(folder).assert_follows_transformers(folder)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "kimi-k3"])  # It has no class.
 def test_the_names_of_transformers_own_classes_give_the_same_tensors(name, tmp_path):
     """Those have `model.language_model`, and all experts of a layer in one tensor."""
     published, own = save_architecture(tmp_path / "published", name), tmp_path / "own"

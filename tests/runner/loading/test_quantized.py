@@ -125,9 +125,9 @@ def test_stacked_experts_with_their_inputs_first_have_their_scales_so_too(tmp_pa
 
 def test_lists_of_modules_as_their_authors_write_them():
     names = ["model.layers.0.", "shared_expert", "gate", "model.layers.1"]
-    covers = parse_quantization({"quant_method": "awq", "modules_to_not_convert": names}).covers
+    listed = parse_quantization({"quant_method": "awq", "modules_to_not_convert": names}).listed_format
     modules = "0.self_attn.q_proj", "2.mlp.shared_experts.up_proj", "2.mlp.gate_proj", "10.mlp.up_proj"
-    assert [covers(f"model.layers.{module}") for module in modules] == [False, False, True, True]
+    assert [bool(listed(f"model.layers.{module}")) for module in modules] == [False, False, True, True]
 
 
 @pytest.mark.slow

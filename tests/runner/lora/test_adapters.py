@@ -120,7 +120,14 @@ def test_new_weights_replace_the_old_only_once_they_are_applied(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "family", ["gpt2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("phi3", "gpt-neox", "lfm2"))]
+    "family",
+    [
+        "gpt2",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("phi3", "gpt-neox", "lfm2", "kimi-linear", "mimo-v2")
+        ),
+    ],
 )
 def test_an_adapter_for_fused_projections(tmp_path, family):
     base = save_tiny_model(tmp_path / "base", **(TINY_FAMILIES | LONG_TAIL)[family])

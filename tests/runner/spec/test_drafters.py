@@ -3,16 +3,17 @@ import json
 import numpy as np
 import pytest
 
+from podline.kernels.backend import Backend
 from podline.runner.batching.plan import Admission, Controls, Sampling
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
-from podline.runner.models.audit import audit, audit_mtp
-from podline.runner.spec.config import NgramConfig, parse_eagle_config
+from podline.runner.models.audit import audit, audit_draft, audit_mtp
+from podline.runner.spec.config import NgramConfig, parse_dflash_config, parse_eagle_config
 from support.families import TINY_FAMILIES
 from support.heads.eagle import FITTED_PROMPTS, DenseEagle, as_speculators
 from support.heads.mtp import DenseMtp
 from support.models import assert_greedy, config_of, save_tiny_model
-from support.stages import Ring
+from support.stages import CPU_BACKEND, Ring
 from support.tpu import pools_of
 
 DRAFTS = 3
@@ -92,6 +93,55 @@ def test_an_mtp_head_drafts_as_the_dense_one_does(tmp_path, family, layout):
         target, Ring(target, drafts=DRAFTS, drafter=config_of(target).mtp, **layout), dense
     )
     assert min(counts[1:]) == 1 and max(counts) > 2, "there were both rejections and runs of acceptances"
+
+
+def dflash_counts(target, dense, **layout):
+    raw = json.loads((dense.folder / "config.json").read_text())
+    drafter = parse_dflash_config(raw, config_of(target), DRAFTS)
+    audit_draft(Checkpoint(dense.folder), drafter)
+    return compare_drafts(
+        target, Ring(target, draft=dense.folder, drafts=DRAFTS, drafter=drafter, **layout), dense
+    )
+
+
+def test_dflash_drafts_as_transformers_does_on_three_sharded_stages(tiny_model, tiny_dflash):
+    counts = dflash_counts(tiny_model, tiny_dflash, stages=3, tp=2)
+    assert min(counts[1:]) == 1 and max(counts) > 2, "there were both rejections and runs of acceptances"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [CPU_BACKEND, Backend.PLAIN])
+@pytest.mark.parametrize("form", ["as_speculators", "as_muse_assistant"])
+def test_the_other_formats_of_dflash(tiny_model, tiny_dflash, tmp_path, form, backend):
+    assert max(dflash_counts(tiny_model, getattr(tiny_dflash, form)(tmp_path), backend=backend)) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek-v3", "minimax-m3", "mimo-v2"])
+def test_dflash_beside_other_kinds_of_page(tiny_dflash, tmp_path, family):
+    target = save_tiny_model(tmp_path, **TINY_FAMILIES[family])
+    assert dflash_counts(target, tiny_dflash.for_target(target), stages=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"hidden_size": 128}, "hidden_size"),
+        ({"num_target_layers": 36}, "36 layers"),
+        ({"block_size": 3}, "at most 2 tokens"),
+        ({"dflash_config": {"mask_token_id": 3}}, "target_layer_ids"),
+        ({"dflash_config": {"mask_token_id": 330, "target_layer_ids": [0]}}, "mask_token_id"),
+        ({"dflash_config": {"mask_token_id": 3, "target_layer_ids": [2]}}, "reads layers"),
+        ({"attention_sink_bias": True}, "attention_sink_bias"),
+        ({"architectures": ["DFlash2DraftModel"]}, "of the kind 'DFlash2DraftModel'"),
+    ],
+)
+def test_a_dflash_model_that_cannot_serve_is_refused(tiny_model, tiny_dflash, change, named):
+    raw = json.loads((tiny_dflash.folder / "config.json").read_text())
+    with pytest.raises(SetupError, match=named):
+        parse_dflash_config(raw | change, config_of(tiny_model), DRAFTS)
+    with pytest.raises(SetupError, match="of the kind 'dflash', and not eagle3"):
+        parse_eagle_config(raw, config_of(tiny_model))
 
 
 def test_the_speculators_format(tiny_model, tiny_eagle, tmp_path):

@@ -48,6 +48,18 @@ KINDS = {
         {"tensor_parallel_size": 2, "data_parallel_size": 2, "hosts_per_stage": 2},
         {},
     ),
+    **{
+        family: (family, NGRAM | more, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2})
+        for family, more in [
+            ("deepseek-v4", {}),
+            ("kimi-k3", {}),
+            ("nemotron-3", {}),
+            ("minimax-m3", {}),
+            ("mimo-v2", {"num_gpu_blocks_override": 80}),
+            ("glm-5.2", {}),
+            ("llama4", {"num_gpu_blocks_override": 80}),
+        ]
+    },
 }
 
 

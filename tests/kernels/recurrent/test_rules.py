@@ -1,6 +1,7 @@
 """Every form against the recurrence itself, token by token in float64."""
 
 from functools import cache, partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.pallas import tpu as pltpu
 
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.recurrent import describe_state, gated_delta
+from podline.kernels.recurrent import describe_state, gated_delta, selective_scan
 from podline.kernels.recurrent.route import plan_route
 from support import tpu
 from support.attention import STRICT, abstract_pool, abstract_rows, byte_count
@@ -19,9 +20,14 @@ PAGE, TAPS, DRAFTS, SLOTS, PAGES, TOKENS = 16, 4, 3, 4, 12, 112
 HEADS, GROUP, KEY, VALUE = 2, 2, 16, 72
 CHANNELS = 2 * KEY + GROUP * VALUE
 FILTERS = np.random.default_rng(0).normal(size=(TAPS, HEADS, CHANNELS)).astype(np.float32)
+BIAS = np.random.default_rng(1).normal(size=(HEADS, CHANNELS)).astype(np.float32)
+SIDE_BY_SIDE = 3  # Mamba's heads in one matrix
+SPEEDS, SKIPS = np.random.default_rng(2).uniform(0.01, 2, (2, HEADS, GROUP * SIDE_BY_SIDE)).astype(np.float32)
+SPEEDS = 100 * SPEEDS**3
+DECAYS = {"gated delta": 1, "kimi": KEY, "mamba": SIDE_BY_SIDE}
 
 
-def draw(seed, count=PAGES * PAGE):
+def draw(seed, count=PAGES * PAGE, rule="gated delta"):
     dice = np.random.default_rng(seed)
     gates = count, HEADS, GROUP
     parts = (
@@ -29,17 +35,40 @@ def draw(seed, count=PAGES * PAGE):
         -(dice.uniform(0, 1, gates) ** 6),
         dice.uniform(0, 1, gates),
     )
+    if rule == "kimi":  # Over a chunk, some of these add up to more than float32's exp can take.
+        parts = (
+            parts[0],
+            -20 * dice.uniform(0, 1, (*gates, KEY)) ** 6 * dice.uniform(0, 1, KEY) ** 4,
+            parts[2],
+        )
+    if rule == "mamba":
+        parts = parts[0], dice.uniform(0, 1, (count, *SPEEDS.shape)) ** 3 / 200
     return [part.astype(np.float32) for part in parts]
 
 
-def recurrence(projected, log_decays, rates):
+def convolved(projected, bias=0):
     padded = np.pad(projected.astype(np.float64), ((TAPS - 1, 0), (0, 0), (0, 0)))
-    mixed = sum(padded[tap : tap + len(projected)] * FILTERS[tap] for tap in range(TAPS))
-    queries, keys, values = np.split(mixed / (1 + np.exp(-mixed)), [KEY, 2 * KEY], axis=2)
+    mixed = sum(padded[tap : tap + len(projected)] * FILTERS[tap] for tap in range(TAPS)) + bias
+    return np.split(mixed / (1 + np.exp(-mixed)), [KEY, 2 * KEY], axis=2)
+
+
+def mamba(projected, steps):
+    state, results = np.zeros((*SPEEDS.shape, VALUE // SIDE_BY_SIDE, KEY)), []
+    for query, key, value, step in zip(*convolved(projected, BIAS), steps, strict=True):
+        value = value.reshape(state.shape[:3])
+        state = state * np.exp(-SPEEDS * step)[..., None, None] + np.einsum(
+            "gh,ghv,gk->ghvk", step, value, key
+        )
+        results.append(np.einsum("ghvk,gk->ghv", state, query) + SKIPS[..., None] * value)
+    return np.reshape(results, (-1, HEADS, GROUP, VALUE))
+
+
+def recurrence(projected, log_decays, rates):
+    queries, keys, values = convolved(projected)
     queries, keys = (each / np.sqrt((each**2).sum(-1, keepdims=True) + 1e-6) for each in (queries, keys))
     state, results = np.zeros((HEADS, GROUP, KEY, VALUE)), []
     for query, key, value, log_decay, rate in zip(queries, keys, values, log_decays, rates, strict=True):
-        state = state * np.exp(log_decay)[..., None, None]
+        state = state * np.exp(log_decay).reshape(HEADS, GROUP, -1, 1)
         missing = value.reshape(HEADS, GROUP, VALUE) - np.einsum("hk,hgkv->hgv", key, state)
         state = state + np.einsum("hk,hg,hgv->hgkv", key, rate, missing)
         results.append(np.einsum("hk,hgkv->hgv", query, state) / KEY**0.5)
@@ -50,6 +79,8 @@ def run(backend, drafts, inputs, filters, states, rows, behind, unsettled):
     route = plan_route(
         rows, behind, unsettled, tokens=len(inputs[0]), page_size=PAGE, taps=TAPS, drafts=drafts
     )
+    if len(inputs) == 2:
+        return selective_scan(*inputs, SPEEDS, SKIPS, filters, BIAS, states, route, backend=backend)
     return gated_delta(*inputs, filters, states, route, backend=backend)
 
 
@@ -61,11 +92,12 @@ def compiled(backend):
 class Pool:
     """Shuffled states, with NaN wherever nothing has been stored."""
 
-    def __init__(self, backend):
-        page = describe_state(HEADS, GROUP, KEY, VALUE, TAPS - 1 + DRAFTS)
+    def __init__(self, backend, rule="gated delta"):
+        page = describe_state(HEADS, GROUP, KEY, VALUE, TAPS - 1 + DRAFTS, DECAYS[rule])
         self.states = jax.tree.map(lambda leaf: jnp.full((1 + SLOTS * PAGES, *leaf.shape), np.nan), page)
         self.tables = 1 + np.random.default_rng(0).permutation(SLOTS * PAGES).reshape(SLOTS, PAGES)
-        self.backend = backend
+        self.backend, self.draw = backend, partial(draw, rule=rule)
+        self.recurrence = mamba if rule == "mamba" else recurrence
 
     def step(self, *rows):
         """A row is a slot, its sequence, its start and end, and how many tokens are behind and unsettled."""
@@ -73,7 +105,7 @@ class Pool:
         bounds = np.pad(np.cumsum(np.subtract(ends, starts)), (1, 0))
         inputs = [
             np.concatenate([*(row[1][part][row[2] : row[3]] for row in rows), nothing * np.nan])[:TOKENS]
-            for part, nothing in enumerate(draw(0))
+            for part, nothing in enumerate(self.draw(0))
         ]
 
         def column(values, mode="constant"):
@@ -89,16 +121,16 @@ class Pool:
 
     def check(self, *rows):
         for result, (_, sequence, start, end, *_) in zip(self.step(*rows), rows, strict=True):
-            np.testing.assert_allclose(result, recurrence(*sequence)[start:end], atol=2e-5)
+            np.testing.assert_allclose(result, self.recurrence(*sequence)[start:end], atol=2e-5)
 
 
-@pytest.fixture(params=Backend)
+@pytest.fixture(params=list(product(Backend, DECAYS)), ids=" ".join)
 def pool(request):
-    return Pool(request.param)
+    return Pool(*request.param)
 
 
 def test_prompts_and_decode_rows_share_a_step(pool):
-    one, two, three = draw(1), draw(2), draw(3)
+    one, two, three = map(pool.draw, (1, 2, 3))
     pool.tables[0, [0, 1, 2, 3, 5, 6, 7]] = 0
     pool.check((2, two, 0, 15, 0, 0), (0, one, 0, 75, 0, 0), (1, three, 0, 1, 0, 0))
     pool.check((1, three, 1, 2, 0, 0), (0, one, 75, 170, 0, 0), (2, two, 15, 16, 0, 0))
@@ -106,12 +138,12 @@ def test_prompts_and_decode_rows_share_a_step(pool):
 
 
 def test_rejected_drafts_leave_no_trace_and_snapshots_serve_another_sequence(pool):
-    truth, start, behind = draw(1), 10, 0
+    truth, start, behind = pool.draw(1), 10, 0
     pool.check((0, truth, 0, start, 0, 0))
     for accepted in (3, 3, 0, 1, 3, 2, 3, 0):
         guessed = [
             np.concatenate([own[: start + 1 + accepted], other])
-            for own, other in zip(truth, draw(start), strict=True)
+            for own, other in zip(truth, pool.draw(start), strict=True)
         ]
         pool.check((0, guessed, start, start + 1 + DRAFTS, behind, DRAFTS))
         start, behind = start + 1 + accepted, accepted
@@ -120,14 +152,16 @@ def test_rejected_drafts_leave_no_trace_and_snapshots_serve_another_sequence(poo
 
 
 def test_a_last_token_that_is_left_unsettled_can_be_run_again(pool):
-    one, two = draw(1), draw(2)
+    one, two = pool.draw(1), pool.draw(2)
     pool.check((0, one, 0, 33, 0, 1), (1, two, 0, 20, 0, 0))
     pool.check((1, two, 20, 21, 0, 1))
     pool.check((0, one, 32, 34, 0, 0), (1, two, 20, 21, 0, 0))
 
 
-def test_a_long_run_of_one_token_stays_accurate(pool):
-    projected, log_decays, rates = draw(1)
+@pytest.mark.parametrize(("backend", "rule"), list(product(Backend, ("gated delta", "kimi"))))
+def test_a_long_run_of_one_token_stays_accurate(backend, rule):
+    pool = Pool(backend, rule)
+    projected, log_decays, rates = pool.draw(1)
     pool.tables[0, :6] = 0
     pool.check(
         (
@@ -142,16 +176,17 @@ def test_a_long_run_of_one_token_stays_accurate(pool):
 
 
 def test_a_row_that_overflows_spoils_no_other(pool):
-    good, bad = draw(1), [part * np.inf for part in draw(2)]
+    good, bad = pool.draw(1), [part * np.inf for part in pool.draw(2)]
     pool.tables[:, 0] = 0
     first, _, last = pool.step((0, good, 0, 20, 0, 0), (1, bad, 0, 20, 0, 0), (2, good, 0, 20, 0, 0))
-    np.testing.assert_allclose([first, last], [recurrence(*good)[:20]] * 2, atol=2e-5)
+    np.testing.assert_allclose([first, last], [pool.recurrence(*good)[:20]] * 2, atol=2e-5)
 
 
-def test_native_gives_a_token_the_same_bits_alone_as_in_its_prompt(instruction_set):
-    pool, sequence = Pool(Backend.NATIVE), draw(1)
+@pytest.mark.parametrize("rule", DECAYS)
+def test_native_gives_a_token_the_same_bits_alone_as_in_its_prompt(instruction_set, rule):
+    pool, sequence = Pool(Backend.NATIVE, rule), draw(1, rule=rule)
     whole, _ = pool.step((0, sequence, 0, 40, 0, 0), (1, sequence, 0, 39, 0, 0))
-    np.testing.assert_allclose(whole, recurrence(*sequence)[:40], atol=2e-5)
+    np.testing.assert_allclose(whole, pool.recurrence(*sequence)[:40], atol=2e-5)
     assert (pool.step((1, sequence, 39, 40, 0, 0))[0] == whole[39]).all()
 
 
