@@ -185,7 +185,9 @@ class Checkpoint:
         return self._entry(name).own_shape
 
     def require(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOATS) -> None:
-        entry = self._entry(name)
+        entry, spelling = self._entry(name), self._stored.find(name)
+        if spelling and spelling.stored != name:
+            name = f"{name}, which is in {spelling.stored},"
         if entry.own_shape != shape:
             raise SetupError(
                 f"{name} has the shape {entry.own_shape}, but the model's config.json implies {shape}."

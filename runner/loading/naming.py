@@ -108,6 +108,11 @@ def module_and_part(stored: str) -> tuple[str, str]:
     return module, part
 
 
+def as_first_expert(module: str) -> str:
+    """A layer's experts run as one matrix, so one stands for hundreds."""
+    return _EXPERT.sub(r"\1.0.\3", module)
+
+
 def in_any_class(module: str) -> list[str]:
     """The names that a list in a config may have for a module."""
     return [module, *(wrapper + _WRAPPERS.sub("", module) for wrapper in _USUAL_WRAPPERS)]

@@ -45,6 +45,11 @@ class Quantization:
         return self.dtype not in ("int8", FP8)
 
     @property
+    def nibbles(self) -> "Quantization | None":
+        """The first of its formats that has 4 bits."""
+        return next((each for each in self.formats if each.has_nibbles), None)
+
+    @property
     def spare_tensors(self) -> tuple[str, ...]:
         return (_SPARE, _SPARE_IN_GPTQ) if (self.stored_as or "").startswith("gptq") else (_SPARE,)
 

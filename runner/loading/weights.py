@@ -19,6 +19,7 @@ from podline.runner.config import LoraConfig, StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
 from podline.runner.loading.files import is_finite
+from podline.runner.loading.naming import as_first_expert
 from podline.runner.loading.nibbles import NibbleMatrix, cheapest_split
 from podline.runner.loading.quantization import Quantization
 from podline.runner.loading.shards import (
@@ -214,8 +215,8 @@ class Weights:
     def inner_axis(self, size: int) -> Axis:
         """The split of an MLP's inner size, which is the inputs of its last matrix."""
         quantization = self._model and self._model.quantization
-        if quantization and quantization.has_nibbles:
-            return cheapest_split(size, self.shards, quantization)
+        if quantization and quantization.nibbles:
+            return cheapest_split(size, self.shards, quantization.nibbles)
         return Axis(size, split=True)
 
     def integers(self, name: str, shape: tuple[int, ...], allowed: range | None = None) -> Any:
@@ -330,7 +331,8 @@ class Weights:
             return None
         if not (self.in_blocks(tensors) or self._in_mtp(tensors)):
             return None
-        first, *others = (model.format_of(name.removesuffix(".weight")) for name in tensors)
+        modules = dict.fromkeys(as_first_expert(name.removesuffix(".weight")) for name in tensors)
+        first, *others = map(model.format_of, modules)
         return first if all(other is first for other in others) else None
 
     def _matrix(self, tensors: Tensors, quantization: Quantization | None) -> Recipe:

@@ -143,9 +143,10 @@ class Adapter:
 def read_adapter(config: AdapterConfig, folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
     checkpoint = Checkpoint(folder, files=[WEIGHTS_FILE])
     shapes, factors, digest = adaptable_modules(model), {}, hashlib.sha256()
+    # PEFT names modules as transformers' class does, which may not be as the checkpoint does.
+    by_key = {model.naming.key(f"{name}."): name for name in shapes}
     for module, names in _factor_names(checkpoint).items():
-        target = _rename(module, model)
-        if target not in shapes:
+        if (target := by_key.get(model.naming.key(f"{_rename(module, model)}."))) is None:
             raise SetupError(f"It changes {module}, which this model lacks or can't adapt.")
         (outputs, inputs), rank = shapes[target], (*checkpoint.shape(names["A"]), 0)[0]
         if not 0 < rank <= max_rank:

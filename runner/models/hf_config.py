@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -80,7 +79,7 @@ _NOTES = re.compile(
 
 
 def load_config(raw: Json, model_type: str) -> "PreTrainedConfig":
-    kind = _config_class(model_type)
+    kind = config_class(model_type)
     raw = kind._decode_special_floats(dict(raw))  # transformers saves infinity in a form of its own.
     try:
         config = kind(**{key: copy.deepcopy(value) for key, value in raw.items() if key != "model_type"})
@@ -94,15 +93,16 @@ def load_config(raw: Json, model_type: str) -> "PreTrainedConfig":
     return config
 
 
-@functools.cache
-def _config_class(model_type: str) -> type["PreTrainedConfig"]:
-    from transformers import CONFIG_MAPPING  # It brings torch, which a stage does without.
+def config_class(model_type: str) -> type["PreTrainedConfig"]:
+    """Never by CONFIG_MAPPING, in which vLLM replaces some of transformers' classes with its own."""
+    import transformers  # It brings torch, which a stage does without.
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     if model_type == "kimi_k3":
         from podline.runner.models.kimi_k3_config import KimiK3Config
 
         return KimiK3Config
-    return CONFIG_MAPPING[model_type]
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
 
 
 def unknown_keys(raw: Json, model_type: str) -> Iterator[str]:

@@ -66,7 +66,7 @@ def test_experts_latents_and_windows(tmp_path, raw, tpu, flags):
     )
     assert_pool_is_donated(stage, program)
     quantization = stage.config.model.quantization
-    assert ("nibble_grouped_matmul" in kernels_in(program)) == bool(quantization and quantization.has_nibbles)
+    assert ("nibble_grouped_matmul" in kernels_in(program)) == bool(quantization and quantization.nibbles)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class Oracle:
         self.config = SimpleNamespace(**json.loads((folder / "config.json").read_text())["text_config"])
         self.kda = SimpleNamespace(**self.config.linear_attn_config)
         stored = load_file(folder / "model.safetensors")
-        self.tensors = {name.removeprefix(PREFIX): tensor.float() for name, tensor in stored.items()}
+        self.tensors = {name.removeprefix(PREFIX): tensor.float().clone() for name, tensor in stored.items()}
 
     def __call__(self, ids):
         c, finished, running = self.config, [], self.tensors["model.embed_tokens.weight"][ids[0]]

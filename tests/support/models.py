@@ -13,6 +13,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 from podline.runner.models.families import parse_model_config
+from podline.runner.models.hf_config import config_class
 from support import kimi_k3
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -101,9 +102,12 @@ def loaded_once(load):
 
 
 def load_reference(folder, **options):
-    (architecture,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    raw = json.loads(Path(folder, "config.json").read_text())
+    (architecture,) = raw["architectures"]
     if architecture.startswith("KimiK3"):
         return kimi_k3.Oracle(Path(folder))
+    # Once vLLM has read some types of config, AutoConfig gives vLLM's classes for them.
+    options["config"] = config_class(raw["model_type"]).from_pretrained(folder)
     auto = "AutoModelForImageTextToText" if "Conditional" in architecture else "AutoModelForCausalLM"
     return (
         getattr(transformers, auto)

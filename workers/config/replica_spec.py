@@ -171,10 +171,11 @@ def read_model(options: EngineOptions, source: ModelSource) -> ModelConfig:
         model = replace(model, quantized=quantized_matrices(stored, model.naming, names))
     quantization = stored or wanted
     if options.quantize_activations:
-        if not quantization or quantization.has_nibbles:
+        if not quantization or quantization.nibbles:
+            narrowest = quantization and quantization.nibbles
             raise SetupError(
                 "--quantize-activations needs 8-bit weights: an FP8 checkpoint, or --quantization int8 or "
-                f"fp8. These are in {quantization.dtype if quantization else '16 bits or more'}."
+                f"fp8. These are in {narrowest.dtype if narrowest else '16 bits or more'}."
             )
         quantization = replace(quantization, activations=True)
     return replace(model, quantization=quantization)

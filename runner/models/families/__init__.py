@@ -170,13 +170,13 @@ def _stated(raw: Json) -> str:
 
 def _family_name(raw: Json) -> str:
     """As in transformers, model_type decides. The architecture does only if that type can't be meant."""
-    from transformers import CONFIG_MAPPING  # A stage does without it.
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # A stage does without it.
 
     stated, model_type = _stated(raw), str(raw.get("model_type"))
     if missing := _MISSING.get(model_type):
         raise SetupError(f"The architecture {stated or model_type} is not supported: it needs {missing}.")
     by_name, by_type = _by_architecture(stated), _BY_TYPE.get(model_type)
-    if by_name and not by_type and model_type in CONFIG_MAPPING and model_type not in _TWIN_TYPES:
+    if by_name and not by_type and model_type in CONFIG_MAPPING_NAMES and model_type not in _TWIN_TYPES:
         raise SetupError(
             f"The model_type {model_type} is not supported. If the model is a {stated}, as its config.json "
             f"also says, set the model_type {_ALL[by_name].model_type} with --hf-overrides."

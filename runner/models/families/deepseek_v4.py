@@ -65,7 +65,10 @@ def deepseek_v4(raw: Json) -> ModelConfig:
 
 
 def _attention(raw: Json, kind: str) -> CompressedAttentionConfig:
-    own = of_layer_type(raw, "main" if kind == SLIDING else "compress") | {"partial_rotary_factor": None}
+    unread = dict.fromkeys(
+        ("partial_rotary_factor", "original_max_position_embeddings")
+    )  # but within each RoPE
+    own = of_layer_type(raw, "main" if kind == SLIDING else "compress") | unread
     plain = attention(
         own, partial_rope=True, interleaved=True, window=size(raw, "sliding_window"), output="o_b_proj"
     )

@@ -17,7 +17,7 @@ from podline.runner.lora.adapter import AdapterConfig, read_adapter
 from support.adapters import adapt, load, save_adapter
 from support.clusters.checks import assert_matches_transformers
 from support.families import LONG_TAIL, TINY_FAMILIES
-from support.models import config_of, random_prompt, save_tiny_model
+from support.models import config_of, load_reference, random_prompt, save_tiny_model
 from support.stages import Ring, dense
 
 ADAPTERS = {
@@ -123,16 +123,33 @@ def test_new_weights_replace_the_old_only_once_they_are_applied(tmp_path):
     "family",
     [
         "gpt2",
-        *(
-            pytest.param(each, marks=pytest.mark.slow)
-            for each in ("phi3", "gpt-neox", "lfm2", "kimi-linear", "mimo-v2")
-        ),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("phi3", "gpt-neox", "lfm2", "mimo-v2")),
     ],
 )
 def test_an_adapter_for_fused_projections(tmp_path, family):
     base = save_tiny_model(tmp_path / "base", **(TINY_FAMILIES | LONG_TAIL)[family])
     reference = adapt(load(base), tmp_path / "adapter", spread=0.08, r=4, target_modules="all-linear")
     ring, prompt = Ring(base, tp=2, lora=LoraConfig(max_loras=1, rank=8)), random_prompt(0, 20)
+    ring.stages[0].adapters.add(1, read(tmp_path / "adapter", config_of(base), 8))
+    expected = reference(torch.tensor([prompt])).logits[0, -1]
+    np.testing.assert_allclose(last_logits(ring, [prompt], {0: 1})[0], expected, atol=5e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("deepseek-v4", ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"]),
+        ("kimi-linear", ["q_proj", "v_proj", "b_proj", "f_a_proj", "f_b_proj", "g_b_proj", "o_proj"]),
+        ("nemotron-3", ["in_proj", "q_proj", "o_proj", "fc1_latent_proj", "fc2_latent_proj"]),
+        ("minimax-m3", ["q_proj", "k_proj", "v_proj", "o_proj"]),
+    ],
+)
+def test_an_adapter_for_the_newest_mixers(tmp_path, family, modules):
+    base = save_tiny_model(tmp_path / "base", **TINY_FAMILIES[family])
+    reference = adapt(load_reference(base), tmp_path / "adapter", spread=0.08, r=4, target_modules=modules)
+    ring, prompt = Ring(base, tp=2, lora=LoraConfig(max_loras=1, rank=8)), random_prompt(0, 50)
     ring.stages[0].adapters.add(1, read(tmp_path / "adapter", config_of(base), 8))
     expected = reference(torch.tensor([prompt])).logits[0, -1]
     np.testing.assert_allclose(last_logits(ring, [prompt], {0: 1})[0], expected, atol=5e-4)

@@ -53,7 +53,9 @@ def assert_asks_for_exactly(tensors, raw, folder):
     """The audit names what is missing, misshapen or unused. Only what no logit depends on may be spare."""
     model, checkpoint = parse_model_config(raw), Checkpoint(folder, files=["any"], reader=Headers(tensors))
     audit(checkpoint, model)
-    asked = tensors_of(StageConfig(model, range(model.layers), replace(LIMITS, image_tokens=1)))
+    asked = tensors_of(
+        StageConfig(model, range(model.layers), replace(LIMITS, image_tokens=1, page_size=128))
+    )
     wanted = WantedNames([*asked, *(model.tied_tensors or ())], model.naming)
     left_out = [name for name in tensors if name not in wanted]
     spare = r"g_idx|weight_shape|input_(global_)?scale" + r"|vision_|projector|patch_merge" * (
