@@ -61,6 +61,7 @@ KINDS = {
         ]
     },
 }
+HOST_GIB = {"nemotron-3": 0.15}  # Its states are larger, and the host must hold all that the test makes.
 
 
 def same_answer(got, expected):
@@ -91,7 +92,9 @@ def test_tiers_peers_moves_and_a_restart_in_another_layout(start_cluster, tmp_pa
     settings = {"model": str(model), "kv_offloading_dir": str(tmp_path), **SMALL, **both}
     reference, prompt = None if "kv_cache_dtype" in both else model, fresh_prompt(400)
 
-    with start_cluster(replicas=2, kv_offloading_size=0.05, **settings, **first) as cluster:
+    with start_cluster(
+        replicas=2, kv_offloading_size=HOST_GIB.get(family, 0.05), **settings, **first
+    ) as cluster:
         with only_on(cluster, "both-0"):
             cold, _ = ask(cluster, prompt, reference)
             push_off_the_devices(cluster, prompts=12)
