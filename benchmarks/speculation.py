@@ -65,7 +65,8 @@ def main() -> None:
         "questions": [chat_prompt(tokenizer, q) for q in HELD_OUT_QUESTIONS[::3] + HELD_OUT_QUESTIONS[1::6]],
     }
     models = {"eagle3": arguments.eagle, "dflash": arguments.dflash}
-    drafters = {"ngram": {}} | {method: {"model": folder} for method, folder in models.items() if folder}
+    drafters: dict[str, dict[str, str]] = {"ngram": {}}
+    drafters |= {method: {"model": folder} for method, folder in models.items() if folder}
     with contextlib.ExitStack() as servers:
         plain = Target(servers.enter_context(podline_serve(arguments.model)).url)
         for method, more in drafters.items():

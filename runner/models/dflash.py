@@ -4,6 +4,7 @@ Its layers' keys and values for earlier positions are made straight from the tar
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ class DFlash(nnx.Module):
         )
         self.offsets = nnx.Param(weights.integers("d2t", (config.draft_vocab_size,))) if is_reduced else None
 
-    def remember(self, tensors: JaxIntermediateTensors, pages: list[Entry], context: Context) -> list[Entry]:
+    def remember(self, tensors: JaxIntermediateTensors, pages: list[Any], context: Context) -> list[Any]:
         """Stores each layer's keys and values for the tokens that the target has run."""
         read = jnp.concatenate([join_shards(aux) for aux in tensors.aux], axis=-1)
         hidden, stored = self.hidden_norm(join_shards(self.combine(read, context.tokens.live))), []

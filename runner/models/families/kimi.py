@@ -32,7 +32,7 @@ from podline.runner.models.families.common import (
 )
 from podline.runner.models.families.deepseek import latent_attention
 from podline.runner.models.families.mistral import MIXTRAL_NAMES
-from podline.runner.models.mixer_config import AttentionConfig, KimiDeltaConfig
+from podline.runner.models.mixer_config import AttentionConfig, KimiDeltaConfig, MixerConfig
 
 _USUAL_KEYS = {
     "max_position_embeddings": "model_max_length",
@@ -48,7 +48,7 @@ def kimi_linear(raw: Json, latent_norm_eps: float = 1e-6) -> ModelConfig:
     require(raw, mla_use_nope=True, moe_layer_freq=1, moe_router_activation_func="sigmoid")
     require(raw, use_grouped_topk=True, topk_method="noaux_tc")
     refuse(raw, "dsa_config")
-    mixers = {FULL: _attention(raw, latent_norm_eps), LINEAR: _delta_attention(raw)}
+    mixers: dict[str, MixerConfig] = {FULL: _attention(raw, latent_norm_eps), LINEAR: _delta_attention(raw)}
     kinds, (dense, sparse) = by_layer(raw, "layer_types", *mixers), _mlps(raw)
     every = raw.get("attn_res_block_size") is not None and size(raw, "attn_res_block_size")
     blocks = (

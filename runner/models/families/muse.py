@@ -19,12 +19,14 @@ def text_of_muse_glimmer(raw: Json) -> ModelConfig:
         mixer = replace(mixer, scale=mixer.scale * text["qk_scale_factor"], unit_heads=True, gate="gate_proj")
         return BlockConfig(mixer, mlp(text, activation_key="hidden_activation"))
 
-    norms = "input", "pre_feedforward", "post_attention", "post_feedforward"
+    afters = "post_attention_layernorm", "post_feedforward_layernorm"
     return decoder(
         text | {"tie_word_embeddings": raw.get("tie_word_embeddings")},
         map(block, thetas, windows(text)),
         prefix="model.language_model",
-        wiring=replace(Wiring(*(f"{each}_layernorm" for each in norms)), after_eps=text["post_norm_eps"]),
+        wiring=Wiring(
+            "input_layernorm", "pre_feedforward_layernorm", *afters, after_eps=text["post_norm_eps"]
+        ),
         norm_offset=1.0,
         last_norm_offset=0.0,
         unit_embedding=True,
