@@ -100,10 +100,9 @@ def parse_dflash_config(raw: Json, target: ModelConfig, drafts: int) -> DFlashCo
     """Takes the original form of a DFlash config.json, the speculators library's, and Muse Glimmer's."""
     _check_kind(raw, "dflash")
     if raw.get("model_type") == _MUSE:
-        raw = load_config(raw, _MUSE).to_dict() | {"is_causal": False}
-        raw["swa_window_size"] = (
-            raw["sliding_window"] and raw["sliding_window"] + 1
-        )  # It leaves the token out.
+        raw = load_config(raw, _MUSE).to_dict()
+        window = raw["sliding_window"] and raw["sliding_window"] + 1  # Its own doesn't count the token.
+        raw = {**raw, "is_causal": False, "swa_window_size": window}
     layer = raw.get("transformer_layer_config", raw)
     settings = {**layer, **raw, **(raw.get("dflash_config") or {})}
     for key in filter(settings.get, _NOT_IN_DFLASH):
