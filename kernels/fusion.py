@@ -1,7 +1,6 @@
 """The small steps around a matmul or an attention, in plain JAX. The native kernels do them in passing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -30,36 +29,6 @@ class Norm(NamedTuple):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return (normalize(x, self.eps) * self.gains).astype(x.dtype)
-
-
-@dataclass(frozen=True)
-class Clamped:
-    """SwiGLU whose gates and values are cut off at `limit`."""
-
-    limit: float
-    slope: float = 1.0
-    shift: float = 0.0  # of the values
-
-    def __call__(self, gates: jax.Array, values: jax.Array) -> jax.Array:
-        gates = jnp.minimum(gates, self.limit)
-        return (
-            gates * jax.nn.sigmoid(self.slope * gates) * (values.clip(-self.limit, self.limit) + self.shift)
-        )
-
-
-@dataclass(frozen=True)
-class Situ:
-    """SwiGLU whose gates and values level off towards their limits, as in Kimi K3."""
-
-    gate_limit: float
-    value_limit: float | None
-
-    def __call__(self, gates: jax.Array, values: jax.Array) -> jax.Array:
-        values = self.value_limit * jnp.tanh(values / self.value_limit) if self.value_limit else values
-        return self.gate_limit * jnp.tanh(gates / self.gate_limit) * jax.nn.sigmoid(gates) * values
-
-
-Gating = Clamped | Situ
 
 
 def finish(y: jax.Array, gate: str | None = None, residual: jax.Array | None = None) -> jax.Array:

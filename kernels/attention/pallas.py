@@ -140,7 +140,10 @@ def read_in_part(
     results = [(value_width, lines.dtype), (LANES, jnp.float32)][: 1 + with_totals]
     outputs = pl.pallas_call(
         partial(_attend_block, layout=layout),
-        out_shape=[jax.ShapeDtypeStruct((*lines.shape[:2], lanes), dtype) for lanes, dtype in results],
+        out_shape=[
+            jax.ShapeDtypeStruct.like(lines).update(shape=(*lines.shape[:2], lanes), dtype=dtype)
+            for lanes, dtype in results
+        ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(grid,),

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from podline.kernels.fusion import Gating
 from podline.runner.kv.spec import CacheSpec, Paged
 from podline.runner.loading.naming import Naming
 from podline.runner.loading.quantization import Quantization
+from podline.runner.models.gating import Gating
 from podline.runner.models.mixer_config import AttentionConfig, MixerConfig
 from podline.runner.pooling.config import EncoderConfig, Pooling
 from podline.runner.vision.config import VisionConfig

@@ -18,6 +18,7 @@ from podline.kernels.matmul.nibbles import Nibbles, widen
 from podline.runner.loading.weights import Axis, Matrix, Weights, fused
 from podline.runner.lora.low_rank import LowRank
 from podline.runner.models.config import MlpConfig, ModelConfig
+from podline.runner.models.gating import Clamped, Gating
 from podline.runner.sharding import MODEL, first_token, join_shards
 from podline.runner.token_split import WHOLE, TokenSplit
 
@@ -287,5 +288,13 @@ class Mlp(nnx.Module):
 def activate(y: jax.Array, config: MlpConfig) -> jax.Array:
     """What comes between an MLP's matmuls."""
     if config.gating:
-        return config.gating(*jnp.split(y.astype(jnp.float32), 2, axis=1)).astype(y.dtype)
+        return _gate(*jnp.split(y.astype(jnp.float32), 2, axis=1), gating=config.gating).astype(y.dtype)
     return finish(y, gate=config.activation) if config.gated else ACTIVATIONS[config.activation](y)
+
+
+def _gate(gates: jax.Array, values: jax.Array, gating: Gating) -> jax.Array:
+    if isinstance(gating, Clamped):
+        gates, values = jnp.minimum(gates, gating.limit), values.clip(-gating.limit, gating.limit)
+        return gates * jax.nn.sigmoid(gating.slope * gates) * (values + gating.shift)
+    values = gating.value_limit * jnp.tanh(values / gating.value_limit) if gating.value_limit else values
+    return gating.gate_limit * jnp.tanh(gates / gating.gate_limit) * jax.nn.sigmoid(gates) * values

@@ -102,7 +102,7 @@ def loaded_once(load):
 
 
 def load_reference(folder, **options):
-    raw = json.loads(Path(folder, "config.json").read_text())
+    raw, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     (architecture,) = raw["architectures"]
     if architecture.startswith("KimiK3"):
         return kimi_k3.Oracle(Path(folder))

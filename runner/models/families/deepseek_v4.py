@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from podline.kernels.fusion import Clamped
 from podline.runner.errors import SetupError
 from podline.runner.loading.naming import Naming
 from podline.runner.loading.quantization import FP8, Quantization, parse_quantization, with_short_names
@@ -18,6 +17,7 @@ from podline.runner.models.families.common import (
     require,
     size,
 )
+from podline.runner.models.gating import Clamped
 from podline.runner.models.mixer_config import CompressedAttentionConfig, IndexerConfig
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"

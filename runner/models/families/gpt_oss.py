@@ -1,8 +1,8 @@
 """gpt-oss: sliding and full layers in turn, attention sinks, and experts with biases and a clamp."""
 
-from podline.kernels.fusion import Clamped
 from podline.runner.models.config import BlockConfig, Experts, Json, MlpConfig, ModelConfig
 from podline.runner.models.families.common import FUSED_GATE, attention, decoder, size, windows
+from podline.runner.models.gating import Clamped
 
 
 def gpt_oss(raw: Json) -> ModelConfig:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from podline.kernels.fusion import Situ
 from podline.runner.errors import SetupError
 from podline.runner.kv.spec import Recurrent
 from podline.runner.loading.naming import Naming
@@ -32,6 +31,7 @@ from podline.runner.models.families.common import (
 )
 from podline.runner.models.families.deepseek import latent_attention
 from podline.runner.models.families.mistral import MIXTRAL_NAMES
+from podline.runner.models.gating import Situ
 from podline.runner.models.mixer_config import AttentionConfig, KimiDeltaConfig, MixerConfig
 
 _USUAL_KEYS = {

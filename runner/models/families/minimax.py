@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from podline.kernels.fusion import Clamped
 from podline.runner.errors import SetupError
 from podline.runner.loading.naming import Naming
 from podline.runner.loading.renames import RENAMES
@@ -23,6 +22,7 @@ from podline.runner.models.families.common import (
     without_encoder,
 )
 from podline.runner.models.families.mistral import MIXTRAL_NAMES
+from podline.runner.models.gating import Clamped
 from podline.runner.models.mixer_config import AttentionConfig, BlockIndexerConfig
 
 _SPARSE = "minimax_m3_sparse"

@@ -47,7 +47,10 @@ def model(tiny_model, tmp_path):
         ("--max-model-len 513", "512 positions"),
         ("--num-gpu-blocks-override 8", "too few pages"),
         ("--prefill replicas=1", "--decode"),
-        ('--speculative-config {"method":"medusa","num_speculative_tokens":2}', "'eagle3' or 'mtp'"),
+        (
+            '--speculative-config {"method":"medusa","num_speculative_tokens":2}',
+            "'eagle3', 'dflash' or 'mtp'",
+        ),
     ],
 )
 def test_bad_flags(refusal, tiny_model, flags, cause):

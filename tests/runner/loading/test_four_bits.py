@@ -158,4 +158,5 @@ def test_modelopts_side_file_and_the_modules_that_it_leaves_out(tmp_path):
     (stored / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
     quantization = parse_model_config(ModelSource.find(str(stored)).read_config()).quantization
     assert quantization.dtype == "nvfp4"
-    assert [quantization.covers(f"model.layers.{layer}.mlp.up_proj") for layer in (1, 2)] == [True, False]
+    listed = [quantization.listed_format(f"model.layers.{layer}.mlp.up_proj") for layer in (1, 2)]
+    assert listed == [quantization, None]
