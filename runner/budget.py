@@ -8,6 +8,7 @@ from functools import cache
 import jax
 
 from podline.kernels.backend import Backend
+from podline.runner.batching.plan import StepPlan
 from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.models.config import NO_MLP, BlockConfig
@@ -73,6 +74,19 @@ def measure_scratch(stage: Stage, pages: int) -> int:
     config, few = stage.config, shallow(stage.config)
     unseen = max(_most_streams(config) - _most_streams(few), 0) * config.model.hidden_size
     return _scratch(few, stage.mesh, stage.backend, pages) + 4 * unseen * config.limits.step_tokens
+
+
+def check_kernels(stage: Stage, pages: int) -> None:
+    """Traces the largest step on an abstract mesh, which refuses a kernel that the chip can't hold."""
+    _trace_layers(shallow(stage.config), stage.mesh, stage.backend, pages)
+
+
+@cache
+def _trace_layers(config: StageConfig, mesh: AnyMesh, backend: Backend, pages: int) -> None:
+    stage = Stage(config, mesh, backend, None)
+    stage.allocate(pages)
+    bucket = stage.buckets.all()[0]
+    stage.forward(StepPlan(), bucket, stage.describe_inflow(bucket))
 
 
 def _most_streams(config: StageConfig) -> int:

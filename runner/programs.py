@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from podline.runner.sharding import BY_RANK, AnyMesh, platform_of, put, zeros
+from podline.runner.tpu_programs import check_kernels_fit, compiler_options
 
 Key = tuple[str, int]  # a program's name and size
 
@@ -32,21 +33,29 @@ class Programs:
 
     An abstract table compiles and runs nothing: it returns descriptions of the results. That is how
     memory is measured before the KV pool exists, and how a stage is compiled for a TPU that isn't here.
-    On an abstract mesh it stops short of compiling, and fills `lowered`.
+    On an abstract mesh it stops short of compiling, and fills `traced`.
     """
 
     def __init__(self, mesh: AnyMesh, abstract: bool = False) -> None:
         self.mesh = mesh
         self.abstract = abstract
         self.compiled: dict[Key, jax.stages.Compiled] = {}
-        self.lowered: dict[Key, jax.stages.Lowered] = {}
+        self.traced: dict[Key, jax.stages.Traced] = {}
         self._frozen = False
         self._submit: Callable[[Key, jax.stages.Lowered], None] | None = None
         self._has_run_dry = False
 
     def freeze(self) -> None:
         self._frozen, self._has_run_dry = True, False
-        self.lowered.clear()
+        self.traced.clear()
+
+    def lower(self, key: Key) -> jax.stages.Lowered:
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return self.traced[key].lower(lowering_platforms=(platform_of(self.mesh),))
+
+    @property
+    def lowered(self) -> dict[Key, jax.stages.Lowered]:
+        return {key: self.lower(key) for key in self.traced}
 
     @contextlib.contextmanager
     def dry_run(self, submit: Callable[[Key, jax.stages.Lowered], None]) -> Iterator[None]:
@@ -79,15 +88,17 @@ class Programs:
             if (program := self.compiled.get(key := (name, size))) is None:
                 if self._frozen:
                     raise LookupError(f"{name}[{size}] was not compiled at warm-up")
-                if key in self.lowered:
-                    return self.lowered[key].out_info
-                lowered = self._lower(function, arguments, outputs, donate)
+                if key in self.traced:
+                    return self.traced[key].out_info
+                self.traced[key] = self._trace(function, arguments, outputs, donate)
+                if self._submit:
+                    self._submit(key, self.lower(key))
                 if self._submit or isinstance(self.mesh, AbstractMesh):
-                    self.lowered[key] = lowered
-                    if self._submit:
-                        self._submit(key, lowered)
-                    return lowered.out_info
-                program = self.compiled[key] = lowered.compile()
+                    return self.traced[key].out_info
+                try:
+                    program = self.compiled[key] = self.lower(key).compile()
+                finally:
+                    del self.traced[key]
             if self.abstract or self._submit:
                 return program.out_info
             if self._has_run_dry:
@@ -123,16 +134,22 @@ class Programs:
         sharding = NamedSharding(self.mesh, BY_RANK) if isinstance(leaf, np.ndarray) else leaf.sharding
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    def _lower(
+    def _trace(
         self, function: Callable[..., Any], arguments: Any, outputs: Any, donate: tuple[int, ...]
-    ) -> jax.stages.Lowered:
+    ) -> jax.stages.Traced:
         described = jax.tree.map(self._describe, arguments)
         inputs = jax.tree.map(lambda leaf: leaf.sharding.spec, described)
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), outputs)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            traced = jax.jit(mapped, donate_argnums=donate, out_shardings=shardings).trace(*described)
-            return traced.lower(lowering_platforms=(platform_of(self.mesh),))
+            options = compiler_options(self.mesh)
+            program = jax.jit(
+                mapped, donate_argnums=donate, out_shardings=shardings, compiler_options=options
+            )
+            traced = program.trace(*described)
+            if platform_of(self.mesh) == "tpu":
+                check_kernels_fit(traced.jaxpr)
+            return traced
 
 
 def _zeros_if_described(leaf: Any) -> Any:

@@ -152,7 +152,7 @@ def run_step(stage: Stage, step: Step, samples: bool) -> list[Operation]:
         stage.sample(plan, bucket, tensors, None)
         names = ["lone_row"] if bucket.sampled_rows == 1 else ["logits", "sample"]
         keys += [(name, bucket.sampled_rows) for name in names]
-    return [each for key in keys for each in collectives_in(stage.programs.lowered[key], stage.mesh)]
+    return [each for key in keys for each in collectives_in(stage.programs.lower(key), stage.mesh)]
 
 
 def count(layout: Layout) -> dict[Step, float]:

@@ -61,7 +61,7 @@ class Collectives:
 
     def __init__(self, config: StageConfig, tokens: float) -> None:
         self._config, self._is_split = config, config.splits_tokens(math.ceil(tokens))
-        self._column = tokens * jnp.dtype(config.dtype).itemsize
+        self._tokens, self._column = tokens, tokens * jnp.dtype(config.dtype).itemsize
         self._hidden = self._column * config.model.hidden_size
 
     def in_block(self, block: BlockConfig) -> Iterator[Collective]:
@@ -75,6 +75,8 @@ class Collectives:
             width = (latent.query_rank or 0) + latent.kv_rank + latent.rope_dim
         if attention.cache_specs:
             yield from self._around_shards(width)
+        if isinstance(attention, AttentionConfig) and attention.indexer:
+            yield Collective(Kind.ALL_GATHER, config.tp, 4 * self._tokens * attention.indexer.picks)
         are_sent = bool(experts and config.expert_parallel and experts.are_sent_tokens(config.tp, config.dp))
         width = block.mlp.width(config.model.hidden_size)
         routed = self._column * width

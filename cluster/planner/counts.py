@@ -157,7 +157,7 @@ class StageCounts:
         pages, indexer = layer.pages, layer.indexer
         attended, keys = _entries_and_keys(layer, context)
         entry, held = pages.numbers_per_head - pages.index_width, len(heads_on(0, config.tp, pages.heads))
-        keys *= held
+        keys *= held / config.tp if indexer else held  # Each shard picks for its share of the tokens.
         # A latent is the value too.
         products = layer.heads / config.tp * (entry + pages.width * (not pages.has_heads))
         return Effort(

@@ -17,7 +17,7 @@ from podline.cluster.planner.step_time import StepTime, planned_footprint
 from podline.cluster.tpu.compiler import absent_mesh, abstract_mesh
 from podline.cluster.tpu.slices import Generation, SliceType
 from podline.kernels.backend import Backend
-from podline.runner.budget import measure_scratch, scratch_allowance, shallow
+from podline.runner.budget import check_kernels, measure_scratch, scratch_allowance, shallow
 from podline.runner.config import StageConfig
 from podline.runner.errors import SetupError
 from podline.runner.kv.cache import PageLayout
@@ -110,6 +110,7 @@ class ReplicaSizing:
     layout: Layout
     kernels: str
     max_model_len: int
+    page_size: int
     stages: list[StageSizing]
     compiled: bool  # If not, scratch space is an allowance, or left out where the rest is too large already.
     pages: int | None  # of each rank, if it fits
@@ -122,13 +123,16 @@ class ReplicaSizing:
         if may_fit := not any(pool.shortfall for pool in pools):
             scratch_of = measure_scratch if compiles else lambda stage, _: scratch_allowance(stage.config)
             pools = [PoolSize.measure(spec, stage, free, scratch_of) for stage in stages]
-        pages = _common_pages(pools)
+        if (pages := _common_pages(pools)) and not compiles:  # Compiling has checked them already.
+            for stage in stages:
+                check_kernels(stage, pages)
         sizings = [
             _size_stage(spec, stage, pool, pages, constants)
             for stage, pool in zip(stages, pools, strict=True)
         ]
         _, kernels = choose_backend(spec, "tpu")
-        return cls(Layout.of(spec), kernels, spec.limits.max_model_len, sizings, may_fit and compiles, pages)
+        lengths = spec.limits.max_model_len, spec.limits.page_size
+        return cls(Layout.of(spec), kernels, *lengths, sizings, may_fit and compiles, pages)
 
     @property
     def shortfall(self) -> int:

@@ -34,11 +34,11 @@ from podline.kernels.attention.pallas_blocks import (
     choose_blocks,
     cut_rows,
     operand_widths,
-    vmem_bytes,
 )
 from podline.kernels.attention.pallas_store import store
 from podline.kernels.attention.pallas_stream import ContextStream, stream_memory
 from podline.kernels.attention.rows import Rows
+from podline.kernels.chip import kernel_vmem_bytes
 
 HEAD_DIMS = (64, 128, 256, 512)
 
@@ -156,7 +156,7 @@ def read_in_part(
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=["arbitrary"],
-            vmem_limit_bytes=vmem_bytes() // 4 + (24 << 20),  # the rest is XLA's, to prefetch weights into
+            vmem_limit_bytes=kernel_vmem_bytes(),
             disable_bounds_checks=True,
         ),
         interpret=interpret,

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import pallas as pl
-from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from podline.kernels.attention.rows import Rows, locate_tokens
+from podline.kernels.chip import vmem_bytes
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
 
@@ -23,7 +23,6 @@ LANES = 128
 # Sixteen rows of bfloat16 fill a vector register. Copies and matmul operands start at multiples of it.
 TILE = 16
 
-_INTERPRETED_VMEM_BYTES = 64 << 20
 _MOST_BLOCK_TOKENS = 512
 _MOST_CONTEXT_TOKENS = 4096
 
@@ -51,11 +50,6 @@ class Runs(NamedTuple):
     positions: jax.Array  # [max_runs]: of each run's first token
     ends: jax.Array  # [max_runs]: the first position that it doesn't see
     slots: jax.Array  # [max_runs]
-
-
-def vmem_bytes() -> int:
-    """The VMEM of the chip that is being traced for: 128 MiB on v5e and v6e, and 64 MiB on v5p and 7x."""
-    return pltpu.get_tpu_info().vmem_capacity_bytes if pltpu.is_tpu_device() else _INTERPRETED_VMEM_BYTES
 
 
 def operand_widths(key_dim: int, latent_dim: int | None) -> tuple[int, int]:

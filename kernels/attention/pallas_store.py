@@ -25,8 +25,8 @@ from podline.kernels.attention.pallas_blocks import (
     tile_positions,
 )
 from podline.kernels.attention.rows import Rows
+from podline.kernels.chip import kernel_vmem_bytes
 
-_VMEM_BYTES = 40 << 20
 _TILE_BUFFER_BYTES = 4 << 20
 
 
@@ -102,7 +102,9 @@ def _store(
             ],
         ),
         input_output_aliases={len(runs) + 2: 0},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=["arbitrary"], vmem_limit_bytes=_VMEM_BYTES),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=["arbitrary"], vmem_limit_bytes=kernel_vmem_bytes()
+        ),
         interpret=interpret,
         name="store_keys_and_values",
     )(runs, run_pages, new, pool)

@@ -25,3 +25,10 @@ def locate_tokens(rows: Rows, tokens: int) -> tuple[jax.Array, jax.Array]:
     is_live = jnp.arange(len(rows.lengths)) < rows.count
     row = jnp.sum(is_live & (rows.bounds[1:] <= token[:, None]), axis=1)
     return row, rows.lengths[row] - (rows.bounds[row + 1] - token)
+
+
+def rows_within(rows: Rows, first: jax.Array, tokens: int) -> Rows:
+    """The same rows, with only their part of a run of the step's tokens. Some may then be empty."""
+    starts, ends = rows.bounds[:-1], rows.bounds[1:]
+    lengths = rows.lengths - (ends - jnp.clip(first + tokens, starts, ends))
+    return rows._replace(bounds=(rows.bounds - first).clip(0, tokens), lengths=lengths)

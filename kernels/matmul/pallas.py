@@ -20,15 +20,12 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from podline.kernels.chip import kernel_vmem_bytes
 from podline.kernels.eight_bits import sum_dtype
 
 LANES = 128
 SUBLANES = 8
-WEIGHT_TILE_BYTES = 8 << 20
 
-# 7x has the least VMEM, 64 MiB. Each tile is held twice, so that the next can arrive meanwhile.
-_VMEM_BYTES = 48 << 20
-_ROW_TILE_BYTES = 4 << 20
 _TILE_OUTPUTS = 1024
 # Megablox has only the default VMEM, which is 16 MiB on v5e.
 _MEGABLOX_TILE_BYTES = 2 << 20
@@ -74,7 +71,7 @@ def _scaled(
     interpret: Any,
 ) -> jax.Array:
     (rows, inputs), (groups, outputs, blocks) = x.shape, scales.shape
-    tile_outputs = tile_size(outputs, min(_TILE_OUTPUTS, WEIGHT_TILE_BYTES // inputs))
+    tile_outputs = tile_size(outputs, min(_TILE_OUTPUTS, weight_tile_bytes() // inputs))
     if inputs_last:
         weight_spec = part_of_weight((None, tile_outputs, inputs), lambda group, column: (group, column, 0))
     else:
@@ -139,6 +136,11 @@ def _add_product(
         pl.loop(0, inputs // stride)(lambda index: add_stride(pl.multiple_of(index * stride, stride)))
 
 
+def weight_tile_bytes() -> int:
+    """A tile of rows gets half as much. Each is held twice, so that the next can arrive meanwhile."""
+    return min(8 << 20, kernel_vmem_bytes() // 6)
+
+
 def tile_size(size: int, limit: int) -> int:
     """All of `size` if it is within `limit`, or else whole lanes that cut it into nearly equal tiles."""
     tiles = pl.cdiv(size, max(limit // LANES, 1) * LANES)
@@ -148,7 +150,7 @@ def tile_size(size: int, limit: int) -> int:
 def _rows_in_tile(x: jax.Array, groups: int) -> int:
     """A visit costs a whole tile, however few of its rows are the group's. Powers of two spare padding."""
     rows, inputs = x.shape
-    most = min(256 if rows >= 256 * groups else 128, _ROW_TILE_BYTES // (inputs * x.itemsize))
+    most = min(256 if rows >= 256 * groups else 128, weight_tile_bytes() // 2 // (inputs * x.itemsize))
     return max(
         min(pl.next_power_of_2(rows), pl.next_power_of_2(most + 1) // 2), max(2, 4 // x.itemsize) * SUBLANES
     )
@@ -208,7 +210,7 @@ def visit_groups(
                 scratch_shapes=[pltpu.VMEM(tile, jnp.float32), *scratch],
             ),
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=["parallel", "arbitrary"], vmem_limit_bytes=_VMEM_BYTES
+                dimension_semantics=["parallel", "arbitrary"], vmem_limit_bytes=kernel_vmem_bytes()
             ),
             **options,
         )(*visits, x, weight)[: result.shape[0]]

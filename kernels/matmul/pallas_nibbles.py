@@ -16,7 +16,7 @@ from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from podline.kernels.matmul.nibbles import CHUNK, PER_WORD, Form, Nibbles
-from podline.kernels.matmul.pallas import SUBLANES, WEIGHT_TILE_BYTES, part_of_weight, tile_size, visit_groups
+from podline.kernels.matmul.pallas import SUBLANES, part_of_weight, tile_size, visit_groups, weight_tile_bytes
 
 _TILE_OUTPUTS = 512
 _STRIDE = 256  # inputs: the depth of the largest matrix unit
@@ -35,7 +35,7 @@ def grouped_matmul(
     """See `podline.kernels.matmul.grouped_matmul`."""
     x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % CHUNK)))
     _, runs, columns = weight.scales.shape
-    tile = tile_size(columns, min(_TILE_OUTPUTS, WEIGHT_TILE_BYTES // x.shape[1]))
+    tile = tile_size(columns, min(_TILE_OUTPUTS, weight_tile_bytes() // x.shape[1]))
     parts = jax.tree.leaves(weight)
     specs = [part_of_weight((None, part.shape[1], tile), lambda group, at: (group, 0, at)) for part in parts]
     return visit_groups(

@@ -19,6 +19,7 @@ from podline.kernels.attention.pages import Pages, PageShape, page_shape, unpack
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.sparse import pallas, plain
+from podline.kernels.sparse.pallas_top_k import Choice
 
 
 class IndexedPages(NamedTuple):
@@ -64,8 +65,9 @@ def pick(
     queries = widen(queries, backend)
     if backend == Backend.NATIVE:
         return native.pick(queries, weights, pages, rows, count, rate=rate, block=block, latest=latest)
-    score = pallas.score if suits_pallas(pages, backend) else plain.score
-    return plain.best(score(queries, weights, pages, rows, rate), rows, count, rate, block, latest)
+    if suits_pallas(pages, backend) and pallas.takes_block(block):
+        return pallas.pick(queries, weights, pages, rows, Choice(count, block, latest), rate)
+    return plain.best(plain.score(queries, weights, pages, rows, rate), rows, count, rate, block, latest)
 
 
 def reader_of(picks: jax.Array, backend: Backend) -> Callable[..., jax.Array]:

@@ -8,7 +8,7 @@ from flax import nnx
 
 from podline.kernels.attention.rows import locate_tokens
 from podline.kernels.fusion import normalize
-from podline.kernels.sparse import IndexedPages, pick, store_keys
+from podline.kernels.sparse import IndexedPages, store_keys
 from podline.kernels.sparse.compressed import (
     Compressed,
     attend_compressed,
@@ -18,6 +18,7 @@ from podline.kernels.sparse.compressed import (
 )
 from podline.runner.loading.weights import Axis, Weights, one_unit
 from podline.runner.models.config import ModelConfig
+from podline.runner.models.latent import pick_by_shard
 from podline.runner.models.layers import AnyNorm, Linear, RMSNorm
 from podline.runner.models.mixer import Context, Mixed, Rotation
 from podline.runner.models.mixer_config import CompressedAttentionConfig
@@ -81,7 +82,9 @@ class Compressor(nnx.Module):
             self.queries(narrow, *context.tokens).reshape(len(x), index.heads, -1), context.rotation
         )
         shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
-        picks = pick(queries, shares, pages.keys, rows, count=index.picks, rate=config.rate, backend=backend)
+        picks = pick_by_shard(
+            queries, shares, pages.keys, rows, count=index.picks, rate=config.rate, backend=backend
+        )
         return Compressed(pages.latents, rows, config.rate, picks), [waiting, pages]
 
     def _side_by_side(self, by_kind: list[jax.Array]) -> jax.Array:

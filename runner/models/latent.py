@@ -1,5 +1,6 @@
 """Multi-head latent attention, and the indexer that makes it sparse."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,18 +10,32 @@ from jax import lax
 
 from podline.kernels.attention.latent import attend_latent
 from podline.kernels.attention.pages import Pages
+from podline.kernels.attention.rows import Rows, rows_within
 from podline.kernels.sparse import IndexedPages, pick, reader_of, store_keys
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import AnyNorm, LayerNorm, Linear, RMSNorm, widened
 from podline.runner.models.mixer import Context, Mixed
 from podline.runner.models.mixer_config import AttentionConfig, IndexerConfig
+from podline.runner.sharding import MODEL
+from podline.runner.token_split import TokenSplit
 
 _KEY_NORM_EPS = 1e-6  # whatever the model's other norms have
 
 
+def pick_by_shard(
+    queries: jax.Array, shares: jax.Array, keys: Pages, rows: Rows, **options: Any
+) -> jax.Array:
+    """Each shard picks for a run of the tokens. Sending picks costs less than reading every context."""
+    if lax.axis_size(MODEL) == 1:
+        return pick(queries, shares, keys, rows, **options)
+    split = TokenSplit(len(queries))
+    own = rows_within(rows, split.first, split.run)
+    return split.gather(pick(split.own(queries), split.own(shares), keys, own, **options))
+
+
 class Indexer(nnx.Module):
-    """The indexer of sparse attention. Every shard runs all of it, so that all pick the same positions."""
+    """The indexer of sparse attention. Every shard has all of its weights and keys."""
 
     def __init__(
         self, weights: Weights, name: str, hidden_size: int, rank: int, config: IndexerConfig
@@ -44,7 +59,8 @@ class Indexer(nnx.Module):
         )
         pages = store_keys(keys[:, 0], pages, context.rows, self.backend)
         shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
-        return pick(queries, shares, pages, context.rows, count=config.picks, backend=self.backend), pages
+        picks = pick_by_shard(queries, shares, pages, context.rows, count=config.picks, backend=self.backend)
+        return picks, pages
 
 
 class LatentAttention(nnx.Module):
@@ -104,8 +120,10 @@ class LatentAttention(nnx.Module):
         kv_up = widened(self.kv_up, outputs, latent.kv_rank, self.backend, x.dtype)
         key_up, value_up = jnp.split(kv_up.reshape(self.heads, -1, latent.kv_rank), [config.head_dim], axis=1)
         precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+        # Summed in bfloat16, these two products have made other servers' answers repeat themselves.
+        absorb = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
         mixed, pages = attend_latent(
-            jnp.einsum("thd,hdl->thl", queries, key_up, precision=precision),
+            absorb("thd,hdl->thl", queries, key_up).astype(x.dtype),
             context.rotation.apply(rope_queries, config.rope.interleaved),
             self.latent_norm(latents),
             context.rotation.apply(rope_keys[:, None], config.rope.interleaved)[:, 0],
@@ -116,7 +134,7 @@ class LatentAttention(nnx.Module):
             read=None if picks is None else reader_of(picks, self.backend),
         )
         pages = pages if self.indexer is None else IndexedPages(pages, keys)
-        values = jnp.einsum("thl,hvl->thv", mixed, value_up, precision=precision).reshape(len(mixed), -1)
+        values = absorb("thl,hvl->thv", mixed, value_up).astype(x.dtype).reshape(len(mixed), -1)
         if self.gate is not None:
             values *= jax.nn.sigmoid(self.gate(x, *context.tokens, norm=norm))
         return Mixed(self.output(values, *context.tokens, residual=residual), pages, picks)

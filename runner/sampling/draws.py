@@ -1,9 +1,11 @@
 """Draws tokens from logits, without sorting them and without a random number for every token.
 
 Each shard has the logits of its own tokens, and only sums and candidates pass between the shards.
+None passes within a conditional, where 7x can deadlock. So only a lone shard skips work by branching.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -31,23 +33,29 @@ def apply_masks(logits: jax.Array, bits: jax.Array) -> jax.Array:
 def draw(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> Draw:
     """The noise depends only on the request's seed and the position, never on the batch or the layout."""
 
+    if lax.axis_size(MODEL) > 1:  # All rows go at once, since each block would wait for its own collectives.
+        return _draw_block(logits, positions, batch)
+
     def draw_in_blocks() -> Draw:
-        # Shards take all rows at once, since each block would wait for its own collectives.
-        rows = math.gcd(len(logits), _BLOCK_ROWS) if lax.axis_size(MODEL) == 1 else len(logits)
+        rows = math.gcd(len(logits), _BLOCK_ROWS)
         blocks = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), (logits, positions, batch))
         drawn = lax.map(lambda block: _draw_block(*block), blocks)
         return Draw(drawn.tokens.reshape(positions.shape), drawn.logits.reshape(logits.shape))
 
-    return lax.cond(_any(batch.temperature > 0), draw_in_blocks, lambda: Draw(best(logits), logits))
+    return lax.cond((batch.temperature > 0).any(), draw_in_blocks, lambda: Draw(best(logits), logits))
 
 
 def best(scores: jax.Array) -> jax.Array:
+    return _winner(*_own_best(scores))
+
+
+def _own_best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     """An argmax that looks for the best group first, since a CPU vectorizes a maximum but not an argmax."""
     groups = _in_groups(scores.astype(jnp.float32))
     highest = groups.max(axis=-1)
     group = highest.argmax(axis=-1)
     members = jnp.take_along_axis(groups, group[..., None, None], axis=-2, mode="clip")[..., 0, :]
-    return _winner(highest.max(axis=-1), first_token(scores) + group * TOKEN_GROUP + members.argmax(axis=-1))
+    return highest.max(axis=-1), first_token(scores) + group * TOKEN_GROUP + members.argmax(axis=-1)
 
 
 def logits_of(tokens: jax.Array, logits: jax.Array) -> jax.Array:
@@ -55,11 +63,6 @@ def logits_of(tokens: jax.Array, logits: jax.Array) -> jax.Array:
     local = tokens - first_token(logits)
     own = jnp.take_along_axis(logits, local[..., None], axis=-1, mode="clip")[..., 0]
     return sum_shards(jnp.where((local >= 0) & (local < logits.shape[-1]), own, 0))
-
-
-def _any(wanted: jax.Array) -> jax.Array:
-    """Where a branch has collectives, all ranks take it, so that every device runs the same ones."""
-    return wanted.any() if lax.axis_size(MODEL) == 1 else lax.psum(wanted.sum(), DATA) > 0
 
 
 def _winner(scores: jax.Array, candidates: jax.Array) -> jax.Array:
@@ -75,7 +78,7 @@ def _draw_block(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> 
     highest = stack_shards(scaled.max(axis=-1, keepdims=True)).max(axis=0)
     kept = jnp.where(random[..., None], _filter(scaled, highest, batch), scaled)
     offer = jax.vmap(jax.vmap(_gumbel_draw, (0, 0, None, 0)))(kept, highest, batch.seeds, positions)
-    return Draw(jnp.where(random, _winner(*offer), best(logits)), kept)
+    return Draw(_winner(*map(partial(jnp.where, random), offer, _own_best(logits))), kept)
 
 
 def _in_groups(scores: jax.Array) -> jax.Array:
@@ -88,24 +91,30 @@ def _filter(logits: jax.Array, highest: jax.Array, batch: SampleBatch) -> jax.Ar
     """min_p, then top-k, then top-p, as in vLLM. Tokens that tie with the last one kept are kept too."""
     top_k, top_p, min_p = (option[:, None, None] for option in (batch.top_k, batch.top_p, batch.min_p))
 
+    wanted = jnp.stack([(top_k > 0).any(), (top_p < 1).any()])
+    if lax.axis_size(MODEL) > 1 and lax.axis_size(DATA) > 1:  # Every device runs the same collectives.
+        wanted = lax.psum(wanted.astype(jnp.int32), DATA) > 0
+
     def by_count(logits: jax.Array) -> jax.Array:
-        return jnp.where(top_k > 0, _keep_best(logits, jnp.float32(1), top_k), logits)
+        return jnp.where(top_k > 0, _keep_best(logits, jnp.float32(1), top_k, wanted[0]), logits)
 
     def by_mass(logits: jax.Array) -> jax.Array:
         mass = jnp.exp(logits - highest)
         enough = top_p * sum_shards(mass.sum(axis=-1, keepdims=True))
-        return jnp.where(top_p < 1, _keep_best(logits, mass, enough), logits)
+        return jnp.where(top_p < 1, _keep_best(logits, mass, enough, wanted[1]), logits)
 
     logits = jnp.where(logits - highest >= jnp.log(min_p), logits, -jnp.inf)
-    logits = lax.cond(_any(top_k > 0), by_count, lambda logits: logits, logits)
-    return lax.cond(_any(top_p < 1), by_mass, lambda logits: logits, logits)
+    if lax.axis_size(MODEL) > 1:
+        return by_mass(by_count(logits))
+    logits = lax.cond(wanted[0], by_count, lambda logits: logits, logits)
+    return lax.cond(wanted[1], by_mass, lambda logits: logits, logits)
 
 
-def _keep_best(logits: jax.Array, weights: jax.Array, enough: jax.Array) -> jax.Array:
+def _keep_best(logits: jax.Array, weights: jax.Array, enough: jax.Array, is_wanted: jax.Array) -> jax.Array:
     """Keep the fewest of the best logits whose weights add up to `enough`, and at least one.
 
     The highest threshold that leaves enough is found a digit at a time. Shards take two bits for a digit,
-    which is half the collectives.
+    which is half the collectives. A search that no row wants starts past its last digit.
     """
     sign, width = jnp.uint32(1 << 31), 1 if lax.axis_size(MODEL) == 1 else 2
     bits = lax.bitcast_convert_type(logits, jnp.uint32)
@@ -118,7 +127,11 @@ def _keep_best(logits: jax.Array, weights: jax.Array, enough: jax.Array) -> jax.
         left = sum_shards(jnp.stack(sums))
         return jnp.where((left >= enough) & (left > 0), jnp.stack(higher), threshold).max(axis=0)
 
-    threshold = lax.fori_loop(0, 32 // width, refine, jnp.zeros_like(ordered[..., :1]))
+    _, threshold = lax.while_loop(
+        lambda search: search[0] < 32 // width,
+        lambda search: (search[0] + 1, refine(*search)),
+        (jnp.where(is_wanted, 0, 32 // width), jnp.zeros_like(ordered[..., :1])),
+    )
     return jnp.where(ordered >= threshold, logits, -jnp.inf)
 
 

@@ -61,7 +61,7 @@ def test_llama_70b_on_two_slices_splits_a_prefills_tokens_and_gathers_no_weights
 def test_experts_latents_and_windows(tmp_path, raw, tpu, flags):
     stage = one_layer_of_each_kind(lowered_stage_mesh, tmp_path, raw, tpu, flags)
     program = layers_program(stage)
-    assert stage.backend == Backend.PALLAS and {"ragged_paged_attention", "indexer_scores"} & kernels_in(
+    assert stage.backend == Backend.PALLAS and {"ragged_paged_attention", "indexer_picks"} & kernels_in(
         program
     )
     assert_pool_is_donated(stage, program)

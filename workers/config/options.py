@@ -184,7 +184,9 @@ class EngineOptions(VllmOptions):
         None, "Tokens in a step for each data-parallel rank. Default: 512, or 2048 with --tpu."
     )
     block_size: PositiveInt | None = option(
-        None, "Tokens in a KV page. Default: 16, or more where a TPU's page tables need it.", multiple_of=16
+        None,
+        "Tokens in a KV page. Default: 16. With --tpu, 128, or more where its page tables need it.",
+        multiple_of=16,
     )
     gpu_memory_utilization: float = option(0.9, "The share of free device memory to use.", gt=0, le=1)
     kv_cache_memory_bytes: PositiveInt | None = option(None, "The size of the KV pool on each device.")

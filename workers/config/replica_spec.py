@@ -30,6 +30,7 @@ from podline.workers.sources.kv_folder import check_folder_name
 from podline.workers.sources.source import ModelSource
 
 _KV_DTYPES = {"auto": None, "fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": "float8_e5m2", "int8": "int8"}
+_TPU_PAGE = 128  # A smaller page is a copy too short to reach the bandwidth of HBM.
 _AROUND_AN_IMAGE = 2  # tokens that mark its ends
 STATES_IN_FLIGHT, STATES_IN_A_STORE = 8, 2
 _SEGMENT_TOKENS = 2048
@@ -354,7 +355,7 @@ def _tpu_default_page(model: ModelConfig, slots: int, max_model_len: int, kv_dty
     """The indexer's kernel takes a page of compressed keys only if it is as large as any other must be."""
     rates = (spec.rate for spec in model.cache_specs if isinstance(spec, Paged) and spec.index_width)
     least = max(rates, default=1) * tpu_page_size(1, 1, kv_dtype)
-    return math.lcm(tpu_page_size(slots, max_model_len, kv_dtype), least)
+    return math.lcm(tpu_page_size(slots, max_model_len, kv_dtype), least, _TPU_PAGE)
 
 
 def tpu_page_size(slots: int, max_model_len: int, kv_dtype: str | None) -> int:

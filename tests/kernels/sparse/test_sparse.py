@@ -146,7 +146,7 @@ each_chip_and_step = pytest.mark.parametrize(
 @each_chip_and_step
 def test_it_lowers_and_takes_over_both_pools(generation, tokens, page_dtype):
     lowered, pools = lower(tpu.abstract_mesh(generation), tokens, page_dtype)
-    assert "indexer_scores" in tpu.kernels_in(lowered)
+    assert "indexer_picks" in tpu.kernels_in(lowered)
     assert tpu.donations(lowered) == len(jax.tree.leaves(pools))
 
 
