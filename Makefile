@@ -11,7 +11,7 @@ UV := .tools/bin/uv
 OWN_UV := $(UV)
 endif
 
-.PHONY: install serve test test-slow test-cluster simulate plant-bugs soak bench race lint pins proto docs vllm-digests
+.PHONY: install serve test test-slow test-cluster test-mosaic simulate plant-bugs soak bench race lint pins proto docs vllm-digests
 
 install: $(INSTALLED)
 
@@ -28,6 +28,11 @@ test-slow: install
 
 test-cluster: install
 	$(BIN)/pytest -m cluster $(ARGS)
+
+test-mosaic: install
+	$(UV) venv --quiet --allow-existing --python 3.12 build/mosaic
+	$(UV) pip install --quiet --python build/mosaic jaxlib==0.8.1
+	$(BIN)/pytest -m mosaic -n 2 tests/mosaic $(ARGS)
 
 simulate: install
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)

@@ -1,4 +1,4 @@
-"""Fits the planner's constants to other servers' published measurements, and predicts each from the others.
+"""Fits the planner's constants to other servers' published measurements, and says how far off they are.
 
     python -m benchmarks.tpu.fit
 
@@ -6,7 +6,8 @@ docs/predictions.md has the sources of published.csv, and the tables that this p
 """
 
 import csv
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 from functools import cache, lru_cache
 from itertools import batched
@@ -17,7 +18,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.tpu.models import CONFIGS
-from podline.cluster.planner.constants import Constants
+from podline.cluster.planner.constants import Constants, Ratios
 from podline.cluster.planner.step_time import StepTime
 from podline.cluster.planner.workload import Lengths, Prediction, predict
 from podline.cluster.tpu.slices import Footprint, SliceType
@@ -37,7 +38,7 @@ _SLOW_HOST = 0.015  # The search starts here, since a host that no step waits fo
 
 class Fit(NamedTuple):
     chips: dict[str, Constants]  # by generation
-    host_seconds: dict[str, float]  # by source
+    host_seconds: dict[str, float]  # by source. One that isn't here gets Podline's own, as a plan does.
 
 
 class Row(NamedTuple):
@@ -53,7 +54,9 @@ class Row(NamedTuple):
     is_steady: bool  # A run with stalls is predicted, and never fitted to.
 
     def predict(self, fitted: Fit) -> Prediction:
-        constants = replace(fitted.chips[self.generation], host_seconds=fitted.host_seconds[self.source])
+        constants = fitted.chips[self.generation]
+        if self.source in fitted.host_seconds:
+            constants = replace(constants, host_seconds=fitted.host_seconds[self.source])
         return _predict(self, constants)
 
     def ratio(self, fitted: Fit) -> float:
@@ -142,36 +145,47 @@ def fit(rows: Sequence[Row]) -> Fit:
 
 
 class Trial(NamedTuple):
-    """A row, and what all the others give."""
+    """A row, as a plan would predict it: with no time fitted to its server's host."""
 
     row: Row
-    fitted: Fit
+    shipped: Fit
+    without_its_source: Fit
 
     @property
-    def error(self) -> float:
-        return self.row.ratio(self.fitted) - 1
+    def ratios(self) -> tuple[float, float]:
+        return self.row.ratio(self.shipped), self.row.ratio(self.without_its_source)
 
     def __str__(self) -> str:
         row, token = self.row, ["", ""]
         if published := row.token_seconds:
             token = [
                 f"{published * 1e3:.1f}",
-                f"{row.predict(self.fitted).next_token.total() / published - 1:+.0%}",
+                f"{row.predict(self.shipped).next_token.total() / published - 1:+.0%}",
             ]
         rate = f"{row.tokens_per_second:,.{int(row.tokens_per_second < 100)}f}"
         workload = f"{row.lengths.input_len} / {row.lengths.output_len}", str(row.concurrency)
-        cells = row.source, row.model, row.layout, *workload, rate, f"{self.error:+.0%}", *token
-        return f"| {' | '.join(cells)} |"
+        errors = (f"{ratio - 1:+.0%}" for ratio in self.ratios)
+        return f"| {' | '.join((row.source, row.model, row.layout, *workload, rate, *errors, *token))} |"
 
 
-def leave_each_out(rows: Sequence[Row]) -> Iterator[Trial]:
-    return (Trial(row, fit([other for other in rows if other is not row])) for row in rows)
+def trials(rows: Sequence[Row], shipped: dict[str, Constants]) -> list[Trial]:
+    without = {
+        source: Fit(fit([row for row in rows if row.source != source]).chips, {})
+        for source in {row.source for row in rows}
+    }
+    return [Trial(row, Fit(shipped, {}), without[row.source]) for row in rows]
+
+
+def ratios_on(generation: str, found: Sequence[Trial]) -> Ratios:
+    steady = (each for each in found if each.row.generation == generation and each.row.is_steady)
+    ratios = [ratio for each in steady for ratio in each.ratios]
+    return Ratios(math.floor(100 * min(ratios)) / 100, math.ceil(100 * max(ratios)) / 100)
 
 
 def main() -> None:
-    print(fit(read_rows()))
-    for trial in leave_each_out(read_rows()):
-        print(trial, flush=True)
+    fitted = fit(read_rows())
+    found = trials(read_rows(), fitted.chips)
+    print(fitted, {name: ratios_on(name, found) for name in fitted.chips}, *found, sep="\n")
 
 
 if __name__ == "__main__":

@@ -66,7 +66,9 @@ def _build_parser(with_server_flags: bool) -> _Parser:
         "plan", help="Say whether a model fits a TPU slice, and predict its speed and cost."
     )
     plan.add_argument("--json", action="store_true", help="Print the plan as JSON.")
-    plan.add_argument("--emit", type=Path, metavar="DIR", help="Write a `ray up` file and a Serve config.")
+    plan.add_argument(
+        "--emit", type=Path, metavar="DIR", help="Write the files for `ray up` and for KubeRay."
+    )
     plan.add_argument("--reservation", metavar="NAME", help="With --emit: take slices from a reservation.")
     for flag, text in (
         ("--spot", "buy spot slices."),

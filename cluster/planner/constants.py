@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from podline.cluster.tpu.slices import Generation
 from podline.runner.errors import SetupError
@@ -23,29 +23,49 @@ class Constants:
     routing_seconds: float  # to choose a layer's experts, and to sort its tokens by them
     row_seconds: float  # for attention to take up a row
     transfer_bytes_per_second: float = 8.86e9  # between two hosts, as published for v6e
-    # CPU time of a replica's own process, above what `python -m benchmarks.host` measures. A stage's is less.
-    host_seconds: float = 0.9e-3
-    host_row_seconds: float = 24e-6
+    # Scheduler, links and packing, as `python -m benchmarks.host` measures them with 16 rows and with 256.
+    host_seconds: float = 0.47e-3
+    host_row_seconds: float = 2.9e-6
+
+
+class Ratios(NamedTuple):
+    """The least and the greatest ratio of predicted tokens a second to published ones."""
+
+    least: float
+    greatest: float
+
+    def around_rate(self, rate: float) -> tuple[float, float]:
+        return rate / self.greatest, rate / self.least
+
+    def around_time(self, seconds: float) -> tuple[float, float]:
+        return seconds * self.least, seconds * self.greatest
 
 
 @dataclass(frozen=True)
 class Calibration:
     constants: Constants
     source: str
-    error: float | None = None  # the largest, relative, in a published run's tokens a second
+    ratios: Ratios
+    error: float | None = None  # the largest, relative. None where `ratios` are of other chips or constants.
 
     @property
     def caveat(self) -> str:
         origin = f"Speeds are predictions, and not measurements. They come from {self.source}."
-        if not self.error:
-            return f"{origin} Their error is not known."
-        return f"{origin} A steady run that is left out of the fit is predicted within {self.error:.0%}."
+        runs = "Steady runs" if self.error else "Their error is not known. Other steady runs"
+        ratios = f"{self.ratios.least:.2f} to {self.ratios.greatest:.2f} times their tokens a second"
+        return f"{origin} {runs} are predicted at {ratios}, hence the ranges."
 
 
 # As `python -m benchmarks.tpu.fit` prints them, and a test holds them to that.
 FITTED = {
-    "v6e": (Constants(0.798, 0.731, 0.483, 0.176, 0.668, 1.28e-6, 4.61e-5, 7.73e-5, 5.72e-7), 0.24),
-    "tpu7x": (Constants(0.973, 0.903, 0.572, 0.179, 0.529, 1.26e-6, 4.5e-5, 9.81e-5, 6.78e-7), 0.28),
+    "v6e": (
+        Constants(0.802, 0.734, 0.48, 0.179, 0.661, 1.38e-6, 4.51e-5, 8.52e-5, 5.52e-7),
+        Ratios(0.73, 2.0),
+    ),
+    "tpu7x": (
+        Constants(0.992, 0.874, 0.571, 0.184, 0.499, 1.35e-6, 4.35e-5, 1.04e-4, 6.43e-7),
+        Ratios(0.71, 1.61),
+    ),
 }
 _STAND_IN = "v6e"  # for a generation of which no server's figures were found
 
@@ -64,14 +84,16 @@ _LARGEST_REPORT = 64 << 20
 
 def calibration_for(generation: Generation, selftest: Path | None = None) -> Calibration:
     known = generation.name if generation.name in FITTED else _STAND_IN
-    constants, error = FITTED[known]
+    constants, ratios = FITTED[known]
     source = f"constants fitted to other servers' published measurements on {known}"
     if selftest is None:
-        return Calibration(constants, source, error if known == generation.name else None)
+        error = round(max(ratios.greatest - 1, 1 - ratios.least), 2)
+        return Calibration(constants, source, ratios, error if known == generation.name else None)
     measured = _read_selftest(selftest, generation)
     return Calibration(
         replace(constants, **measured),
         f"{selftest} for {', '.join(measured)}, and for the rest from {source}",
+        ratios,
     )
 
 

@@ -1,4 +1,4 @@
-"""Writes the `ray up` file and the Serve config that deploy a config on Google Cloud."""
+"""Writes the `ray up` file, the Serve config and the RayService that deploy a config on Google Cloud."""
 
 import re
 import textwrap
@@ -23,8 +23,8 @@ from podline.cluster.planner.emit_templates import (
     SERVE,
     SLICES,
 )
+from podline.cluster.planner.kuberay import FILE_STORE, ray_service
 from podline.cluster.planner.needs import Needs
-from podline.cluster.tpu.slices import SliceType
 from podline.runner.errors import SetupError
 from podline.workers.config.tenant import Tenant
 
@@ -71,15 +71,30 @@ class Purchase:
             config["queuedResource"] = _FLEX_START if self.flex_start else {}
         return config
 
+    def node_labels(self) -> str:
+        """Of GKE's nodes that were bought so, as lines of YAML."""
+        labels = {
+            "cloud.google.com/gke-spot": self.spot and "true",
+            "cloud.google.com/gke-flex-start": self.flex_start and "true",
+            "cloud.google.com/reservation-name": self.reservation and self.reservation.rpartition("/")[2],
+        }
+        return "".join(f"{_to_yaml({name: value})}\n" for name, value in labels.items() if value)
+
 
 def write_deployment(
     folder: Path, config: ServeConfig, models: Sequence[Pools], purchase: Purchase
 ) -> list[Path]:
-    """Writes both files or neither. The cluster is named after the folder."""
-    texts = {
-        folder / "cluster.yaml": _cluster_file(_cluster_name(folder), config, models, purchase),
-        folder / "serve.yaml": _serve_file(config),
-    }
+    """Writes all files or none. The cluster is named after the folder."""
+    needs, texts = Needs.of(models, config.ingress_replicas.most), {}
+    if all(slice_type.generation.name in _RUNTIMES for slice_type in needs.slices):
+        texts[folder / "cluster.yaml"] = _cluster_file(_cluster_name(folder), config, models, needs, purchase)
+    elif purchase.queued:
+        raise SetupError("--queued is for `ray up`, which can't start a tpu7x. Leave it out.")
+    texts[folder / "serve.yaml"] = _serve_file(config)
+    on_gke = config.model_copy(update={"file_store": config.file_store or FILE_STORE, "host": "0.0.0.0"})
+    texts[folder / "rayservice.yaml"] = ray_service(
+        config, needs, _serve_file(on_gke), purchase.node_labels()
+    )
     try:
         for path, text in texts.items():
             if path.exists() and path.read_bytes() != text.encode():
@@ -97,8 +112,9 @@ def _cluster_name(folder: Path) -> str:
     return "-".join(["podline", *words])[:_LONGEST_NAME].rstrip("-")
 
 
-def _cluster_file(name: str, config: ServeConfig, models: Sequence[Pools], purchase: Purchase) -> str:
-    needs = Needs.of(models, config.ingress_replicas.most)
+def _cluster_file(
+    name: str, config: ServeConfig, models: Sequence[Pools], needs: Needs, purchase: Purchase
+) -> str:
     node_types = (
         SLICES.format(
             name=slice_type,
@@ -106,7 +122,7 @@ def _cluster_file(name: str, config: ServeConfig, models: Sequence[Pools], purch
             most=counts.in_rollout,
             chips=slice_type.chips_per_host,
             accelerator=slice_type.cloud_name,
-            runtime=_runtime(slice_type),
+            runtime=_RUNTIMES[slice_type.generation.name],
             purchase=textwrap.indent(_to_yaml(purchase.node_config()), " " * 6),
         )
         for slice_type, counts in needs.slices.items()
@@ -124,12 +140,6 @@ def _cluster_file(name: str, config: ServeConfig, models: Sequence[Pools], purch
         checks=KEY_CHECK * (not (config.no_api_key or config.tenants))
         + DATABASE_CHECK * bool(config.database),
     )
-
-
-def _runtime(slice_type: SliceType) -> str:
-    if slice_type.generation.name not in _RUNTIMES:
-        raise SetupError(f"`ray up` can't start a {slice_type}. Use KubeRay on GKE: see docs/deployment.md.")
-    return _RUNTIMES[slice_type.generation.name]
 
 
 def _serve_file(config: ServeConfig) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from podline.cluster.config.pools import Pools
 from podline.cluster.config.serve import Scale, ServeConfig
-from podline.cluster.planner.constants import Calibration, calibration_for
+from podline.cluster.planner.constants import Calibration, Ratios, calibration_for
 from podline.cluster.planner.emit import Purchase, write_deployment
 from podline.cluster.planner.needs import Needs
 from podline.cluster.planner.search import Filling, LayoutSearch, fill_slice
@@ -22,7 +22,14 @@ from podline.cluster.planner.sizing import (
     StageSizing,
     smallest_layouts,
 )
-from podline.cluster.planner.speeds import Expected, Shortlist, describe_fillings, expect, fillings_as_json
+from podline.cluster.planner.speeds import (
+    Expected,
+    Shortlist,
+    describe_fillings,
+    expect,
+    fillings_as_json,
+    rate_in_range,
+)
 from podline.cluster.planner.workload import Question, ReplicaModel
 from podline.cluster.tpu.slices import SliceType
 from podline.runner.budget import format_bytes
@@ -190,7 +197,11 @@ class _Plan:
         pools = [
             _as_json(role, sizing, self.remedies.get(role, []))
             | {"prediction": asdict(self._calibrations[role])}
-            | ({"expected": self._expected[role].as_json()} if self._expected else {})
+            | (
+                {"expected": self._expected[role].as_json(self._calibrations[role].ratios)}
+                if self._expected
+                else {}
+            )
             for role, sizing in self.sizings.items()
         ]
         return {
@@ -210,14 +221,15 @@ class _Plan:
             yield _describe_front(self.front)
 
     def describe_replicas(self) -> Iterator[Iterable[str]]:
+        ratios = {role: each.ratios for role, each in self._calibrations.items()}
         if self._shortlist:
-            yield self._shortlist.describe()
+            yield self._shortlist.describe(ratios[self.pools.generating.role])
         for role, sizing in self.sizings.items():
-            yield _describe(self._subject(role), sizing)
+            yield _describe(self._subject(role), sizing, ratios[role])
             if self._expected:
-                yield self._expected[role].describe(role)
+                yield self._expected[role].describe(role, ratios[role])
         if any(each.prediction for each in self._fillings):
-            yield describe_fillings(self._fillings)
+            yield describe_fillings(self._fillings, ratios[self.pools.generating.role])
 
     @property
     def notes(self) -> list[str]:
@@ -251,17 +263,17 @@ def _as_json(role: Role, sizing: ReplicaSizing, remedies: list[Layout]) -> dict[
     }
 
 
-def _describe(subject: str, sizing: ReplicaSizing) -> Iterator[str]:
+def _describe(subject: str, sizing: ReplicaSizing, ratios: Ratios) -> Iterator[str]:
     layout = sizing.layout
     yield f"{subject} {'does not fit' if sizing.shortfall else 'fits'} {layout.slices} x {layout.tpu}"
     yield f"  {layout.flags} --hosts-per-stage {layout.hosts_per_stage}, with {sizing.kernels}"
     for number, stage in enumerate(sizing.stages):
         first, end = stage.layers
         yield f"\nStage {number}: layers {first} to {end - 1}, {format_bytes(stage.weight_bytes)} of weights"
-        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, sizing))
+        yield from (f"  {name:<19}{text}" for name, text in _rows(stage, sizing, ratios))
 
 
-def _rows(stage: StageSizing, sizing: ReplicaSizing) -> Iterator[tuple[str, str]]:
+def _rows(stage: StageSizing, sizing: ReplicaSizing, ratios: Ratios) -> Iterator[tuple[str, str]]:
     chip = stage.per_chip
     yield "usable per chip", format_bytes(chip.usable)
     yield "  weights", format_bytes(chip.weights)
@@ -282,10 +294,13 @@ def _rows(stage: StageSizing, sizing: ReplicaSizing) -> Iterator[tuple[str, str]
         requests = f"{stage.full_length_requests:,} requests of {sizing.max_model_len:,}"
         yield "KV capacity", f"{stage.kv_tokens:,} tokens, or {requests}"
         prompts = f"for prompts of {bound.context_tokens:,}"
-        yield "prefill estimate", f"about {bound.prefill_tokens_per_second:,.0f} tokens/s {prompts}"
-        if seconds := bound.decode_step_seconds:
+        yield (
+            "prefill estimate",
+            f"about {rate_in_range(bound.prefill_tokens_per_second, ratios)} tokens/s {prompts}",
+        )
+        if (seconds := bound.decode_step_seconds) and (rate := bound.decode_tokens_per_second):
             batch = f"for {bound.decode_requests:,} such requests, {seconds * 1e3:.1f} ms a step"
-            yield "decode estimate", f"about {bound.decode_tokens_per_second:,.0f} tokens/s {batch}"
+            yield "decode estimate", f"about {rate_in_range(rate, ratios)} tokens/s {batch}"
 
 
 def _refusal(subject: str, sizing: ReplicaSizing, remedies: list[Layout]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from podline.cluster.planner.constants import Ratios
 from podline.cluster.planner.search import Deployment, Filling
 from podline.cluster.planner.step_time import Cost, Seconds
 from podline.cluster.planner.workload import Lengths, Prediction, Question, ReplicaModel
@@ -29,11 +30,14 @@ class Expected:
     def tokens_per_second(self) -> float:
         return self.own.requests_per_second * self.lengths.output_len
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, ratios: Ratios) -> dict[str, Any]:
         return {
             "output_tokens_per_second": self.tokens_per_second,
             "ttft_seconds": self.first_token.total(),
             "tpot_seconds": self.next_token.total(),
+            "output_tokens_per_second_range": ratios.around_rate(self.tokens_per_second),
+            "ttft_seconds_range": ratios.around_time(self.first_token.total()),
+            "tpot_seconds_range": ratios.around_time(self.next_token.total()),
             **self.lengths._asdict(),
             "concurrency": self.own.concurrency,
             "running": self.own.running,
@@ -42,22 +46,24 @@ class Expected:
             "tpot_parts": self.next_token,
         }
 
-    def describe(self, role: Role) -> Iterator[str]:
+    def describe(self, role: Role, ratios: Ratios) -> Iterator[str]:
         own = self.own
         load = "with full steps" if role == Role.PREFILL else f"with {own.concurrency:,.0f} requests at once"
         yield f"Expected of one replica {load}, each of {self.lengths}"
         if own.running < own.concurrency:
             yield f"  Only {own.running:,.0f} can run, for {self.limit}. The others wait."
         for name, figure, seconds in (
-            ("output tokens/s", f"{self.tokens_per_second:,.0f}", own.busy),
-            ("first token", _duration(self.first_token.total()), self.first_token),
-            ("each next token", _duration(self.next_token.total()), self.next_token),
+            ("output tokens/s", rate_in_range(self.tokens_per_second, ratios), own.busy),
+            ("first token", time_in_range(self.first_token.total(), ratios), self.first_token),
+            ("each next token", time_in_range(self.next_token.total(), ratios), self.next_token),
         ):
             largest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:3]
             shares = ", ".join(f"{cost} {seconds[cost] / seconds.total():.0%}" for cost in largest)
-            yield f"  {name:<19}{figure:<10}bound by {shares}"
+            yield f"  {name:<19}{figure:<27} bound by {shares}"
         if self.dollars and role != Role.PREFILL:
-            yield f"  {'cost':<19}${self.dollars:,.2f} for a million output tokens"
+            least, most = ratios.around_time(self.dollars)
+            cost = f"${self.dollars:,.2f} ({least:,.2f} to {most:,.2f})"
+            yield f"  {'cost':<19}{cost} for a million output tokens"
 
 
 def expect(
@@ -113,7 +119,7 @@ def fillings_as_json(fillings: Sequence[Filling]) -> list[dict[str, Any]]:
     ]
 
 
-def describe_fillings(fillings: Sequence[Filling]) -> Iterator[str]:
+def describe_fillings(fillings: Sequence[Filling], ratios: Ratios) -> Iterator[str]:
     """The slice's time for each token that it makes, by what it goes to. The least of it wins."""
     fitting = [(each, each.prediction, _per_token(each)) for each in fillings if each.prediction]
     yield f"Ways to fill the slice, for requests of {fillings[0].lengths}"
@@ -122,6 +128,10 @@ def describe_fillings(fillings: Sequence[Filling]) -> Iterator[str]:
         ("requests running", [f"{found.running:,.0f}" for _, found, _ in fitting]),
         ("each next token", [_duration(found.next_token.total()) for _, found, _ in fitting]),
         ("output tokens/s", [f"{each.tokens_per_second:,.0f}" for each, _, _ in fitting]),
+        *(
+            (name, [f"{ratios.around_rate(each.tokens_per_second)[end]:,.0f}" for each, _, _ in fitting])
+            for end, name in enumerate(("  from", "  to"))
+        ),
         ("µs of the slice for each", [f"{costs.total() * 1e6:,.1f}" for *_, costs in fitting]),
         *(
             (f"  {cost}", [f"{costs[cost] * 1e6:,.1f}" for *_, costs in fitting])
@@ -163,13 +173,16 @@ class Shortlist:
             for each in self._deployments
         ]
 
-    def describe(self) -> Iterator[str]:
+    def describe(self, ratios: Ratios) -> Iterator[str]:
         requests = f"{self._rate:,g} requests/s that arrive at random, each of {self._lengths}"
         yield f"The fewest chips for {requests}"
-        yield f"     {'chips':>6}{'first token':>13}{'next token':>12}{'$/M tokens':>12}  flags"
+        yield f"     {'chips':>6}{'first token':>28}{'next token':>25}{'$/M tokens':>12}  flags"
         for number, each in enumerate(self._deployments, 1):
             dollars = f"{self._dollars(each):,.2f}" if self._question.price else ""
-            times = f"{_duration(each.ttft_seconds):>13}{_duration(each.tpot_seconds):>12}"
+            first, next_ = (
+                time_in_range(seconds, ratios) for seconds in (each.ttft_seconds, each.tpot_seconds)
+            )
+            times = f"{first:>28}{next_:>25}"
             yield f"  {number}. {each.chips:>6,}{times}{dollars:>12}  {each.flags}"
         yield "\nEach next token, against output tokens/s for each chip, as the load rises"
         yield from _plot([self._curve(each) for each in self._deployments], self._question.tpot)
@@ -210,6 +223,16 @@ def _plot(curves: Sequence[Sequence[tuple[float, float]]], target: float | None)
         yield f"  {label:>9} |{''.join(line)}".rstrip()
     yield f"  {'':>9} +{'-' * (_WIDTH + 1)}"
     yield f"  {'':>10}0{right / 2:>{_WIDTH // 2 + 2},.0f}{right:>{_WIDTH // 2 - 1},.0f}"
+
+
+def rate_in_range(rate: float, ratios: Ratios) -> str:
+    least, most = ratios.around_rate(rate)
+    return f"{rate:,.0f} ({least:,.0f} to {most:,.0f})"
+
+
+def time_in_range(seconds: float, ratios: Ratios) -> str:
+    least, most = ratios.around_time(seconds * 1e3 if seconds < 1 else seconds)
+    return f"{_duration(seconds)} ({least:,.1f} to {most:,.1f})"
 
 
 def _duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-# Llama-3.3-70B as a pipeline of two v6e-16 slices on GKE. docs/deployment.md has the steps.
+# For `kubectl apply` on GKE. docs/deployment.md has the steps.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -24,7 +24,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: [{podSelector: *ours}]
-    - ports: [{port: 8000}, {port: 8265}]  # For clients and for KubeRay. One takes a key, and one a token.
+    - ports: [{port: 8000}, {port: 8265}]  # For clients, who need a key, and for KubeRay, which needs a token.
 ---
 apiVersion: cloud.google.com/v1
 kind: BackendConfig  # For an Ingress in front of podline-serve-svc.
@@ -47,16 +47,22 @@ spec:
       name: podline-serve-svc
       annotations: {cloud.google.com/backend-config: '{"default": "podline"}'}
   serveConfigV2: |
+    # For `serve deploy` and `serve run`. The args are the flags of `podline serve`.
+    # HF_TOKEN, VLLM_API_KEY, PODLINE_ADMIN_KEY and PODLINE_DATABASE come from the environment of `ray start`.
+    # Beyond loopback the server doesn't start without VLLM_API_KEY, unless the args have `no-api-key: true`.
     proxy_location: HeadOnly
-    http_options: {host: 0.0.0.0, port: 8000, keep_alive_timeout_s: 620}
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+      keep_alive_timeout_s: 620
     controller_options:
       runtime_env:
         env_vars:
-          RAY_SERVE_ENABLE_HA_PROXY: "1"
-          RAY_SERVE_HAPROXY_MAXCONN: "0"
-          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "14400"
-          RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS: "4096"
-          RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
+          RAY_SERVE_ENABLE_HA_PROXY: '1'
+          RAY_SERVE_HAPROXY_MAXCONN: '0'
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: '14400'
+          RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS: '4096'
+          RAY_SERVE_HAPROXY_METRICS_ENABLED: '0'
     applications:
       - name: podline
         import_path: podline.cluster.application:build_app
@@ -66,11 +72,11 @@ spec:
           pipeline-parallel-size: 2
           tpu: v6e-16
           compile-cache: /var/cache/podline/xla
-          file-store: /var/lib/podline/files  # On the volume, so that it outlasts the head and an upgrade.
+          file-store: /var/lib/podline/files
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
-    # When the head is lost, KubeRay makes another and deploys serveConfigV2 again, and the database has the rest.
+    # When the head is lost, KubeRay makes another and deploys serveConfigV2 again. The database has the rest.
     # Ray's own fault tolerance would keep no request going, since HAProxy and the engines run on the head.
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
@@ -82,10 +88,10 @@ spec:
           serviceAccountName: podline
           containers:
             - name: ray
-              image: YOUR-REPOSITORY/podline:YOUR-TAG  # From deploy/Dockerfile, with a new tag for each build.
+              image: YOUR-REPOSITORY/podline:YOUR-TAG  # From deploy/Dockerfile. Each build needs a new tag.
               envFrom: &secrets
                 - secretRef: {name: podline}
-              env:  # The head doesn't start without these three.
+              env:  # The head doesn't start without these.
                 - name: VLLM_API_KEY
                   valueFrom: {secretKeyRef: {name: podline, key: VLLM_API_KEY}}
                 - name: PODLINE_CACHE_KEY  # A key that the head made would go with its pod.
@@ -97,7 +103,7 @@ spec:
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
               resources:
-                limits: {cpu: "10", memory: 32Gi}
+                limits: {cpu: "9", memory: 22Gi}
               volumeMounts:
                 - {name: compile-cache, mountPath: /var/lib/podline, subPath: tenants}
           volumes:
@@ -105,7 +111,7 @@ spec:
               persistentVolumeClaim: {claimName: podline-compile-cache}
     workerGroupSpecs:
       - groupName: v6e-16
-        replicas: 4  # Each is a slice. Two serve, and two are spare, so that a roll-out needs no pause.
+        replicas: 4  # Each is a slice. A roll-out needs no pause, since 2 of them stand by.
         minReplicas: 4
         maxReplicas: 4
         numOfHosts: 4
@@ -124,7 +130,7 @@ spec:
                 env:  # On SIGTERM Ray drains the node by this deadline. GKE gives a spot pod 15 s.
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "15"}
                 resources:
-                  limits: {cpu: "100", memory: 400Gi, google.com/tpu: "4"}
+                  limits: {cpu: "80", memory: 400Gi, google.com/tpu: "4"}
                 volumeMounts:
                   - {name: weights, mountPath: /cache}
                   - {name: compile-cache, mountPath: /var/cache/podline}

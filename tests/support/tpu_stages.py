@@ -72,6 +72,18 @@ each_family = pytest.mark.parametrize(
 )
 
 
+def _name(raw, flags):
+    width = raw.get("text_config", raw).get("hidden_size")
+    return "-".join(map(str, filter(None, [raw["architectures"][0], width, flags.get("quantization")])))
+
+
+# The first of those for each size of model and form of weights, with the default page.
+FAMILIES = {
+    _name(raw, flags): (raw, tpu, {name: value for name, value in flags.items() if name != "block_size"})
+    for raw, tpu, flags in reversed(each_family.args[1])
+}
+
+
 def sizes(shallow, *, limits=SERVING):
     full = pytest.param(None, limits, id="full", marks=pytest.mark.slow)
     return pytest.mark.parametrize("layers, limits", [pytest.param(shallow, SMALL_STEPS, id="shallow"), full])

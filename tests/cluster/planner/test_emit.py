@@ -138,8 +138,11 @@ def test_no_file_goes_unchecked():
 def test_an_example_is_valid_and_is_what_emit_writes(emit, example, slices):
     assert slice_counts(DEPLOY / example / "cluster.yaml") == slices
     arguments = checked_arguments(load(DEPLOY / example / "serve.yaml"))
-    for path in emit(arguments, example, spot=example == "disaggregated"):
+    *for_ray_up, service = emit(arguments, example, spot=example == "disaggregated")
+    for path in for_ray_up:
         assert path.read_text() == (DEPLOY / example / path.name).read_text()
+    if example == "pipeline":
+        assert service.read_text() == (DEPLOY / "kuberay/rayservice.yaml").read_text()
 
 
 def test_the_autoscaler_outlasts_any_number_of_errors():
@@ -193,7 +196,7 @@ def test_emit_keeps_settings_as_they_are_and_leaves_out_keys(emit):
         "lora-modules": [{"name": "sql", "path": "/shared/sql", "base-model-name": "no"}],
     }
     keys = {"api-key": "hunter2", "admin-key": "hunter22", "database": "postgresql://hunter2@127.0.0.1/db"}
-    cluster, serve = emit(settings | keys | {"port": 9000}, folder="My Models: " + "é_x" * 30)
+    cluster, serve, _ = emit(settings | keys | {"port": 9000}, folder="My Models: " + "é_x" * 30)
     checked_cluster(cluster)
     assert checked_arguments(load(serve)) == {"model": "org/model", "require-api-key": True} | settings
     assert load(serve)["http_options"] == {"host": "0.0.0.0", "port": 9000, "keep_alive_timeout_s": 620}
@@ -212,7 +215,7 @@ def test_ray_does_not_start_without_a_key(tmp_path, saved, code):
 
 @pytest.mark.parametrize(("saved", "code"), [("", 1), ("PODLINE_DATABASE=postgresql://127.0.0.1/db", 0)])
 def test_ray_does_not_start_without_the_database_that_was_planned(emit, tmp_path, saved, code):
-    cluster, _ = emit({"tpu": "v6e-8", "database": "postgresql://127.0.0.1/db"})
+    cluster, *_ = emit({"tpu": "v6e-8", "database": "postgresql://127.0.0.1/db"})
     (tmp_path / ".podline.env").write_text(saved)
     check = load(cluster)["head_start_ray_commands"][1]
     ended = subprocess.run(
@@ -273,7 +276,7 @@ def test_emit_keeps_each_models_settings(emit_models):
 
 
 def test_an_open_server_is_emitted_only_when_it_is_asked_for(emit):
-    cluster, serve = emit({"tpu": "v6e-8", "no-api-key": True})
+    cluster, serve, _ = emit({"tpu": "v6e-8", "no-api-key": True})
     assert load(cluster)["head_start_ray_commands"][0] == "ray stop"
     assert load(serve)["applications"][0]["args"]["no-api-key"] is True
 
@@ -311,8 +314,8 @@ def test_emit_says_that_a_folder_stays_behind(emit, tmp_path):
 
 
 def test_emit_overwrites_nothing(emit):
-    cluster, serve = emit({"tpu": "v6e-8"})
-    assert emit({"tpu": "v6e-8"}) == [cluster, serve]
+    cluster, serve, service = emit({"tpu": "v6e-8"})
+    assert emit({"tpu": "v6e-8"}) == [cluster, serve, service]
     cluster.unlink()
     serve.write_text("mine")
     with pytest.raises(SetupError, match=r"serve\.yaml exists"):
@@ -325,7 +328,6 @@ def test_emit_overwrites_nothing(emit):
     ("settings", "folder", "message"),
     [
         ({}, "out", "needs a type of slice"),
-        ({"tpu": "tpu7x-16"}, "out", "Use KubeRay"),
         ({"tpu": "v6e-8", "otlp-traces-endpoint": "https://me:hunter2@127.0.0.1"}, "out", "has a password"),
         ({"tpu": "v6e-8"}, "config.json", "Could not write"),
     ],
@@ -335,11 +337,58 @@ def test_emit_refuses_with_the_cause(emit, settings, folder, message):
         emit(settings, folder)
 
 
-@pytest.fixture
-def kubernetes():
-    return {
-        each["kind"]: each for each in yaml.safe_load_all((DEPLOY / "kuberay/rayservice.yaml").read_text())
+def by_kind(path):
+    return {each["kind"]: each for each in yaml.safe_load_all(path.read_text())}
+
+
+@pytest.fixture(params=["example", "7x"])
+def kubernetes(request, emit):
+    if request.param == "example":
+        return by_kind(DEPLOY / "kuberay/rayservice.yaml")
+    serve, service = emit(
+        {"tpu": "tpu7x-16", "tensor-parallel-size": 8, "data-parallel-size": 2, "replicas": "1:3"}
+    )
+    assert serve.name == "serve.yaml"
+    return by_kind(service)
+
+
+@pytest.mark.parametrize(
+    ("purchase", "label"),
+    [
+        ({"spot": True}, {"gke-spot": "true"}),
+        ({"flex_start": True}, {"gke-flex-start": "true"}),
+        ({"reservation": "projects/p/locations/z/reservations/123"}, {"reservation-name": "123"}),
+    ],
+)
+def test_a_ray_service_has_the_ports_the_text_and_the_capacity_that_were_asked_for(emit, purchase, label):
+    name = 'a: "b"\n---\nkind: {Pod}'
+    settings = {
+        "tpu": "tpu7x-8",
+        "port": 9000,
+        "grpc-port": 9001,
+        "no-api-key": True,
+        "served-model-name": [name],
     }
+    kinds = by_kind(emit(settings, **purchase)[-1])
+    head, worker = pods_of(kinds)
+    selected = {
+        key.removeprefix("cloud.google.com/"): value for key, value in worker["spec"]["nodeSelector"].items()
+    }
+    assert selected == {"gke-tpu-accelerator": "tpu7x", "gke-tpu-topology": "2x2x1"} | label
+    assert [each["port"] for each in kinds["NetworkPolicy"]["spec"]["ingress"][1]["ports"]] == [
+        9000,
+        9001,
+        8265,
+    ]
+    assert {9000, 9001} < {each["containerPort"] for each in head["spec"]["containers"][0]["ports"]}
+    assert "VLLM_API_KEY" not in variables_of(head)
+    [application] = yaml.safe_load(kinds["RayService"]["spec"]["serveConfigV2"])["applications"]
+    assert application["args"]["served-model-name"] == [name]
+
+
+def test_a_7x_has_no_queue_to_wait_in(emit):
+    with pytest.raises(SetupError, match="--queued is for `ray up`"):
+        emit({"tpu": "tpu7x-8"}, queued=True)
 
 
 def pods_of(kubernetes):

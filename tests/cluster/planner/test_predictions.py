@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import sys
 
@@ -53,6 +54,10 @@ def test_the_choice_for_llama_70b_on_v6e_16_is_explained_by_its_costs(plan, llam
     assert ratios[Cost.LINKS] > 1.3 and ratios[Cost.WEIGHTS] < 0.6
     expected = pool["expected"]
     assert expected["output_tokens_per_second"] == pytest.approx(256 / expected["tpot_seconds"], rel=0.01)
+    rate, seconds = expected["output_tokens_per_second"], expected["tpot_seconds"]
+    assert expected["output_tokens_per_second_range"] == pytest.approx([rate / 2, rate / 0.73])
+    assert expected["tpot_seconds_range"] == pytest.approx([0.73 * seconds, 2 * seconds])
+    assert pool["page_size"] >= 128
     assert expected["dollars_per_million_output_tokens"] == pytest.approx(
         16 * 2.7e6 / 3600 / expected["output_tokens_per_second"]
     )
@@ -63,7 +68,8 @@ def test_the_choice_for_llama_70b_on_v6e_16_is_explained_by_its_costs(plan, llam
     _, text, _ = plan(llama_70b, "--tpu", "v6e-16", "--concurrency", 2)
     assert "-pp 1 -tp 16 -dp 1" in text, "a few requests are bound by reading weights"
     assert "bound by reading weights" in text and "-tp 8 -dp 2" in text
-    assert "predictions" in text and "within 24%" in " ".join(text.split())
+    assert "predictions" in text and "at 0.73 to 2.00 times" in " ".join(text.split())
+    assert len(re.findall(r"\([\d,.]+ to [\d,.]+\)", text)) == 5, "two estimates, a rate and two times"
 
 
 def test_requests_beyond_the_pool_wait_and_add_no_throughput(llama_8b):
