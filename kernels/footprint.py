@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jax import pallas as pl
 from jax.extend.core import jaxprs_in_params
 from jax.pallas import tpu as pltpu
 
 _LANES, _TILE_ROW_BYTES = 128, 32
 _DEFAULT_VMEM_LIMIT = 16 << 20  # The least that any generation gives a kernel that asks for nothing.
 _SMEM_WORD = 4
+_ELSEWHERE = str(pl.ANY), str(pltpu.HBM), str(pltpu.SEMAPHORE)
 
 
 class Footprint(NamedTuple):
@@ -40,12 +42,12 @@ def _footprint(call: Any) -> Footprint:
     pipelined = range(len(kernel.invars))[grid.slice_block_ops]
     vmem = smem = 0
     for place, ref in enumerate(variable.aval for variable in kernel.invars):
-        space = "smem" if place < grid.num_index_operands else str(ref.memory_space or "vmem")
+        space = str(pltpu.SMEM) if place < grid.num_index_operands else str(ref.memory_space)
         # The next block arrives while the kernel works on this one.
         copies = 2 if place in pipelined else 1
-        if space == "smem":
+        if space == str(pltpu.SMEM):
             smem += copies * _SMEM_WORD * _padded_size(ref.shape, _LANES)
-        elif space == "vmem":
+        elif space not in _ELSEWHERE:
             vmem += copies * _tiled_bytes(ref)
     # Values that outgrow the registers are spilled. The largest, with one operand, stands for them all.
     values = (result.aval for each in equations(kernel) for result in each.outvars)

@@ -63,6 +63,9 @@ LAYOUTS = [
     Layout("DeepSeek-V3", "v6e-64", 64, True),
     Layout("DeepSeek-V3", "tpu7x-32", 1, True),
     Layout("DeepSeek-V3", "tpu7x-32", 4, True),
+    Layout("Qwen3.5-397B", "tpu7x-16", 8, True),
+    Layout("GLM-5", "tpu7x-32", 8, True),
+    Layout("DeepSeek-V4-Flash", "tpu7x-16", 8, True),
 ]
 
 
@@ -177,6 +180,8 @@ def least(config: StageConfig, step: Step) -> float:
         numbers += others * (
             size + (latent.query_rank + latent.kv_rank + latent.rope_dim if latent else size)
         )
+        if indexer := getattr(block.attention, "indexer", None):
+            numbers += others * 2 * indexer.picks  # Each has 32 bits.
         mlp = 2 * others * size
         if experts and config.expert_parallel:
             to_chosen = 2 * experts.chosen * (devices - 1) / devices * size / tp + mlp * bool(

@@ -55,6 +55,22 @@ CONFIGS = {
     # The rest of these two is transformers' defaults.
     "GLM-4.5-Air": _config("Glm4MoeForCausalLM", 46, 4096, 10944, 96),
     "DeepSeek-V3": {"architectures": ["DeepseekV3ForCausalLM"], "max_position_embeddings": 32768},
+    "GLM-5": {"architectures": ["GlmMoeDsaForCausalLM"]},
+    "DeepSeek-V4-Flash": {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    },
+    "Qwen3.5-397B": {
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "num_hidden_layers": 60,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "linear_num_value_heads": 64,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+    },
 }
 MODELS = [
     Model(name, tp, CONFIGS[name])

@@ -101,7 +101,7 @@ def _pack_tile(
     (ties, taken), ranks, (rows, lanes) = carried, scores[aligned_slice(tile, LANES)], _places()
     in_row, before, after = _running_counts(ranks == least)
     is_picked = (ranks > least) | ((ranks == least) & (before + in_row <= ties))
-    ties -= after[-1:]
+    ties -= _down(after - before)
     in_row, before, after = _running_counts(is_picked)
     before, after, by_lane = before + taken, after + taken, in_row.T
 
@@ -117,20 +117,20 @@ def _pack_tile(
         own = pl.ds(line, 1)
         picks[own] = jnp.where(row >= 0, position >> (block.bit_length() - 1), picks[own])
 
-    return ties, after[-1:]
+    return ties, taken + _down(after - before)
 
 
 def _running_counts(marks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each place, the marks of its row up to it, those of the rows before, and those with its own row."""
     (rows, lanes), ones = _places(), jnp.where(marks, 1.0, 0.0)
     totals = jnp.broadcast_to(ones.sum(axis=1, keepdims=True), ones.shape)
-    before = _count_product(jnp.where(lanes < rows, 1.0, 0.0), totals)
-    return _count_product(ones, jnp.where(rows <= lanes, 1.0, 0.0)), before, before + totals
+    after = _count_product(jnp.where(lanes <= rows, 1.0, 0.0), totals)
+    return _count_product(ones, jnp.where(rows <= lanes, 1.0, 0.0)), after - totals, after
 
 
 def _count_product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """It is exact, since bfloat16 holds every count up to 256."""
-    return jnp.dot(left.astype(jnp.bfloat16), right.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+    """One pass of the matrix unit is exact, since bfloat16 holds every count up to 256."""
+    return jnp.dot(left, right, precision=lax.Precision.DEFAULT)
 
 
 def _down(tile: jax.Array) -> jax.Array:

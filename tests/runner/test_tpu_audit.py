@@ -17,7 +17,7 @@ from support.tpu_stages import FAMILIES
 
 # The flags have no upper bounds. These are sixteen times the defaults, at each model's longest context.
 LARGE = {"max_num_seqs": 4096, "max_num_batched_tokens": 32768}
-QUICK = {("GlmMoeDsaForCausalLM-6144", "v4"), ("Qwen3NextForCausalLM-2048", "tpu7x")}
+QUICK = {("GlmMoeDsaForCausalLM", "v4"), ("Qwen3NextForCausalLM", "tpu7x")}
 assert all(family in FAMILIES for family, _ in QUICK)
 
 
@@ -60,9 +60,9 @@ def test_a_footprint_has_two_of_each_block_and_whole_tiles():
 @pytest.mark.parametrize(
     ("family", "changes", "flags", "refusal"),
     [
-        ("Qwen3NextForCausalLM-2048", {}, {"max_num_batched_tokens": 1 << 17}, "gated_delta_rule .* scalar"),
+        ("Qwen3NextForCausalLM", {}, {"max_num_batched_tokens": 1 << 17}, "gated_delta_rule .* scalar"),
         (
-            "GlmMoeDsaForCausalLM-6144",
+            "GlmMoeDsaForCausalLM",
             {"max_position_embeddings": 1 << 22},
             {},
             "indexer_picks .* vector .* v4",

@@ -238,7 +238,7 @@ def emit_models(tmp_path, pools_of):
 def test_models_share_hosts_and_the_spare_slices_of_a_roll_out(emit_models):
     small = {"tpu": "v6e-8", "tensor-parallel-size": 2}
     large = [{"replicas": "1:3", "pipeline-parallel-size": 2}, {"replicas": "0:1"}]
-    _, cluster, _ = emit_models([*large, *4 * [small]], tpu="v6e-16")
+    _, cluster, *_ = emit_models([*large, *4 * [small]], tpu="v6e-16")
     assert slice_counts(cluster) == {"v6e-16": (2, 9), "v6e-8": (1, 2)}
     assert load(cluster)["max_workers"] == 11
 
@@ -266,7 +266,7 @@ def test_emit_keeps_each_models_settings(emit_models):
         "max-model-len": 4096,
         "ingress-replicas": 2,
     }
-    config, cluster, serve = emit_models(models, database="postgresql://me:hunter2@127.0.0.1/db", **shared)
+    config, cluster, serve, _ = emit_models(models, database="postgresql://me:hunter2@127.0.0.1/db", **shared)
     refuse_misread_ranges(arguments := checked_arguments(load(serve)))
     emitted = parse_config(arguments)
     cache = {"compile_cache": "/var/cache/podline/xla"}
@@ -361,7 +361,7 @@ def kubernetes(request, emit):
     ],
 )
 def test_a_ray_service_has_the_ports_the_text_and_the_capacity_that_were_asked_for(emit, purchase, label):
-    name = 'a: "b"\n---\nkind: {Pod}'
+    name = 'a: "b" --- #kind: {Pod}'
     settings = {
         "tpu": "tpu7x-8",
         "port": 9000,

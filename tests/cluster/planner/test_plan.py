@@ -73,13 +73,13 @@ def test_the_pool_takes_what_weights_and_scratch_leave(plan, small):
     code, report, _ = plan(small, *SMALL_FLAGS, "--json")
     (pool,) = report["pools"]
     (stage,) = pool["stages"]
-    chip, page = stage["per_chip"], 2 * 16 * 256 * 2  # layers, tokens, one head's key and value, bytes
+    chip, page = stage["per_chip"], 2 * 128 * 256 * 2  # layers, tokens, one head's key and value, bytes
     assert code == 0
     assert pool["layout"] == {"tpu": "v6e-4", "pp": 1, "tp": 2, "dp": 2, "hosts_per_stage": 1, "slices": 1}
     assert chip["usable"] == int(0.9 * V6E.hbm_bytes)
     assert chip["scratch"] > 0
     assert 0 <= chip["usable"] - chip["weights"] - chip["state"] - chip["scratch"] - chip["kv"] < page
-    assert stage["kv_tokens"] == 2 * 16 * (chip["kv"] // page - 1)
+    assert stage["kv_tokens"] == 2 * pool["page_size"] * (chip["kv"] // page - 1)
 
 
 def test_the_plan_is_told_to_people_and_written_as_a_deployment(plan, small, tmp_path):

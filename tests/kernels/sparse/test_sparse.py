@@ -10,6 +10,7 @@ from jax.pallas import tpu as pltpu
 
 from podline.kernels.attention.latent import attend_latent, describe_latent_page
 from podline.kernels.attention.pages import ScaledPages, unpack
+from podline.kernels.attention.rows import rows_within
 from podline.kernels.backend import Backend
 from podline.kernels.sparse import describe_key_page, pick, reader_of, store_keys
 from support import tpu
@@ -50,20 +51,20 @@ def contexts(pages, rows, first_width):
             yield (tables[slots[row], page], offset), wide[tables[slots[row], page], offset]
 
 
-def assert_picks_the_best(backend, page_dtype, spans=MIXED, gain=1):
+def assert_picks_the_best(backend, page_dtype, spans=MIXED, gain=1, count=COUNT, page_size=128):
     case = make_case(
-        spans, TOKENS, heads=HEADS, head_dim=HALF, rope_dim=HALF, page_size=128, page_dtype=page_dtype
+        spans, TOKENS, heads=HEADS, head_dim=HALF, rope_dim=HALF, page_size=page_size, page_dtype=page_dtype
     )
     *parts, pages, rows = case.arguments
     queries, keys = np.concatenate(parts[:2], axis=-1), np.concatenate(parts[2:], axis=-1)
     weights = gain * np.random.default_rng(0).normal(size=(TOKENS, HEADS)).astype(np.float32)
     with pltpu.force_tpu_interpret_mode(STRICT):
-        step = jax.jit(partial(pick_positions, count=COUNT, backend=backend))
+        step = jax.jit(partial(pick_positions, count=count, backend=backend))
         picks, pages = jax.device_get(step(queries, weights, keys, pages, rows))
     assert_matches((0, pages), 0, case.pages, tolerance=0)
     for token, (_, context) in enumerate(contexts(case.pages, rows, HALF)):
         scores = weights[token] @ np.maximum(queries[token] @ context.T, 0)
-        best = np.argsort(-scores, kind="stable")[:COUNT]
+        best = np.argsort(-scores, kind="stable")[:count]
         assert sorted(picks[token, : len(best)]) == sorted(best) and (picks[token, len(best) :] == -1).all()
 
 
@@ -76,6 +77,31 @@ def test_the_indexer_picks_the_best_positions(backend, page_dtype):
 @pytest.mark.parametrize("gain", [1, 0], ids=["scores", "ties"])
 def test_a_context_of_several_blocks(backend, gain):
     assert_picks_the_best(backend, "bfloat16", [(4500, 2), (3, 1)], gain)
+
+
+@pytest.mark.parametrize("gain", [1, 0], ids=["scores", "ties"])
+def test_a_context_of_several_tiles_of_scores(gain):
+    assert_picks_the_best(Backend.PALLAS, "bfloat16", [(17000, 2), (3, 1)], gain, count=200, page_size=2048)
+
+
+@pytest.mark.parametrize("backend", Backend)
+def test_runs_of_the_tokens_get_the_picks_that_all_get_together(backend):
+    case = make_case(
+        MIXED, TOKENS, heads=HEADS, head_dim=HALF, rope_dim=HALF, page_size=128, page_dtype="float32"
+    )
+    queries, rows = np.concatenate(case.arguments[:2], axis=-1), jax.tree.map(jnp.asarray, case.arguments[-1])
+    weights, run = np.random.default_rng(0).normal(size=(TOKENS, HEADS)).astype(np.float32), 16
+
+    def sorted_picks(own, rows, backend):
+        return np.sort(pick(queries[own], weights[own], case.pages, rows, count=COUNT, backend=backend))
+
+    with pltpu.force_tpu_interpret_mode(STRICT):
+        runs = [
+            sorted_picks(slice(first, first + run), rows_within(rows, first, run), backend)
+            for first in range(0, TOKENS, run)
+        ]
+    live = rows.bounds[rows.count[0]]
+    assert (np.concatenate(runs)[:live] == sorted_picks(slice(None), rows, Backend.PLAIN)[:live]).all()
 
 
 def test_every_instruction_set_picks_alike(instruction_set):
