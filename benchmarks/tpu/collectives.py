@@ -181,7 +181,7 @@ def least(config: StageConfig, step: Step) -> float:
             size + (latent.query_rank + latent.kv_rank + latent.rope_dim if latent else size)
         )
         if indexer := getattr(block.attention, "indexer", None):
-            numbers += others * 2 * indexer.picks  # Each has 32 bits.
+            numbers += others * (2 * indexer.picks + indexer.head_dim * bool(latent))  # A pick has 32 bits.
         mlp = 2 * others * size
         if experts and config.expert_parallel:
             to_chosen = 2 * experts.chosen * (devices - 1) / devices * size / tp + mlp * bool(

@@ -73,6 +73,8 @@ class Collectives:
             and (latent := attention.latent)
         ):
             width = (latent.query_rank or 0) + latent.kv_rank + latent.rope_dim
+            if index := attention.indexer:  # A key, and each head's share in float32.
+                width += index.head_dim + index.heads * 4 // jnp.dtype(config.dtype).itemsize
         if attention.cache_specs:
             yield from self._around_shards(width)
         if isinstance(attention, AttentionConfig) and attention.indexer:

@@ -51,14 +51,18 @@ class Indexer(nnx.Module):
     def __call__(
         self, x: jax.Array, compressed: jax.Array, pages: Pages, context: Context
     ) -> tuple[jax.Array, Pages]:
-        """`compressed` is what the attention's queries are made from. No constant factor changes a pick."""
-        config, keys = self.config, self.key_norm(self.keys(x, *context.tokens))
-        queries = self.queries(compressed, *context.tokens).reshape(len(x), config.heads, -1)
+        """`x` has the tokens that this shard holds, and `compressed` what all of their queries are made from.
+
+        No constant factor changes a pick.
+        """
+        config, tokens = self.config, context.tokens
+        shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
+        keys, shares = tokens.split.gather((self.key_norm(self.keys(x, *tokens.own)), shares))
+        queries = self.queries(compressed, *tokens).reshape(len(keys), config.heads, -1)
         queries, keys = (
             context.rotation.apply(each, config.interleaved) for each in (queries, keys[:, None])
         )
         pages = store_keys(keys[:, 0], pages, context.rows, self.backend)
-        shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
         picks = pick_by_shard(queries, shares, pages, context.rows, count=config.picks, backend=self.backend)
         return picks, pages
 
@@ -100,6 +104,7 @@ class LatentAttention(nnx.Module):
     ) -> Mixed:
         config, latent, picks = self.config, self.latent, context.picks
         cuts = [self.down.outputs - latent.rope_dim - latent.kv_rank, self.down.outputs - latent.rope_dim]
+        held = x if norm is None else norm(x)
         if config.compresses_input:
             projected = context.tokens.split.gather(self.down(x, *context.tokens.own, norm=norm))
         else:
@@ -110,7 +115,7 @@ class LatentAttention(nnx.Module):
             compressed = self.query_norm(queries)
             queries = self.query_up(compressed, *context.tokens)
         if self.indexer is not None:
-            picks, keys = self.indexer(x if norm is None else norm(x), compressed, pages.keys, context)
+            picks, keys = self.indexer(held, compressed, pages.keys, context)
             pages = pages.latents
         queries, rope_queries = jnp.split(
             queries.reshape(len(queries), self.heads, -1), [config.head_dim], axis=2

@@ -101,8 +101,8 @@ class AttentionConfig:
 
     @property
     def compresses_input(self) -> bool:
-        """Whether all that it needs of the hidden states is one narrow projection, the same on each shard."""
-        return bool(self.latent and self.latent.query_rank and not self.indexer and not self.gate)
+        """Whether it needs of the hidden states only narrow projections that are the same on each shard."""
+        return bool(self.latent and self.latent.query_rank and not self.gate)
 
     @property
     def pages(self) -> Paged:

@@ -6,11 +6,12 @@ from benchmarks.tpu.collectives import DECODE, LAYOUTS, PREFILL, collectives_in,
 from podline.cluster.planner.counts import Mix, StageCounts
 from podline.runner.batching.buckets import Buckets
 
-QUICK = {  # One for each model
+QUICK = {
     ("Llama-3.3-70B", "v6e-16", 8),
     ("Qwen3-32B", "tpu7x-8", 2),
     ("Qwen3-235B", "v6e-32", 4),
     ("DeepSeek-V3", "tpu7x-32", 4),
+    ("GLM-5", "tpu7x-32", 8),
 }
 
 
