@@ -104,10 +104,13 @@ def collectives_in(lowered: jax.stages.Lowered, mesh: AnyMesh) -> list[Operation
         if name in Kind:
             axes = re.findall(r'name = "(\w+)"', str(attributes["replica_groups"]))
             yield _describe(Kind(name), math.prod(mesh.shape[axis] for axis in axes), max, operation)
-        elif name == "custom_call" and attributes["call_target_name"].value == "ragged_all_to_all":
+        elif _is_ragged(operation):
             # One side has a row for each that travels, over all rounds. The other is room for a crowd.
             devices = attributes["backend_config"]["replica_groups"].type.shape[1]
-            yield _describe(Kind.ALL_TO_ALL, devices, min, operation)
+            (_, _, size), numbers = _describe(Kind.ALL_TO_ALL, devices, min, operation)
+            # Each half of the experts has an exchange there and one back, for half of those rows.
+            halves = sum(map(_is_ragged, operation.block)) // 2
+            yield Operation(Collective(Kind.ALL_TO_ALL, devices, size / halves), numbers)
         elif name.startswith("collective_"):
             raise NotImplementedError(name)
         elif name == "func.call":
@@ -121,6 +124,11 @@ def collectives_in(lowered: jax.stages.Lowered, mesh: AnyMesh) -> list[Operation
             yield from (found for region in operation.regions for found in within(region))
 
     return within(functions["main"].regions[0])
+
+
+def _is_ragged(operation: Any) -> bool:
+    attributes = operation.attributes
+    return "call_target_name" in attributes and attributes["call_target_name"].value == "ragged_all_to_all"
 
 
 def _describe(kind: Kind, devices: int, pick: Callable[..., int], operation: Any) -> Operation:

@@ -59,12 +59,12 @@ class Calibration:
 # As `python -m benchmarks.tpu.fit` prints them, and a test holds them to that.
 FITTED = {
     "v6e": (
-        Constants(0.802, 0.734, 0.48, 0.179, 0.661, 1.38e-6, 4.51e-5, 8.52e-5, 5.52e-7),
+        Constants(0.8, 0.736, 0.474, 0.178, 0.657, 1.33e-6, 4.45e-5, 9.15e-5, 5.23e-7),
         Ratios(0.73, 2.0),
     ),
     "tpu7x": (
-        Constants(0.992, 0.874, 0.571, 0.184, 0.499, 1.35e-6, 4.35e-5, 1.04e-4, 6.43e-7),
-        Ratios(0.71, 1.61),
+        Constants(0.984, 0.877, 0.558, 0.178, 0.467, 1.32e-6, 4.27e-5, 1.17e-4, 6e-7),
+        Ratios(0.69, 1.55),
     ),
 }
 _STAND_IN = "v6e"  # for a generation of which no server's figures were found

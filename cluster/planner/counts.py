@@ -137,7 +137,7 @@ class StageCounts:
             return 0
         rows = tokens * experts.chosen
         if config.expert_parallel:
-            rows *= (1 + HEADROOM) / config.tp if experts.are_sent_tokens(config.tp, config.dp) else config.dp
+            rows *= (1 + HEADROOM * experts.are_sent_tokens(config.tp, config.dp)) / config.tp
         return 4 * rows * kind.block.mlp.width(config.model.hidden_size) * jnp.dtype(config.dtype).itemsize
 
     def _head(self, rows: float) -> Effort:

@@ -13,13 +13,15 @@ from jax import lax
 from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul import grouped_matmul
-from podline.runner.dispatch import dispatch
+from podline.kernels.routing import add_rows, take_rows, top_k
+from podline.runner.dispatch import HEADROOM, dispatch
 from podline.runner.loading.weights import Axis, Tensors, Weights
 from podline.runner.models.config import Experts, LatentExperts, MlpConfig, ModelConfig
 from podline.runner.models.layers import AnyNorm, Linear, Mlp, RMSNorm, Tokens, activate
 from podline.runner.sharding import DATA, MODEL, join_shards
 from podline.runner.token_split import TokenSplit
 
+_LEAST_ROOM = 128  # rows. Fewer cost too little to be worth a second copy of the kernels.
 _SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "softmax": jax.nn.softmax,
     "sigmoid": jax.nn.sigmoid,
@@ -48,22 +50,22 @@ class ExpertRouter(nnx.Module):
         self.correction = weights.param(f"{name}.{config.correction}", *axes) if config.correction else None
         table = f"{name}.{config.hash_table}", (model.vocab_size, config.chosen), range(config.count)
         self.table = nnx.Param(weights.integers(*table)) if config.hash_table else None
-        self.config = config
+        self.config, self.backend = config, weights.backend
 
     @jax.named_scope("router")
     def __call__(self, x: jax.Array, live: jax.Array, ids: jax.Array | None = None) -> ExpertChoices:
-        config = self.config
+        config, best_of = self.config, partial(top_k, backend=self.backend)
         logits = jnp.einsum("ti,ei->te", x.astype(jnp.float32), self.weight[...], precision="highest")
         logits = logits if self.bias is None else logits + self.bias[...]
         scores = _SCORINGS[config.scoring](logits)
         merits = scores if self.correction is None else scores + self.correction[...]
         if config.chosen_groups < config.groups:
             grouped = merits.reshape(len(x), config.groups, -1)
-            group_merits = lax.top_k(grouped, 1 if self.correction is None else 2)[0].sum(axis=2)
-            best = lax.top_k(group_merits, config.chosen_groups)[1]
+            group_merits = best_of(grouped, 1 if self.correction is None else 2)[0].sum(axis=2)
+            best = best_of(group_merits, config.chosen_groups)[1]
             is_open = jax.nn.one_hot(best, config.groups).any(axis=1)
             merits = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(merits.shape)
-        chosen = lax.top_k(merits, config.chosen)[1] if self.table is None else self.table[...][ids]
+        chosen = best_of(merits, config.chosen)[1] if self.table is None else self.table[...][ids]
         shares = jnp.take_along_axis(scores, chosen, axis=1)
         if config.normalize:
             shares /= shares.sum(axis=1, keepdims=True) + 1e-20
@@ -155,7 +157,8 @@ class RoutedExperts(nnx.Module):
             own = self._own_share(everyones, ExpertChoices(chosen - first, shares))
             y = lax.psum_scatter(own, DATA, tiled=True)
         else:
-            y = self._own_share(routed, choices)
+            results = self._run(routed, jnp.where(choices.experts < 0, self.held, choices.experts).ravel())
+            y = choices.weigh(results.reshape(*choices.experts.shape, -1), choices.experts >= 0)
         return split.sum(y if shared is None else y + shared(x))
 
     def _routed(self, x: jax.Array, choices: ExpertChoices) -> tuple[jax.Array, ExpertChoices]:
@@ -164,16 +167,34 @@ class RoutedExperts(nnx.Module):
         return (x * choices.shares).astype(x.dtype), choices._replace(shares=jnp.ones_like(choices.shares))
 
     def _own_share(self, x: jax.Array, choices: ExpertChoices) -> jax.Array:
-        is_here = (choices.experts >= 0) & (choices.experts < self.held)
-        results = self._run(x, jnp.where(is_here, choices.experts, self.held).ravel())
-        return choices.weigh(results.reshape(*is_here.shape, -1), is_here)
+        """Few of all tokens' choices are of this device's experts, and only their rows are moved."""
+        is_here, backend = (choices.experts >= 0) & (choices.experts < self.held), self.down.backend
+        order, experts, sizes = self._sort(jnp.where(is_here, choices.experts, self.held).ravel())
+        live = sizes.sum()
+
+        def run(room: int) -> jax.Array:
+            tokens, shares = order[:room] // is_here.shape[1], choices.shares.ravel()[order[:room]]
+            results = self._multiply(take_rows(x, tokens, live, backend), experts[:room], sizes)
+            return add_rows(results, tokens, shares, live, len(x), backend)
+
+        # The steps between the kernels pay for all the room that there is, so there is more only in a crowd.
+        usual = -(-HEADROOM * len(order) // lax.axis_size((DATA, MODEL)))
+        if not _LEAST_ROOM <= usual < len(order):
+            return run(len(order))
+        return lax.cond(live <= usual, partial(run, usual), partial(run, len(order)))
 
     def _run(self, x: jax.Array, experts: jax.Array) -> jax.Array:
-        """`experts` has equally many for each row. `held` is none: it sorts to the end, and costs nothing."""
-        order = jnp.argsort(experts)
-        groups = experts[order], jnp.sum(experts[:, None] == jnp.arange(self.held), axis=0, dtype=jnp.int32)
-        inner = activate(self.gate_up(x[order // (len(experts) // len(x))], *groups), self.config)
-        return self.down(inner, *groups)[jnp.argsort(order)]
+        """`experts` has equally many for each row."""
+        order, *groups = self._sort(experts)
+        return self._multiply(x[order // (len(experts) // len(x))], *groups)[jnp.argsort(order)]
+
+    def _sort(self, experts: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The order, the experts in it, and how many rows each has. `held` is none, and sorts to the end."""
+        in_order, order = lax.sort_key_val(experts, jnp.arange(len(experts)))
+        return order, in_order, jnp.sum(experts[:, None] == jnp.arange(self.held), axis=0, dtype=jnp.int32)
+
+    def _multiply(self, rows: jax.Array, experts: jax.Array, sizes: jax.Array) -> jax.Array:
+        return self.down(activate(self.gate_up(rows, experts, sizes), self.config), experts, sizes)
 
 
 class Bottleneck(nnx.Module):

@@ -7,10 +7,10 @@ from jax.sharding import PartitionSpec
 
 from podline.kernels import all_to_all
 from podline.kernels.backend import Backend
-from podline.runner.dispatch import dispatch
+from podline.runner.dispatch import LEAST_HALVED, dispatch
 from podline.runner.sharding import DATA, MODEL, make_mesh
 
-DEVICES, HELD, TOKENS, WIDTH = 4, 3, 50, 4
+DEVICES, WIDTH = 4, 4
 EVERYWHERE = PartitionSpec((DATA, MODEL))
 
 
@@ -28,13 +28,16 @@ def ragged_all_to_all(operand, output, input_offsets, send_sizes, output_offsets
 
 
 @pytest.mark.parametrize("backend", [Backend.PLAIN, Backend.PALLAS])
-def test_every_token_meets_each_of_its_experts_however_they_crowd(monkeypatch, backend):
+@pytest.mark.parametrize(
+    ("held", "tokens"), [(3, 50), (6, LEAST_HALVED // 3 + 1)], ids=["whole", "in halves"]
+)
+def test_every_token_meets_each_of_its_experts_however_they_crowd(monkeypatch, backend, held, tokens):
     monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
     monkeypatch.setattr(all_to_all, "_has_ragged_all_to_all", lambda: True)
 
     def run(rows, experts):
-        number = lax.axis_index((DATA, MODEL)) * HELD + experts[:, None]
-        return jnp.where(experts[:, None] < HELD, rows + 1000 * number, jnp.nan)
+        number = lax.axis_index((DATA, MODEL)) * held + experts[:, None]
+        return jnp.where(experts[:, None] < held, rows + 1000 * number, jnp.nan)
 
     @jax.jit
     @jax.shard_map(
@@ -44,15 +47,15 @@ def test_every_token_meets_each_of_its_experts_however_they_crowd(monkeypatch, b
         check_vma=False,
     )
     def program(x, chosen):
-        return dispatch(x, chosen, HELD, run, backend)
+        return dispatch(x, chosen, held, run, backend)
 
     random, x = (
         np.random.default_rng(0),
-        np.arange(DEVICES * TOKENS * WIDTH, dtype=np.float32).reshape(-1, WIDTH),
+        np.arange(DEVICES * tokens * WIDTH, dtype=np.float32).reshape(-1, WIDTH),
     )
-    even = random.permuted(np.tile(np.arange(DEVICES * HELD), (len(x), 1)), axis=1)[:, :3]
+    even = random.permuted(np.tile(np.arange(DEVICES * held), (len(x), 1)), axis=1)[:, :3]
     crowded = np.tile([4, 3, 5], (len(x), 1))  # which takes a second round
-    padded = np.where(np.arange(len(x))[:, None] % TOKENS < random.integers(TOKENS), crowded, -1)
-    for chosen in even, crowded, np.vstack([crowded[:TOKENS], even[TOKENS:]]), padded, np.full_like(even, -1):
+    padded = np.where(np.arange(len(x))[:, None] % tokens < random.integers(tokens), crowded, -1)
+    for chosen in even, crowded, np.vstack([crowded[:tokens], even[tokens:]]), padded, np.full_like(even, -1):
         expected = np.where(chosen[..., None] >= 0, x[:, None] + 1000 * chosen[..., None], 0)
         np.testing.assert_array_equal(program(x, chosen), expected)

@@ -58,6 +58,7 @@ each_family = pytest.mark.parametrize(
             ]
             for tpu, ranks in (("v6e-32", 4), ("tpu7x-16", 2))
         ),
+        (FULL_SIZE["qwen3.5-397b"] | QWEN35_FP8, "tpu7x-8", {"enable_expert_parallel": True}),
         (FULL_SIZE["gemma-2-2b"], "v6e-1", {}),
         (FULL_SIZE["gpt2"] | {"n_positions": 8192}, "v6e-1", {}),
         (FULL_SIZE["command-r"], "tpu7x-8", {"quantization": "int8"}),

@@ -12,7 +12,7 @@ from podline.runner.models.audit import audit
 from support.architectures import Question, save_architecture
 from support.clusters.checks import assert_matches_transformers
 from support.families import LONG_TAIL, TINY_FAMILIES
-from support.models import config_of, save_tiny_model
+from support.models import config_of, random_prompt, reference_logits, save_tiny_model
 from support.stages import LIMITS, Ring
 
 THETA = {"rope_theta": 500.0}
@@ -138,6 +138,18 @@ def test_experts_on_four_devices(tmp_path, family, tp, dp, crowded):
         )
         assert biases
     assert_matches_transformers(folder, Ring(folder, tp=tp, dp=dp, expert_parallel=True), tolerance=5e-4)
+
+
+def test_a_device_makes_room_for_a_crowd_in_one_layer_and_not_in_the_next(tmp_path):
+    experts = {"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+    folder = save_tiny_model(tmp_path, **TINY_FAMILIES["deepseek-v3"] | experts)
+    tensors = load_file(folder / "model.safetensors")
+    crowded = min(name for name in tensors if name.endswith("e_score_correction_bias"))
+    save_file(tensors | {crowded: 100 * np.float32(np.arange(16) // 4 == 1)}, folder / "model.safetensors")
+    ring, prompt = Ring(folder, tp=4, expert_parallel=True), random_prompt(0, 64)
+    _, logits = ring.generate(prompt, 1, chunk=64)
+    np.testing.assert_allclose(logits, reference_logits(folder, prompt)[-1:], atol=5e-4)
+    assert "conditional(" in ring.stages[0].programs.compiled["layers", 64].as_text()
 
 
 def test_a_step_that_three_shards_cannot_divide(tmp_path):
