@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from podline.kernels.attention.pallas_blocks import LANES
 from podline.kernels.backend import Backend
 from podline.kernels.recurrent import native, pallas, plain
+from podline.kernels.recurrent.convolution import Parameters, Stream, take_in
 from podline.kernels.recurrent.route import Route
-from podline.kernels.recurrent.rule import GatedDelta, Inputs, KimiDelta, Mamba2
+from podline.kernels.recurrent.rule import GatedDelta, Inputs, KimiDelta, Mamba2, Rule, activate, normed
 
-_L2_EPS = 1e-6
-_FORMS = {Backend.PLAIN: plain, Backend.PALLAS: pallas, Backend.NATIVE: native}
+_FORMS = {Backend.PLAIN: plain, Backend.NATIVE: native}
 
 
 class States(NamedTuple):
@@ -43,23 +42,8 @@ def describe_state(
 
 def convolve(inputs: jax.Array, filters: jax.Array, states: States, route: Route) -> tuple[jax.Array, States]:
     """Like `gated_delta` without the rule. `inputs` and the result are [tokens, heads, channels]."""
-    mixed, _, tails = _convolve(inputs.astype(jnp.float32), filters, states.tails, route)
-    return _own(mixed, route), States(None, tails)
-
-
-def _convolve(
-    new: jax.Array, filters: jax.Array, tails: jax.Array, route: Route
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For the route's stream: the channels that have a filter, and the others as they were. And the tails."""
-    channels, width = filters.shape[2], new.shape[2]
-    new = jnp.pad(new, ((0, 0), (0, 0), (0, tails.shape[3] - width)))
-    old = jnp.where(route.tail_sources[:, None, None, None] > 0, tails[route.tail_sources], 0)
-    # Without the barrier, XLA would read the pool while it writes to it, and so copy it first.
-    lines = lax.optimization_barrier(jnp.concatenate([old.swapaxes(1, 2).reshape(-1, *new.shape[1:]), new]))
-    tails = tails.at[route.tail_targets].set(lines[route.tails].swapaxes(1, 2), mode="drop")
-    taps = [lines[index] for index in jnp.unstack(route.taps, axis=1)]
-    products = [tap[..., :channels] * each for tap, each in zip(taps, filters, strict=True)]
-    return sum(products[1:], products[0]), taps[-1][..., channels:width], tails
+    stream, tails = take_in(inputs.astype(jnp.float32), states.tails, route)
+    return _own(stream.convolved(filters), route), States(None, tails)
 
 
 def gated_delta(
@@ -82,19 +66,13 @@ def gated_delta(
     Returns [tokens, key_heads, values_per_key, value_dim] in float32, which for padding is anything finite,
     and the states. No row may start from a state that the same call stores.
     """
-    (_, heads, group, key_dim, _), by_key = states.matrices.shape, log_decays.ndim == 4
+    (_, heads, group, *_), rule = states.matrices.shape, KimiDelta() if log_decays.ndim == 4 else GatedDelta()
     numbers = [part.reshape(len(part), heads, -1) for part in (rates, log_decays)]
     new = jnp.concatenate([projected, *numbers], axis=2, dtype=jnp.float32)
-    mixed, passed, tails = _convolve(new, filters, states.tails, route)
-    queries, keys, values = jnp.split(jax.nn.silu(mixed), [key_dim, 2 * key_dim], axis=2)
-    by_value = (values, passed[..., group:], passed[..., :group])
-    inputs = Inputs(
-        _unit(queries) * key_dim**-0.5,
-        _unit(keys),
-        *(part.reshape(len(part), heads, group, -1) for part in by_value),
-    )
-    rule = KimiDelta() if by_key else GatedDelta()
-    result, matrices = _FORMS[backend].recur(inputs, states.matrices, route.segments, rule)
+    stream, tails = take_in(new, states.tails, route)
+    rates, log_decays = jnp.split(stream.own[..., projected.shape[2] : new.shape[2]], [group], axis=2)
+    gates = log_decays, rates
+    result, matrices = _recur(rule, stream, Parameters(filters), gates, states.matrices, route, backend)
     return _own(result, route), States(matrices, tails)
 
 
@@ -116,20 +94,44 @@ def selective_scan(
     speeds, skips  [key_heads, heads in each]: a state's decay in a step of 1, and the share of x in a result
     bias           [key_heads, channels], of the convolution
     """
-    _, heads, group, key_dim, _ = states.matrices.shape
+    _, heads, group, _, value_dim = states.matrices.shape
     new = jnp.concatenate([projected, steps], axis=2, dtype=jnp.float32)
-    mixed, steps, tails = _convolve(new, filters, states.tails, route)
-    queries, keys, values = jnp.split(jax.nn.silu(mixed + bias), [key_dim, 2 * key_dim], axis=2)
-    by_value = (part.reshape(len(part), heads, group, -1) for part in (values, -speeds * steps, steps))
-    inputs, rule = Inputs(queries, keys, *by_value), Mamba2(steps.shape[2] // group)
-    result, matrices = _FORMS[backend].recur(inputs, states.matrices, route.segments, rule)
-    skipped = (values.reshape(*steps.shape, -1) * skips[..., None]).reshape(result.shape)
-    return _own(result + skipped, route), States(matrices, tails)
+    stream, tails = take_in(new, states.tails, route)
+    steps, rule = stream.own[..., projected.shape[2] : new.shape[2]], Mamba2(steps.shape[2] // group)
+    skips = jnp.repeat(skips, value_dim // rule.side_by_side, axis=1).reshape(heads, group, value_dim)
+    parameters = Parameters(filters, jnp.broadcast_to(bias, filters.shape[1:]), skips)
+    gates = -speeds * steps, steps
+    result, matrices = _recur(rule, stream, parameters, gates, states.matrices, route, backend)
+    return _own(result, route), States(matrices, tails)
+
+
+def _recur(
+    rule: Rule,
+    stream: Stream,
+    parameters: Parameters,
+    gates: tuple[jax.Array, jax.Array],
+    matrices: jax.Array,
+    route: Route,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array]:
+    """`gates` are the log-decays and the rates."""
+    (_, heads, group, key_dim, _), (filters, bias, skips) = matrices.shape, parameters
+
+    def by_value(part: jax.Array) -> jax.Array:
+        return part.reshape(len(part), heads, group, -1)
+
+    log_decays, rates = map(by_value, gates)
+    if backend == Backend.PALLAS:
+        return pallas.recur(stream, parameters, log_decays, rates, matrices, route.segments, rule)
+    mixed = stream.convolved(filters)
+    mixed = activate(mixed if bias is None else mixed + bias)
+    queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
+    inputs, form = Inputs(*normed(rule, queries, keys), by_value(values), log_decays, rates), _FORMS[backend]
+    result, matrices = form.recur(inputs, matrices, route.segments, rule)
+    # Padding may hold anything, and must give finite numbers.
+    is_real = jnp.arange(len(result))[:, None, None, None] < route.segments.bounds[-1]
+    return result if skips is None else result + jnp.where(is_real, inputs.values * skips, 0), matrices
 
 
 def _own(stream: jax.Array, route: Route) -> jax.Array:
     return stream if route.own is None else stream[route.own]
-
-
-def _unit(vectors: jax.Array) -> jax.Array:
-    return vectors * lax.rsqrt(jnp.sum(vectors * vectors, axis=-1, keepdims=True) + _L2_EPS)

@@ -15,7 +15,10 @@ _Carry = tuple[jax.Array, jax.Array]  # the result, and the running state
 @partial(jax.jit, static_argnames="rule")
 def recur(inputs: Inputs, matrices: jax.Array, segments: Segments, rule: Rule) -> tuple[jax.Array, jax.Array]:
     """The result, shaped like the values and zero for padding, and the pool of matrices."""
-    tokens, inputs = len(inputs.keys), rule.spread(inputs)
+    tokens, inputs = (
+        len(inputs.keys),
+        Inputs(*inputs[:3], *rule.spread(inputs.log_decays, inputs.rates, inputs.values.shape[3])),
+    )
     # A chunk starts where its segment does, and a slice that doesn't fit would be shifted.
     inputs = Inputs(*(jnp.pad(part, [(0, CHUNK)] + [(0, 0)] * (part.ndim - 1)) for part in inputs))
 

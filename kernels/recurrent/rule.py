@@ -18,8 +18,10 @@ from jax import lax
 
 # A segment this short, such as a decode row, goes token by token.
 MOST_STEPS = 16
+_L2_EPS = 1e-6
 
 _Advanced = tuple[jax.Array, jax.Array]  # the result and the next state
+_Gates = tuple[jax.Array, jax.Array]  # log-decays and rates
 
 
 class Inputs(NamedTuple):
@@ -31,19 +33,18 @@ class Inputs(NamedTuple):
     log_decays: jax.Array  # [tokens, key_heads, values_per_key, one for each equal run of a line]
     rates: jax.Array
 
-    def spread(self) -> "Inputs":
-        """A kernel can't spread one number over both axes of a tile, so each stands in all of its lanes."""
-        width = self.values.shape[3]
-        log_decays, rates = (part.repeat(max(width // part.shape[3], 1), axis=3) for part in self[3:])
-        return self._replace(log_decays=log_decays, rates=rates)
+
+def _spread(gate: jax.Array, width: int) -> jax.Array:
+    """A kernel can't spread one number over both axes of a tile, so each stands in all of its lanes."""
+    return gate.repeat(max(width // gate.shape[3], 1), axis=3)
 
 
 @dataclass(frozen=True)
 class GatedDelta:
     name: ClassVar[str] = "gated_delta_rule"
 
-    def spread(self, inputs: Inputs) -> Inputs:
-        return inputs.spread()
+    def spread(self, log_decays: jax.Array, rates: jax.Array, width: int) -> _Gates:
+        return _spread(log_decays, width), _spread(rates, width)
 
     def step(self, state: jax.Array, token: Inputs) -> _Advanced:
         """A TPU's matrix unit would take longer to load the state than this."""
@@ -68,8 +69,8 @@ class GatedDelta:
 class KimiDelta:
     name: ClassVar[str] = "kimi_delta_rule"
 
-    def spread(self, inputs: Inputs) -> Inputs:
-        return inputs.spread()._replace(log_decays=inputs.log_decays)
+    def spread(self, log_decays: jax.Array, rates: jax.Array, width: int) -> _Gates:
+        return log_decays, _spread(rates, width)
 
     def step(self, state: jax.Array, token: Inputs) -> _Advanced:
         return _correct(state * _columns(jnp.exp(token.log_decays), state), token)
@@ -102,8 +103,8 @@ class Mamba2:
 
     side_by_side: int
 
-    def spread(self, inputs: Inputs) -> Inputs:
-        return inputs.spread()
+    def spread(self, log_decays: jax.Array, rates: jax.Array, width: int) -> _Gates:
+        return _spread(log_decays, width), _spread(rates, width)
 
     def step(self, state: jax.Array, token: Inputs) -> _Advanced:
         return _add(state * jnp.exp(token.log_decays), token, token.values)
@@ -122,6 +123,22 @@ class Mamba2:
 
 
 Rule = GatedDelta | KimiDelta | Mamba2
+
+
+def activate(convolved: jax.Array) -> jax.Array:
+    """SiLU, in operations that an older Mosaic can check."""
+    return convolved / (1 + jnp.exp(-convolved))
+
+
+def normed(rule: Rule, queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The delta rules take unit vectors."""
+    if isinstance(rule, Mamba2):
+        return queries, keys
+    return _unit(queries) * queries.shape[-1] ** -0.5, _unit(keys)
+
+
+def _unit(vectors: jax.Array) -> jax.Array:
+    return vectors * lax.rsqrt(jnp.sum(vectors * vectors, axis=-1, keepdims=True) + _L2_EPS)
 
 
 def only(is_own: jax.Array, tokens: Inputs) -> Inputs:

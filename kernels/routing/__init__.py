@@ -22,7 +22,7 @@ def top_k(scores: jax.Array, count: int, backend: Backend) -> tuple[jax.Array, j
 
 def take_rows(x: jax.Array, tokens: jax.Array, live: jax.Array, backend: Backend) -> jax.Array:
     """`x[tokens]`. Rows from `live` on may be anything, and cost a TPU nothing."""
-    if backend == Backend.PALLAS and pallas.columns_at_once(*x.shape, x.dtype):
+    if backend == Backend.PALLAS and pallas.columns_at_once(len(x), x.shape[1], x.dtype):
         return pallas.take_rows(x, tokens, live)
     return x[tokens]
 

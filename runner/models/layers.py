@@ -288,11 +288,12 @@ class Mlp(nnx.Module):
 def activate(y: jax.Array, config: MlpConfig) -> jax.Array:
     """What comes between an MLP's matmuls."""
     if config.gating:
-        return _gate(*jnp.split(y.astype(jnp.float32), 2, axis=1), gating=config.gating).astype(y.dtype)
+        return _gate(y.astype(jnp.float32), config.gating).astype(y.dtype)
     return finish(y, gate=config.activation) if config.gated else ACTIVATIONS[config.activation](y)
 
 
-def _gate(gates: jax.Array, values: jax.Array, gating: Gating) -> jax.Array:
+def _gate(y: jax.Array, gating: Gating) -> jax.Array:
+    gates, values = jnp.split(y, 2, axis=1)
     if isinstance(gating, Clamped):
         gates, values = jnp.minimum(gates, gating.limit), values.clip(-gating.limit, gating.limit)
         return gates * jax.nn.sigmoid(gating.slope * gates) * (values + gating.shift)

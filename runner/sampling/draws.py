@@ -5,7 +5,6 @@ None passes within a conditional, where 7x can deadlock. So only a lone shard sk
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -78,7 +77,8 @@ def _draw_block(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> 
     highest = stack_shards(scaled.max(axis=-1, keepdims=True)).max(axis=0)
     kept = jnp.where(random[..., None], _filter(scaled, highest, batch), scaled)
     offer = jax.vmap(jax.vmap(_gumbel_draw, (0, 0, None, 0)))(kept, highest, batch.seeds, positions)
-    return Draw(_winner(*map(partial(jnp.where, random), offer, _own_best(logits))), kept)
+    scores, candidates = (jnp.where(random, *both) for both in zip(offer, _own_best(logits), strict=True))
+    return Draw(_winner(scores, candidates), kept)
 
 
 def _in_groups(scores: jax.Array) -> jax.Array:
