@@ -26,6 +26,7 @@ from jax.typing import DTypeLike
 from podline.kernels.attention.pages import DTYPES, Pages, is_scaled, unpack
 from podline.kernels.attention.pallas_blocks import (
     LANES,
+    MASK_TOKENS,
     TILE,
     Blocks,
     Runs,
@@ -81,7 +82,18 @@ def read(queries: jax.Array, pages: Pages, rows: Rows, **options: Any) -> jax.Ar
     return read_in_part(queries, pages, rows, with_totals=False, **options)[0]
 
 
-_STATIC = "scale", "cap", "window", "chunked", "latent_dim", "folds", "with_totals", "blocks", "interpret"
+_STATIC = (
+    "scale",
+    "cap",
+    "window",
+    "chunked",
+    "latent_dim",
+    "folds",
+    "rate",
+    "with_totals",
+    "blocks",
+    "interpret",
+)
 
 
 @partial(jax.jit, static_argnames=_STATIC)
@@ -96,20 +108,28 @@ def read_in_part(
     chunked: bool = False,
     sinks: jax.Array | None = None,
     ahead: jax.Array | None = None,
+    masks: jax.Array | None = None,
+    rate: int = 1,
     latent_dim: int | None = None,
     folds: int = 1,
     with_totals: bool = True,
     blocks: Blocks | None = None,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> tuple[jax.Array, ...]:
-    """The result, and the log of each softmax's total. By default `blocks` are chosen for the chip."""
+    """The result, and the log of each softmax's total. By default `blocks` are chosen for the chip.
+
+    With `masks`, [words, rows, 128], a token sees only the entries whose word has its bit, in the order of
+    `MASK_TOKENS` tokens to a word. An entry may then stand for `rate` tokens.
+    """
     entries, _ = unpack(pages)
     _check_supported(queries, pages)
     tokens, heads, key_dim = queries.shape
     pool_size, kv_heads = entries.shape[:2]
     group = heads // kv_heads
     key_width, value_width = operand_widths(key_dim, latent_dim)
-    blocks = blocks or choose_blocks(queries, entries, latent_dim, folds)
+    blocks = blocks or choose_blocks(
+        queries, entries, latent_dim, folds, 0 if masks is None else masks[0].size
+    )
     grid = pl.cdiv(tokens, blocks.tokens)
 
     lines = jnp.pad(queries, ((0, -tokens % blocks.tokens), (0, 0), (0, key_width - key_dim)))
@@ -133,6 +153,14 @@ def read_in_part(
         by_line = jnp.pad(ahead * group, (0, -tokens % blocks.tokens)).repeat(group)
         extras["ahead"] = jnp.broadcast_to(by_line[:, None], (len(by_line), LANES))
         extra_specs["ahead"] = pl.BlockSpec((block_shape[1], LANES), lambda block, *_: (block, 0))
+    runs = cut_rows(rows, grid, blocks.tokens, ahead=ahead)
+    if masks is not None:
+        runs = runs._replace(ends=jnp.maximum(runs.ends // rate, 1))
+        bits = (1 << jnp.arange(MASK_TOKENS)).repeat(group)
+        extras |= {"masks": masks, "bits": jnp.broadcast_to(bits[:, None], (len(bits), LANES))}
+        words = blocks.tokens // MASK_TOKENS, *masks.shape[1:]
+        extra_specs["masks"] = pl.BlockSpec(words, lambda block, *_: (block, 0, 0))
+        extra_specs["bits"] = pl.BlockSpec(extras["bits"].shape, lambda *_: (0, 0))
 
     layout = _Layout(
         blocks, pages.dtype, rows.page_tables.shape[1], scale, cap, window, chunked, latent_dim, folds
@@ -161,7 +189,7 @@ def read_in_part(
         ),
         interpret=interpret,
         name="ragged_paged_attention",
-    )(cut_rows(rows, grid, blocks.tokens, ahead=ahead), page_tables, lines, extras, pools)
+    )(runs, page_tables, lines, extras, pools)
     result, *totals = (
         each.reshape(kv_heads, -1, group, lanes).swapaxes(0, 1).reshape(-1, heads, lanes)[:tokens]
         for each, (lanes, _) in zip(outputs, results, strict=True)
@@ -213,7 +241,7 @@ def _attend_block(
 
     pl.when(block == 0)(stream.open)
     softmax.reset(extras.get("sinks"))
-    ahead = extras.get("ahead")
+    ahead, masks = extras.get("ahead"), extras.get("masks")
 
     @pl.loop(runs.block_bounds[block], runs.block_bounds[block + 1])
     def attend_run(run: jax.Array) -> None:
@@ -237,7 +265,7 @@ def _attend_block(
             def attend_span(heads: pl.Slice, step: Step, span: jax.Array) -> None:
                 positions, offset = aligned_slice(span, step.span), span * step.span
                 stop = jnp.minimum(end, first_line_at(offset + step.span - 1 + window)) if window else end
-                first = first_line_at(offset) if ahead is None else start
+                first = first_line_at(offset) if ahead is None and masks is None else start
 
                 @pl.loop(lax.div(first, step.lines), pl.cdiv(stop, step.lines))
                 def attend_tile(tile: jax.Array) -> None:
@@ -250,6 +278,8 @@ def _attend_block(
                     if ahead is not None:
                         last_seen = jnp.where(in_run, line + _across(ahead[lines[1]][None], offsets), -1)
                     visible = first_line_at(offsets) <= last_seen
+                    if masks is not None:
+                        visible = in_run & _marked(masks, extras["bits"], step, tile, first_position + offset)
                     if window:
                         into_chunk = (first_position + offsets) & (window - 1) if layout.chunked else 0
                         visible &= line < first_line_at(offsets + window - into_chunk)
@@ -267,6 +297,14 @@ def _attend_block(
             pl.when(~is_short)(partial(attend_in_steps, blocks.prefill))
 
     softmax.write_result(result, *log_totals)
+
+
+def _marked(masks: jax.Ref, bits: jax.Ref, step: Step, tile: jax.Array, first: jax.Array) -> jax.Array:
+    """For a tile of lines, whose tokens share a word, and the span from position `first` on."""
+    tiles, row = bits.shape[0] // step.lines, lax.div(first, LANES)
+    own = bits[aligned_slice(lax.rem(tile, tiles), step.lines)]
+    words = (masks[lax.div(tile, tiles), pl.ds(row + each, 1)] for each in range(step.span // LANES))
+    return jnp.concatenate([own & word for word in words], axis=1)[None] != 0
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ LANES = 128
 
 # Sixteen rows of bfloat16 fill a vector register. Copies and matmul operands start at multiples of it.
 TILE = 16
+MASK_TOKENS = 16  # that share a word of a mask
 
 _MOST_BLOCK_TOKENS = 512
 _MOST_CONTEXT_TOKENS = 4096
@@ -57,21 +58,28 @@ def operand_widths(key_dim: int, latent_dim: int | None) -> tuple[int, int]:
     return max(key_dim, LANES), latent_dim or max(key_dim, LANES)
 
 
-def choose_blocks(queries: Shaped, entries: Shaped, latent_dim: int | None = None, folds: int = 1) -> Blocks:
-    """Query blocks get up to a quarter of VMEM, and each of the two context buffers a thirty-second."""
+def choose_blocks(
+    queries: Shaped, entries: Shaped, latent_dim: int | None = None, folds: int = 1, masked: int = 0
+) -> Blocks:
+    """Query blocks get up to a quarter of VMEM, and each of the two context buffers a thirty-second.
+
+    `masked` is how many positions a mask has, if there is one.
+    """
     tokens, heads, key_dim = queries.shape
     _, kv_heads, _, width = entries.shape
     key_width, value_width = operand_widths(key_dim, latent_dim)
     # Queries and results are double-buffered, and the softmax's state is float32.
     line_bytes = 2 * (key_width + value_width) * queries.dtype.itemsize + 4 * (2 * LANES + value_width)
-    block_tokens = block_size(tokens, min(_MOST_BLOCK_TOKENS, vmem_bytes() // 4 // (heads * line_bytes)))
+    token_bytes = heads * line_bytes + 2 * 4 * masked // MASK_TOKENS
+    block_tokens = block_size(tokens, min(_MOST_BLOCK_TOKENS, vmem_bytes() // 4 // token_bytes))
     position_bytes = kv_heads * width * entries.dtype.itemsize
     context = block_size(_MOST_CONTEXT_TOKENS, vmem_bytes() // 32 // position_bytes, LANES)
 
     group = heads // kv_heads
 
     def lines_within(limit: int) -> int:
-        return next(lines for lines in range(limit, 0, -TILE) if block_tokens * group % lines == 0)
+        whole = group * (MASK_TOKENS if masked else block_tokens)
+        return next(lines for lines in range(limit, 0, -TILE) if whole % lines == 0)
 
     # One head's matmuls overlap with another's softmax. Wide heads keep the matrix unit busy without that.
     prefill_heads, prefill_lines = (math.gcd(kv_heads, 2), 512) if key_width == LANES else (1, 256)

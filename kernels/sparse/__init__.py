@@ -18,7 +18,7 @@ from podline.kernels.attention.latent import stored_width, widen
 from podline.kernels.attention.pages import Pages, PageShape, page_shape, unpack
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
-from podline.kernels.sparse import pallas, plain
+from podline.kernels.sparse import pallas, pallas_masked, plain
 from podline.kernels.sparse.pallas_top_k import Choice
 
 
@@ -72,8 +72,26 @@ def pick(
 
 def reader_of(picks: jax.Array, backend: Backend) -> Callable[..., jax.Array]:
     """The `read` with which `attend_latent` reads only these positions."""
-    read = (native if backend == Backend.NATIVE else plain).read_entries
-    return lambda *arguments, **options: read(*arguments, picks, **options)[0]
+    return lambda queries, pages, rows, **options: read_entries(
+        queries, pages, rows, picks, backend=backend, **options
+    )[0]
+
+
+def read_entries(
+    queries: jax.Array,
+    pages: Pages,
+    rows: Rows,
+    picks: jax.Array | None = None,
+    *,
+    backend: Backend,
+    **options: Any,
+) -> plain.Partial:
+    """See `podline.kernels.sparse.plain.read_entries`."""
+    if picks is not None and suits_pallas(pages, backend):
+        return pallas_masked.read_entries(queries, pages, rows, picks, **options)
+    return (native if backend == Backend.NATIVE else plain).read_entries(
+        queries, pages, rows, picks, **options
+    )
 
 
 def suits_pallas(pages: Pages, backend: Backend) -> bool:

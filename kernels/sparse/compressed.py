@@ -4,20 +4,20 @@ Every entry is one vector, which is the key and the value of all heads. A compre
 `rate` tokens' candidates, which wait in a window of their own until the last of them has come.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from podline.kernels.attention import native
 from podline.kernels.attention import pallas as dense_pallas
 from podline.kernels.attention import plain as dense_plain
 from podline.kernels.attention.latent import widen
 from podline.kernels.attention.pages import Pages
 from podline.kernels.attention.rows import Rows, locate_tokens
 from podline.kernels.backend import Backend
-from podline.kernels.sparse import plain, suits_pallas
+from podline.kernels.sparse import plain, read_entries, suits_pallas
 
 _ENTRIES_AT_ONCE = 8
 
@@ -92,7 +92,7 @@ def attend_compressed(
     `queries` is [tokens, heads, width]. The result has that shape, and is in float32.
     """
     wide = widen(queries, backend)
-    read = (native if backend == Backend.NATIVE else plain).read_entries
+    read = partial(read_entries, backend=backend)
     read_window = dense_pallas.read_in_part if backend == Backend.PALLAS else read
     whole = read_window(wide, pages, rows, scale=scale, latent_dim=wide.shape[2], window=window)
     if compressed:

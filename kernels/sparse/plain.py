@@ -1,4 +1,4 @@
-"""Sparse attention in JAX alone. A TPU's kernels can't copy single positions, so it too reads picks here.
+"""Sparse attention in JAX alone. A TPU too reads picks here, where a row has few tokens and a long context.
 
 Every loop runs to a bound read from `rows`, so the cost follows the real context and not the padded one.
 """
@@ -88,8 +88,12 @@ def read_entries(
     latent_dim: int,
     rate: int = 1,
     window: int | None = None,
+    wanted: jax.Array | None = None,
 ) -> Partial:
-    """Latent attention over each token's `picks`, its `window`, or all that it sees. No other is read."""
+    """Latent attention over each token's `picks`, its `window`, or all that it sees. No other is read.
+
+    A token that isn't `wanted` may be skipped.
+    """
     tokens, size = len(queries), min(len(queries), _READING_TOKENS)
     slots, seen = rows.slots[locate_tokens(rows, tokens)[0]], entries_seen(rows, tokens, rate)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
@@ -124,8 +128,15 @@ def read_entries(
         shape = count, queries.shape[1]
         return jnp.zeros((*shape, latent_dim), dtype), jnp.full(shape, -jnp.inf, jnp.float32)
 
-    blocks = -(-rows.bounds[rows.count[0]] // size)
-    return lax.fori_loop(0, blocks, attend_block, nothing(tokens, queries.dtype))
+    is_due = jnp.arange(tokens) < rows.bounds[rows.count[0]]
+    is_due = jnp.pad(is_due if wanted is None else is_due & wanted, (0, -tokens % size))
+    due = is_due.reshape(-1, size).any(axis=1).cumsum()
+    return lax.fori_loop(
+        0,
+        due[-1],
+        lambda turn, results: attend_block((due <= turn).sum(), results),
+        nothing(tokens, queries.dtype),
+    )
 
 
 def join(one: Partial, other: Partial) -> Partial:

@@ -12,7 +12,7 @@ from podline.kernels.attention.latent import attend_latent, describe_latent_page
 from podline.kernels.attention.pages import ScaledPages, unpack
 from podline.kernels.attention.rows import rows_within
 from podline.kernels.backend import Backend
-from podline.kernels.sparse import describe_key_page, pick, reader_of, store_keys
+from podline.kernels.sparse import describe_key_page, pick, read_entries, reader_of, store_keys
 from support import tpu
 from support.attention import (
     MIXED,
@@ -122,17 +122,36 @@ def test_attention_reads_only_what_was_picked(backend, page_dtype):
         chances = np.exp(SCALE * queries[token] @ context[own].T)
         expected[token] = chances @ context[own, :128] / chances.sum(1, keepdims=True)
         is_read[page[own], offset[own]] = True
+    # Behind a mask an entry is weighed by zero, which only a finite number survives.
+    poison = 1e30 if backend == Backend.PALLAS else np.nan
     if isinstance(pages, ScaledPages):
-        pages = ScaledPages(
-            pages.entries, np.where(is_read[:, None, None], pages.scales, np.nan), pages.dtype
-        )
+        scales = np.where(is_read[:, None, None], pages.scales, np.float32(poison))
+        pages = ScaledPages(pages.entries, scales, pages.dtype)
     else:
-        pages = np.where(is_read[:, None, :, None], pages, np.nan)
+        pages = np.where(is_read[:, None, :, None], pages, np.float32(poison))
     with pltpu.force_tpu_interpret_mode(STRICT):
         result, _ = jax.jit(
             partial(attend_latent, scale=SCALE, backend=backend, read=reader_of(picks, backend))
         )(*vectors, pages, rows)
     np.testing.assert_allclose(result, expected, atol=2e-5)
+
+
+def test_rows_behind_a_mask_and_gathered_ones_in_one_step():
+    """In turn: too long for one token, a prompt in two tiles of the mask, a short one, and past the mask."""
+    spans, count, heads = [(3000, 1), (16370, 34), (200, 1), (33000, 20)], 200, 16
+    case = make_case(spans, 64, heads=heads, head_dim=128, rope_dim=128, page_size=2048, page_dtype="float32")
+    queries, rows = np.concatenate(case.arguments[:2], axis=-1), case.arguments[-1]
+    picks, dice = np.full((64, count), -1, np.int32), np.random.default_rng(0)
+    for token, position in enumerate(first + each for first, new in spans for each in range(new)):
+        picks[token] = [position, *dice.permutation(position)[: count - 1]]
+
+    def read(backend):
+        program = jax.jit(partial(read_entries, backend=backend, scale=SCALE, latent_dim=128))
+        return [part[:56] for part in jax.device_get(program(queries, case.pages, rows, picks))]
+
+    with pltpu.force_tpu_interpret_mode(STRICT):
+        for ours, expected in zip(read(Backend.PALLAS), read(Backend.PLAIN), strict=True):
+            np.testing.assert_allclose(ours, expected, atol=2e-5)
 
 
 def lower(mesh, tokens, page_dtype):
