@@ -25,7 +25,9 @@ from podline.runner.config import StageConfig
 from podline.runner.models.families import parse_model_config
 from podline.runner.stage import Stage
 
-_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+_FP8: dict[str, Any] = {
+    "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+}
 STORED = {"Qwen3.5-397B": _FP8, "GLM-5": _FP8, "DeepSeek-V4-Flash": _FP8 | {"expert_dtype": "fp4"}}
 STEPS = {
     "decode": Mix(rows=120, context=4096),
@@ -98,11 +100,8 @@ def main() -> None:
         for name, mix in STEPS.items():
             parts, least = count(config, layout.tpu, mix), needed(config, mix)
             most = ", ".join(f"{part} {size / 1e9:.1f}" for part, size in parts.most_common(2))
-            total = parts.total()
-            print(
-                f"| {layout} | {name} | {total / 1e9:.1f} | {least / 1e9:.1f} | {total / least:.2f} | {most} |",
-                flush=True,
-            )
+            figures = f"{parts.total() / 1e9:.1f} | {least / 1e9:.1f} | {parts.total() / least:.2f}"
+            print(f"| {layout} | {name} | {figures} | {most} |", flush=True)
 
 
 if __name__ == "__main__":

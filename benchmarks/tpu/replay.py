@@ -1,9 +1,8 @@
 """Counts the HBM bytes of one device's traced program, without a compiler.
 
 The program's integers are really computed, so that loops turn and kernels' grids and block specs run as they
-would. Other numbers are unknown, and a router's choices are drawn evenly. Kernels are counted exactly. What
-XLA does between them is a model: it fuses what is elementwise into the next operation that isn't, and keeps
-small results in VMEM.
+would. Other numbers are unknown, and a router's choices are drawn evenly. What XLA does between the kernels
+is a model: it fuses what is elementwise into the next operation that isn't, and keeps small results in VMEM.
 """
 
 import math
@@ -44,7 +43,7 @@ def size_of(array: Any) -> int:
 
 class Replay:
     def __init__(self, experts: int, window: int | None) -> None:
-        """`window` is that of every attention kernel."""
+        """`window` is that of every attention kernel that has no mask."""
         self.bytes = Counter[str]()  # by kernel, or by XLA's operation
         self._experts, self._window, self._dice = experts, window, np.random.default_rng(0)
 
@@ -163,7 +162,7 @@ class Replay:
 
 
 def _kernel_bytes(call: Any, operands: list[Value], window: int | None) -> int:
-    """A block is copied whenever its index changes. Pools that stay in HBM are copied by the kernel itself."""
+    """A block is copied whenever its index changes. The kernel itself copies from pools."""
     mapping, given = call.params["grid_mapping"], iter(operands)
     grid = [size if isinstance(size, int) else int(next(given).numbers) for size in mapping.grid]
     scalars = [next(given).numbers for _ in range(mapping.num_index_operands)]
@@ -178,6 +177,7 @@ def _kernel_bytes(call: Any, operands: list[Value], window: int | None) -> int:
             ).tolist()
             whole = math.prod(block.array_aval.shape) * block.array_aval.dtype.itemsize
             total += sum(1 for _ in groupby(places)) * min(size_of(block.block_aval), whole)
+    window = None if any("masks" in block.origin for block in mapping.block_mappings) else window
     return total + (_copied(call.params["name"], scalars, pools, window) if pools else 0)
 
 
@@ -186,9 +186,7 @@ def _places(index_map: Any, arguments: list[Any], steps: int) -> list[Any]:
     values = dict(zip(index_map.invars, arguments, strict=True))
 
     def look_up(variables: Any) -> list[Any]:
-        return [
-            np.full(steps, x.val, x.aval.dtype) if isinstance(x, Literal) else values[x] for x in variables
-        ]
+        return [np.full(steps, x.val, np.int32) if isinstance(x, Literal) else values[x] for x in variables]
 
     for equation in index_map.eqns:
         operands, primitive = look_up(equation.invars), equation.primitive
