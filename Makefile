@@ -32,7 +32,7 @@ test-cluster: install
 test-mosaic: install
 	$(UV) venv --quiet --allow-existing --python 3.12 build/mosaic
 	$(UV) pip install --quiet --python build/mosaic jaxlib==0.8.1
-	$(BIN)/pytest -m mosaic -n 2 tests/mosaic $(ARGS)
+	$(BIN)/pytest -m mosaic -n 2 tests/kernels/test_mosaic.py $(ARGS)
 
 simulate: install
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)

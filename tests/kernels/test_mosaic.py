@@ -21,6 +21,7 @@ from support.tpu_stages import FAMILIES
 pytestmark = pytest.mark.mosaic
 
 PYTHON = Path(__file__).parents[2] / "build/mosaic/bin/python"
+PASSES = Path(__file__).parents[1] / "support/mosaic_passes.py"
 IR_VERSION = 9  # the newest that it reads
 
 
@@ -42,7 +43,7 @@ def rejected(tmp_path, monkeypatch):
 
     def run_passes(chip):
         assert saved
-        command = [PYTHON, Path(__file__).with_name("passes.py"), re.search(r"\d", chip)[0], *saved]
+        command = [PYTHON, "-I", PASSES, re.search(r"\d", chip)[0], *saved]
         return json.loads(subprocess.run(command, capture_output=True, timeout=900, check=True).stdout)
 
     monkeypatch.setattr(tpu_custom_call, "_lower_mosaic_module_to_asm", save)
