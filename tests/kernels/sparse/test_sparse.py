@@ -12,7 +12,7 @@ from podline.kernels.attention.latent import attend_latent, describe_latent_page
 from podline.kernels.attention.pages import ScaledPages, unpack
 from podline.kernels.attention.rows import rows_within
 from podline.kernels.backend import Backend
-from podline.kernels.sparse import describe_key_page, pick, read_entries, reader_of, store_keys
+from podline.kernels.sparse import describe_key_page, pick, plain, read_entries, reader_of, store_keys
 from support import tpu
 from support.attention import (
     MIXED,
@@ -108,8 +108,26 @@ def test_every_instruction_set_picks_alike(instruction_set):
     assert_picks_the_best(Backend.NATIVE, "float8_e4m3fn")
 
 
+def gatherer_of(picks):
+    """How a TPU reads a row whose context is too long to stream."""
+    return lambda *arguments, **options: plain.read_entries(*arguments, picks, **options)[0]
+
+
 @pytest.mark.parametrize(("backend", "page_dtype"), FORMS)
 def test_attention_reads_only_what_was_picked(backend, page_dtype):
+    reader = gatherer_of if backend == Backend.PALLAS else partial(reader_of, backend=backend)
+    assert_attends_to_picks(backend, page_dtype, reader, poison=np.nan)
+
+
+@pytest.mark.parametrize("page_dtype", [pytest.param("float32", marks=pytest.mark.slow), "int8"])
+def test_behind_a_mask_only_what_was_picked_counts(page_dtype):
+    """The other entries are read there and weighed by zero, which only a finite number survives."""
+    assert_attends_to_picks(
+        Backend.PALLAS, page_dtype, partial(reader_of, backend=Backend.PALLAS), poison=1e30
+    )
+
+
+def assert_attends_to_picks(backend, page_dtype, reader, poison):
     case = make_case(
         MIXED, TOKENS, heads=HEADS, head_dim=128, rope_dim=128, page_size=128, page_dtype=page_dtype
     )
@@ -122,17 +140,15 @@ def test_attention_reads_only_what_was_picked(backend, page_dtype):
         chances = np.exp(SCALE * queries[token] @ context[own].T)
         expected[token] = chances @ context[own, :128] / chances.sum(1, keepdims=True)
         is_read[page[own], offset[own]] = True
-    # Behind a mask an entry is weighed by zero, which only a finite number survives.
-    poison = 1e30 if backend == Backend.PALLAS else np.nan
     if isinstance(pages, ScaledPages):
         scales = np.where(is_read[:, None, None], pages.scales, np.float32(poison))
         pages = ScaledPages(pages.entries, scales, pages.dtype)
     else:
         pages = np.where(is_read[:, None, :, None], pages, np.float32(poison))
     with pltpu.force_tpu_interpret_mode(STRICT):
-        result, _ = jax.jit(
-            partial(attend_latent, scale=SCALE, backend=backend, read=reader_of(picks, backend))
-        )(*vectors, pages, rows)
+        result, _ = jax.jit(partial(attend_latent, scale=SCALE, backend=backend, read=reader(picks)))(
+            *vectors, pages, rows
+        )
     np.testing.assert_allclose(result, expected, atol=2e-5)
 
 
