@@ -34,6 +34,7 @@ from podline.kernels.attention.pallas_blocks import (
     aligned_slice,
     choose_blocks,
     cut_rows,
+    in_entries,
     operand_widths,
 )
 from podline.kernels.attention.pallas_store import store
@@ -155,7 +156,7 @@ def read_in_part(
         extra_specs["ahead"] = pl.BlockSpec((block_shape[1], LANES), lambda block, *_: (block, 0))
     runs = cut_rows(rows, grid, blocks.tokens, ahead=ahead)
     if masks is not None:
-        runs = runs._replace(ends=jnp.maximum(runs.ends // rate, 1))
+        runs = in_entries(runs, rate)
         bits = (1 << jnp.arange(MASK_TOKENS)).repeat(group)
         extras |= {"masks": masks, "bits": jnp.broadcast_to(bits[:, None], (len(bits), LANES))}
         words = blocks.tokens // MASK_TOKENS, *masks.shape[1:]

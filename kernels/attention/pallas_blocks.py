@@ -125,6 +125,11 @@ def cut_rows(
     return Runs(block_bounds, bounds, position[firsts], ends, rows.slots[row[firsts]])
 
 
+def in_entries(runs: Runs, rate: int) -> Runs:
+    """Where an entry stands for `rate` tokens. A run that has none reads one, as no stream may be empty."""
+    return runs._replace(ends=jnp.maximum(runs.ends // rate, 1))
+
+
 def aligned_slice(index: jax.Array | int, size: int) -> pl.Slice:
     """Piece `index` of an axis divided into pieces of `size`, with the alignment known to the compiler."""
     return pl.ds(pl.multiple_of(index * size, size), size)  # type: ignore[arg-type]

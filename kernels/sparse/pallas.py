@@ -16,6 +16,7 @@ from podline.kernels.attention.pallas_blocks import (
     Runs,
     block_size,
     cut_rows,
+    in_entries,
 )
 from podline.kernels.attention.pallas_stream import ContextStream, stream_memory
 from podline.kernels.attention.rows import Rows
@@ -56,8 +57,7 @@ def pick(
     def block_of(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((block_tokens, *shape), lambda block, *_: (block, 0, 0))
 
-    runs = cut_rows(rows, grid, block_tokens)
-    runs = runs._replace(ends=jnp.maximum(runs.ends // rate, 1))
+    runs = in_entries(cut_rows(rows, grid, block_tokens), rate)
     picks = pl.pallas_call(
         partial(_pick_for_block, pages_per_slot=rows.page_tables.shape[1], dtype=pages.dtype, choice=choice),
         out_shape=jax.ShapeDtypeStruct((len(seen), lines, LANES), jnp.int32),

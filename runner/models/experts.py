@@ -35,9 +35,9 @@ class ExpertChoices(NamedTuple):
     experts: jax.Array
     shares: jax.Array
 
-    def weigh(self, results: jax.Array, counted: jax.Array) -> jax.Array:
-        """The results that aren't `counted` may be anything."""
-        weighed = jnp.where(counted[..., None], results * self.shares[..., None], 0)
+    def weigh(self, results: jax.Array) -> jax.Array:
+        """The results of padding may be anything."""
+        weighed = jnp.where(self.experts[..., None] >= 0, results * self.shares[..., None], 0)
         return weighed.sum(axis=1).astype(results.dtype)
 
 
@@ -147,7 +147,7 @@ class RoutedExperts(nnx.Module):
         if self.is_sent_tokens:
             routed, choices = self._routed(x, choices)
             results = dispatch(routed, choices.experts, self.held, self._run, self.down.backend)
-            y = choices.weigh(results, choices.experts >= 0)
+            y = choices.weigh(results)
             return y if shared is None else y + split.sum(shared(split.gather(x)))
         x, choices = split.gather((x, choices))
         routed, choices = self._routed(x, choices)
@@ -158,7 +158,7 @@ class RoutedExperts(nnx.Module):
             y = lax.psum_scatter(own, DATA, tiled=True)
         else:
             results = self._run(routed, jnp.where(choices.experts < 0, self.held, choices.experts).ravel())
-            y = choices.weigh(results.reshape(*choices.experts.shape, -1), choices.experts >= 0)
+            y = choices.weigh(results.reshape(*choices.experts.shape, -1))
         return split.sum(y if shared is None else y + shared(x))
 
     def _routed(self, x: jax.Array, choices: ExpertChoices) -> tuple[jax.Array, ExpertChoices]:
