@@ -11,7 +11,7 @@ from podline.kernels.backend import Backend
 
 
 class Runs(NamedTuple):
-    """For each device of the axis, the rows of an array that go to it or come from it."""
+    """[devices, runs]: for each device of the axis, the rows of an array that go to it or come from it."""
 
     firsts: jax.Array
     sizes: jax.Array
@@ -28,17 +28,25 @@ def all_to_all(
     axis: Any,
     backend: Backend,
 ) -> jax.Array:
-    """`into`, with the runs that came. No run is longer than `most`, and no two of an array overlap.
+    """`into`, with the runs that came.
+
+    No device is sent more than `most` rows, and no two runs of an array overlap.
 
     `targets` is where each device receives ours, which the TPU's form needs since it writes there itself.
     """
     if backend == Backend.PALLAS and _has_ragged_all_to_all():
-        return lax.ragged_all_to_all(rows, into, *sent, targets, received.sizes, axis_name=axis)
-    # Padded to the longest run that there can be.
-    came = lax.all_to_all(rows.at[sent.firsts[:, None] + jnp.arange(most)].get(mode="clip"), axis, 0, 0)
-    offsets = jnp.arange(len(into))[:, None] - received.firsts
-    within = (offsets >= 0) & (offsets < received.sizes)
-    picked = came[within.argmax(axis=1), jnp.where(within, offsets, 0).sum(axis=1)]
+        return lax.ragged_all_to_all(
+            rows, into, *map(jnp.ravel, (*sent, targets, received.sizes)), axis_name=axis
+        )
+    # Each device's runs are put end to end, and padded to the most that there can be.
+    sent_ends, received_ends = sent.sizes.cumsum(axis=1), received.sizes.cumsum(axis=1)
+    run = jnp.sum(sent_ends[:, None, :-1] <= jnp.arange(most)[:, None], axis=2)
+    sources = jnp.take_along_axis(sent.firsts + sent.sizes - sent_ends, run, axis=1) + jnp.arange(most)
+    came = lax.all_to_all(rows.at[sources].get(mode="clip"), axis, 0, 0)
+    starts = jnp.arange(len(came))[:, None] * most + received_ends - received.sizes
+    offsets = jnp.arange(len(into))[:, None] - received.firsts.ravel()
+    within = (offsets >= 0) & (offsets < received.sizes.ravel())
+    picked = lax.collapse(came, 0, 2)[jnp.where(within, starts.ravel() + offsets, 0).sum(axis=1)]
     return jnp.where(within.any(axis=1, keepdims=True), picked, into)
 
 

@@ -16,6 +16,7 @@ from jax import lax
 
 from podline.kernels.all_to_all import Runs, all_to_all
 from podline.kernels.backend import Backend
+from podline.kernels.routing import add_rows, take_rows
 from podline.runner.sharding import DATA, MODEL
 
 _ALL = DATA, MODEL
@@ -32,43 +33,58 @@ def _batch_rows(tokens: int, chosen: int, held: int, devices: int) -> int:
 def dispatch(
     x: jax.Array,
     chosen: jax.Array,
+    shares: jax.Array,
     held: int,
     run: Callable[[jax.Array, jax.Array], jax.Array],
     backend: Backend,
 ) -> jax.Array:
-    """[tokens, choices, hidden size]. Each device holds `held` experts, and -1 in `chosen` is none.
+    """Each token's sum of its shares of its experts' results.
 
-    `run(rows, experts)` gives the results of this device's experts, and has `held` for a row of padding.
+    Each device holds `held`, and -1 in `chosen` is none.
+
+    `run(rows, sizes)` gives the results of this device's experts, for rows that are sorted by expert.
     """
-    devices, (tokens, choices) = lax.axis_size(_ALL), chosen.shape
+    devices, here, (tokens, choices) = lax.axis_size(_ALL), lax.axis_index(_ALL), chosen.shape
     halves = 2 if held % 2 == 0 and chosen.size >= LEAST_HALVED else 1
     each = held // halves
     batch = _batch_rows(tokens, choices, each, halves * devices)
-    experts = jnp.where(chosen < 0, devices * held, chosen)
-    order = jnp.argsort(experts.ravel())
-    rows = x[order // choices]
+    experts = jnp.where(chosen < 0, devices * held, chosen).ravel()
+    order, live = jnp.argsort(experts), jnp.sum(chosen >= 0)
+    rows = take_rows(x, order // choices, live, backend)
 
-    counts = jnp.sum(experts.reshape(-1, 1) == jnp.arange(devices * held), axis=0).reshape(-1, each)
-    sizes = counts.sum(axis=1)
-    firsts = jnp.cumsum(sizes) - sizes
-    notice = jnp.column_stack([firsts, jnp.full_like(sizes, sizes.max()), counts.cumsum(axis=1)])
-    notices = lax.all_to_all(notice.reshape(devices, halves, -1), _ALL, 0, 0)
+    # [sender, receiver, half, expert]. Every device knows them all, and so where each row belongs.
+    counts = lax.all_gather(jnp.sum(experts[:, None] == jnp.arange(devices * held), axis=0), _ALL)
+    firsts = _firsts(counts).reshape(devices, devices, halves, each)
+    counts = counts.reshape(firsts.shape)
     send = partial(all_to_all, most=batch, axis=_ALL, backend=backend)
 
     def serve(half: int, done: jax.Array, results: jax.Array) -> jax.Array:
-        their_firsts, ends, own_sizes = notices[:, half, 0], notices[:, half, 2:], sizes[half::halves]
-        ours = Runs(firsts[half::halves] + jnp.minimum(done, own_sizes), (own_sizes - done).clip(0, batch))
-        theirs = Runs(jnp.arange(devices) * batch, (ends[:, -1] - done).clip(0, batch))
-        room = jnp.zeros((devices * batch, x.shape[1]), x.dtype)
-        came = send(rows, ours, room, theirs, targets=jnp.full(devices, lax.axis_index(_ALL) * batch))
-        wanted = jnp.sum(ends[:, None] <= done + jnp.arange(batch)[:, None], axis=2).ravel()
-        made = run(came, jnp.where(wanted < each, half * each + wanted, held))
-        return send(made, theirs, results, ours, targets=their_firsts + jnp.minimum(done, ends[:, -1]))
+        due, before = counts[:, :, half], _firsts(counts[:, :, half])
+        gone = (done - before).clip(0, due)
+        sizes, sources = (done + batch - before).clip(0, due) - gone, firsts[:, :, half] + gone
+        # A receiver has them by expert, and then by sender.
+        places = (
+            _firsts(sizes.transpose(1, 2, 0).reshape(devices, -1))
+            .reshape(devices, each, devices)
+            .transpose(2, 0, 1)
+        )
+        ours, theirs = Runs(sources[here], sizes[here]), Runs(places[:, here], sizes[:, here])
+        came = send(
+            rows, ours, lax.empty((devices * batch, x.shape[1]), x.dtype), theirs, targets=places[here]
+        )
+        made = run(came, jnp.pad(theirs.sizes.sum(axis=0), (half * each, held - (half + 1) * each)))
+        return send(made, theirs, results, ours, targets=sources[:, here])
 
     def go_round(number: jax.Array, results: jax.Array) -> jax.Array:
         for half in range(halves):
             results = serve(half, number * batch, results)
         return results
 
-    results = lax.fori_loop(0, -(-notices[..., 1].max() // batch), go_round, jnp.zeros_like(rows))
-    return results[jnp.argsort(order)].reshape(tokens, choices, -1)
+    results = lax.fori_loop(
+        0, -(-counts.sum(axis=3).max() // batch), go_round, lax.empty(rows.shape, rows.dtype)
+    )
+    return add_rows(results, order // choices, shares.ravel()[order], live, tokens, backend)
+
+
+def _firsts(sizes: jax.Array) -> jax.Array:
+    return sizes.cumsum(axis=-1) - sizes

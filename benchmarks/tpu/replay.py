@@ -102,6 +102,12 @@ class Replay:
             return known
         if any(each is None for each in known):
             return []
+        if name == "all_gather" and not params["tiled"]:  # How many rows each device has for each expert.
+            return [
+                np.stack(
+                    [known[0], *(self._dice.permutation(known[0]) for _ in range(params["axis_size"] - 1))]
+                )
+            ]
         if name == "all_gather":
             others = self._dice.integers(self._experts, size=results[0].shape, dtype=np.int32)
             return [np.where(np.resize(known[0], others.shape) < 0, -1, others)]
@@ -114,6 +120,8 @@ class Replay:
         name = equation.primitive.name
         # XLA stores a weight in the order in which a kernel takes it.
         is_same = name in ("broadcast_in_dim", "pad") or (name == "transpose" and operands[0].is_argument)
+        if name == "empty":
+            return [Value.in_hbm(sizes[0])]
         if name in _VIEWS or (is_same and sizes[0] == operands[0].size):
             return [replace(each, numbers=None) for each in operands[: len(sizes)]]
         if name == "pallas_call":

@@ -19,6 +19,7 @@ from podline.cluster.control.launch import Launch, pools_of
 from podline.cluster.tpu.discovery import discover
 from podline.runner.errors import SetupError
 from podline.workers.host.address import host_and_port, listen
+from podline.workers.host.chips import note_local_chips
 from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT
 from podline.workers.host.heap import lasting_objects
 from podline.workers.host.libtpu import require_libtpu_for_chips
@@ -54,6 +55,7 @@ def run_on_ray(
     """Until a signal."""
     if config.address is None:
         os.environ.update(EMBEDDED_RAY_ENVIRONMENT)  # Ray reads it when it is first imported.
+        note_local_chips()
     _stop_on_signals()
     with contextlib.suppress(_Stop), reaped_folder() as folder:
         launcher = start_fork_servers(folder) if config.address is None else None

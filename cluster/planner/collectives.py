@@ -91,7 +91,8 @@ class Collectives:
             yield from self._around_shards(width, routed)
         if experts and are_sent:
             own = routed / (config.tp if self._is_split else 1) * experts.chosen
-            yield from (Collective(Kind.ALL_TO_ALL, config.tp * config.dp, size) for size in (0, own, own))
+            yield Collective(Kind.ALL_GATHER, config.tp * config.dp, 0)
+            yield from 2 * [Collective(Kind.ALL_TO_ALL, config.tp * config.dp, own)]
         elif experts and config.expert_parallel:
             for kind in Kind.ALL_GATHER, Kind.REDUCE_SCATTER:
                 yield Collective(kind, config.dp, config.dp * routed)

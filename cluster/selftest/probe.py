@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -105,8 +106,13 @@ class Probe:
         @partial(jax.shard_map, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False)
         def send(x: jax.Array, chosen: jax.Array) -> jax.Array:
             return dispatch(
-                x, chosen, 1, lambda rows, _: rows + lax.axis_index((DATA, MODEL)), self._backend
-            )[:, 0]
+                x,
+                chosen,
+                jnp.ones(chosen.shape),
+                1,
+                lambda rows, _: rows + lax.axis_index((DATA, MODEL)),
+                self._backend,
+            )
 
         for shard in send(*(put(mesh, each, everywhere) for each in (x, chosen))).addressable_shards:
             if not np.array_equal(shard.data, (x + chosen)[shard.index]):

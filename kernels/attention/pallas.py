@@ -7,12 +7,10 @@ an online softmax folds it into the run's lines. Copies stay one context block a
 A head of 64 shares its 128 lanes between key and value, and is never taken apart: the query is padded with
 zeros where it meets the value, and the half of the result that comes from the key is dropped.
 
-8-bit entries go into the matmuls unscaled. Their scales multiply the scores and the weights instead.
+The rows of one token with which a step begins are left to pallas_decode.py, where that takes several at once.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,9 +32,12 @@ from podline.kernels.attention.pallas_blocks import (
     aligned_slice,
     choose_blocks,
     cut_rows,
+    decoding_rows,
     in_entries,
     operand_widths,
 )
+from podline.kernels.attention.pallas_decode import read_abreast
+from podline.kernels.attention.pallas_softmax import Context, Layout, OnlineSoftmax, across
 from podline.kernels.attention.pallas_store import store
 from podline.kernels.attention.pallas_stream import ContextStream, stream_memory
 from podline.kernels.attention.rows import Rows
@@ -133,7 +134,8 @@ def read_in_part(
     )
     grid = pl.cdiv(tokens, blocks.tokens)
 
-    lines = jnp.pad(queries, ((0, -tokens % blocks.tokens), (0, 0), (0, key_width - key_dim)))
+    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, key_width - key_dim)))
+    lines = jnp.pad(queries, ((0, -tokens % blocks.tokens), (0, 0), (0, 0)))
     lines = lines.reshape(-1, kv_heads, group, key_width).swapaxes(0, 1).reshape(kv_heads, -1, key_width)
     # Flat, or scalar memory would pad each line. Clipped, because a bounds check on every copy
     # would be two thirds of the instructions that start it.
@@ -154,7 +156,8 @@ def read_in_part(
         by_line = jnp.pad(ahead * group, (0, -tokens % blocks.tokens)).repeat(group)
         extras["ahead"] = jnp.broadcast_to(by_line[:, None], (len(by_line), LANES))
         extra_specs["ahead"] = pl.BlockSpec((block_shape[1], LANES), lambda block, *_: (block, 0))
-    runs = cut_rows(rows, grid, blocks.tokens, ahead=ahead)
+    decoding = decoding_rows(rows) if blocks.abreast > 1 else 0
+    runs = cut_rows(rows, grid, blocks.tokens, ahead=ahead, skipped=decoding)
     if masks is not None:
         runs = in_entries(runs, rate)
         bits = (1 << jnp.arange(MASK_TOKENS)).repeat(group)
@@ -163,7 +166,7 @@ def read_in_part(
         extra_specs["masks"] = pl.BlockSpec(words, lambda block, *_: (block, 0, 0))
         extra_specs["bits"] = pl.BlockSpec(extras["bits"].shape, lambda *_: (0, 0))
 
-    layout = _Layout(
+    layout = Layout(
         blocks, pages.dtype, rows.page_tables.shape[1], scale, cap, window, chunked, latent_dim, folds
     )
     results = [(value_width, lines.dtype), (LANES, jnp.float32)][: 1 + with_totals]
@@ -191,10 +194,14 @@ def read_in_part(
         interpret=interpret,
         name="ragged_paged_attention",
     )(runs, page_tables, lines, extras, pools)
-    result, *totals = (
+    outputs = [
         each.reshape(kv_heads, -1, group, lanes).swapaxes(0, 1).reshape(-1, heads, lanes)[:tokens]
         for each, (lanes, _) in zip(outputs, results, strict=True)
-    )
+    ]
+    if blocks.abreast > 1:
+        order, decoded = read_abreast(queries, pages, rows, page_tables, sinks, layout, results, interpret)
+        outputs = [each.at[order].set(own, mode="drop") for each, own in zip(outputs, decoded, strict=True)]
+    result, *totals = outputs
     return result[..., -(latent_dim or key_dim) :], *(each[..., 0] for each in totals)
 
 
@@ -210,19 +217,6 @@ def _check_supported(queries: jax.Array, pages: Pages) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _Layout:
-    blocks: Blocks
-    page_dtype: DTypeLike
-    pages_per_slot: int
-    scale: float
-    cap: float | None
-    window: int | None
-    chunked: bool
-    latent_dim: int | None
-    folds: int
-
-
 def _attend_block(
     runs: Runs,
     page_tables: jax.Ref,
@@ -231,14 +225,14 @@ def _attend_block(
     pools: list[jax.Ref],
     result: jax.Ref,
     *others: Any,
-    layout: _Layout,
+    layout: Layout,
 ) -> None:
     *log_totals, stream_scratch, softmax_state = others
     block, blocks, window = pl.program_id(0), layout.blocks, layout.window
     kv_heads, block_lines, _ = queries.shape
     group = block_lines // blocks.tokens
     stream = ContextStream(runs, page_tables, layout.pages_per_slot, window, pools, *stream_scratch)
-    softmax = _OnlineSoftmax(blocks.prefill.lines, *softmax_state)
+    softmax = OnlineSoftmax(blocks.prefill.lines, *softmax_state)
 
     pl.when(block == 0)(stream.open)
     softmax.reset(extras.get("sinks"))
@@ -253,9 +247,9 @@ def _attend_block(
 
         @pl.loop(0, stream.block_count(run))
         def attend_context_block(context_block: jax.Array) -> None:
-            context = _Context(layout, result.shape[2], *stream.take(run, context_block))
-            used = jnp.minimum(stream.remaining(run, context_block), blocks.context)
-            context.clear_values_from(used)
+            context = Context(layout, result.shape[2], *stream.take(run, context_block))
+            used = stream.used(run, context_block)
+            context.clear_values_from(used, pl.align_to(used, blocks.decode.span))
             first_position = stream.first_position(run, context_block)
             distance = first_position - runs.positions[run]
 
@@ -277,7 +271,7 @@ def _attend_block(
                     offsets = offset + lax.broadcasted_iota(jnp.int32, (1, 1, step.span), 2)
                     last_seen = line
                     if ahead is not None:
-                        last_seen = jnp.where(in_run, line + _across(ahead[lines[1]][None], offsets), -1)
+                        last_seen = jnp.where(in_run, line + across(ahead[lines[1]][None], offsets), -1)
                     visible = first_line_at(offsets) <= last_seen
                     if masks is not None:
                         visible = in_run & _marked(masks, extras["bits"], step, tile, first_position + offset)
@@ -306,139 +300,3 @@ def _marked(masks: jax.Ref, bits: jax.Ref, step: Step, tile: jax.Array, first: j
     own = bits[aligned_slice(lax.rem(tile, tiles), step.lines)]
     words = (masks[lax.div(tile, tiles), pl.ds(row + each, 1)] for each in range(step.span // LANES))
     return jnp.concatenate([own & word for word in words], axis=1)[None] != 0
-
-
-@dataclass(frozen=True)
-class _Context:
-    """A block of one row's context, in VMEM."""
-
-    layout: _Layout
-    value_width: int
-    entries: jax.Ref  # [kv_heads, positions, width]
-    scales: jax.Ref | None = None  # [kv_heads, 2, positions]
-
-    @property
-    def _value_part(self) -> int:
-        return 0 if self.layout.latent_dim else 1
-
-    @property
-    def _value_lanes(self) -> pl.Slice:
-        return pl.ds(self._value_part * (self.entries.shape[2] - self.value_width), self.value_width)
-
-    def _load(self, *index: slice | pl.Slice) -> jax.Array:
-        return lax.bitcast_convert_type(self.entries[index], self.layout.page_dtype)
-
-    def clear_values_from(self, used: jax.Array) -> None:
-        """To the end of a span. An unused position may hold NaN, which even a weight of zero would spread."""
-        span = self.layout.blocks.decode.span
-
-        @pl.loop(lax.div(used, LANES), pl.cdiv(used, span) * (span // LANES))
-        def clear(index: jax.Array) -> None:
-            def clear_along(axis: int, ref: jax.Ref) -> None:
-                is_used = lax.broadcasted_iota(jnp.int32, ref.shape, axis) < used - index * LANES
-                ref[...] = jnp.where(is_used, ref[...], jnp.zeros(ref.shape, ref.dtype))
-
-            if jnp.issubdtype(self.layout.page_dtype, jnp.floating):
-                clear_along(1, self.entries.at[:, aligned_slice(index, LANES), self._value_lanes])
-            if self.scales is not None:
-                clear_along(2, self.scales.at[:, :, aligned_slice(index, LANES)])
-
-    def scores(self, queries: jax.Array, heads: pl.Slice, positions: pl.Slice) -> jax.Array:
-        """In base 2."""
-        scores, cap = self._products(queries, heads, positions), (self.layout.cap or 0) * math.log2(math.e)
-        return cap * jnp.tanh(scores * (1 / cap)) if cap else scores
-
-    def _products(self, queries: jax.Array, heads: pl.Slice, positions: pl.Slice) -> jax.Array:
-        factor, latent_dim = self.layout.scale * math.log2(math.e), self.layout.latent_dim
-
-        def part_scores(part: int, lanes: slice) -> jax.Array:
-            scores = _matmul("hld,hsd->hls", queries[..., lanes], self._load(heads, positions, lanes))
-            if self.scales is None:
-                return scores * factor
-            return scores * (factor * self.scales[heads, pl.ds(part, 1), positions])
-
-        if latent_dim and latent_dim < queries.shape[2] and self.scales is not None:
-            return part_scores(0, slice(latent_dim)) + part_scores(1, slice(latent_dim, None))
-        scores, folds = part_scores(0, slice(queries.shape[2])), self.layout.folds
-        if folds == 1:
-            return scores
-        wholes = (parts.sum(axis=0) for parts in jnp.split(scores, len(scores) // folds))
-        return jnp.stack([whole for whole in wholes for _ in range(folds)])
-
-    def weigh(self, weights: jax.Array, heads: pl.Slice, positions: pl.Slice, dtype: DTypeLike) -> jax.Array:
-        """The sum of the values under each line of weights."""
-        if self.scales is not None:
-            weights *= self.scales[heads, pl.ds(self._value_part, 1), positions]
-        return _matmul("hls,hsd->hld", weights.astype(dtype), self._load(heads, positions, self._value_lanes))
-
-
-@dataclass(frozen=True)
-class _OnlineSoftmax:
-    """A base-2 softmax for each line of a block.
-
-    `peak` repeats its value in every lane. The lanes of `total` are added up only at the end.
-    """
-
-    tile_lines: int
-    peak: jax.Ref
-    total: jax.Ref
-    weighted: jax.Ref
-
-    def reset(self, sinks: jax.Ref | None) -> None:
-        @self._for_each_tile
-        def reset_tile(lines: tuple[Any, ...]) -> None:
-            # A finite peak leaves a line unchanged when all of its scores are masked.
-            for state, start in (self.peak, jnp.finfo(jnp.float32).min), (self.total, 0), (self.weighted, 0):
-                state[lines] = jnp.full((self.tile_lines, state.shape[2]), start, jnp.float32)
-
-        if sinks is not None:
-            size = sinks.shape[1]
-
-            @pl.loop(0, self.peak.shape[1] // size)
-            def start_from_sinks(tile: jax.Array) -> None:
-                self.peak[:, aligned_slice(tile, size)] = sinks[...]
-                self.total[:, aligned_slice(tile, size)] = jnp.full(sinks.shape, 1 / LANES, jnp.float32)
-
-    def add(
-        self,
-        lines: tuple[Any, ...],
-        in_run: jax.Array,
-        scores: jax.Array,
-        weigh: Callable[[jax.Array], jax.Array],
-    ) -> None:
-        old_peak, old_weighted = self.peak[lines], self.weighted[lines]
-        peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
-        weights = jnp.exp2(scores - _across(peak, scores))
-        decay = jnp.exp2(old_peak - peak)
-        weighted = _across(decay, old_weighted) * old_weighted + weigh(weights)
-        self.peak[lines] = peak
-        self.total[lines] = sum(jnp.split(weights, weights.shape[-1] // LANES, -1), decay * self.total[lines])
-        # One request's overflowed values must not reach the requests that share its tile.
-        self.weighted[lines] = jnp.where(in_run, weighted, old_weighted)
-
-    def write_result(self, result: jax.Ref, log_totals: jax.Ref | None = None) -> None:
-        @self._for_each_tile
-        def write_tile(lines: tuple[Any, ...]) -> None:
-            # The peak itself has weight 1, so only padding has a smaller total, and it comes out as zero.
-            total = jnp.maximum(self.total[lines].sum(axis=-1, keepdims=True), 1)
-            result[lines] = (self.weighted[lines] / total).astype(result.dtype)
-            if log_totals is not None:
-                log_totals[lines] = self.peak[lines] * math.log(2) + jnp.log(total)
-
-    def _for_each_tile(self, action: Callable[[tuple[Any, ...]], None]) -> None:
-        @pl.loop(0, self.peak.shape[0])
-        def in_head(head: jax.Array) -> None:
-            tiles = self.peak.shape[1] // self.tile_lines
-            pl.loop(0, tiles)(lambda tile: action((head, aligned_slice(tile, self.tile_lines))))
-
-
-def _across(column: jax.Array, like: jax.Array) -> jax.Array:
-    """Repeat what is the same in every lane, to the width of `like`."""
-    return jnp.tile(column, like.shape[-1] // LANES)
-
-
-def _matmul(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(
-        subscripts, left, right.astype(left.dtype), precision=precision, preferred_element_type=jnp.float32
-    )

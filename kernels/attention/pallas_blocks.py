@@ -26,6 +26,7 @@ MASK_TOKENS = 16  # that share a word of a mask
 
 _MOST_BLOCK_TOKENS = 512
 _MOST_CONTEXT_TOKENS = 4096
+_HEADS_AT_ONCE = 8  # KV heads of decode rows, which are enough to hide each other's latencies
 
 
 class Step(NamedTuple):
@@ -41,6 +42,7 @@ class Blocks(NamedTuple):
     context: int  # positions that are fetched together
     prefill: Step
     decode: Step
+    abreast: int = 1  # decode rows that are taken at once, each with `prefill.span` positions
 
 
 class Runs(NamedTuple):
@@ -88,7 +90,8 @@ def choose_blocks(
     # behind all the heads and, where those are few, a long span.
     decode_span = block_size(min(context, 2048), (1 << 20) // (kv_heads * width), prefill.span)
     decode = Step(kv_heads, lines_within(group + -group % TILE), decode_span)
-    return Blocks(block_tokens, context, prefill, decode)
+    abreast = 1 if masked else max(min(_HEADS_AT_ONCE // kv_heads, context // prefill.span), 1)
+    return Blocks(block_tokens, context, prefill, decode, abreast)
 
 
 def tile_positions(dtype: DTypeLike) -> int:
@@ -101,10 +104,25 @@ def block_size(tokens: int, limit: int, least: int = TILE) -> int:
     return max(least, min(pl.next_power_of_2(tokens), pl.next_power_of_2(limit + 1) // 2))
 
 
+def decoding_rows(rows: Rows) -> jax.Array:
+    """How many rows of one token come before all others."""
+    row = jnp.arange(len(rows.lengths))
+    return jnp.where((row < rows.count) & (jnp.diff(rows.bounds) == 1), len(row), row).min()
+
+
 def cut_rows(
-    rows: Rows, blocks: int, block_tokens: int, *, tile: int | None = None, ahead: jax.Array | None = None
+    rows: Rows,
+    blocks: int,
+    block_tokens: int,
+    *,
+    tile: int | None = None,
+    ahead: jax.Array | None = None,
+    skipped: jax.Array | int = 0,
 ) -> Runs:
-    """Cut the rows where a block starts and, with `tile`, at each position that is a multiple of it."""
+    """Cut the rows where a block starts and, with `tile`, at each position that is a multiple of it.
+
+    The first `skipped` rows get no runs.
+    """
     tokens, max_rows = blocks * block_tokens, len(rows.lengths)
     token = jnp.arange(tokens)
     row, position = locate_tokens(rows, tokens)
@@ -114,7 +132,7 @@ def cut_rows(
         starts_run |= position % tile == 0
         max_runs += max_rows + pl.cdiv(tokens, tile)
     is_live = row < rows.count
-    runs_so_far = jnp.cumsum(starts_run & is_live)
+    runs_so_far = jnp.cumsum(starts_run & is_live & (row >= skipped))
     run = jnp.arange(min(max_runs, tokens) + 1)
     bounds = jnp.sum(is_live & (runs_so_far <= run[:, None]), axis=1)
     block_bounds = jnp.pad(runs_so_far[block_tokens - 1 :: block_tokens], (1, 0))

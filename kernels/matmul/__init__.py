@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import Norm, finish
 from podline.kernels.matmul import native, pallas, pallas_nibbles, plain
+from podline.kernels.matmul.layout import has_blocks
 from podline.kernels.matmul.nibbles import Nibbles, check_packed
 
 
@@ -35,8 +36,8 @@ def matmul(
     if backend == Backend.NATIVE:
         return native.matmul(x, packed, scales, live, outputs, norm, gate, residual, may_round).astype(dtype)
     x = x if norm is None else norm(x)
-    has_blocks = isinstance(packed, Nibbles) or (scales is not None and scales.shape[1] > 1)
-    if backend == Backend.PALLAS and has_blocks:  # XLA would write the widened weight to HBM.
+    # XLA would write the widened weight to HBM.
+    if backend == Backend.PALLAS and (isinstance(packed, Nibbles) or has_blocks(scales)):
         packed, scales = jax.tree.map(lambda leaf: leaf[None], (packed, scales))
         product = grouped_matmul(
             x, packed, live.clip(0, tokens), outputs=outputs, backend=backend, scales=scales, out_dtype=dtype
@@ -75,4 +76,4 @@ def grouped_matmul(
         return plain.grouped_matmul(x, packed, sizes, scales, outputs).astype(dtype)
     if isinstance(packed, Nibbles):
         return pallas_nibbles.grouped_matmul(x, packed, sizes, outputs=outputs, out_dtype=dtype)
-    return pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)
+    return pallas.grouped_matmul(x, packed, sizes, scales, out_dtype=dtype)[:, :outputs]

@@ -5,6 +5,8 @@ is padded with zeros. The other backends keep [outputs, inputs].
 
 An int8 or float8 weight comes with float32 scales, [outputs, blocks], which are packed like a weight:
 `weight[o, i] = packed[o, i] * scales[o, i // (inputs // blocks)]`. It also takes activations of its own type.
+For Pallas, a weight of several blocks and its scales are transposed, with their outputs padded to whole
+lanes.
 """
 
 import jax
@@ -15,17 +17,27 @@ from jax.typing import DTypeLike
 from podline.kernels.backend import Backend
 
 PANEL_WIDTH = 32  # kPanelWidth in kernels/cpu/kernels.h
+_LANES = 128
 QUANTIZED_DTYPES = (jnp.int8, jnp.float8_e4m3fn)
 
 
-def packed_shape(outputs: int, inputs: int, backend: Backend) -> tuple[int, ...]:
+def has_blocks(scales: jax.Array | None) -> bool:
+    """Outside the native layout, which always has panels."""
+    return scales is not None and scales.shape[-1] > 1
+
+
+def packed_shape(outputs: int, inputs: int, backend: Backend, blocks: int = 1) -> tuple[int, ...]:
+    if backend == Backend.PALLAS and blocks > 1:
+        return (inputs, outputs + -outputs % _LANES)
     if backend != Backend.NATIVE:
         return (outputs, inputs)
     return (-(-outputs // PANEL_WIDTH), inputs, PANEL_WIDTH)
 
 
-def pack(weight: np.ndarray, backend: Backend) -> np.ndarray:
+def pack(weight: np.ndarray, backend: Backend, blocks: int = 1) -> np.ndarray:
     """Lay out `weight`, [outputs, inputs], for `matmul` and `take_rows`."""
+    if backend == Backend.PALLAS and blocks > 1:
+        return np.pad(weight.T, ((0, 0), (0, -len(weight) % _LANES)))
     if backend != Backend.NATIVE:
         return weight
     outputs, inputs = weight.shape
@@ -42,7 +54,8 @@ def unpack(
     packed: jax.Array, *, outputs: int, backend: Backend, scales: jax.Array | None = None, dtype: DTypeLike
 ) -> jax.Array:
     """The weight, [outputs, inputs], with its scales applied. It is a copy, so this is for small matrices."""
-    check_packed(packed, scales, (), outputs, packed.shape[1], backend)
+    if backend == Backend.PALLAS and has_blocks(scales):
+        packed, scales = jax.tree.map(lambda part: part.T[:outputs], (packed, scales))
     weight = packed
     if scales is not None:
         weight = packed.astype(jnp.float32) * scales.repeat(packed.shape[1] // scales.shape[1], axis=1)
@@ -60,14 +73,21 @@ def check_packed(
     backend: Backend,
 ) -> None:
     """Raise ValueError unless these are `groups` packed weights, with scales exactly if they need them."""
-    if packed.shape != (*groups, *packed_shape(outputs, inputs, backend)):
+    blocks = 1
+    if scales is not None:
+        is_transposed = backend == Backend.PALLAS and has_blocks(scales)
+        blocks = scales.shape[len(groups) + (not is_transposed)] if scales.ndim == packed.ndim else 0
+    if packed.shape != (*groups, *packed_shape(outputs, inputs, backend, blocks)):
         raise ValueError(f"{packed.shape} is not a {[*groups, outputs, inputs]} weight packed for {backend}")
     if (scales is None) == (packed.dtype in QUANTIZED_DTYPES):
         raise ValueError(f"A {packed.dtype} weight {'needs' if scales is None else 'takes no'} scales")
     if scales is None:
         return
-    blocks = scales.shape[len(groups) + 1] if scales.ndim == packed.ndim else 0
-    if not blocks or inputs % blocks or scales.shape != (*groups, *packed_shape(outputs, blocks, backend)):
+    if (
+        not blocks
+        or inputs % blocks
+        or scales.shape != (*groups, *packed_shape(outputs, blocks, backend, blocks))
+    ):
         raise ValueError(f"Scales of shape {scales.shape} do not divide a weight packed as {packed.shape}")
     if scales.dtype != jnp.float32:
         raise ValueError(f"Scales must be float32, not {scales.dtype}")

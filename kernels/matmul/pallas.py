@@ -8,6 +8,7 @@ A kernel takes its arrays in row-major order, but XLA stores an array in the ord
 padding, and would copy it on every call. So weights and scales go in transposed to the order they are in.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,10 +23,14 @@ from jax.typing import DTypeLike
 
 from podline.kernels.chip import kernel_vmem_bytes
 from podline.kernels.eight_bits import sum_dtype
+from podline.kernels.matmul.layout import has_blocks
 
 LANES = 128
 SUBLANES = 8
 
+STRIDE = 256  # inputs: the depth of the largest matrix unit
+
+_SUMS_BYTES = 2048  # for each output, twice over: its sums, results and widened weights
 _TILE_OUTPUTS = 1024
 # Megablox has only the default VMEM, which is 16 MiB on v5e.
 _MEGABLOX_TILE_BYTES = 2 << 20
@@ -43,9 +48,10 @@ def grouped_matmul(
 ) -> jax.Array:
     """See `podline.kernels.matmul.grouped_matmul`."""
     (rows, inputs), (groups, outputs, _) = x.shape, weights.shape
-    inputs_last = inputs % LANES == 0 or outputs % LANES != 0
-    if not inputs_last:
-        weights = weights.swapaxes(1, 2)
+    inputs_last = not has_blocks(scales) and (inputs % LANES == 0 or outputs % LANES != 0)
+    if not has_blocks(scales):
+        weights = weights if inputs_last else weights.swapaxes(1, 2)
+        scales = None if scales is None else scales.swapaxes(1, 2)
     if scales is not None:
         if x.itemsize == 1 and pltpu.is_tpu_device():
             # bfloat16 holds every 8-bit number, so a chip without such products gets the same sums.
@@ -70,8 +76,8 @@ def _scaled(
     out_dtype: DTypeLike,
     interpret: Any,
 ) -> jax.Array:
-    (rows, inputs), (groups, outputs, blocks) = x.shape, scales.shape
-    tile_outputs = tile_size(outputs, min(_TILE_OUTPUTS, weight_tile_bytes() // inputs))
+    (rows, inputs), (groups, blocks, outputs) = x.shape, scales.shape
+    tile_outputs = outputs_in_tile(outputs, inputs)
     if inputs_last:
         weight_spec = part_of_weight((None, tile_outputs, inputs), lambda group, column: (group, column, 0))
     else:
@@ -79,12 +85,11 @@ def _scaled(
     # XLA keeps the blocks next to the outputs only if that needs no padding.
     blocks_first = groups % SUBLANES == 0 and blocks % SUBLANES != 0 and SUBLANES % blocks != 0
     if blocks_first:
-        scales = scales.transpose(2, 0, 1)
+        scales = scales.swapaxes(0, 1)
         scale_spec = part_of_weight(
             (blocks, SUBLANES, tile_outputs), lambda group, column: (0, group // SUBLANES, column)
         )
     else:
-        scales = scales.transpose(0, 2, 1)
         scale_spec = part_of_weight((None, blocks, tile_outputs), lambda group, column: (group, 0, column))
 
     return visit_groups(
@@ -103,42 +108,60 @@ def _scaled(
 def _add_product(
     group: jax.Array, x: Any, parts: Any, sums: Any, *, blocks: int, inputs_last: bool, blocks_first: bool
 ) -> None:
-    """The weight gets x's type a stride at a time. The scales multiply the sums, so nothing is rounded."""
+    """The weight gets x's type a stride at a time.
+
+    A short block would fill only part of the matrix unit, so its scales multiply the weight. Otherwise, and
+    where x has 8 bits too, they multiply the sums.
+    """
     (weight, scales), inputs = parts, x.shape[1]
     block_inputs = inputs // blocks
-    stride = next(
-        size
-        for size in (4 * LANES, 2 * LANES, LANES, inputs)
-        if inputs % size == 0 and (size % block_inputs == 0 or block_inputs % size == 0)
-    )
-    piece, input_axis = min(stride, block_inputs), int(inputs_last)
+    scales_weight = blocks > 1 and x.dtype.itemsize > 1 and block_inputs % STRIDE != 0
+    stride = STRIDE if scales_weight or blocks == 1 else block_inputs
 
-    def add_stride(first: Any) -> None:
-        span = pl.ds(first, stride)
-        stride_x, widened = x[:, span], (weight[:, span] if inputs_last else weight[span, :]).astype(x.dtype)
-        total = sums[...]
-        for offset in range(0, stride, piece):
-            block = (first + offset) // block_inputs
-            scale = (
-                scales[block, pl.ds(group % SUBLANES, 1), :] if blocks_first else scales[pl.ds(block, 1), :]
-            )
-            total += scale * lax.dot_general(
-                stride_x[:, offset : offset + piece],
-                lax.slice_in_dim(widened, offset, offset + piece, axis=input_axis),
-                (((1,), (input_axis,)), ((), ())),
-                preferred_element_type=sum_dtype(x.dtype),
-            ).astype(jnp.float32)
-        sums[...] = total
+    def scale_at(first: Any) -> jax.Array:
+        block = first // block_inputs
+        return scales[block, pl.ds(group % SUBLANES, 1), :] if blocks_first else scales[pl.ds(block, 1), :]
 
-    if stride == inputs:
-        add_stride(0)
-    else:
-        pl.loop(0, inputs // stride)(lambda index: add_stride(pl.multiple_of(index * stride, stride)))
+    def add_stride(first: Any, size: int) -> None:
+        span = pl.ds(first, size)
+        widened = weight[:, span] if inputs_last else weight[span, :]
+        if scales_weight:
+            widened = widened.astype(jnp.float32) * spread(scale_at, first, size, block_inputs)
+        product = lax.dot_general(
+            x[:, span],
+            widened.astype(x.dtype),
+            (((1,), (int(inputs_last),)), ((), ())),
+            preferred_element_type=sum_dtype(x.dtype),
+        ).astype(jnp.float32)
+        sums[...] += product if scales_weight else product * scale_at(first)
+
+    for_each_stride(add_stride, inputs, stride)
+
+
+def for_each_stride(add: Callable[[Any, int], None], inputs: int, stride: int = STRIDE) -> None:
+    """Calls `add(first, size)`. Only whole lanes can be found in a loop."""
+    looped = inputs // stride if stride % LANES == 0 else 0
+    if looped:
+        pl.loop(0, looped)(lambda index: add(pl.multiple_of(index * stride, stride), stride))
+    for first in range(looped * stride, inputs, stride):
+        add(first, min(stride, inputs - first))
+
+
+def spread(row_at: Callable[[Any], jax.Array], first: Any, size: int, run: int) -> jax.Array:
+    """A row for each input of a stride, where `run` inputs share one."""
+    piece = math.gcd(run, size, STRIDE)
+    rows = (row_at(first + at) for at in range(0, size, piece))
+    return jnp.concatenate([jnp.broadcast_to(row, (piece, row.shape[1])) for row in rows])
+
+
+def outputs_in_tile(outputs: int, output_bytes: int) -> int:
+    """As many as VMEM holds weights and sums for, since the rows are fetched again for each tile of them."""
+    return tile_size(outputs, weight_tile_bytes() // max(output_bytes, _SUMS_BYTES))
 
 
 def weight_tile_bytes() -> int:
     """A tile of rows gets half as much. Each is held twice, so that the next can arrive meanwhile."""
-    return min(8 << 20, kernel_vmem_bytes() // 6)
+    return kernel_vmem_bytes() // 5
 
 
 def tile_size(size: int, limit: int) -> int:

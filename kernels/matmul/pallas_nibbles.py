@@ -4,7 +4,6 @@ A run of 16 or 32 inputs would fill little of the matrix unit, so the scales mul
 All is decoded with integer arithmetic, which every generation of chip has.
 """
 
-import math
 from functools import partial
 from typing import Any
 
@@ -16,10 +15,15 @@ from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from podline.kernels.matmul.nibbles import CHUNK, PER_WORD, Form, Nibbles
-from podline.kernels.matmul.pallas import SUBLANES, part_of_weight, tile_size, visit_groups, weight_tile_bytes
-
-_TILE_OUTPUTS = 512
-_STRIDE = 256  # inputs: the depth of the largest matrix unit
+from podline.kernels.matmul.pallas import (
+    STRIDE,
+    SUBLANES,
+    for_each_stride,
+    outputs_in_tile,
+    part_of_weight,
+    spread,
+    visit_groups,
+)
 
 
 @partial(jax.jit, static_argnames=("outputs", "out_dtype", "interpret"))
@@ -35,7 +39,8 @@ def grouped_matmul(
     """See `podline.kernels.matmul.grouped_matmul`."""
     x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % CHUNK)))
     _, runs, columns = weight.scales.shape
-    tile = tile_size(columns, min(_TILE_OUTPUTS, weight_tile_bytes() // x.shape[1]))
+    # Half a byte for each input, and at most as much again for the scales and their decoded copy.
+    tile = outputs_in_tile(columns, x.shape[1])
     parts = jax.tree.leaves(weight)
     specs = [part_of_weight((None, part.shape[1], tile), lambda group, at: (group, 0, at)) for part in parts]
     return visit_groups(
@@ -60,26 +65,20 @@ def _add_product(
     if zeros is not None:
         zeros[...] = parts[2][...].astype(jnp.int32).astype(jnp.float32)
 
-    def add_stride(index: Any, size: int) -> None:
+    def add_stride(first: Any, size: int) -> None:
         def span(per_row: int) -> pl.Slice:
-            return pl.ds(pl.multiple_of(index * (_STRIDE // per_row), _STRIDE // per_row), size // per_row)
+            return pl.ds(pl.multiple_of(first // per_row, STRIDE // per_row), size // per_row)
 
-        def spread(by_run: Any) -> jax.Array:
-            piece = math.gcd(run, size, _STRIDE)
-            rows = (by_run[pl.ds((index * _STRIDE + at) // run, 1), :] for at in range(0, size, piece))
-            return jnp.concatenate([jnp.broadcast_to(row, (piece, row.shape[1])) for row in rows])
+        def by_input(by_run: Any) -> jax.Array:
+            return spread(lambda at: by_run[pl.ds(at // run, 1), :], first, size, run)
 
         chunks = jnp.split(parts[0][span(PER_WORD), :], size // PER_WORD // SUBLANES)
         codes = jnp.concatenate([words << 28 - 4 * place for words in chunks for place in range(PER_WORD)])
         values = _decode_codes(codes >> 28, form)
-        widened = (values if zeros is None else values - spread(zeros)) * spread(scales)
+        widened = (values if zeros is None else values - by_input(zeros)) * by_input(scales)
         sums[...] += jnp.dot(x[:, span(1)], widened.astype(x.dtype), preferred_element_type=jnp.float32)
 
-    strides, rest = divmod(x.shape[1], _STRIDE)
-    if strides:
-        pl.loop(0, strides)(partial(add_stride, size=_STRIDE))
-    if rest:
-        add_stride(strides, rest)
+    for_each_stride(add_stride, x.shape[1])
 
 
 def _decode_codes(signed: jax.Array, form: Form) -> jax.Array:

@@ -14,7 +14,7 @@ from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from podline.kernels.attention.pallas_blocks import LANES
+from podline.kernels.attention.pallas_blocks import LANES, TILE
 from podline.kernels.chip import kernel_vmem_bytes
 
 _TILE_ROWS, _MOST_COLUMNS, _UNROLLED = 128, 2048, 8
@@ -70,8 +70,8 @@ def add_rows(rows: jax.Array, tokens: jax.Array, shares: jax.Array, live: jax.Ar
             sums[...] = held[...].astype(sums.dtype)
 
     shares = jnp.where(jnp.arange(len(shares)) < live, shares, 0).astype(jnp.float32)
-    shape = count, rows.shape[1]
-    return _move_rows(kernel, "add_rows", live, [tokens, shares], rows, shape, towards_rows=False)
+    shape = pl.align_to(count, TILE), rows.shape[1]
+    return _move_rows(kernel, "add_rows", live, [tokens, shares], rows, shape, towards_rows=False)[:count]
 
 
 def _for_each_row(move: Callable[[jax.Array], None]) -> None:

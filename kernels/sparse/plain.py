@@ -17,7 +17,7 @@ from podline.kernels.attention.rows import Rows, locate_tokens
 _SCORED_POSITIONS = 512
 _RANKED_POSITIONS = 4096
 _READING_TOKENS = 16
-_READ_ENTRIES = 256
+_READ_ENTRIES = 64
 
 # Attention over some of the entries: its result, and the log of its softmax's total for each token and head.
 Partial = tuple[jax.Array, jax.Array]
@@ -103,17 +103,20 @@ def read_entries(
         first = jnp.minimum(block * size, tokens - size)
         own = partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
 
-        def attend_to(places: jax.Array) -> Partial:
+        def attend_to(places: jax.Array, readers: int = size) -> Partial:
+            """With one reader, the block's tokens are of one row and share what is gathered."""
             is_read = (places >= 0) & (places < own(seen)[:, None])
-            read = look_up(pages, rows, own(slots), jnp.where(is_read, places, 0), latent_dim)
-            read = jnp.where(is_read[..., None], read, 0).astype(queries.dtype)
+            exists = is_read.reshape(readers, -1, is_read.shape[1]).any(axis=1)
+            read = look_up(pages, rows, own(slots)[:readers], jnp.where(exists, places, 0), latent_dim)
+            read = jnp.where(exists[..., None], read, 0).astype(queries.dtype)
             scores, where = einsum("thd,tsd->ths", own(queries), read) * scale, is_read[:, None]
             chances = jax.nn.softmax(scores, where=where).astype(queries.dtype)
             mixed = einsum("ths,tsd->thd", chances, read[..., :latent_dim])
             return mixed, jax.nn.logsumexp(scores, axis=2, where=where)
 
         def take_in(turn: jax.Array, so_far: Partial) -> Partial:
-            return join(so_far, attend_to(turn * _READ_ENTRIES + jnp.arange(_READ_ENTRIES)[None]))
+            attend = partial(attend_to, turn * _READ_ENTRIES + jnp.arange(_READ_ENTRIES)[None])
+            return join(so_far, lax.cond((own(slots) == slots[first]).all(), partial(attend, 1), attend))
 
         if picks is not None:
             new = attend_to(own(picks))

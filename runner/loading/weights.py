@@ -338,8 +338,8 @@ class Weights:
     def _matrix(self, tensors: Tensors, quantization: Quantization | None) -> Recipe:
         outputs, inputs = self.shard_shape(tensors)
 
-        def packed(columns: int, dtype: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(packed_shape(outputs, columns, self.backend), dtype)
+        def packed(columns: int, dtype: Any, blocks: int = 1) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(packed_shape(outputs, columns, self.backend, blocks), dtype)
 
         if quantization is None:
             plain = self._plain(tensors, self.dtype)
@@ -355,10 +355,13 @@ class Weights:
         scaled = ScaledMatrix(tensors, quantization, self.shards)
 
         def read(checkpoint: Checkpoint, shard: int) -> Arrays:
-            return Matrix(*(pack(part, self.backend) for part in scaled.read(checkpoint, shard)))
+            return Matrix(*(pack(part, self.backend, scaled.runs) for part in scaled.read(checkpoint, shard)))
 
         specs = self._spread(
-            tensors, Matrix(packed(inputs, quantization.dtype), packed(scaled.runs, np.float32))
+            tensors,
+            Matrix(
+                packed(inputs, quantization.dtype, scaled.runs), packed(scaled.runs, np.float32, scaled.runs)
+            ),
         )
         return Recipe(scaled.stored_shapes, size, specs, partial(self._check_quantized, scaled), read)
 

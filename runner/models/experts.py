@@ -146,8 +146,7 @@ class RoutedExperts(nnx.Module):
         """For the tokens that this shard holds. `shared` gives its part of a sum for all of the rank's."""
         if self.is_sent_tokens:
             routed, choices = self._routed(x, choices)
-            results = dispatch(routed, choices.experts, self.held, self._run, self.down.backend)
-            y = choices.weigh(results)
+            y = dispatch(routed, *choices, self.held, self._multiply, self.down.backend)
             return y if shared is None else y + split.sum(shared(split.gather(x)))
         x, choices = split.gather((x, choices))
         routed, choices = self._routed(x, choices)
@@ -169,12 +168,12 @@ class RoutedExperts(nnx.Module):
     def _own_share(self, x: jax.Array, choices: ExpertChoices) -> jax.Array:
         """Few of all tokens' choices are of this device's experts, and only their rows are moved."""
         is_here, backend = (choices.experts >= 0) & (choices.experts < self.held), self.down.backend
-        order, experts, sizes = self._sort(jnp.where(is_here, choices.experts, self.held).ravel())
+        order, sizes = self._sort(jnp.where(is_here, choices.experts, self.held).ravel())
         live = sizes.sum()
 
         def run(room: int) -> jax.Array:
             tokens, shares = order[:room] // is_here.shape[1], choices.shares.ravel()[order[:room]]
-            results = self._multiply(take_rows(x, tokens, live, backend), experts[:room], sizes)
+            results = self._multiply(take_rows(x, tokens, live, backend), sizes)
             return add_rows(results, tokens, shares, live, len(x), backend)
 
         # The steps between the kernels pay for all the room that there is, so there is more only in a crowd.
@@ -185,15 +184,17 @@ class RoutedExperts(nnx.Module):
 
     def _run(self, x: jax.Array, experts: jax.Array) -> jax.Array:
         """`experts` has equally many for each row."""
-        order, *groups = self._sort(experts)
-        return self._multiply(x[order // (len(experts) // len(x))], *groups)[jnp.argsort(order)]
+        order, sizes = self._sort(experts)
+        return self._multiply(x[order // (len(experts) // len(x))], sizes)[jnp.argsort(order)]
 
-    def _sort(self, experts: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The order, the experts in it, and how many rows each has. `held` is none, and sorts to the end."""
-        in_order, order = lax.sort_key_val(experts, jnp.arange(len(experts)))
-        return order, in_order, jnp.sum(experts[:, None] == jnp.arange(self.held), axis=0, dtype=jnp.int32)
+    def _sort(self, experts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The order, and how many rows each expert has. `held` is none, and sorts to the end."""
+        return jnp.argsort(experts), jnp.sum(
+            experts[:, None] == jnp.arange(self.held), axis=0, dtype=jnp.int32
+        )
 
-    def _multiply(self, rows: jax.Array, experts: jax.Array, sizes: jax.Array) -> jax.Array:
+    def _multiply(self, rows: jax.Array, sizes: jax.Array) -> jax.Array:
+        experts = jnp.sum(sizes.cumsum() <= jnp.arange(len(rows))[:, None], axis=1)
         return self.down(activate(self.gate_up(rows, experts, sizes), self.config), experts, sizes)
 
 

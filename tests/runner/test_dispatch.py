@@ -11,6 +11,7 @@ from podline.runner.dispatch import LEAST_HALVED, dispatch
 from podline.runner.sharding import DATA, MODEL, make_mesh
 
 DEVICES, WIDTH = 4, 4
+SHARES = np.float32([1, 16, 256])
 EVERYWHERE = PartitionSpec((DATA, MODEL))
 
 
@@ -19,10 +20,11 @@ def ragged_all_to_all(operand, output, input_offsets, send_sizes, output_offsets
     starts, sizes, targets = lax.all_to_all(
         (input_offsets, send_sizes, output_offsets), axis_name, 0, 0, tiled=True
     )
-    for sender, rows in enumerate(lax.all_gather(operand, axis_name)):
-        offsets = jnp.arange(len(output)) - targets[sender]
-        arrives = (offsets >= 0) & (offsets < sizes[sender])
-        output = jnp.where(arrives[:, None], rows[starts[sender] + offsets], output)
+    everyones = lax.all_gather(operand, axis_name)
+    for run in range(len(starts)):
+        offsets, rows = jnp.arange(len(output)) - targets[run], everyones[run * DEVICES // len(starts)]
+        arrives = (offsets >= 0) & (offsets < sizes[run])
+        output = jnp.where(arrives[:, None], rows[starts[run] + offsets], output)
     in_bounds = (starts + sizes <= len(operand)) & (targets + sizes <= len(output))
     return jnp.where((in_bounds & (sizes == recv_sizes)).all(), output, jnp.nan)
 
@@ -35,7 +37,8 @@ def test_every_token_meets_each_of_its_experts_however_they_crowd(monkeypatch, b
     monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all)
     monkeypatch.setattr(all_to_all, "_has_ragged_all_to_all", lambda: True)
 
-    def run(rows, experts):
+    def run(rows, sizes):
+        experts = jnp.searchsorted(sizes.cumsum(), jnp.arange(len(rows)), side="right")
         number = lax.axis_index((DATA, MODEL)) * held + experts[:, None]
         return jnp.where(experts[:, None] < held, rows + 1000 * number, jnp.nan)
 
@@ -47,7 +50,7 @@ def test_every_token_meets_each_of_its_experts_however_they_crowd(monkeypatch, b
         check_vma=False,
     )
     def program(x, chosen):
-        return dispatch(x, chosen, held, run, backend)
+        return dispatch(x, chosen, jnp.broadcast_to(SHARES, chosen.shape), held, run, backend)
 
     random, x = (
         np.random.default_rng(0),
@@ -58,4 +61,4 @@ def test_every_token_meets_each_of_its_experts_however_they_crowd(monkeypatch, b
     padded = np.where(np.arange(len(x))[:, None] % tokens < random.integers(tokens), crowded, -1)
     for chosen in even, crowded, np.vstack([crowded[:tokens], even[tokens:]]), padded, np.full_like(even, -1):
         expected = np.where(chosen[..., None] >= 0, x[:, None] + 1000 * chosen[..., None], 0)
-        np.testing.assert_array_equal(program(x, chosen), expected)
+        np.testing.assert_array_equal(program(x, chosen), SHARES @ expected)

@@ -185,7 +185,7 @@ class EngineOptions(VllmOptions):
     )
     block_size: PositiveInt | None = option(
         None,
-        "Tokens in a KV page. Default: 16. With --tpu, 128, or more where its page tables need it.",
+        "Tokens in a KV page. Default: 16. On TPUs 128, or more where its page tables need it.",
         multiple_of=16,
     )
     gpu_memory_utilization: float = option(0.9, "The share of free device memory to use.", gt=0, le=1)

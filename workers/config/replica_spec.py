@@ -25,6 +25,7 @@ from podline.workers.config.image_options import image_cache_tokens, whole_image
 from podline.workers.config.options import LORA_RANKS, EngineOptions
 from podline.workers.config.pooling import adapt_options, saved_config_changes, with_pooling
 from podline.workers.config.speculation import Speculation
+from podline.workers.host.chips import uses_local_chips
 from podline.workers.protocol.stage_messages import HostId
 from podline.workers.sources.kv_folder import check_folder_name
 from podline.workers.sources.source import ModelSource
@@ -316,7 +317,8 @@ def _limits(options: EngineOptions, model: ModelConfig) -> Limits:
         )
     kv_dtype = _KV_DTYPES[options.kv_cache_dtype]
     page_size = options.block_size or math.lcm(
-        _tpu_default_page(model, slots, length, kv_dtype) if options.tpu else 16, common_rate(model)
+        _tpu_default_page(model, slots, length, kv_dtype) if options.tpu or uses_local_chips() else 16,
+        common_rate(model),
     )
     images = image_cache_tokens(options, model.vision, length)
     limits = Limits(slots, tokens, length, page_size, options.bucket_gap, options.max_logprobs, images)

@@ -14,11 +14,25 @@ _GOOGLE = "0x1ae0"
 # v4, v5p, v5e, v6e and 7x. Google's network and disk devices have the same vendor.
 _CHIPS = {"0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 _PROCESS_PORT, _METRICS_PORT = 8476, 8431  # The first of each, with one for every chip.
+_LOCAL_CHIPS = "PODLINE_LOCAL_CHIPS"
 _RELEASE_SECONDS, _POLL_SECONDS = 120, 0.5
 
 
 def count_tpu_chips(pci: Path = PCI_DEVICES) -> int:
     return len(_chips(pci))
+
+
+def note_local_chips() -> None:
+    """For a cluster of this machine alone.
+
+    Its processes inherit the finding, and so choose the same defaults.
+    """
+    if count_tpu_chips():
+        os.environ[_LOCAL_CHIPS] = "1"
+
+
+def uses_local_chips() -> bool:
+    return _LOCAL_CHIPS in os.environ
 
 
 def _chips(pci: Path) -> list[Path]:

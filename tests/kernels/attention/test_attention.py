@@ -163,6 +163,29 @@ def test_pallas_reads_across_the_edges_of_its_blocks(page_size, page_dtype, wind
     np.testing.assert_allclose(result, case.result, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({"kv_heads": 1, "heads": 3}, {}),
+        (
+            {"kv_heads": 2, "heads": 4, "page_dtype": jnp.int8, "page_size": 128},
+            {"window": 128, "chunked": True},
+        ),
+        ({"kv_heads": 1, "heads": 2}, {"window": 150, "sinks": np.float32([2, -1])}),
+    ],
+    ids=["whole", "int8 in chunks", "window and sinks"],
+)
+def test_pallas_takes_decode_rows_abreast(shape, options):
+    spans = [*((length, 1) for length in (300, 0, 127, 128, 400)), (3, 9), (20, 1)]
+    case = make_case(spans, 32, window=options.get("window"), **shape)
+    arguments = case.arguments[0], case.pages, case.arguments[-1]
+    blocks = Blocks(tokens=32, context=256, prefill=Step(1, 32, 128), decode=Step(1, 16, 256), abreast=3)
+    result = pallas.read(*arguments, scale=SCALE, blocks=blocks, interpret=STRICT, **options)
+    np.testing.assert_allclose(
+        result, plain.read(*arguments, scale=SCALE, **options), atol=1e-5, equal_nan=False
+    )
+
+
 @pytest.mark.parametrize("form", [partial(plain.attend, scale=SCALE), interpreted], ids=["plain", "pallas"])
 def test_a_layer_without_keys_reads_what_another_stored(form):
     case = make_case(MIXED, 128, heads=6)
@@ -227,6 +250,7 @@ def test_pallas_lowers_and_takes_over_the_pool(generation, shape):
     attend, arguments = call_of(*shape)
     lowered = tpu.lower_for(tpu.abstract_mesh(generation), attend, *arguments, donate_argnums=3)
     assert "ragged_paged_attention" in tpu.kernels_in(lowered)
+    assert shape[2] > 1 or "decode_paged_attention" in tpu.kernels_in(lowered)
     assert tpu.donations(lowered) == len(jax.tree.leaves(arguments[3]))
 
 

@@ -15,7 +15,7 @@ from podline.kernels.backend import Backend
 from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import Norm
 from podline.kernels.matmul import grouped_matmul, matmul, pallas
-from podline.kernels.matmul.layout import pack, unpack
+from podline.kernels.matmul.layout import pack, packed_shape, unpack
 from support import tpu
 
 FP8 = jnp.float8_e4m3fn
@@ -38,7 +38,7 @@ class Weights:
 
     def __init__(self, groups, outputs, inputs, dtype, blocks):
         rng = np.random.default_rng(1)
-        self.outputs = outputs
+        self.outputs, self.blocks = outputs, blocks
         self.elements = (rng.normal(size=(groups, outputs, inputs)) * (25 if blocks else 1)).astype(dtype)
         self.scales = (
             rng.uniform(0.01, 0.05, (groups, outputs, blocks)).astype(np.float32) if blocks else None
@@ -49,7 +49,7 @@ class Weights:
 
     def packed(self, backend, group=slice(None)):
         def stack(matrices):
-            return np.stack([pack(matrix, backend) for matrix in matrices])[group]
+            return np.stack([pack(matrix, backend, self.blocks) for matrix in matrices])[group]
 
         return jax.tree.map(stack, (self.elements, self.scales))
 
@@ -178,6 +178,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
     [
         ([0, 3, 150, 0, 1, 0, 0, 20], 300, 128, 768, FP8, 6),
         ([1, 0, 1], 2, 1152, 96, jnp.int8, 3),
+        ([9], 16, 200, 800, FP8, 25),
         ([0, 3, 150, 0, 1], 300, 128, 96, jnp.bfloat16, 0),
         slow([5, 0, 9], 16, 1100, 2176, jnp.float32, 0),
         slow([5, 0, 9], 16, 1100, 1024, jnp.int8, 1),
@@ -189,9 +190,10 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 def test_pallas_groups_equal_plain(sizes, rows, outputs, inputs, dtype, blocks):
     x, weights = normal(rows, inputs), Weights(len(sizes), outputs, inputs, dtype, blocks)
     x[sum(sizes) :] = (weights.scales if blocks else weights.elements)[np.equal(sizes, 0)] = np.nan
+    packed, scales = weights.packed(Backend.PALLAS)
     result = pallas.grouped_matmul(
-        x, weights.elements, np.int32(sizes), weights.scales, out_dtype=jnp.float32, interpret=INTERPRET
-    )
+        x, packed, np.int32(sizes), scales, out_dtype=jnp.float32, interpret=INTERPRET
+    )[:, :outputs]
     expected = weights.multiply_groups(x, sizes, Backend.PLAIN)
     np.testing.assert_allclose(np.asarray(result)[: sum(sizes)], expected, atol=5e-4, equal_nan=False)
 
@@ -224,6 +226,7 @@ def test_pallas_matmul_with_blocks_gives_zeros_for_padding():
     x, weights = normal(20, 256).astype(jnp.bfloat16), Weights(1, 128, 256, FP8, 2)
     with pltpu.force_tpu_interpret_mode(INTERPRET):
         result = weights.multiply(x, 3, Backend.PALLAS).astype(np.float32)
+    weights.dense = weights.dense.astype(jnp.bfloat16).astype(np.float64)  # as the plain form rounds them
     np.testing.assert_allclose(result[:3], weights.expected(x, [3]), rtol=2**-8, atol=1e-4)
     assert not result[3:].any()
 
@@ -241,9 +244,11 @@ def lower(mesh, function, rows, shape, dtype, blocks):
             multiply, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False
         ),
         jax.ShapeDtypeStruct((rows, inputs), jnp.float32 if dtype == jnp.float32 else jnp.bfloat16),
-        jax.ShapeDtypeStruct(shape, dtype),
+        jax.ShapeDtypeStruct((*groups, *packed_shape(outputs, inputs, Backend.PALLAS, blocks)), dtype),
         jax.ShapeDtypeStruct(groups or [1], jnp.int32),
-        jax.ShapeDtypeStruct((*groups, outputs, blocks), jnp.float32) if blocks else None,
+        jax.ShapeDtypeStruct((*groups, *packed_shape(outputs, blocks, Backend.PALLAS, blocks)), jnp.float32)
+        if blocks
+        else None,
     )
 
 

@@ -1,12 +1,17 @@
 """The size of the KV pool on the CPU, and the flags that set it."""
 
+import os
+
 import jax
 import pytest
 
+from podline.cluster.config.pools import Pools
+from podline.cluster.config.serve import ServeConfig
 from podline.kernels.backend import Backend
 from podline.runner.errors import SetupError
 from podline.runner.sharding import make_mesh
 from podline.runner.stage import Stage
+from podline.workers.host import chips
 from podline.workers.stage.pool import CPU_POOL_BYTES, PoolSize
 from support.tpu import LLAMA_8B, pools_of, save_config
 
@@ -47,3 +52,11 @@ def test_a_model_too_large_for_its_devices_is_told_to_use_more_stages(size_pool)
     assert pool.shortfall > 0
     with pytest.raises(SetupError, match=r"Too little memory.*--pipeline-parallel-size"):
         pool.budget.require(pool.least)
+
+
+def test_a_machine_with_chips_gets_the_pages_of_a_tpu(tiny_model, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for count, page_size in (0, 16), (4, 128):
+        monkeypatch.setattr(chips, "count_tpu_chips", lambda count=count: count)
+        chips.note_local_chips()
+        assert Pools.planned(ServeConfig(model=str(tiny_model))).generating.limits.page_size == page_size
