@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from podline.kernels.invariance import sum_lines
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
@@ -18,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def normalize(x: jax.Array, eps: float) -> jax.Array:
     wide = x.astype(jnp.float32)
-    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return wide * lax.rsqrt(sum_lines(wide * wide) / x.shape[-1] + eps)
 
 
 class Norm(NamedTuple):

@@ -81,6 +81,8 @@ class StageConfig:
     lora: LoraConfig | None = None
     layer_runs: tuple[LayerRun, ...] = ()  # of the whole model, and only where pages travel
     hands_over: bool = False  # its prompts to another replica, which runs their last token again
+    batch_invariant: bool = False
+    returns_experts: bool = False
 
     def __post_init__(self) -> None:
         if self.limits.page_size % (rate := common_rate(self.model)):

@@ -9,8 +9,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from podline.kernels.invariance import is_invariant
+from podline.runner.compiling import check_kernels_fit, compiler_options
 from podline.runner.sharding import BY_RANK, AnyMesh, platform_of, put, zeros
-from podline.runner.tpu_programs import check_kernels_fit, compiler_options
 
 Key = tuple[str, int]  # a program's name and size
 
@@ -36,8 +37,9 @@ class Programs:
     On an abstract mesh it stops short of compiling, and fills `traced`.
     """
 
-    def __init__(self, mesh: AnyMesh, abstract: bool = False) -> None:
+    def __init__(self, mesh: AnyMesh, abstract: bool = False, batch_invariant: bool = False) -> None:
         self.mesh = mesh
+        self._batch_invariant = batch_invariant
         self.abstract = abstract
         self.compiled: dict[Key, jax.stages.Compiled] = {}
         self.traced: dict[Key, jax.stages.Traced] = {}
@@ -141,7 +143,7 @@ class Programs:
         inputs = jax.tree.map(lambda leaf: leaf.sharding.spec, described)
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), outputs)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), is_invariant(self._batch_invariant):
             options = compiler_options(self.mesh)
             program = jax.jit(
                 mapped, donate_argnums=donate, out_shardings=shardings, compiler_options=options

@@ -14,6 +14,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from podline.kernels.invariance import all_reduce
+
 DATA, MODEL = "data", "model"
 BY_RANK = P(DATA)
 BY_RANK_AND_SHARD = P(DATA, MODEL)
@@ -34,7 +36,7 @@ def platform_of(mesh: AnyMesh) -> str:
 
 
 def sum_shards(partial: jax.Array) -> jax.Array:
-    return lax.psum(partial, MODEL) if lax.axis_size(MODEL) > 1 else partial
+    return all_reduce(partial, MODEL) if lax.axis_size(MODEL) > 1 else partial
 
 
 def stack_shards(own: Any) -> Any:

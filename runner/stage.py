@@ -75,7 +75,8 @@ class Stage:
         self.backend = backend
         self.buckets = Buckets(config)
         self.layout = PageLayout.of(config, backend)
-        self.programs = Programs(mesh, abstract=checkpoint is None)
+        invariant = config.batch_invariant or backend == Backend.NATIVE  # There it costs next to nothing.
+        self.programs = Programs(mesh, checkpoint is None, invariant)
         self.pages: KVCache = []
 
         self._weights = Weights.of(config, mesh, backend, checkpoint)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from podline.kernels.invariance import reduce_scatter
 from podline.runner.sharding import MODEL, join_shards, own_shard, sum_shards
 
 
@@ -44,7 +45,7 @@ class TokenSplit:
 
     def sum(self, partial: jax.Array) -> jax.Array:
         """From each shard's part of all tokens to the sums for those that this one holds."""
-        return lax.psum_scatter(self._padded(partial), MODEL, tiled=True) if self else sum_shards(partial)
+        return reduce_scatter(self._padded(partial), MODEL) if self else sum_shards(partial)
 
     def to_columns(self, own: jax.Array) -> jax.Array:
         """Between stages, and for the sampler, a shard has some columns of every token."""

@@ -2,13 +2,13 @@
 
 import os
 
-from podline.workers.host.environment import EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
+from podline.workers.host.environment import CPU_XLA_FLAGS, EMBEDDED_RAY_ENVIRONMENT, VLLM_ENVIRONMENT
 
 os.environ |= EMBEDDED_RAY_ENVIRONMENT | VLLM_ENVIRONMENT
 os.environ |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["XLA_FLAGS"] = (  # Tests spend their time compiling.
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
+    f"--xla_cpu_parallel_codegen_split_count=1 {CPU_XLA_FLAGS}"
 )
 os.environ.setdefault("SHUFFLE_SEED", "1")
 os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support/site")

@@ -42,6 +42,7 @@ from podline.kernels.attention.pallas_store import store
 from podline.kernels.attention.pallas_stream import ContextStream, stream_memory
 from podline.kernels.attention.rows import Rows
 from podline.kernels.chip import kernel_vmem_bytes
+from podline.kernels.invariance import is_invariant
 
 HEAD_DIMS = (64, 128, 256, 512)
 
@@ -231,7 +232,15 @@ def _attend_block(
     block, blocks, window = pl.program_id(0), layout.blocks, layout.window
     kv_heads, block_lines, _ = queries.shape
     group = block_lines // blocks.tokens
-    stream = ContextStream(runs, page_tables, layout.pages_per_slot, window, pools, *stream_scratch)
+    stream = ContextStream(
+        runs,
+        page_tables,
+        layout.pages_per_slot,
+        window,
+        pools,
+        *stream_scratch,
+        alignment=blocks.prefill.span if is_invariant.value else 1,
+    )  # type: ignore[misc]
     softmax = OnlineSoftmax(blocks.prefill.lines, *softmax_state)
 
     pl.when(block == 0)(stream.open)
@@ -288,8 +297,11 @@ def _attend_block(
                     heads = aligned_slice(index, step.heads)
                     pl.loop(0, pl.cdiv(used, step.span))(partial(attend_span, heads, step))
 
-            pl.when(is_short)(partial(attend_in_steps, blocks.decode))
-            pl.when(~is_short)(partial(attend_in_steps, blocks.prefill))
+            if blocks.decode == blocks.prefill:
+                attend_in_steps(blocks.prefill)
+            else:
+                pl.when(is_short)(partial(attend_in_steps, blocks.decode))
+                pl.when(~is_short)(partial(attend_in_steps, blocks.prefill))
 
     softmax.write_result(result, *log_totals)
 

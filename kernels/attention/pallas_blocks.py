@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from podline.kernels.attention.rows import Rows, locate_tokens
 from podline.kernels.chip import vmem_bytes
+from podline.kernels.invariance import is_invariant
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
 
@@ -80,12 +81,14 @@ def choose_blocks(
     group = heads // kv_heads
 
     def lines_within(limit: int) -> int:
-        whole = group * (MASK_TOKENS if masked else block_tokens)
+        whole = group * (MASK_TOKENS if masked or is_invariant.value else block_tokens)
         return next(lines for lines in range(limit, 0, -TILE) if whole % lines == 0)
 
     # One head's matmuls overlap with another's softmax. Wide heads keep the matrix unit busy without that.
     prefill_heads, prefill_lines = (math.gcd(kv_heads, 2), 512) if key_width == LANES else (1, 256)
     prefill = Step(math.lcm(prefill_heads, folds), lines_within(prefill_lines), min(context, 512))
+    if is_invariant.value:
+        return Blocks(block_tokens, context, prefill, prefill)
     # A decode row fills little of a tile. It takes the smallest there is, and hides its latencies
     # behind all the heads and, where those are few, a long span.
     decode_span = block_size(min(context, 2048), (1 << 20) // (kv_heads * width), prefill.span)

@@ -48,6 +48,9 @@ class ContextStream:
     buffers: list[jax.Ref]  # for each pool, two pages of `block_tokens` positions
     semaphores: jax.Ref  # [2]
     next_buffer: jax.Ref  # [1]
+    alignment: int = (
+        1  # of a window's first block, so that its spans begin where they would for any other run
+    )
 
     @property
     def block_tokens(self) -> int:
@@ -71,7 +74,8 @@ class ContextStream:
         if self.window is None:
             return block * self.block_tokens
         earliest = jnp.maximum(self.runs.positions[run] - self.window + 1, 0)
-        return lax.div(earliest, self.copy_tokens) * self.copy_tokens + block * self.block_tokens
+        unit = math.lcm(self.copy_tokens, self.alignment)
+        return lax.div(earliest, unit) * unit + block * self.block_tokens
 
     def remaining(self, run: Index, block: Index) -> jax.Array:
         """How many positions the run's context has from this block on."""

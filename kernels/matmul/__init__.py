@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 from podline.kernels.backend import Backend
 from podline.kernels.fusion import Norm, finish
+from podline.kernels.invariance import is_invariant
 from podline.kernels.matmul import native, pallas, pallas_nibbles, plain
 from podline.kernels.matmul.layout import has_blocks
 from podline.kernels.matmul.nibbles import Nibbles, check_packed
@@ -36,8 +37,10 @@ def matmul(
     if backend == Backend.NATIVE:
         return native.matmul(x, packed, scales, live, outputs, norm, gate, residual, may_round).astype(dtype)
     x = x if norm is None else norm(x)
-    # XLA would write the widened weight to HBM.
-    if backend == Backend.PALLAS and (isinstance(packed, Nibbles) or has_blocks(scales)):
+    # XLA would write the widened weight to HBM, and chooses the order of its sums by the step's size.
+    if backend == Backend.PALLAS and (
+        isinstance(packed, Nibbles) or has_blocks(scales) or is_invariant.value
+    ):
         packed, scales = jax.tree.map(lambda leaf: leaf[None], (packed, scales))
         product = grouped_matmul(
             x, packed, live.clip(0, tokens), outputs=outputs, backend=backend, scales=scales, out_dtype=dtype

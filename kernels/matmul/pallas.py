@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 
 from podline.kernels.chip import kernel_vmem_bytes
 from podline.kernels.eight_bits import sum_dtype
+from podline.kernels.invariance import is_invariant
 from podline.kernels.matmul.layout import has_blocks
 
 LANES = 128
@@ -172,7 +173,7 @@ def tile_size(size: int, limit: int) -> int:
 
 def _rows_in_tile(x: jax.Array, groups: int) -> int:
     """A visit costs a whole tile, however few of its rows are the group's. Powers of two spare padding."""
-    rows, inputs = x.shape
+    rows, inputs = 128 if is_invariant.value else len(x), x.shape[1]
     most = min(256 if rows >= 256 * groups else 128, weight_tile_bytes() // 2 // (inputs * x.itemsize))
     return max(
         min(pl.next_power_of_2(rows), pl.next_power_of_2(most + 1) // 2), max(2, 4 // x.itemsize) * SUBLANES

@@ -8,6 +8,7 @@ Drafts are run but not settled. A state keeps their inputs, and the next step ta
 before its own tokens. A step so reads and writes one state for each row, however many drafts it has.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 
 from podline.kernels.attention.pallas_blocks import LANES
 from podline.kernels.backend import Backend
+from podline.kernels.invariance import by_tiles
 from podline.kernels.recurrent import native, pallas, plain
 from podline.kernels.recurrent.convolution import Parameters, Stream, take_in
 from podline.kernels.recurrent.route import Route
@@ -126,7 +128,10 @@ def _recur(
     mixed = stream.convolved(filters)
     mixed = activate(mixed if bias is None else mixed + bias)
     queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
-    inputs, form = Inputs(*normed(rule, queries, keys), by_value(values), log_decays, rates), _FORMS[backend]
+    inputs, form = (
+        Inputs(*by_tiles(partial(normed, rule), queries, keys), by_value(values), log_decays, rates),
+        _FORMS[backend],
+    )
     result, matrices = form.recur(inputs, matrices, route.segments, rule)
     # Padding may hold anything, and must give finite numbers.
     is_real = jnp.arange(len(result))[:, None, None, None] < route.segments.bounds[-1]

@@ -17,6 +17,7 @@ from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 
 from podline.kernels.chip import kernel_vmem_bytes
+from podline.kernels.invariance import is_invariant
 from podline.kernels.recurrent.convolution import Parameters, Stream, weigh_taps
 from podline.kernels.recurrent.route import CHUNK, GO_ON, Segments
 from podline.kernels.recurrent.rule import MOST_STEPS, Inputs, Rule, activate, normed, only
@@ -229,6 +230,9 @@ def _advance(
             own = run(lambda state, inputs: rule.chunk(state, only(is_own, inputs)), each, slice(None))
             result[each] = jnp.where(is_own, own, result[each])
 
+    if is_invariant.value:  # A chunk's matmuls sum in another order than steps do.
+        pl.loop(start, end)(take_step)
+        return
     is_short = end - start <= MOST_STEPS
     pl.when(is_short)(partial(pl.loop(start, end), take_step))
     pl.when(~is_short)(take_chunk)

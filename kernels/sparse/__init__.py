@@ -18,6 +18,7 @@ from podline.kernels.attention.latent import stored_width, widen
 from podline.kernels.attention.pages import Pages, PageShape, page_shape, unpack
 from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
+from podline.kernels.invariance import is_invariant
 from podline.kernels.sparse import pallas, pallas_masked, plain
 from podline.kernels.sparse.pallas_top_k import Choice
 
@@ -87,7 +88,8 @@ def read_entries(
     **options: Any,
 ) -> plain.Partial:
     """See `podline.kernels.sparse.plain.read_entries`."""
-    if picks is not None and suits_pallas(pages, backend):
+    # Whether a row goes behind a mask depends on how many tokens it has in the step.
+    if picks is not None and suits_pallas(pages, backend) and not is_invariant.value:
         return pallas_masked.read_entries(queries, pages, rows, picks, **options)
     return (native if backend == Backend.NATIVE else plain).read_entries(
         queries, pages, rows, picks, **options

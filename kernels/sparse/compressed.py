@@ -17,6 +17,7 @@ from podline.kernels.attention.latent import widen
 from podline.kernels.attention.pages import Pages
 from podline.kernels.attention.rows import Rows, locate_tokens
 from podline.kernels.backend import Backend
+from podline.kernels.invariance import is_invariant
 from podline.kernels.sparse import plain, read_entries, suits_pallas
 
 _ENTRIES_AT_ONCE = 8
@@ -55,7 +56,10 @@ def compress(waiting: Pages, rows: Rows, biases: jax.Array, tokens: int, overlap
     """
     (rate, width), entries = biases.shape, new_entries(rows, len(biases))
     span, room = rate * (1 + overlaps), min(tokens, tokens // rate + len(rows.lengths))
-    (row, entry), size = locate_tokens(entries, room), min(room, _ENTRIES_AT_ONCE)
+    (row, entry), size = (
+        locate_tokens(entries, room),
+        1 if is_invariant.value else min(room, _ENTRIES_AT_ONCE),
+    )
 
     def halves(lines: jax.Array) -> jax.Array:
         if not overlaps:

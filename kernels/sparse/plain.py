@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from podline.kernels.attention.pages import Pages, unpack
 from podline.kernels.attention.plain import load_pages
 from podline.kernels.attention.rows import Rows, locate_tokens
+from podline.kernels.invariance import is_invariant
 
 _SCORED_POSITIONS = 512
 _RANKED_POSITIONS = 4096
@@ -95,6 +96,8 @@ def read_entries(
     A token that isn't `wanted` may be skipped.
     """
     tokens, size = len(queries), min(len(queries), _READING_TOKENS)
+    if is_invariant.value:  # Every token then meets the same shapes.
+        size = 1
     slots, seen = rows.slots[locate_tokens(rows, tokens)[0]], entries_seen(rows, tokens, rate)
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
     einsum = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from podline.kernels.invariance import product
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.sharding import BY_RANK_AND_SHARD, describe, zeros
 
@@ -44,7 +45,7 @@ class LowRank(nnx.Module):
 
     @jax.named_scope("lora")
     def __call__(self, x: jax.Array, adapter_slots: jax.Array) -> jax.Array:
-        return self._expand(_einsum("ti,sri->tsr", x, self.down).astype(x.dtype), adapter_slots)
+        return self._expand(product("ti,sri->tsr", x, self.down).astype(x.dtype), adapter_slots)
 
     def look_up(self, rows: jax.Array, adapter_slots: jax.Array) -> jax.Array:
         """The same, for inputs that are one-hot."""
@@ -54,11 +55,4 @@ class LowRank(nnx.Module):
         own = jnp.where((adapter_slots[:, None] == jnp.arange(len(self.up)))[..., None], narrow, 0)
         ups = jnp.split(self.up, np.cumsum(self.sizes[:-1], dtype=int).tolist(), axis=2)
         parts = zip(jnp.split(own, len(self.sizes), axis=2), ups, strict=True)
-        return jnp.concatenate([_einsum("tsr,sro->to", part, up) for part, up in parts], axis=1)
-
-
-def _einsum(subscripts: str, x: jax.Array, weight: jax.Array) -> jax.Array:
-    precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum(
-        subscripts, x, weight.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
-    )
+        return jnp.concatenate([product("tsr,sro->to", part, up) for part, up in parts], axis=1)

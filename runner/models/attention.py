@@ -13,6 +13,7 @@ from jax import lax
 from podline.kernels.attention import rotate_and_attend
 from podline.kernels.attention.pages import Pages
 from podline.kernels.fusion import normalize
+from podline.kernels.invariance import sum_lines
 from podline.runner.loading.weights import Axis, Weights, fused
 from podline.runner.models.config import ModelConfig
 from podline.runner.models.layers import AnyNorm, Linear, load_norm
@@ -32,7 +33,7 @@ class NormAcrossHeads(nnx.Module):
 
     def __call__(self, projected: jax.Array) -> jax.Array:
         *parts, values = jnp.split(projected.astype(jnp.float32), np.cumsum(self.sizes), axis=1)
-        squares = sum_shards(jnp.stack([jnp.mean(part * part, axis=1, keepdims=True) for part in parts]))
+        squares = sum_shards(jnp.stack([sum_lines(part * part) / part.shape[1] for part in parts]))
         factors = lax.rsqrt(squares / self.shards + self.eps)
         normed = jnp.concatenate([part * factor for part, factor in zip(parts, factors, strict=True)], axis=1)
         return jnp.concatenate([normed * self.scale[...], values], axis=1).astype(projected.dtype)

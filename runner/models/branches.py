@@ -11,6 +11,7 @@ from flax import nnx
 from jax import lax
 
 from podline.kernels.fusion import normalize
+from podline.kernels.invariance import by_tiles, product, sum_lines
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import AttentionResiduals, BlockConfig, HyperConnections, ModelConfig
 from podline.runner.models.layers import AnyNorm, load_norm
@@ -60,8 +61,9 @@ class HyperBlend(nnx.Module):
     def read(self, stream: Stream) -> tuple[jax.Array, jax.Array]:
         """The blend by the first section's shares, and the logits of the other sections."""
         streams, count = self.streams(stream), self.config.streams
-        normed = normalize(jnp.concatenate(streams, axis=1), self.norm_eps)
-        logits = jnp.einsum("si,ti->st", self.weight[...], normed, precision="highest")
+        logits = product(
+            "ti,si->ts", normalize(jnp.concatenate(streams, axis=1), self.norm_eps), self.weight[...]
+        ).T
         gains = self.gains[...][np.repeat(range(len(self.sections)), self.sections)]
         logits = logits * gains[:, None] + self.bias[...][:, None]
         return _blend(jax.nn.sigmoid(logits[:count]) + self.config.eps, streams), logits[count:]
@@ -80,7 +82,14 @@ class HyperBranch(nnx.Module):
     @jax.named_scope("streams")
     def __call__(self, stream: Stream, other_input: None = None) -> Tap:
         (x, logits), streams = self.blend.read(stream), self.blend.streams(stream)
-        count, rounds, eps = astuple(self.blend.config)
+        shares, count = by_tiles(self._shares, logits.T).T, self.blend.config.streams
+        return Tap(
+            x, self.norm, None, lambda y: tuple(_blend(shares[to], (*streams, y)) for to in range(count))
+        )
+
+    def _shares(self, by_token: jax.Array) -> jax.Array:
+        """[tokens, from, to], where the part's own result comes last."""
+        logits, (count, rounds, eps) = by_token.T, astuple(self.blend.config)
 
         def balance(shares: jax.Array, axis: int) -> jax.Array:
             return shares / (shares.sum(axis=axis, keepdims=True) + eps)
@@ -88,10 +97,7 @@ class HyperBranch(nnx.Module):
         # [from, to, tokens]
         among = balance(jax.nn.softmax(logits[count:].reshape(count, count, -1), axis=1) + eps, 0)
         among = lax.fori_loop(1, rounds, lambda _, shares: balance(balance(shares, 1), 0), among)
-        shares = jnp.concatenate([among, 2 * jax.nn.sigmoid(logits[None, :count])])
-        return Tap(
-            x, self.norm, None, lambda y: tuple(_blend(shares[:, to], (*streams, y)) for to in range(count))
-        )
+        return jnp.moveaxis(jnp.concatenate([among, 2 * jax.nn.sigmoid(logits[None, :count])]), 2, 0)
 
 
 class DepthAttention(nnx.Module):
@@ -105,8 +111,8 @@ class DepthAttention(nnx.Module):
     @jax.named_scope("streams")
     def __call__(self, stream: Stream) -> jax.Array:
         streams, query = _each(stream), self.gains[...] * self.query[...]
-        scores = jnp.stack([(normalize(each, self.eps) * query).sum(axis=1) for each in streams])
-        return _blend(jax.nn.softmax(scores, axis=0), streams)
+        scores = jnp.hstack([sum_lines(normalize(each, self.eps) * query) for each in streams])
+        return _blend(by_tiles(jax.nn.softmax, scores).T, streams)
 
 
 class DepthBranch(nnx.Module):

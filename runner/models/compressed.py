@@ -8,6 +8,7 @@ from flax import nnx
 
 from podline.kernels.attention.rows import locate_tokens
 from podline.kernels.fusion import normalize
+from podline.kernels.invariance import product
 from podline.kernels.sparse import IndexedPages, store_keys
 from podline.kernels.sparse.compressed import (
     Compressed,
@@ -81,7 +82,7 @@ class Compressor(nnx.Module):
         queries = _turn(
             self.queries(narrow, *context.tokens).reshape(len(x), index.heads, -1), context.rotation
         )
-        shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
+        shares = product("ti,hi->th", x.astype(jnp.float32), self.mix[...])
         picks = pick_by_shard(
             queries, shares, pages.keys, rows, count=index.picks, rate=config.rate, backend=backend
         )

@@ -12,6 +12,7 @@ from jax import lax
 
 from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import Norm, finish
+from podline.kernels.invariance import by_tiles, reduce_scatter, sum_lines
 from podline.kernels.matmul import grouped_matmul
 from podline.kernels.routing import add_rows, take_rows, top_k
 from podline.runner.dispatch import HEADROOM, dispatch
@@ -38,7 +39,8 @@ class ExpertChoices(NamedTuple):
     def weigh(self, results: jax.Array) -> jax.Array:
         """The results of padding may be anything."""
         weighed = jnp.where(self.experts[..., None] >= 0, results * self.shares[..., None], 0)
-        return weighed.sum(axis=1).astype(results.dtype)
+        first, *others = jnp.unstack(weighed, axis=1)
+        return sum(others, first).astype(results.dtype)
 
 
 class ExpertRouter(nnx.Module):
@@ -54,6 +56,10 @@ class ExpertRouter(nnx.Module):
 
     @jax.named_scope("router")
     def __call__(self, x: jax.Array, live: jax.Array, ids: jax.Array | None = None) -> ExpertChoices:
+        chosen, shares = by_tiles(self._choose, x, None if self.table is None else self.table[...][ids])
+        return ExpertChoices(jnp.where(jnp.arange(len(x))[:, None] < live, chosen, -1), shares)
+
+    def _choose(self, x: jax.Array, hashed: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         config, best_of = self.config, partial(top_k, backend=self.backend)
         logits = jnp.einsum("ti,ei->te", x.astype(jnp.float32), self.weight[...], precision="highest")
         logits = logits if self.bias is None else logits + self.bias[...]
@@ -65,11 +71,11 @@ class ExpertRouter(nnx.Module):
             best = best_of(group_merits, config.chosen_groups)[1]
             is_open = jax.nn.one_hot(best, config.groups).any(axis=1)
             merits = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(merits.shape)
-        chosen = best_of(merits, config.chosen)[1] if self.table is None else self.table[...][ids]
+        chosen = best_of(merits, config.chosen)[1] if hashed is None else hashed
         shares = jnp.take_along_axis(scores, chosen, axis=1)
         if config.normalize:
             shares /= shares.sum(axis=1, keepdims=True) + 1e-20
-        return ExpertChoices(jnp.where(jnp.arange(len(x))[:, None] < live, chosen, -1), shares * config.gain)
+        return chosen, shares * config.gain
 
 
 class GroupedLinear(nnx.Module):
@@ -154,7 +160,7 @@ class RoutedExperts(nnx.Module):
             everyones, (chosen, shares) = lax.all_gather((routed, choices), DATA, tiled=True)
             first = lax.axis_index((DATA, MODEL)) * self.held
             own = self._own_share(everyones, ExpertChoices(chosen - first, shares))
-            y = lax.psum_scatter(own, DATA, tiled=True)
+            y = reduce_scatter(own, DATA)
         else:
             results = self._run(routed, jnp.where(choices.experts < 0, self.held, choices.experts).ravel())
             y = choices.weigh(results.reshape(*choices.experts.shape, -1))
@@ -242,7 +248,7 @@ class MixtureOfExperts(nnx.Module):
         y = mlp.own_share(x, tokens)
         if self.shared_gate is None:
             return y
-        return y * jax.nn.sigmoid((x * self.shared_gate[...]).sum(axis=1, keepdims=True)).astype(x.dtype)
+        return y * jax.nn.sigmoid(sum_lines(x * self.shared_gate[...])).astype(x.dtype)
 
 
 class ExpertsApart(nnx.Module):

@@ -1,6 +1,5 @@
 """Multi-head latent attention, and the indexer that makes it sparse."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import lax
 from podline.kernels.attention.latent import attend_latent
 from podline.kernels.attention.pages import Pages
 from podline.kernels.attention.rows import Rows, rows_within
+from podline.kernels.invariance import product
 from podline.kernels.sparse import IndexedPages, pick, reader_of, store_keys
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.config import ModelConfig
@@ -56,7 +56,7 @@ class Indexer(nnx.Module):
         No constant factor changes a pick.
         """
         config, tokens = self.config, context.tokens
-        shares = jnp.einsum("ti,hi->th", x.astype(jnp.float32), self.mix[...], precision="highest")
+        shares = product("ti,hi->th", x.astype(jnp.float32), self.mix[...])
         keys, shares = tokens.split.gather((self.key_norm(self.keys(x, *tokens.own)), shares))
         queries = self.queries(compressed, *tokens).reshape(len(keys), config.heads, -1)
         queries, keys = (
@@ -124,11 +124,9 @@ class LatentAttention(nnx.Module):
         outputs = self.heads * (config.head_dim + latent.value_dim)
         kv_up = widened(self.kv_up, outputs, latent.kv_rank, self.backend, x.dtype)
         key_up, value_up = jnp.split(kv_up.reshape(self.heads, -1, latent.kv_rank), [config.head_dim], axis=1)
-        precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
         # Summed in bfloat16, these two products have made other servers' answers repeat themselves.
-        absorb = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
         mixed, pages = attend_latent(
-            absorb("thd,hdl->thl", queries, key_up).astype(x.dtype),
+            product("thd,hdl->thl", queries, key_up).astype(x.dtype),
             context.rotation.apply(rope_queries, config.rope.interleaved),
             self.latent_norm(latents),
             context.rotation.apply(rope_keys[:, None], config.rope.interleaved)[:, 0],
@@ -139,7 +137,7 @@ class LatentAttention(nnx.Module):
             read=None if picks is None else reader_of(picks, self.backend),
         )
         pages = pages if self.indexer is None else IndexedPages(pages, keys)
-        values = absorb("thl,hvl->thv", mixed, value_up).astype(x.dtype).reshape(len(mixed), -1)
+        values = product("thl,hvl->thv", mixed, value_up).astype(x.dtype).reshape(len(mixed), -1)
         if self.gate is not None:
             values *= jax.nn.sigmoid(self.gate(x, *context.tokens, norm=norm))
         return Mixed(self.output(values, *context.tokens, residual=residual), pages, picks)

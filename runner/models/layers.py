@@ -12,6 +12,7 @@ from jax import lax
 from podline.kernels.backend import Backend
 from podline.kernels.eight_bits import quantize
 from podline.kernels.fusion import ACTIVATIONS, Norm, finish, normalize
+from podline.kernels.invariance import is_invariant, sum_lines
 from podline.kernels.matmul import matmul
 from podline.kernels.matmul.layout import take_rows, unpack
 from podline.kernels.matmul.nibbles import Nibbles, widen
@@ -43,7 +44,10 @@ class Tokens(NamedTuple):
 
     def gather(self, x: jax.Array, norm: "AnyNorm | None") -> tuple[jax.Array, "AnyNorm | None"]:
         """The hidden states of all, and the norm if it is still to be applied."""
-        return (self.split.gather(x if norm is None else norm(x)), None) if self.split else (x, norm)
+        # A matmul's own norm has other bits than the one that a step with split tokens needs.
+        if self.split or (is_invariant.value and lax.axis_size(MODEL) > 1):
+            return self.split.gather(x if norm is None else norm(x)), None
+        return x, norm
 
 
 class RMSNorm(nnx.Module):
@@ -84,9 +88,7 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        normed = normalize(wide - wide.mean(axis=-1, keepdims=True), self.eps) * (
-            self.scale[...] + self.offset
-        )
+        normed = normalize(wide - sum_lines(wide) / x.shape[-1], self.eps) * (self.scale[...] + self.offset)
         return (normed if self.bias is None else normed + self.bias[...]).astype(x.dtype)
 
 

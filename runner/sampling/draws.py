@@ -5,12 +5,14 @@ None passes within a conditional, where 7x can deadlock. So only a lone shard sk
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from podline.kernels.invariance import sum_lines
 from podline.runner.batching.batch import SampleBatch
 from podline.runner.models.layers import TOKEN_GROUP
 from podline.runner.sharding import DATA, MODEL, first_token, stack_shards, sum_shards
@@ -76,7 +78,11 @@ def _draw_block(logits: jax.Array, positions: jax.Array, batch: SampleBatch) -> 
     scaled = logits / jnp.where(random, batch.temperature[:, None], 1)[..., None]
     highest = stack_shards(scaled.max(axis=-1, keepdims=True)).max(axis=0)
     kept = jnp.where(random[..., None], _filter(scaled, highest, batch), scaled)
-    offer = jax.vmap(jax.vmap(_gumbel_draw, (0, 0, None, 0)))(kept, highest, batch.seeds, positions)
+    groups = _in_groups(kept)
+    masses = sum_lines(jnp.exp(groups - highest[..., None]))[..., 0]
+    offer = jax.vmap(jax.vmap(partial(_gumbel_draw, first_token(kept)), (0, 0, None, 0)))(
+        groups, masses, batch.seeds, positions
+    )
     scores, candidates = (jnp.where(random, *both) for both in zip(offer, _own_best(logits), strict=True))
     return Draw(_winner(scores, candidates), kept)
 
@@ -100,7 +106,7 @@ def _filter(logits: jax.Array, highest: jax.Array, batch: SampleBatch) -> jax.Ar
 
     def by_mass(logits: jax.Array) -> jax.Array:
         mass = jnp.exp(logits - highest)
-        enough = top_p * sum_shards(mass.sum(axis=-1, keepdims=True))
+        enough = top_p * sum_shards(sum_lines(mass))
         return jnp.where(top_p < 1, _keep_best(logits, mass, enough, wanted[1]), logits)
 
     logits = jnp.where(logits - highest >= jnp.log(min_p), logits, -jnp.inf)
@@ -120,10 +126,14 @@ def _keep_best(logits: jax.Array, weights: jax.Array, enough: jax.Array, is_want
     bits = lax.bitcast_convert_type(logits, jnp.uint32)
     ordered = jnp.where(bits >= sign, ~bits, bits | sign)
 
+    add = (
+        sum_lines if weights.ndim else partial(jnp.sum, axis=-1, keepdims=True)
+    )  # Counts are exact in any order.
+
     def refine(place: jax.Array, threshold: jax.Array) -> jax.Array:
         shift = (32 - width * (place + 1)).astype(jnp.uint32)
         higher = [threshold | (jnp.uint32(digit) << shift) for digit in range(1, 1 << width)]
-        sums = [jnp.where(ordered >= each, weights, 0).sum(axis=-1, keepdims=True) for each in higher]
+        sums = [add(jnp.where(ordered >= each, weights, 0)) for each in higher]
         left = sum_shards(jnp.stack(sums))
         return jnp.where((left >= enough) & (left > 0), jnp.stack(higher), threshold).max(axis=0)
 
@@ -136,13 +146,12 @@ def _keep_best(logits: jax.Array, weights: jax.Array, enough: jax.Array, is_want
 
 
 def _gumbel_draw(
-    logits: jax.Array, highest: jax.Array, seed: jax.Array, position: jax.Array
+    first: jax.Array, groups: jax.Array, masses: jax.Array, seed: jax.Array, position: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The shard's best score and candidate. It draws a group by its total probability, and then a token."""
-    groups, first = _in_groups(logits), first_token(logits)
     key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
     noise = jax.random.gumbel(key, (TOKEN_GROUP + lax.axis_size(MODEL) * len(groups),))
     own_noise = lax.dynamic_slice_in_dim(noise, TOKEN_GROUP + first // TOKEN_GROUP, len(groups))
-    scores = jnp.log(jnp.exp(groups - highest).sum(axis=1)) + own_noise
+    scores = jnp.log(masses) + own_noise
     group = scores.argmax()
     return scores[group], first + group * TOKEN_GROUP + jnp.argmax(groups[group] + noise[:TOKEN_GROUP])

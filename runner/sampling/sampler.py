@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
+from podline.kernels.invariance import by_tiles
 from podline.runner.batching.batch import PaddedStep, SampleBatch, ScoreChunk
 from podline.runner.batching.buckets import Bucket
 from podline.runner.batching.plan import (
@@ -300,7 +302,8 @@ def reduce_logits(logits: jax.Array, tokens: jax.Array, config: StageConfig) -> 
     best_values, best_tokens = _top_k(logits, min(config.limits.max_logprobs, vocabulary))
     values = jnp.concatenate([own, best_values], axis=1)
     if config.logprobs_mode.endswith("logprobs"):
-        values -= jax.nn.logsumexp(stack_shards(jax.nn.logsumexp(logits, axis=1, keepdims=True)), axis=0)
+        totals = by_tiles(partial(jax.nn.logsumexp, axis=1, keepdims=True), logits, size=1)
+        values -= reduce(jnp.logaddexp, jnp.unstack(stack_shards(totals)))
     ranks = sum_shards((logits >= own).sum(axis=1, dtype=jnp.int32))
     return Logprobs(
         tokens=jnp.concatenate([tokens[:, None], best_tokens], axis=1).reshape(*shape, -1),

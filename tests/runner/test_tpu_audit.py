@@ -9,8 +9,8 @@ from jax.pallas import tpu as pltpu
 
 from podline.cluster.tpu.compiler import abstract_mesh
 from podline.kernels.footprint import footprints
+from podline.runner.compiling import compiler_options
 from podline.runner.errors import SetupError
-from podline.runner.tpu_programs import compiler_options
 from support import tpu
 from support.audit import CHIPS, collectives_in_conditionals, faults, narrow_products, rehearsed
 from support.tpu_stages import FAMILIES

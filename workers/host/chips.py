@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from podline.runner.errors import SetupError
+from podline.workers.host.environment import CPU_XLA_FLAGS
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -47,7 +48,8 @@ def _chips(pci: Path) -> list[Path]:
 def prepare_for_jax(environment: Mapping[str, str], pci: Path = PCI_DEVICES) -> None:
     """Call before JAX is first imported, with what placement has chosen for this process."""
     if not count_tpu_chips(pci):
-        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+        flags = f"{CPU_XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", XLA_FLAGS=flags)
     elif "TPU_WORKER_HOSTNAMES" not in os.environ:
         # Unless the host's environment describes the slice, as GKE's does, libtpu must look its wiring up.
         # A stage inherits the opposite from its replica, which has no use for chips.

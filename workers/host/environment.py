@@ -1,6 +1,7 @@
 """Environment variables that other projects read when a process starts."""
 
 import os
+import platform
 
 # Nothing is reported to anyone, and vLLM's own log keeps to what went wrong.
 VLLM_ENVIRONMENT = {
@@ -19,6 +20,11 @@ VLLM_ENVIRONMENT = {
     # HAProxy learns of a departing ingress at once, and tries another one if it hasn't yet.
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",
 }
+
+# LLVM fuses a multiplication with an addition in loops of some sizes only, which would give a token other
+# bits
+# in another batch. AVX has no such instruction. Our own kernels, which do most of the work, keep theirs.
+CPU_XLA_FLAGS = "--xla_cpu_max_isa=AVX" * (platform.machine() == "x86_64")
 
 FORK_VARIABLE = "PODLINE_FORK"  # On an embedded Ray, it names the fork server that starts a worker.
 SERVE_FORK, MODEL_FORK = "serve", "model"

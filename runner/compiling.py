@@ -1,4 +1,4 @@
-"""What a TPU's compiler is told, and what is checked before it gets a program."""
+"""What the compiler is told, and what is checked before a TPU's gets a program."""
 
 from typing import Any, NamedTuple
 
@@ -36,6 +36,10 @@ _OPTIONS = (
 
 def compiler_options(mesh: AnyMesh) -> dict[str, Any]:
     device = mesh.abstract_mesh.abstract_device
+    if (
+        device.platform == "cpu"
+    ):  # This library sums the lines of large arrays in another order than XLA does small ones'.
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     own = (each for each in _OPTIONS if not each.devices or device.device_kind in each.devices)
     return {name: each.value for each in own for name in each.names} if device.platform == "tpu" else {}
 
