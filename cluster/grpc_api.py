@@ -95,6 +95,7 @@ def _response(answer: dict[str, Any]) -> Any:
                 "token_ids": choice.get("token_ids"),
                 "logprobs": _logprobs(choice["logprobs"]) if choice.get("logprobs") else None,
                 "finish_reason": choice.get("finish_reason"),
+                "weight_versions": choice.get("weight_versions"),
             }
             for choice in answer["choices"]
         ],

@@ -144,10 +144,17 @@ class StageConfig:
         return self.draft_model.aux_layers if self.draft_model else ()
 
     @cached_property
+    def expert_choices(self) -> tuple[int, str]:
+        """How many a token makes in a layer, and the type that vLLM gives them."""
+        experts = [block.mlp.experts for block in self.model.blocks if block.mlp.experts]
+        dtype = "uint8" if max(each.count for each in experts) <= 256 else "uint16"
+        return max(each.chosen for each in experts), dtype
+
+    @cached_property
     def cache_layers(self) -> range:
         """Those of `cache_groups` that have pages here. A draft model's come after the target's last."""
         first, end = map(self.model.first_spec, (self.layers.start, self.layers.stop))
-        return range(first, end + len(self.draft_attentions) * self.is_last)
+        return range(first, end + (self.returns_experts + len(self.draft_attentions)) * self.is_last)
 
     def tokens_in_flight(self, steps: int) -> int:
         """The most of one sequence, in this many steps."""
@@ -199,7 +206,8 @@ class StageConfig:
     @cached_property
     def cache_groups(self) -> CacheGroups:
         drafts = [replace(each.pages, window=self.model.widest_window) for each in self.draft_attentions]
-        return CacheGroups.of(self.model.cache_specs, self.tp, drafts)
+        choices = self.model.layers * self.expert_choices[0] if self.returns_experts else 0
+        return CacheGroups.of(self.model.cache_specs, self.tp, drafts, choices)
 
     def pool_size(self, reach: Reach, pages: int) -> int:
         """Of the pool for this kind of cache, in a stage that has room for `pages`.

@@ -1,6 +1,6 @@
 """One stage's computation: its layers, its pages, and on the last stage the sampler."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from podline.runner.models.mixer_config import AttentionConfig, RecurrentConfig
 from podline.runner.models.mtp import Mtp
 from podline.runner.pooling.pooler import PendingVectors, Pooler
 from podline.runner.programs import Flat, Programs
+from podline.runner.routed_experts import ExpertReader, side_by_side, store_choices
 from podline.runner.sampling.sampler import PendingResult, Sampler, Windows
 from podline.runner.sharding import BY_RANK_AND_SHARD, WINDOWS_BY_SHARD, AnyMesh, join_shards, own_shard
 from podline.runner.spec.config import NgramConfig
@@ -78,8 +79,10 @@ class Stage:
         invariant = config.batch_invariant or backend == Backend.NATIVE  # There it costs next to nothing.
         self.programs = Programs(mesh, checkpoint is None, invariant)
         self.pages: KVCache = []
+        self._pool_pages = 0
 
         self._weights = Weights.of(config, mesh, backend, checkpoint)
+        self._draft_weights: list[Weights] = []
         self._modules: list[Flat[Any]] = []
         trunk, head = load_model(self._weights, config.model, config.layers)
         self._trunk = self._hold(trunk)
@@ -101,6 +104,11 @@ class Stage:
             self.drafter = self._load_drafter(trunk, head, draft_checkpoint)
         elif head:
             self._pooler = Pooler(config, self.programs, self._hold(head))
+        self._experts: ExpertReader | None = None
+        if config.returns_experts and config.is_last:
+            self._experts = ExpertReader(
+                config, self.layout.places[len(config.model.cache_specs)], self.programs
+            )
         self.adapters: Adapters | None = None
         if config.lora:
             self.adapters = Adapters(config, config.lora, self._weights.banks, self.programs, self._replace)
@@ -117,7 +125,9 @@ class Stage:
 
     def _settle_weights(self) -> None:
         if self.backend == Backend.NATIVE and not self.programs.abstract:
-            native.use_huge_pages(array for module in self._modules for array in module.arrays)
+            native.use_huge_pages(
+                array for module in self._modules for array in module.arrays if not array.is_deleted()
+            )
 
     def _load_drafter(self, trunk: Trunk, head: Head, checkpoint: Checkpoint | None) -> Drafter | None:
         config = self.config
@@ -129,6 +139,7 @@ class Stage:
             model = Mtp(self._weights, config.model, config.mtp, borrow(), head)
         elif draft := config.draft_model:
             weights = Weights(self.mesh, config.dtype, self.backend, checkpoint, draft.model)
+            self._draft_weights.append(weights)
             model = load_draft_model(weights, draft, borrow, lambda: head.vocabulary)
         else:
             return None
@@ -137,13 +148,39 @@ class Stage:
             return BlockDrafter(config, self._hold(model), places, self.programs)
         return HeadDrafter(config, self._hold(model), places[0], self.programs)
 
-    def read_update(self, checkpoint: Checkpoint) -> Update:
+    def read_update(self, checkpoint: Checkpoint, changes: Sequence[Checkpoint] | None = None) -> Update:
         """Into the host's memory. Steps may run meanwhile."""
-        return self._weights.read_update(checkpoint)
+        return self._weights.read_update(checkpoint, changes)
 
     def apply_update(self, update: Update) -> None:
         self._replace(self._weights.apply_update(update))
         self._settle_weights()
+
+    def park_weights(self, keeps_copy: bool) -> None:
+        """No update brings a draft model's, so those are always kept."""
+        self._weights.park(keeps_copy)
+        for weights in self._draft_weights:
+            weights.park(keeps_copy=True)
+
+    @property
+    def lacks_weights(self) -> bool:
+        return bool(self._weights.lacking)
+
+    def read_lacking(self, checkpoint: Checkpoint) -> Update:
+        return self._weights.read_lacking(checkpoint)
+
+    def unpark_weights(self) -> None:
+        for weights in self._weights, *self._draft_weights:
+            self._replace(weights.unpark())
+        self._settle_weights()
+
+    def free_pages(self) -> None:
+        pages, self.pages = self.pages, []
+        jax.tree.map(lambda array: array.delete(), pages)
+
+    def restore_pages(self) -> None:
+        if not self.pages:
+            self.allocate(self._pool_pages)
 
     @property
     def resident(self) -> list[Any]:
@@ -165,6 +202,7 @@ class Stage:
         def empty_pool() -> KVCache:
             return jax.tree.map(lambda x: jnp.zeros(x.sharding.shard_shape(x.shape), x.dtype), described)
 
+        self._pool_pages = pages
         self.pages = described = self.layout.describe(self.mesh, pages)
         if not self.programs.abstract:
             self.pages = self.programs.define(empty_pool, BY_RANK_AND_SHARD)(pages)
@@ -213,6 +251,8 @@ class Stage:
         assert sampler, "only the last stage samples"
         windows = Windows(self._windows, tensors.packed_extents)
         result = sampler.run(plan.admissions, padded, tensors, windows, masks)
+        if self._experts:
+            result.experts = self._experts.read(self.pages, self._page_tables.ids, padded, windows)
         if self.drafter:
             step = VerifiedStep(
                 bucket,
@@ -291,7 +331,7 @@ class Stage:
                     return RecurrentContext(route_for(mixer.cache_spec), tokens)
             return MlpContext(tokens)
 
-        stream = unpack_streams(hidden, config.model.hidden_size)
+        stream, chosen = unpack_streams(hidden, config.model.hidden_size), []
         for layer, block in zip(config.layers, trunk.blocks, strict=True):
             if layer in config.aux_layers:
                 aux += (split.to_columns(summarize(stream, config.model)),) * config.aux_layers.count(layer)
@@ -299,17 +339,26 @@ class Stage:
             with jax.named_scope(f"layer_{layer}"):
                 cuts = [place.cut(pages[place.entry], rows[place.group]) for place in places]
                 own, context = [each for each, _ in cuts], context_of(layer, [each for _, each in cuts])
-                stream, updated, picks = block(stream, own[0] if len(own) == 1 else own, context, own_input)
+                stream, updated, picks, experts = block(
+                    stream, own[0] if len(own) == 1 else own, context, own_input
+                )
                 for place, each in zip(places, [updated] if len(own) == 1 else updated, strict=True):
                     pages[place.entry] = place.join(each)
             picks = picks if picks_into(layer + 1) else None
+            chosen.append(experts)
         hidden = pack_streams(stream) if trunk.confluence is None else trunk.confluence(stream)
         to_come = own_shard(jnp.concatenate(block_inputs, axis=1)) if block_inputs else None
         lent = (
             None if picks is None else own_shard(jnp.pad(picks, ((0, 0), (0, -picks.shape[1] % config.tp))))
         )
-        packed = jnp.stack(extents, axis=1)
-        tensors = JaxIntermediateTensors(split.to_columns(hidden), packed, aux, to_come, lent)
+        packed, experts = jnp.stack(extents, axis=1), None
+        if config.returns_experts:
+            experts = split.gather(side_by_side(chosen, len(hidden), config))
+            experts = experts if config.is_first else jnp.hstack([inflow.experts, experts])
+        if self._experts:
+            entry, group, *_ = self._experts.place
+            pages[entry], experts = store_choices(experts, pages[entry], rows[group]), None
+        tensors = JaxIntermediateTensors(split.to_columns(hidden), packed, aux, to_come, lent, experts)
         if not self._sampler:
             return tensors, None, pages
         # The barrier keeps XLA from computing the hidden states a second time, and rounding them otherwise.

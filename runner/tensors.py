@@ -45,13 +45,16 @@ class JaxIntermediateTensors(NamedTuple):
     aux: Any = ()  # for Eagle3: the hidden states before some of the layers so far
     block_inputs: Any = None  # [tokens, sum of `StageConfig.block_input_sizes`], if there are any
     picks: Any = None  # [tokens, picks], if the next layer reads the positions that an earlier one picked
+    experts: Any = None  # [tokens, choices in the layers so far], if they are returned
 
     @property
     def extents(self) -> Extents:
         return Extents(*self.packed_extents.T)
 
 
-TENSORS_SHARDING = JaxIntermediateTensors(BY_RANK_AND_SHARD, BY_RANK, *[BY_RANK_AND_SHARD] * 3)
+TENSORS_SHARDING = JaxIntermediateTensors(*[BY_RANK_AND_SHARD] * 6)._replace(
+    packed_extents=BY_RANK, experts=BY_RANK
+)
 
 
 class Frontier(NamedTuple):
@@ -91,7 +94,11 @@ def describe_tensors(config: StageConfig, mesh: AnyMesh, tokens: int, layer: int
     aux = tuple(hidden for aux in config.aux_layers if aux < layer)
     picks = columns(config.model.picks_into(layer), jnp.int32)
     streams = columns(config.model.streams_into(layer) * config.model.hidden_size)
-    return JaxIntermediateTensors(streams, extents, aux, columns(inputs), picks)
+    experts = None
+    if config.returns_experts and layer < config.model.layers:
+        choices, dtype = config.expert_choices
+        experts = describe(mesh, (tokens, layer * choices), dtype)
+    return JaxIntermediateTensors(streams, extents, aux, columns(inputs), picks, experts)
 
 
 def describe_frontier(config: StageConfig, mesh: AnyMesh) -> Frontier:

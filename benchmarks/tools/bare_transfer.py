@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 import jax
 import numpy as np
 
+from podline.workers.host.transfer import start_server
 from podline.workers.stage.kv.mover import TRANSPORTS
-from podline.workers.stage.transport import start_server
 
 
 def _send(orders: Connection) -> None:

@@ -142,7 +142,8 @@ class Revision:
     def _limits(self) -> tuple[int, ...]:
         limits, lora = self.pools.generating.limits, self.pools.generating.last.lora
         images = limits.largest_image, limits.image_tokens
-        return limits.max_model_len, limits.max_logprobs, lora.rank if lora else 0, *images
+        promises = self.pools.generating.last.returns_experts, self.pools.generating.last.batch_invariant
+        return limits.max_model_len, limits.max_logprobs, lora.rank if lora else 0, *images, *promises
 
     @cached_property
     def page_format(self) -> str:

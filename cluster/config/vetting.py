@@ -13,20 +13,25 @@ def vet_adapter(
     spec: ReplicaSpec,
     updated: WeightsTask | None = None,
     source: ModelSource | None = None,
+    revision: str | None = None,
 ) -> AdapterTask:
     names = spec.options.served_model_name or [spec.options.model]
     try:
-        if module.name in names:
-            raise SetupError("The model itself has that name.")
+        vet_name(module.name, spec)
         if module.base_model_name not in (None, *names):
             raise SetupError(f"Its base_model_name is not one of the model's names: {', '.join(names)}.")
-        source = source or spec.options.find(module.path)
+        source = source or spec.options.find(module.path, revision)
         digest = fetch_adapter(source, spec).digest
         initial = [] if spec.has_dummy_weights else [spec.source]
         require_same_base(source, spec, [updated.source, *initial] if updated else initial)
     except (SetupError, OSError) as error:
         raise SetupError(f"The adapter {module.name!r} can't be loaded. {error}") from None
     return AdapterTask(module.name, source, digest, module.base_model_name)
+
+
+def vet_name(adapter: str, spec: ReplicaSpec) -> None:
+    if adapter in (spec.options.served_model_name or [spec.options.model]):
+        raise SetupError("The model itself has that name.")
 
 
 def vet_weights(spec: ReplicaSpec) -> None:

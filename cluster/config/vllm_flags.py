@@ -57,6 +57,8 @@ WITHOUT_EFFECT = _by_flag(
             enable_eplb eplb_config expert_placement_strategy ray_workers_use_nsight renderer_num_workers
             enable_fault_tolerance fault_tolerance_config watchdog_config
         """,
+        "/inference/v1/generate is always there.": "enable_scale_out",
+        "/sleep is there with --admin-key.": "enable_sleep_mode",
         "Each host reads its own shards, all at the same time.": """
             safetensors_load_strategy safetensors_prefetch_num_threads safetensors_prefetch_block_size
             model_loader_extra_config ignore_patterns use_tqdm_on_load pt_load_map_location
@@ -111,7 +113,7 @@ REFUSED = _by_flag(
         """,
         "Use --prefill and --decode, between which Podline routes and moves pages itself.": """
             kv_transfer_config kv_events_config ec_transfer_config ec_events_config ec_manager_config
-            enable_scale_out tokens_only mm_tensor_refs_config mm_encoder_only
+            tokens_only mm_tensor_refs_config mm_encoder_only
         """,
         "Put a proxy or load balancer in front of the server, and set it there.": """
             ssl_keyfile ssl_certfile ssl_ca_certs enable_ssl_refresh ssl_cert_reqs ssl_ciphers uds middleware
@@ -135,7 +137,7 @@ REFUSED = _by_flag(
             enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels
         """,
         "Use --admin-key, whose routes update weights and take profiles.": """
-            weight_transfer_config profiler_config enable_sleep_mode sleep_mode_backend
+            weight_transfer_config profiler_config sleep_mode_backend
             sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_nccl_comm_suspend
             checkpoint_prepare_on_startup
         """,
@@ -161,7 +163,7 @@ REFUSED = _by_flag(
             logits_processors masked_token_ids watermark_config enable_trace_replay
         """,
         "Leave it out. The API has no such route or field here.": """
-            enable_return_routed_experts return_sampling_mask aux_output_config tool_server
+            return_sampling_mask aux_output_config tool_server
             enable_offline_docs enable_tokenizer_info_endpoint cohere_is_reasoning_model cohere_format
             fingerprint_mode fingerprint_value anthropic_disabled_thinking_effort
         """,

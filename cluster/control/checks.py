@@ -134,8 +134,9 @@ def _check_model(
         try:
             if not config.enable_lora:
                 raise SetupError("The config lacks enable-lora.")
-            module = LoraModule(name=adapter.name, path=adapter.source.name)
-            vet_adapter(module, spec, tuning.weights, adapter.source)
+            if not adapter.arrays:
+                module = LoraModule(name=adapter.name, path=adapter.source.name)
+                vet_adapter(module, spec, tuning.weights, adapter.source)
         except SetupError as error:
             raise SetupError(f"The adapter {adapter.name!r} is loaded. {error} Unload it first.") from None
     asyncio.run(_try_front_end(pools))

@@ -37,7 +37,7 @@ from podline.cluster.state.catalog import REPLACING, Catalog, Config, RolloutSta
 from podline.cluster.state.desired import DesiredState
 from podline.cluster.state.registry import Registry
 from podline.runner.errors import SetupError
-from podline.workers.protocol.admin_tasks import AdapterTask
+from podline.workers.protocol.admin_tasks import AWAKE, AdapterTask
 from podline.workers.protocol.link import Endpoint
 from podline.workers.protocol.replica_messages import Refusal
 
@@ -254,7 +254,7 @@ class Clerk:
 
         def change(desired: DesiredState) -> DesiredState:
             desired = replace(desired, other_bases=prepared.other_bases | desired.other_bases)
-            return replace(desired.on(recipe.base), pause=None) if is_new else desired
+            return replace(desired.on(recipe.base), pause=None, sleep=AWAKE) if is_new else desired
 
         return self._registry.desired(recipe.name).amend(change)
 

@@ -8,7 +8,7 @@ from podline.cluster.config.revision import Chips, Recipe
 from podline.workers.config.generation import GenerationDefaults
 from podline.workers.config.replica_spec import Role
 from podline.workers.config.tenant import Tenant
-from podline.workers.protocol.admin_tasks import AdapterTask
+from podline.workers.protocol.admin_tasks import AdapterTask, Arrays, WeightsTask
 from podline.workers.sources.pins import Pin
 from podline.workers.sources.source import ModelSource
 
@@ -30,12 +30,33 @@ def to_source(stored: Json) -> ModelSource:
 
 def from_adapter(adapter: AdapterTask) -> Json:
     names = {"name": adapter.name, "base_model_name": adapter.base_model_name}
-    return names | {"source": from_source(adapter.source), "digest": adapter.digest}
+    return names | {"source": _source_of(adapter), "digest": adapter.digest}
 
 
 def to_adapter(stored: Json, **identity: int) -> AdapterTask:
-    source = to_source(stored["source"])
-    return AdapterTask(stored["name"], source, stored["digest"], stored["base_model_name"], **identity)
+    source, (label, arrays) = to_source(stored["source"]), _extras(stored["source"])
+    name, digest, base = stored["name"], stored["digest"], stored["base_model_name"]
+    return AdapterTask(name, source, digest, base, label, arrays, **identity)
+
+
+def from_weights(weights: WeightsTask) -> Json:
+    return {"version": weights.version, "source": _source_of(weights)}
+
+
+def to_weights(stored: Json) -> WeightsTask:
+    return WeightsTask(to_source(stored["source"]), stored["version"], *_extras(stored["source"]))
+
+
+def _source_of(task: AdapterTask | WeightsTask) -> Json:
+    """Arrays don't outlast their replicas. That they are due is kept, so that no older weights stand in."""
+    arrays = task.arrays and {"files_version": task.arrays.files_version, "names": task.arrays.names}
+    return from_source(task.source) | {
+        key: each for key, each in (("label", task.label), ("arrays", arrays)) if each
+    }
+
+
+def _extras(source: Json) -> tuple[str, Arrays | None]:
+    return source.get("label", ""), Arrays(**source["arrays"]) if "arrays" in source else None
 
 
 def to_tenant(stored: Json) -> Tenant:

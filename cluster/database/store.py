@@ -23,7 +23,6 @@ from podline.cluster.state.catalog import StoredConfig
 from podline.cluster.state.desired import Tuning
 from podline.cluster.state.usage import UsageRow
 from podline.runner.errors import SetupError
-from podline.workers.protocol.admin_tasks import WeightsTask
 from podline.workers.protocol.replica_messages import Refusal
 
 LEASE_SECONDS = 60  # without a beat, after which an earlier run that still lives may write again
@@ -68,9 +67,7 @@ class Database:
                 self._select(connection, t, model=model, base=base) for t in _OF_A_TUNING
             )
             return Tuning(
-                next(
-                    (WeightsTask(documents.to_source(row["source"]), row["version"]) for row in weights), None
-                ),
+                next(map(documents.to_weights, weights), None),
                 {row["name"]: documents.to_adapter(row) for row in adapters},
                 next((row["modules"] for row in tunings), {}),
             )
@@ -91,8 +88,7 @@ class Database:
                     connection, schema.adapters, *(key | documents.from_adapter(a) for a in adapters.values())
                 )
                 if weights:
-                    version = {"version": weights.version, "source": documents.from_source(weights.source)}
-                    self._insert(connection, schema.weights, key | version)
+                    self._insert(connection, schema.weights, key | documents.from_weights(weights))
             if config:
                 self._acknowledge(connection, config, launch)
 

@@ -12,14 +12,15 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from podline.cluster.config.serve import AdapterName, LoraModule, PathText
+from podline.cluster.config.serve import AdapterName, PathText
 from podline.cluster.ingress.guard import offered_key
 from podline.cluster.ingress.keys import Keys
 from podline.cluster.ingress.models import Models
 from podline.cluster.ingress.overview import describe_config
+from podline.cluster.ingress.updates import Files, Uploaded
 from podline.cluster.state.calls import Apply, Reply, Undo
 from podline.cluster.state.desired import PauseMode
-from podline.workers.protocol.admin_tasks import ProfileTask, StepKind
+from podline.workers.protocol.admin_tasks import KV_CACHE, WEIGHTS, ProfileTask, StepKind, new_task_id
 from podline.workers.protocol.replica_messages import Refusal
 
 _Json = dict[str, Any]
@@ -54,11 +55,33 @@ class UnloadAdapter(_Body):
     lora_int_id: int | None = None  # As in vLLM, the name decides.
 
 
+class BeginUpload(_Body):
+    timeout: float = Field(600, gt=0)
+
+
+class Upload(BaseModel, extra="forbid"):
+    id: int = Field(gt=0, le=2**62)
+    receiver: str = Field(max_length=1024)
+    names: str = Field(min_length=1, max_length=64)
+    adapter_config: str = Field("", max_length=1 << 18)
+
+
 class UpdateWeights(_Body):
-    path: PathText
+    path: PathText | None = None
     revision: PathText | None = None
+    upload: Upload | None = None
+    adapter: AdapterName | None = None
+    label: AdapterName | None = None
     timeout: float = Field(600, gt=0)
     hold_timeout: float = Field(120, gt=0)
+
+    @property
+    def given(self) -> Files | Uploaded:
+        if self.path and not self.upload:
+            return Files(self.path, self.revision)
+        if self.upload and not (self.path or self.revision):
+            return Uploaded(**self.upload.model_dump())
+        raise Refusal("'path' is required, unless update_weights has sent arrays in its place.", "path")
 
 
 class Profile(_Body):
@@ -71,6 +94,18 @@ class Profile(_Body):
 class PauseOptions(_Query):
     mode: PauseMode = PauseMode.ABORT
     clear_cache: bool = True
+    timeout: float = Field(600, gt=0)
+
+
+class SleepOptions(_Query):
+    level: int = Field(1, ge=0, le=2)
+    mode: PauseMode = PauseMode.ABORT
+    reset_connector: bool = True
+    timeout: float = Field(600, gt=0)
+
+
+class WakeOptions(_Query):
+    tags: list[Literal["weights", "kv_cache", "scheduling"]] | None = None
     timeout: float = Field(600, gt=0)
 
 
@@ -105,20 +140,33 @@ def mount_admin_routes(app: FastAPI, models: Models, keys: Keys) -> None:
 
     @route("/v1/load_lora_adapter", LoadAdapter)
     async def load_adapter(body: LoadAdapter) -> str:
-        admin = models.for_adapter(body.model, body.lora_name).admin
-        await admin.load_adapter(LoraModule(name=body.lora_name, path=body.lora_path), body.load_inplace)
+        updates = models.for_adapter(body.model, body.lora_name).updates
+        await updates.load_adapter(body.lora_name, Files(body.lora_path), body.load_inplace)
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
     @route("/v1/unload_lora_adapter", UnloadAdapter)
     async def unload_adapter(body: UnloadAdapter) -> str:
-        await models.for_admin(body.model, body.lora_name).admin.unload_adapter(body.lora_name)
+        await models.for_admin(body.model, body.lora_name).updates.unload_adapter(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
     @route("/admin/weights", UpdateWeights)
     async def update_weights(body: UpdateWeights) -> _Json:
-        admin = models.for_admin(body.model).admin
-        version, late = await admin.update_weights(body.path, body.revision, body.timeout, body.hold_timeout)
+        given, label = body.given, body.label or ""
+        if body.adapter:
+            model = models.for_adapter(body.model, body.adapter)
+            await model.updates.load_adapter(body.adapter, given, True, label, body.timeout)
+            return {"weights_version": model.replicas.desired.weights_version, "replicas_behind": []}
+        updates = models.for_admin(body.model).updates
+        version, late = await updates.update_weights(given, label, body.timeout, body.hold_timeout)
         return {"weights_version": version, "replicas_behind": late}
+
+    @route("/admin/weights/uploads", BeginUpload)
+    async def begin_upload(body: BeginUpload) -> _Json:
+        model = models.for_admin(body.model)
+        with model.calling(model.replicas.revisions.lead.number):  # This wakes a model that has no replica.
+            receiver = await model.updates.choose_receiver(body.timeout)
+        holders = [list(map(vars, stage)) for stage in receiver.holders]
+        return {"id": new_task_id(), "receiver": receiver.pipeline_name, "holders": holders}
 
     @route("/admin/profile", Profile)
     async def profile(body: Profile) -> _Json:
@@ -147,6 +195,25 @@ def mount_admin_routes(app: FastAPI, models: Models, keys: Keys) -> None:
     @route("/is_paused", _Query, "GET")
     async def is_paused(query: _Query) -> _Json:
         return {"is_paused": await models.for_admin(query.model).admin.is_paused()}
+
+    @route("/sleep", SleepOptions)
+    async def sleep(query: SleepOptions) -> _Json:
+        await models.for_admin(query.model).admin.sleep(
+            query.level, query.mode, query.reset_connector, query.timeout
+        )
+        return {"status": "sleeping", "level": query.level}
+
+    @route("/wake_up", WakeOptions)
+    async def wake_up(query: WakeOptions) -> _Json:
+        is_awake = await models.for_admin(query.model).admin.wake_up(
+            query.tags or (WEIGHTS, KV_CACHE), query.timeout
+        )
+        return {"status": "awake" if is_awake else "sleeping", "tags": query.tags}
+
+    @route("/is_sleeping", _Query, "GET")
+    async def is_sleeping(query: _Query) -> _Json:
+        """As in vLLM, a pause counts."""
+        return {"is_sleeping": await models.for_admin(query.model).admin.is_paused()}
 
     @route("/abort_requests", AbortRequests)
     async def abort_requests(body: AbortRequests) -> _Json:
@@ -199,11 +266,10 @@ def _parse(options: type[_Body], raw: bytes, query: QueryParams) -> _Body:
     for key in query:
         if not in_query:
             raise Refusal(f"This route takes its options in its body, and the URL has {key[:100]!r}.")
-        if key in options.model_fields and len(query.getlist(key)) > 1:
+        if key in options.model_fields.keys() - {"tags"} and len(query.getlist(key)) > 1:
             raise Refusal(f"The URL has {key!r} more than once.", key)
-    return validated(
-        lambda: options.model_validate(dict(query)) if in_query else options.model_validate_json(raw)
-    )
+    values = {key: query.getlist(key) if key == "tags" else value for key, value in query.items()}
+    return validated(lambda: options.model_validate(values) if in_query else options.model_validate_json(raw))
 
 
 def validated[Options](validate: Callable[[], Options]) -> Options:
@@ -232,7 +298,7 @@ def _flat_schema(body: type[_Body]) -> dict[str, Any]:
     schema = body.model_json_schema()
     definitions = schema.pop("$defs", {})
     for field in schema["properties"].values():
-        for part in field, field.get("items", {}):
+        for part in field, field.get("items", {}), *field.get("anyOf", ()):
             if reference := part.pop("$ref", None):
                 part.update(definitions[reference.rpartition("/")[2]])
     return schema

@@ -104,15 +104,21 @@ def judge_server(verdicts: Sequence[Verdict], rollout: Rollout) -> Verdict:
 def _judge_replicas(model: Described, view: ReplicaSet) -> Verdict:
     desired, replicas, is_rolling = view.desired, model["replicas"], view.revisions.is_rolling
     # No replica is late until a swap has ended, and those of a roll-out may have other weights.
-    version = 0 if desired.is_updating or is_rolling else model["weights_version"]
+    version = 0 if desired.is_updating or view.turns or is_rolling else model["weights_version"]
     can_generate = any(_takes_requests(each, version) for each in replicas if each["role"] != Role.PREFILL)
     pools = [] if is_rolling and can_generate else model["pools"]  # A roll-out's are short by design.
     faults = [reason for pool in pools for reason in _faults_of(pool, replicas, version)]
     notices = []
-    if desired.pause:
+    if desired.sleep.parts:
+        notices.append(Reason(f"Asleep at level {desired.sleep.level}, until /wake_up."))
+    elif desired.pause:
         notices.append(Reason(f'Paused in the mode "{desired.pause}". {_PAUSES[desired.pause]}'))
     elif desired.is_updating:
         notices.append(Reason("The weights are being swapped. New requests wait until that is done."))
+    elif view.turns:
+        notices.append(Reason("The replicas are changing their weights in turn."))
+    if view.lost_weights:
+        return Condition.NOT_SERVING, [Reason(view.lost_weights), *notices]
     if is_rolling:
         notices.append(Reason(f"A roll-out is bringing the model to revision {model['revision']}."))
 

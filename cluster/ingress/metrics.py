@@ -124,6 +124,15 @@ def cluster_gauges(replicas: ReplicaSet, condition: Condition) -> Iterator[Metri
     counts = GaugeMetricFamily("podline:replicas", "Replicas in each state.", labels=["state"])
     yield _filled(counts, {state: states.count(state) for state in State})
     yield condition_gauge(condition)
+    desired = replicas.desired
+    versions = GaugeMetricFamily(
+        "podline:weights_version", "The number of the current weights.", labels=["label"]
+    )
+    yield _filled(versions, {desired.weights.label if desired.weights else "": desired.weights_version})
+    adapters = GaugeMetricFamily("podline:adapter_info", "1 for each adapter.", labels=["adapter", "label"])
+    for name, each in desired.adapters.items():
+        adapters.add_metric([name, each.label], 1)
+    yield adapters
 
 
 def condition_gauge(condition: Condition) -> Metric:

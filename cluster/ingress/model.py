@@ -12,7 +12,9 @@ from podline.cluster.ingress.admin import Admin
 from podline.cluster.ingress.history_sync import HistorySync
 from podline.cluster.ingress.links import ReplicaLinks, Spawn
 from podline.cluster.ingress.metrics import Metrics
+from podline.cluster.ingress.proposals import Proposals
 from podline.cluster.ingress.state_sync import StateSync
+from podline.cluster.ingress.updates import Updates
 from podline.cluster.routing.dispatcher import Dispatcher
 from podline.cluster.routing.fronts import Fronts
 from podline.cluster.routing.limits import Limits
@@ -47,7 +49,9 @@ class ServedModel:
             ingress_id, registry.desired(replicas.name), replicas, dispatcher, self.front_ends
         )
         self.history = HistorySync(ingress_id, registry.history(replicas.name), replicas, dispatcher)
-        self.admin = Admin(replicas, self.sync, ask_controller)
+        proposals = Proposals(replicas, self.sync, ask_controller)
+        self.admin = Admin(replicas, self.sync, proposals)
+        self.updates = Updates(replicas, self.sync, proposals)
         self.metrics = Metrics(dispatcher)
         self._spawn = spawn
         self._loops: dict[Revision, asyncio.Task[None]] = {}

@@ -47,6 +47,8 @@ def describe_model(
         "started_at": view.history.started_at,
         "healthy": view.healthy and not own_fault,
         "weights_version": view.desired.on(lead.base).weights_version,
+        "weights_label": weights.label or None if (weights := view.desired.on(lead.base).weights) else None,
+        "adapter_labels": {name: each.label for name, each in view.desired.adapters.items() if each.label},
         "paused": view.desired.pause,
         "pools": lead.pools.describe(),
         "old_pools": [pool | {"revision": each.number} for each in others for pool in each.pools.describe()],
@@ -72,7 +74,8 @@ def _describe_probes(record: Record) -> Described:
 def describe_unserved(name: str, error: str | None) -> Described:
     """A model of which this ingress has no front end."""
     names = {"model": name, "served_model_name": name, "revision": None, "task": None}
-    state = {"started_at": 0.0, "healthy": False, "weights_version": 0, "paused": None}
+    state: Described = {"started_at": 0.0, "healthy": False, "weights_version": 0, "paused": None}
+    state |= {"weights_label": None, "adapter_labels": {}}
     lists: Described = {key: [] for key in ("pools", "old_pools", "replicas", "ingresses", "failures")}
     reason = Reason(error or "The model is being added.", model=name)
     return _judged(names | state | lists, (Condition.NOT_SERVING if error else Condition.STARTING, [reason]))

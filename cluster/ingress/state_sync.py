@@ -43,7 +43,14 @@ class StateSync:
         desired, dispatcher = self._replicas.desired, self._dispatcher
         in_use = frozenset(dispatcher.adapters_in_use)
         stopped = desired.stop_at is not None and not dispatcher.gate.sequences
-        return SyncStatus(desired.serial, dispatcher.pause.is_complete, in_use, stopped, self._aborted)
+        return SyncStatus(
+            desired.serial,
+            dispatcher.pause.is_complete,
+            in_use,
+            stopped,
+            self._aborted,
+            bool(dispatcher.placer.pins),
+        )
 
     @property
     def statuses(self) -> dict[str, SyncStatus]:
@@ -62,15 +69,15 @@ class StateSync:
 
     def follow(self, desired: DesiredState) -> None:
         """To be called often, since the pause for a swap of the weights lapses even if nothing is read."""
-        before = self._replicas.desired
-        if self._replicas.follow(desired):
-            self._follow_change(before, desired)
-        latest = self._replicas.desired
+        is_news, latest = self._replicas.follow(desired), self._replicas.desired
+        self._dispatcher.changeover.follow(latest.turns_in_force, time.monotonic())
+        if is_news:
+            self._follow_change(desired)
         self._dispatcher.pause.follow(latest.pause_in_force, time.monotonic())
         if latest.stop_at is not None and (time.time() > latest.stop_at or latest.pause == PauseMode.KEEP):
             self._dispatcher.fail_all(STOPPING)
 
-    def _follow_change(self, before: DesiredState, desired: DesiredState) -> None:
+    def _follow_change(self, desired: DesiredState) -> None:
         def abort(request_ids: tuple[str, ...] | None) -> int:
             return sum(each.abort(request_ids) for each in self._front_ends.values())
 
@@ -79,15 +86,7 @@ class StateSync:
             for task in desired.aborts
         }
         for revision, front_end in self._front_ends.items():
-            theirs = desired.on(revision.base)
-            front_end.offer_adapters(theirs.adapters.values())
-            if (
-                revision.base == desired.base
-                and theirs.weights_version != before.on(revision.base).weights_version
-            ):
-                front_end.cross_weights()
-            if desired.pause == PauseMode.KEEP and self._dispatcher.pause.mode != PauseMode.KEEP:
-                front_end.note_pause()
+            front_end.offer_adapters(desired.on(revision.base).adapters.values())
 
     async def refresh(self) -> DesiredState:
         """Reads the desired state, and clears away the tasks whose time is over."""
@@ -101,18 +100,23 @@ class StateSync:
 
     async def await_ingresses(self, desired: DesiredState) -> list[str]:
         """Waits until all ingresses follow it, since the next request may reach any. Gives the late ones."""
-        return await wait_for_none(
-            lambda: [name for name, each in self.statuses.items() if each.serial < desired.serial],
-            self._replicas.timeout,
-        )
+        return await self._await(desired, lambda _: True, self._replicas.timeout)
 
     async def await_pause(self, desired: DesiredState, seconds: float) -> list[str]:
         """Waits until all ingresses follow it, and have no request on a replica. Gives the late ones."""
+        return await self._await(desired, lambda status: status.paused, seconds)
+
+    async def await_old_calls(self, desired: DesiredState, seconds: float) -> list[str]:
+        return await self._await(desired, lambda status: not status.has_old_calls, seconds)
+
+    async def _await(
+        self, desired: DesiredState, is_done: Callable[[SyncStatus], bool], seconds: float
+    ) -> list[str]:
         return await wait_for_none(
             lambda: [
                 name
                 for name, each in self.statuses.items()
-                if each.serial < desired.serial or not each.paused
+                if each.serial < desired.serial or not is_done(each)
             ],
             seconds,
         )

@@ -74,6 +74,8 @@ def sampling_fields(params: Any) -> Fields:
         raise ValueError("stop strings need detokenize=True.")
     for name in ("logprobs", "prompt_logprobs"):
         fields[name] = 1 if fields[name] is True else fields[name]
+    if fields["logprob_token_ids"] and fields["logprobs"] is None:
+        fields["logprobs"] = 0
     return {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
 
 

@@ -106,7 +106,7 @@ class Client:
         """An outage uses up no tries. It is no fault of the request's, so it ends in `ServerLost`."""
         tries, pause = 0, _FIRST_PAUSE
         while True:
-            answer = await self._post_once(path, body)
+            answer = await self.post_once(path, body)
             now = time.monotonic()
             if answer.status not in (429, 503):
                 self._answered_at = now
@@ -122,7 +122,7 @@ class Client:
             await asyncio.sleep(pause * (0.5 + _JITTER.random()))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _post_once(self, path: str, body: bytes) -> HttpAnswer:
+    async def post_once(self, path: str, body: bytes) -> HttpAnswer:
         if not (sockets := self._news.availability.sockets):
             return HttpAnswer(503, b"No replica is ready.")
         socket = min(sockets, key=self._open.__getitem__)

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import json
 import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
+from urllib.parse import urlencode
 
 from tqdm.auto import tqdm
 
@@ -20,7 +22,7 @@ from podline.cluster.offline.arguments import (
     sampling_fields,
     tokenization_fields,
 )
-from podline.cluster.offline.client import Client
+from podline.cluster.offline.client import Client, HttpAnswer
 from podline.cluster.offline.messages import Invocation
 from podline.cluster.offline.outputs import (
     ClassificationRequestOutput,
@@ -31,6 +33,7 @@ from podline.cluster.offline.outputs import (
 from podline.cluster.offline.params import SamplingParams
 from podline.cluster.offline.process import ServerProcess
 from podline.cluster.offline.routes import Routes
+from podline.cluster.updating.update import Update, UpdateFailed, Weights
 
 UseTqdm = bool | Callable[..., Any]
 
@@ -49,6 +52,7 @@ class LLM:
         self._request_ids = itertools.count()
         self._owner = os.getpid()
         self._tokenizer: Any = None
+        self._refuses = False
 
     def generate(
         self,
@@ -145,6 +149,36 @@ class LLM:
         fields = _pooling(len(inputs), pooling_params, tokenization_kwargs, "classify", "embed")
         return self._run(self._routes.score, inputs, fields, lora_request, use_tqdm)
 
+    def update_weights(self, weights: Weights, **options: Any) -> int:
+        """As `podline.cluster.training.update_weights`, without its address and key."""
+
+        def post(path: str, body: Fields, seconds: float) -> Any:
+            if (answer := self._post(path, body)).status != 200:
+                raise UpdateFailed(answer.complaint, answer.status)
+            return json.loads(answer.body)
+
+        return Update(**options).make(weights, post)
+
+    def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """With the mode `keep`, calls on other threads wait, and go on with the newest weights."""
+        self._administer("/pause", mode=mode, clear_cache=clear_cache)
+        self._refuses = mode != "keep"
+
+    def resume_generation(self) -> None:
+        self._administer("/resume")
+        self._refuses = False
+
+    def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = True) -> None:
+        """Frees the devices' memory of pages and weights. At level 2 the hosts keep no copy of those."""
+        self._administer("/sleep", level=level, mode=mode, reset_connector=reset_connector)
+        self._refuses = mode != "keep"
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Says whether all is awake, which with the tag `weights` or `kv_cache` alone it may not be."""
+        is_awake = self._administer("/wake_up", tags=tags or ())["status"] == "awake"
+        self._refuses &= not is_awake
+        return is_awake
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer, from the files that the server uses. Changing it changes no result."""
         if self._tokenizer is None:
@@ -169,6 +203,22 @@ class LLM:
     def __repr__(self) -> str:
         return f"LLM({self._flags['model']!r})"
 
+    def _require_open(self) -> None:
+        if self._server.is_closed:
+            raise RuntimeError("This LLM is closed.")
+        if os.getpid() != self._owner:
+            raise RuntimeError("An LLM can be used only by the process that made it, and not by a fork.")
+
+    def _post(self, path: str, body: Fields) -> HttpAnswer:
+        """Once only, since a change that gave no answer may have been made."""
+        self._require_open()
+        return self._client.run(self._client.post_once(path, json.dumps(body).encode()))
+
+    def _administer(self, path: str, **options: Any) -> Fields:
+        if (answer := self._post(f"{path}?{urlencode(options, doseq=True)}", {})).status != 200:
+            raise (ValueError if answer.status == 400 else RuntimeError)(answer.complaint)
+        return json.loads(answer.body)
+
     def _require_flag(self, name: str, value: Any, default: Any) -> None:
         if value not in (default, self._flags.get(name)):
             raise ValueError(f"{name} can't change with each call. Give it to LLM().")
@@ -192,10 +242,9 @@ class LLM:
         lora_request: Any,
         use_tqdm: UseTqdm,
     ) -> list[Any]:
-        if self._server.is_closed:
-            raise RuntimeError("This LLM is closed.")
-        if os.getpid() != self._owner:
-            raise RuntimeError("An LLM can be used only by the process that made it, and not by a fork.")
+        self._require_open()
+        if self._refuses:
+            raise RuntimeError("This LLM is paused or asleep. Call resume_generation or wake_up first.")
         adapters = self._adapters(lora_request, len(inputs))
         ids = [str(next(self._request_ids)) for _ in inputs]
         results: list[Any] = [None] * len(inputs)
@@ -217,7 +266,8 @@ class LLM:
         async def answer_all() -> None:
             for adapter in filter(None, adapters):
                 if id(adapter) not in names:
-                    names[id(adapter)] = await self._routes.load_adapter(adapter)
+                    is_loaded = isinstance(adapter, str)  # by `update_weights`
+                    names[id(adapter)] = adapter if is_loaded else await self._routes.load_adapter(adapter)
             await self._client.for_each(range(len(inputs)), answer)
 
         with contextlib.closing(_progress_bar(use_tqdm, len(inputs))) as bar:
@@ -227,7 +277,7 @@ class LLM:
     def _adapters(self, lora_request: Any, count: int) -> Sequence[Any]:
         adapters = one_for_each(lora_request, count, "lora_request")
         for adapter in adapters:
-            if adapter is not None and not hasattr(adapter, "lora_path"):
+            if not isinstance(adapter, str | None) and not hasattr(adapter, "lora_path"):
                 raise TypeError(f"lora_request must be a LoRARequest, and not {type(adapter).__name__}.")
         return adapters
 

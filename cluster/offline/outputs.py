@@ -15,6 +15,13 @@ Logprobs = dict[int, Logprob]  # at one position, by token id
 
 
 @dataclass
+class WeightVersionSpan:
+    version: str
+    start: int
+    end: int
+
+
+@dataclass
 class CompletionOutput:
     index: int
     text: str
@@ -25,6 +32,8 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     lora_request: Any = None
     reasoning: str | None = None  # the part of a chat's text that a reasoning parser finds
+    routed_experts: Any = None  # a NumPy array, [tokens - 1, layers, choices]
+    weight_versions: list[WeightVersionSpan] | None = None  # once the weights have been updated
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -1,11 +1,14 @@
 """Gets one prompt's result from the server's routes, and makes up for where they differ from vLLM's `LLM`."""
 
 import asyncio
+import base64
+import io
 import os
 import threading
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from podline.cluster.offline.arguments import Fields, Prompt, encode, unsupported
 from podline.cluster.offline.client import Client
@@ -21,6 +24,7 @@ from podline.cluster.offline.outputs import (
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
+    WeightVersionSpan,
 )
 
 _POLL_SECONDS = 0.05
@@ -97,7 +101,7 @@ class Routes:
     async def _generate(
         self, path: str, request_id: str, body: Fields, text: str | None, best: int | None
     ) -> RequestOutput:
-        detokenize = body.pop("detokenize", True)
+        detokenize, best = body.pop("detokenize", True), -1 if body.get("logprob_token_ids") else best
         result = read_generation(await self._ask_within_context(path, body | _AS_IDS), request_id, text, best)
         for output in result.outputs:
             if not detokenize:
@@ -170,9 +174,14 @@ def _read_choice(choice: Fields, best: int | None) -> CompletionOutput:
         total = sum(table[token].logprob for token, table in zip(ids, tables, strict=True))
     text = choice.get("text") or message.get("content") or ""
     reasons = choice["finish_reason"], choice.get("stop_reason")
-    return CompletionOutput(
+    output = CompletionOutput(
         choice["index"], text, ids, total, tables, *reasons, reasoning=message.get("reasoning")
     )
+    if experts := choice.get("routed_experts"):
+        output.routed_experts = np.load(io.BytesIO(base64.b64decode(experts)))
+    if spans := choice.get("weight_versions"):
+        output.weight_versions = [WeightVersionSpan(**each) for each in spans]
+    return output
 
 
 def _read_positions(logprobs: Any) -> list[dict[int, float]]:

@@ -1,12 +1,12 @@
 """Probes a replica before it gets ready and while it serves, and ends its pipeline if it is out."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
 from concurrent import futures
 
 from podline.cluster.config.revision import answers_of
+from podline.cluster.replica.peers import Peers
 from podline.cluster.replica.verdict import describe_gap, judge, own_gaps, tolerance_of
 from podline.cluster.state.records import TAKEN_OUT, Record, State, Vote
 from podline.cluster.state.registry import Registry
@@ -15,8 +15,6 @@ from podline.workers.driver.engine import Engine
 from podline.workers.driver.pipeline import Pipeline
 from podline.workers.driver.prober import prompt_length
 from podline.workers.protocol.replica_messages import Loss
-
-logger = logging.getLogger("ray.serve")
 
 _LOOK_SECONDS, _NEWCOMERS_LOOK_SECONDS = 2, 0.25
 _PEER_SECONDS = 30  # for which a vote waits for those of peers
@@ -32,11 +30,11 @@ class Examiner:
         record: Callable[[], Record],
         publish: Callable[..., None],
     ) -> None:
-        self._registry, self._record, self._publish = registry, record, publish
-        self._interval, self._timeout = spec.options.probe_interval, spec.options.failure_timeout
+        self._record, self._publish = record, publish
+        self._interval = spec.options.probe_interval
         self.is_on = bool(self._interval) and prompt_length(spec) > 1
         self._spec, self._tolerance = spec, tolerance_of(spec.last)
-        self._beats: dict[str, tuple[int, float]] = {}  # each peer's last, and when it was first seen
+        self._peers = Peers(registry, record(), spec.options.failure_timeout)
 
     def run(self, pipeline: Pipeline, engine: Engine, get_ready: Callable[[], None]) -> None:
         """Ends with the pipeline."""
@@ -48,7 +46,7 @@ class Examiner:
                 if version != probed:
                     waits_until = time.monotonic() + _PEER_SECONDS
                 fault, probed, due = found, version, time.monotonic() + self._interval
-            if not fault and version == probed and (peers := self._living_peers()) is not None:
+            if not fault and version == probed and (peers := self._peers.living()) is not None:
                 may_wait = time.monotonic() < waits_until
                 fault, is_open = judge(self._record(), peers, self._tolerance, may_wait)
                 if fault:
@@ -91,16 +89,3 @@ class Examiner:
     def _mark_vote(self, is_accepted: bool) -> None:
         if vote := self._record().vote:
             self._publish(vote=vote._replace(is_accepted=is_accepted))
-
-    def _living_peers(self) -> list[Record] | None:
-        own, now, known = self._record(), time.monotonic(), self._beats
-        try:
-            peers = [each for each in self._registry.read(own.model) if each.role and each.id != own.id]
-        except Exception as error:  # The last verdict still stands.
-            logger.warning("Could not read the peers' records: %r", error)
-            return None
-        self._beats = {
-            each.id: last if (last := known.get(each.id)) and last[0] == each.beat else (each.beat, now)
-            for each in peers
-        }
-        return [each for each in peers if now - self._beats[each.id][1] <= self._timeout]

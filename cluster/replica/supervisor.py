@@ -18,8 +18,10 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from podline.cluster.config.autoscaling import load_of
+from podline.cluster.replica.collector import Collector
 from podline.cluster.replica.examiner import Examiner
 from podline.cluster.replica.link_server import STATUS_SECONDS, LinkServer
+from podline.cluster.replica.peers import Peers
 from podline.cluster.replica.placement import is_any_leaving, nodes_under, reserve
 from podline.cluster.replica.reconciler import Reconciler
 from podline.cluster.state.desired import DesiredState
@@ -188,6 +190,8 @@ class Supervisor:
             stages=[],
             last_stages=last_stages,
             outcomes={},
+            holders=(),
+            holds=frozenset(),
             epoch=epoch,
             **more,
         )
@@ -214,7 +218,12 @@ class Supervisor:
         spec = self._spec
         self._progress.clear()
         if weights := self._read_desired().weights:
-            spec = replace(spec, weights=weights.source, weights_version=weights.version)
+            spec = replace(
+                spec,
+                weights=weights.source,
+                weights_version=weights.files_version,
+                weights_label="" if weights.arrays else weights.label,
+            )
         self._pipeline = pipeline = Pipeline(spec, self._note_progress)
         try:
             pipeline.start(placements)
@@ -226,20 +235,19 @@ class Supervisor:
     def _serve(self, pipeline: Pipeline, settings: "VllmSettings") -> None:
         from podline.workers.engine.grammars import VllmGrammars
 
-        spec, examining = self._spec, None
+        spec, threads = self._spec, []
         make_engine = functools.partial(Engine, pipeline, functools.partial(VllmGrammars, settings.config))
         ip = ray.util.get_node_ip_address()
         link_server = LinkServer(ip, spec.options.failure_timeout, make_engine, self._background)
         self._link_server = link_server
         try:
-            get_ready = functools.partial(self._get_ready, pipeline, link_server)
-            if self._examiner.is_on:
-                self._publish_progress(Progress("checking its numbers", Phase.STARTING))
-                examining = self._background.start(
-                    "probes", self._examiner.run, pipeline, link_server.engine, get_ready
-                )
-            else:
-                get_ready()
+            self._publish(holders=pipeline.holders)
+            peers = Peers(self._registry, self._record, spec.options.failure_timeout)
+            collector = Collector(self._record, pipeline, peers.living)
+            # Until an adapter is loaded, ingresses send only the requests that don't need it.
+            reconciler = Reconciler(self._record.id, pipeline, link_server.engine, collector, self._publish)
+            threads.append(self._background.start("reconciler", reconciler.run, self._read_desired))
+            threads.append(self._background.start("probes", self._examine, pipeline, link_server, reconciler))
             if not self._leaving.is_set():
                 link_server.engine.run()
         finally:
@@ -247,13 +255,28 @@ class Supervisor:
             loss = pipeline.failure.result().loss if pipeline.failure.done() else Loss.CRASH
             link_server.close(loss)
             link_server.engine.close()
-            if examining:  # It mustn't publish anything after the failure is reported.
-                pipeline.close()
-                examining.join(_CLOSE_SECONDS)
+            pipeline.close()
+            for thread in threads:  # They mustn't publish anything after the failure is reported.
+                thread.join(_CLOSE_SECONDS)
             if loss.is_suspicious:
                 self._publish(last_crash=link_server.endpoint)
 
-    def _get_ready(self, pipeline: Pipeline, link_server: LinkServer[Engine]) -> None:
+    def _examine(self, pipeline: Pipeline, link_server: LinkServer[Engine], reconciler: Reconciler) -> None:
+        awaited: list[Future[Any]] = [pipeline.failure, reconciler.caught_up]
+        if not futures.wait(awaited, BEAT_SECONDS, futures.FIRST_COMPLETED).done:
+            self._publish_progress(Progress("copying the weights from a peer", Phase.STARTING))
+        if not futures.wait(awaited, self._spec.options.startup_timeout, futures.FIRST_COMPLETED).done:
+            pipeline.close("the weights did not come from a peer within --startup-timeout")
+        if pipeline.failure.done():
+            return
+        get_ready = functools.partial(self._get_ready, pipeline, link_server, reconciler)
+        if self._examiner.is_on:
+            self._publish_progress(Progress("checking its numbers", Phase.STARTING))
+            self._examiner.run(pipeline, link_server.engine, get_ready)
+        else:
+            get_ready()
+
+    def _get_ready(self, pipeline: Pipeline, link_server: LinkServer[Engine], reconciler: Reconciler) -> None:
         spec, config = self._spec, self._spec.last
         self._publish(
             state=State.READY,
@@ -267,15 +290,8 @@ class Supervisor:
         )
         if not self.first_start.done():
             self.first_start.set_result(None)
-        self._start_reconciler(pipeline, link_server.engine)
+        reconciler.may_sleep = True
         self._background.start("drain notices", self._heed_drain_notices, pipeline)
-
-    def _start_reconciler(self, pipeline: Pipeline, engine: Engine) -> None:
-        """Until an adapter is loaded, ingresses send only the requests that don't need it."""
-        reconciler = Reconciler(
-            self._record.id, pipeline, engine.apply, lambda got: self._publish(outcomes=got)
-        )
-        self._background.start("reconciler", reconciler.run, self._read_desired)
 
     def _note_shortage(self, shortage: str) -> None:
         if self._leaving.is_set():

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from podline.cluster.config.revision import Revision
+from podline.cluster.routing.changeover import Changeover
 from podline.cluster.routing.gate import Gate
 from podline.cluster.routing.limits import Limits
 from podline.cluster.routing.pause import Pause
@@ -69,6 +70,7 @@ class Dispatcher:
         self.batch_shares = Shares(Limits())  # A tenant's batches cost it nothing of its limit or its share.
         self.placer = Placer(replicas, self.trials, self.shares, self.batch_shares, self.counters)
         self.pause = Pause(self.gate, self.placer, self.requests)
+        self.changeover = Changeover(replicas, self.gate, self.placer, self.requests)
 
     def follow_listing(self, listing: Listing, fronts: Mapping[Revision, Sink], now: float) -> None:
         """A revision's requests are answered through its own front end, whichever replica runs them."""
@@ -125,6 +127,7 @@ class Dispatcher:
             loss = Loss.CRASH if self._replicas.has_crashed(replica) else Loss.SILENCE
             self.lose(replica, loss, f"was silent for {self._replicas.timeout:g} s", now)
         self.trials.review()
+        self.changeover.tick()
         self.shares.advance()
         self.batch_shares.advance()
         self.placer.fill(now)

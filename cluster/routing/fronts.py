@@ -66,7 +66,9 @@ class Fronts:
         return Report(
             status,
             totals,
-            is_busy=any(self._is_busy(each, now) for each in self._calls) or bool(replicas.desired.proposals),
+            is_busy=any(self._is_busy(each, now) for each in self._calls)
+            or bool(replicas.desired.proposals)
+            or replicas.desired.has_arrays,
             revisions=frozenset(replicas.revisions.known),
             linked=frozenset(name for name, each in replicas.connected.items() if each.is_ready),
             holds=replicas.revisions.holds(number for number, count in self._calls.items() if count),

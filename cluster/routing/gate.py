@@ -21,6 +21,8 @@ from podline.workers.config.tenant import DEFAULT, Tenant
 from podline.workers.protocol.replica_messages import Refusal
 
 STOPPING = "The server is stopping."
+_PAUSED = "The server is paused. Try again after it resumes."
+_ASLEEP = "The server is asleep. Try again after it wakes up."
 
 _seniority = attrgetter("priority", "number")
 
@@ -37,6 +39,7 @@ class Call:
     number: int = 0
     size: int = 0  # of the room that it takes
     held: int = 0  # what is left of the guess
+    has_answered: bool = False
 
 
 @dataclass
@@ -88,6 +91,8 @@ class Gate:
 
     def note_answer(self, number: int) -> None:
         """One of the call's sequences has a token, so the call is never displaced."""
+        if call := self._inside.get(number) or self._batches.inside.get(number):
+            call.has_answered = True
         if call := self._inside.get(number):
             self._release(call, -(-call.input_guess // call.sequences))
             self._strike_from_unanswered(call)
@@ -115,6 +120,10 @@ class Gate:
                 call.proceed()
 
     @property
+    def calls(self) -> dict[int, Call]:
+        return self._inside | self._batches.inside
+
+    @property
     def started(self) -> int:
         """How many calls are under way."""
         return len(self._inside) - len(self._unstarted) + len(self._batches.inside)
@@ -138,7 +147,11 @@ class Gate:
         if self._replicas.desired.stop_at is not None:
             raise Refusal(STOPPING, status=503)
         if self._replicas.desired.pause in (PauseMode.ABORT, PauseMode.WAIT):
-            raise Refusal("The server is paused. Try again after it resumes.", status=503)
+            raise Refusal(_ASLEEP if self._replicas.desired.sleep.parts else _PAUSED, status=503)
+        if (loss := self._replicas.lost_weights) and not (
+            self._replicas.desired.pause or self._replicas.revisions.is_rolling
+        ):
+            raise Refusal(loss, status=503)
         if tenant.is_in_a_batch:
             return 0, []
         room = max(self._replicas.own_slots + self._replicas.revisions.lead.config.max_queued_requests, 1)

@@ -53,6 +53,7 @@ class Pause:
             self._placer.enqueue(request, now)
 
     def _bring_all_back(self, now: float) -> None:
+        self._placer.pins.clear()
         for request in self._requests.values():
             request.weights_version = None
             if request.status is QUEUED:  # Pages that are kept for it would stop a swap of the weights.

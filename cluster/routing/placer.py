@@ -61,6 +61,7 @@ class Placer:
         self.follow_lead()
         self.waiting = WaitingRequests()
         self.paused_since: float | None = None  # No replica suits any request then.
+        self.pins: dict[int, int] = {}  # versions of the weights, by call. See changeover.py.
         self.note_wait: Callable[[float], None] = lambda seconds: None
 
     def follow_lead(self) -> None:
@@ -100,6 +101,13 @@ class Placer:
         """For a request whose decode replica lacks the prefix that it was thought to have."""
         needs = self._needs(request, resumes=bool(request.group.crashes))
         self._wait(request, needs._replace(prefill=not needs.resumes), now)
+
+    def review_version(self, request: RequestState) -> None:
+        """For a queued request whose call has been pinned or freed."""
+        self.waiting.remove(request)
+        request.needs = request.needs._replace(weights_version=self._needs(request).weights_version)
+        self.waiting.add(request)
+        self._replicas.has_changed = True
 
     def fill(self, now: float) -> None:
         """Places requests until none that is queued can go anywhere."""
@@ -357,10 +365,13 @@ class Placer:
             self._replicas.review(decoder)
 
     def _needs(self, request: RequestState, resumes: bool = False) -> Needs:
+        version = request.group.weights_version
+        if version is None and self.pins and self._revision_of(request).base == self._replicas.desired.base:
+            version = self.pins.get(request.job.call)
         return Needs(
             request.job.revision,
             request.job.adapter,
-            request.group.weights_version,
+            version,
             resumes=resumes,
             trial=request.group.crashes >= CRASHES_BEFORE_TRIAL,
             bulk=request.job.place > 0 and not (resumes or request.output),
@@ -378,9 +389,16 @@ class Placer:
         replicas = (replica for replica in replicas if replica.pool in pools and not replica.is_pausing)
         if needs.adapter:
             replicas = (replica for replica in replicas if needs.adapter in replica.status.adapters)
-        if needs.weights_version is not None:
-            return [each for each in replicas if each.status.weights_version == needs.weights_version]
-        current = self._replicas.desired_for(needs.revision).weights_version
+        version = needs.weights_version
+        current = self._replicas.version_on(self._replicas.desired_for(needs.revision))
+        if (turns := self._replicas.turns) and not turns.is_open:
+            version = current if version is None else version
+            if not needs.resumes and any(
+                each.record.id not in turns.first for each in self._replicas.ready(GENERATING)
+            ):
+                replicas = (replica for replica in replicas if replica.record.id not in turns.first)
+        if version is not None:
+            return [each for each in replicas if each.status.weights_version == version]
         return [each for each in replicas if each.status.weights_version >= current]
 
     def _lasting_obstacle(self, needs: Needs) -> str | None:
@@ -389,6 +407,8 @@ class Placer:
         desired, adapter = self._replicas.desired_for(needs.revision), needs.adapter
         if needs.weights_version is not None and needs.weights_version < desired.weights_version:
             return "The request's replica was lost, and the weights that it began with have been replaced."
+        if self._replicas.lost_weights and desired is self._replicas.desired:
+            return self._replicas.lost_weights
         if not adapter:
             return None
         if adapter not in desired.standing:

@@ -13,7 +13,7 @@ from podline.cluster.routing.prefixes import PrefixIndex
 from podline.cluster.routing.revisions import Revisions
 from podline.cluster.routing.router import CROWDED
 from podline.cluster.state.catalog import Listing
-from podline.cluster.state.desired import DesiredState
+from podline.cluster.state.desired import DesiredState, Turns
 from podline.cluster.state.history import PAST_EPOCHS_KEPT, History
 from podline.cluster.state.records import Record, State, SyncStatus
 from podline.workers.config.replica_spec import Role
@@ -21,6 +21,7 @@ from podline.workers.protocol.replica_messages import GROUP_SIZE, Demand, Job, L
 
 GENERATING = Role.DECODE  # Here a plain pool counts as one too, since a roll-out can have both at once.
 SILENT = "stopped reporting"
+_LOST_SECONDS = 1  # A record may be read before the desired state that it belongs to.
 _FORGET_AFTER = 3  # failure timeouts without a beat
 _LONGEST_LOOK = 0.25  # failure timeouts between two looks, beyond which this process was stalled
 
@@ -122,6 +123,9 @@ class ReplicaSet:
         self.name = revision.config.names[0]
         self.revisions = Revisions(revision)
         self.desired = DesiredState(base=revision.base)
+        self.turns: Turns | None = None
+        self.lost_weights = ""  # what requests are told, while no replica holds the current version
+        self._weights_held_at: float | None = None
         self.history = History()
         self.records: dict[str, Record] = {}
         self.silent: dict[str, float] = {}  # the last beats of those with neither a link nor a recent one
@@ -159,6 +163,11 @@ class ReplicaSet:
     def desired_for(self, revision: int) -> DesiredState:
         return self.desired.on(self.revisions.known[revision].base)
 
+    def version_on(self, desired: DesiredState) -> int:
+        """Of the weights that new calls get."""
+        is_closed = self.turns and not self.turns.is_open and desired.base == self.desired.base
+        return self.turns.task.version - 1 if self.turns and is_closed else desired.weights_version
+
     def choose(self, revisions: Sequence[int]) -> int:
         """The revision for a new call: the one whose replicas are least full, and among equals the latest."""
 
@@ -192,6 +201,7 @@ class ReplicaSet:
             if self.name in r.reports and self._beats(r, now) and (r.id, r.reported_at) not in last_words
         ]
         self._find_silent_records(now)
+        self._look_for_weights(now)
         unlinked, gone = [], []
         for record in records:
             replica = self.connected.get(record.id)
@@ -216,6 +226,22 @@ class ReplicaSet:
             for key, beat in self._last_beats.items()
             if key not in self.connected and now - max(beat, self._reading_since) > self.timeout
         }
+
+    def _look_for_weights(self, now: float) -> None:
+        weights, self.lost_weights = self.desired.weights, ""
+        if not (weights and weights.arrays):
+            self._weights_held_at = None
+        elif self._weights_held_at is None or any(
+            weights.id in each.holds and (each.id in self.connected or self._beats(each, now))
+            for each in self.records.values()
+        ):
+            self._weights_held_at = now
+        elif now > self._weights_held_at + _LOST_SECONDS:
+            label = f" ({weights.label})" if weights.label else ""
+            self.lost_weights = (
+                f"No replica holds version {weights.version}{label} of the weights any more. "
+                "The trainer has to send it again."
+            )
 
     def connect(
         self, record: Record, send: Callable[[ToReplica], None], close: Callable[[], None], now: float

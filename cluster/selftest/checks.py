@@ -19,8 +19,8 @@ from podline.kernels.attention.rows import Rows
 from podline.kernels.backend import Backend
 from podline.kernels.matmul import matmul
 from podline.kernels.matmul.layout import pack, take_rows
+from podline.workers.host.transfer import start_server
 from podline.workers.protocol.offers import new_secret, offer_id
-from podline.workers.stage.transport import start_server
 
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # as a share of the largest number in the result
 _PAGE_SIZE, _PAGES_PER_SLOT, _STEP_TOKENS = 16, 6, 96

@@ -11,7 +11,14 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from podline.workers.protocol.admin_tasks import AdapterTask, AdminTask, WeightsTask, new_task_id
+from podline.workers.protocol.admin_tasks import (
+    AWAKE,
+    AdapterTask,
+    AdminTask,
+    Sleep,
+    WeightsTask,
+    new_task_id,
+)
 
 # For requests that have chosen an adapter, but have not reached a dispatcher yet.
 _RETIREMENT_SECONDS = 5
@@ -31,6 +38,19 @@ class AbortTask(NamedTuple):
     id: int
     request_ids: tuple[str, ...] | None  # None means all.
     until: float
+
+
+class Turns(NamedTuple):
+    """Replicas change to new weights in two groups, so that one of them always takes new calls.
+
+    The `first` get no new requests, and change when they have none. Then new calls get the new weights, and
+    the `last` change when the calls that began with the old ones have ended.
+    """
+
+    task: WeightsTask
+    first: frozenset[str]
+    last: frozenset[str]
+    is_open: bool = False  # New calls get the new weights.
 
 
 class Tuning(NamedTuple):
@@ -56,6 +76,8 @@ class DesiredState:
     # Each lapses at this time, unless the ingress that made it renews it.
     proposals: dict[AdminTask, float] = field(default_factory=dict)
     pause_for: WeightsTask | None = None  # The cluster pauses to swap to these, while their proposal stands.
+    turns: Turns | None = None  # Or its replicas take turns, for as long.
+    sleep: Sleep = AWAKE
     stop_at: float | None = None  # With it, new requests are refused. Those that still run then are ended.
     pause: PauseMode | None = None  # that an administrator has asked for
     aborts: tuple[AbortTask, ...] = ()
@@ -72,6 +94,15 @@ class DesiredState:
     @property
     def is_updating(self) -> bool:
         return self.pause_for is not None and self.proposals.get(self.pause_for, 0) > time.time()
+
+    @property
+    def turns_in_force(self) -> Turns | None:
+        return self.turns if self.turns and self.proposals.get(self.turns.task, 0) > time.time() else None
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether something would be lost with the last replica."""
+        return any(task and task.arrays for task in (self.weights, *self.adapters.values()))
 
     @property
     def standing(self) -> dict[int, AdminTask]:

@@ -27,6 +27,7 @@ class SyncStatus(NamedTuple):
     adapters_in_use: frozenset[int]
     stopped: bool  # The server is stopping, and its last request has ended.
     aborted: dict[int, int]  # how many sequences each of the standing AbortTasks ended
+    has_old_calls: bool = False  # that began with the weights before the current ones
 
 
 @dataclass
@@ -103,6 +104,8 @@ class Record:
     stages: list[dict[str, Any]] = field(default_factory=list)
     last_stages: list[dict[str, Any]] = field(default_factory=list)  # from a failure until it serves again
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # of the standing tasks, by id
+    holders: tuple[tuple[Endpoint, ...], ...] = ()  # of arrays, by stage
+    holds: frozenset[int] = frozenset()  # the tasks whose arrays those have
     model: str = ""
     build: str = ""
     node_id: str = ""
@@ -115,3 +118,7 @@ class Record:
     catalog: int = 0  # the serial of the last one that it has followed
     release: str = ""
     reported_at: float = 0.0  # its last beat, by the wall clock
+
+    @property
+    def pipeline_name(self) -> str:
+        return f"{self.id}/{self.epoch}"

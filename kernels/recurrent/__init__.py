@@ -128,10 +128,8 @@ def _recur(
     mixed = stream.convolved(filters)
     mixed = activate(mixed if bias is None else mixed + bias)
     queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], axis=2)
-    inputs, form = (
-        Inputs(*by_tiles(partial(normed, rule), queries, keys), by_value(values), log_decays, rates),
-        _FORMS[backend],
-    )
+    queries, keys = by_tiles(partial(normed, rule), queries, keys)
+    inputs, form = Inputs(queries, keys, by_value(values), log_decays, rates), _FORMS[backend]
     result, matrices = form.recur(inputs, matrices, route.segments, rule)
     # Padding may hold anything, and must give finite numbers.
     is_real = jnp.arange(len(result))[:, None, None, None] < route.segments.bounds[-1]

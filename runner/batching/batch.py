@@ -29,7 +29,8 @@ class Slots:
         self.requests: dict[int, Admission] = {}
         self.known_lengths, self.unpooled = np.zeros((2, count), np.int32)
         self.adapters: np.ndarray = np.zeros(count, np.int64)  # Their ids are 62 random bits.
-        self.has_controls, self.has_logprobs = np.zeros((2, count), bool)
+        self.has_controls, self.has_logprobs, self.has_experts = np.zeros((3, count), bool)
+        self.logprob_tokens = np.full((count, config.limits.max_logprobs), -1, np.int32)
         self.samplings = np.zeros((count, len(_IDLE)), np.int32)
         self.scoring: set[int] = set()
 
@@ -41,6 +42,9 @@ class Slots:
             self.known_lengths[slot], self.samplings[slot] = len(admission.tokens), sampling.packed
             self.adapters[slot], self.unpooled[slot] = admission.adapter, admission.unpooled
             self.has_controls[slot], self.has_logprobs[slot] = bool(sampling.controls), sampling.logprobs
+            self.has_experts[slot] = sampling.experts_from is not None
+            self.logprob_tokens[slot] = -1
+            self.logprob_tokens[slot, : len(sampling.logprob_tokens)] = sampling.logprob_tokens
             (self.scoring.add if sampling.score_prompt else self.scoring.discard)(slot)
 
 
@@ -102,6 +106,7 @@ class Padding:
         sampled = rows.slots[rows.samples > 0]
         self.has_controls = bool(slots.has_controls[sampled].any())
         self.has_logprobs = bool(slots.has_logprobs[sampled].any())
+        self.has_experts = bool(slots.has_experts[sampled].any())
 
     def _by_rank(self, rows: PlannedRows) -> list[PlannedRows]:
         chosen = (rows.slots // self._size == rank for rank in range(self._config.dp))
@@ -137,6 +142,22 @@ class Padding:
 
     def controlled(self, size: int) -> np.ndarray:
         return _stack([self._slots.has_controls[slots] for slots in self.sampled_slots], size, bool)
+
+    def logprob_tokens(self, size: int) -> np.ndarray:
+        """For each row that samples. Where it has -1, the best tokens stay."""
+        tables = (self._slots.logprob_tokens[slots] for slots in self.sampled_slots)
+        return np.vstack([np.pad(each, ((0, size - len(each)), (0, 0))) for each in tables])
+
+    def experts_of_ending_prompts(self) -> Iterator[list[tuple[int, range]]]:
+        """For each rank: the slots, and the positions whose choices they ask for."""
+        for rows in self._ranks:
+            ends = (rows.samples > 0) & (rows.starts < self._slots.known_lengths[rows.slots])
+            requests = map(self._slots.requests.__getitem__, rows.slots[ends].tolist())
+            yield [
+                (each.slot, range(each.sampling.experts_from, each.prompt_length))
+                for each in requests
+                if each.sampling.experts_from is not None
+            ]
 
     def masks(self, masks: Masks | None, size: int, vocabulary: int) -> np.ndarray:
         """Masks are matched to rows by slot. A row without one allows every token."""

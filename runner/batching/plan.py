@@ -60,6 +60,8 @@ class Sampling:
     logprobs: bool = False
     score_prompt: bool = False
     controls: Controls | None = None
+    logprob_tokens: tuple[int, ...] = ()  # whose logprobs are given in the place of the best ones'
+    experts_from: int | None = None  # the first position whose choices of experts are given
 
     @property
     def packed(self) -> tuple[int, ...]:
@@ -158,6 +160,7 @@ class Samples(NamedTuple):
     slots: np.ndarray
     table: np.ndarray  # [rows, 2 * window]: counts, tokens and drafts, as the devices have left them
     logprobs: Logprobs[np.ndarray] | None = None
+    experts: np.ndarray | None = None  # [rows, window, layers, choices], of the token before each
 
     @property
     def counts(self) -> np.ndarray:
@@ -181,6 +184,13 @@ class Scores(NamedTuple):
     logprobs: Logprobs[np.ndarray]
 
 
+class PromptExperts(NamedTuple):
+    """A piece of a prompt's choices. The step that ends the prompt has all of them, in order."""
+
+    slot: int
+    choices: np.ndarray  # [tokens, layers, choices]
+
+
 class Pooled(NamedTuple):
     """What a pooling model has for the rows that would sample."""
 
@@ -194,3 +204,4 @@ class StepResult(NamedTuple):
     samples: tuple[Samples, ...] = ()
     scores: tuple[Scores, ...] = ()
     pooled: tuple[Pooled, ...] = ()
+    experts: tuple[PromptExperts, ...] = ()

@@ -14,7 +14,7 @@ from podline.kernels.backend import Backend
 from podline.kernels.recurrent import States, describe_state
 from podline.kernels.sparse import IndexedPages, describe_key_page
 from podline.runner.config import StageConfig
-from podline.runner.kv.spec import Kept, Reach, Recurrent, Shared
+from podline.runner.kv.spec import Choices, Kept, Reach, Recurrent, Shared
 from podline.runner.sharding import BY_RANK_AND_SHARD, AnyMesh, describe
 
 Entry = Pages | IndexedPages | States  # Every leaf is [pages, heads, ...].
@@ -131,6 +131,10 @@ def describe_stored_page(config: StageConfig, spec: Kept, backend: Backend) -> A
         lines = spec.taps - 1 + config.drafts
         return describe_state(
             spec.heads, spec.values_per_key, spec.key_dim, spec.value_dim, lines, spec.decays
+        )
+    if isinstance(spec, Choices):
+        return jax.ShapeDtypeStruct(
+            (1, config.limits.page_size, spec.width // spec.rate), config.expert_choices[1]
         )
     size, dtype = config.limits.page_size // spec.rate, (not spec.exact and config.kv_dtype) or config.dtype
     if spec.has_heads:

@@ -17,7 +17,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from podline.runner.kv.spec import CacheSpec, Kept, Paged, Reach, Recurrent, heads_on, numbers_on_device
+from podline.runner.kv.spec import (
+    CacheSpec,
+    Choices,
+    Kept,
+    Paged,
+    Reach,
+    Recurrent,
+    heads_on,
+    numbers_on_device,
+)
 
 _SLACK = 1.1  # A group may be this much larger than the smallest, where that saves a page table.
 
@@ -43,7 +52,10 @@ class CacheGroups:
     layers: dict[int, CachedLayer]  # those that keep anything. A draft model's come after the target's last
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec], shards: int, drafts: Sequence[Paged] = ()) -> Self:
+    def of(
+        cls, specs: Sequence[CacheSpec], shards: int, drafts: Sequence[Paged] = (), choices: int = 0
+    ) -> Self:
+        """`choices` counts a token's among experts, if those are kept. They come before the drafts."""
         by_reach: dict[Reach, dict[int, Paged]] = defaultdict(dict)
         for layer, spec in enumerate(specs):
             if isinstance(spec, Paged):
@@ -67,7 +79,15 @@ class CacheGroups:
                 folds = spec.width // narrowest if spec.has_heads and spec.width % narrowest == 0 else 1
                 layers[layer] = CachedLayer(len(reaches) + turn % count, spec, folds)
             reaches += [reach] * count
-        layers |= {layer: CachedLayer(0, spec) for layer, spec in enumerate(drafts, len(specs))}
+        if choices:
+            reaches += [Reach()] * (not any(reach.keeps_all for reach in reaches))
+            group, rate = next((group, reach.rate) for group, reach in enumerate(reaches) if reach.keeps_all)
+            layers[len(specs)] = CachedLayer(
+                group, Choices(1, rate * choices, rate=rate, single=True, exact=True)
+            )
+        layers |= {
+            layer: CachedLayer(0, spec) for layer, spec in enumerate(drafts, len(specs) + bool(choices))
+        }
         if states := {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, Recurrent)}:
             layers |= {layer: CachedLayer(len(reaches), spec) for layer, spec in states.items()}
             reaches.append(Reach(recurrent=True))

@@ -85,6 +85,11 @@ class Paged:
 
 
 @dataclass(frozen=True)
+class Choices(Paged):
+    """No layer's own: the experts that each token has chosen in all of them. See runner/routed_experts.py."""
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """For each sequence and key head: a matrix for each of its values, and the convolution's last inputs."""
 

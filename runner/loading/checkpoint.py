@@ -22,7 +22,7 @@ FP8S, EXPONENTS = ("F8_E4M3",), ("F8_E8M0",)
 WORDS, BYTES = ("I32",), ("U8", "I8")  # of nibbles
 _BLOCK_ROWS = 4096
 _ALL = slice(None)
-_DTYPES: dict[str, Any] = {
+DTYPES: dict[str, Any] = {
     "I64": np.int64,
     "I32": np.int32,
     "U8": np.uint8,
@@ -58,7 +58,7 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice]]:
     return ((slice(first, first + _BLOCK_ROWS),) for first in range(0, shape[0], _BLOCK_ROWS))
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     file: str
     offset: int
     shape: tuple[int, ...]
@@ -84,7 +84,7 @@ class Checkpoint:
         reader: Files | None = None,
     ) -> None:
         self.reader = reader or Files(folder)
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}
         self._stored = StoredNames(self._entries, Naming())
         self._twins: dict[str, str] = {}
         self._hidden_size, self._square_stacks_are_transposed = 0, False
@@ -98,7 +98,7 @@ class Checkpoint:
         header.pop("__metadata__", None)
         for name, entry in header.items():
             offset = start + entry["data_offsets"][0]
-            self._entries[prefix + name] = _Entry(file, offset, tuple(entry["shape"]), entry["dtype"])
+            self._entries[prefix + name] = Entry(file, offset, tuple(entry["shape"]), entry["dtype"])
 
     def add_module(self, file: str, reader: Files) -> None:
         """Its tensors are named after its folder, as `2_Dense/linear.weight` is."""
@@ -148,19 +148,19 @@ class Checkpoint:
             for rows in row_blocks(self.shape(one))
         )
 
-    def _find(self, name: str) -> _Entry | None:
+    def _find(self, name: str) -> Entry | None:
         if (spelling := self._stored.find(self._twins.get(name, name))) is None:
             return None
         (stored, expert, part, parts, is_transposed), entry = spelling, self._entries[spelling.stored]
         if is_transposed and len(entry.shape) == 2:
             return entry._replace(columns=range(entry.shape[1]))
-        if expert is None and parts > 1 and entry.shape and entry.dtype in _DTYPES:
+        if expert is None and parts > 1 and entry.shape and entry.dtype in DTYPES:
             entry, expert = entry._replace(shape=(1, *entry.shape)), 0
         if expert is None:
             return entry
-        if len(entry.shape) < 2 or expert >= entry.shape[0] or entry.dtype not in _DTYPES:
+        if len(entry.shape) < 2 or expert >= entry.shape[0] or entry.dtype not in DTYPES:
             return None
-        (_, rows, *rest), itemsize = entry.shape, np.dtype(_DTYPES[entry.dtype]).itemsize
+        (_, rows, *rest), itemsize = entry.shape, np.dtype(DTYPES[entry.dtype]).itemsize
         size = rows * math.prod(rest) * itemsize
         offset = entry.offset + expert * size
         if len(rest) == 1 and self._is_transposed(stored.removesuffix("_scale_inv")):
@@ -176,7 +176,7 @@ class Checkpoint:
             return self._square_stacks_are_transposed
         return shape[2 if stack.endswith("down_proj") else 1] == self._hidden_size
 
-    def _entry(self, name: str) -> _Entry:
+    def _entry(self, name: str) -> Entry:
         if (entry := self._find(name)) is None:
             raise SetupError(f"The checkpoint in {self.reader.place} lacks the tensor {name}.")
         return entry
@@ -205,9 +205,9 @@ class Checkpoint:
         own = entry.columns[rows]
         return self._read(name, entry, (columns, slice(own.start, own.stop))).T
 
-    def _read(self, name: str, entry: _Entry, index: tuple[slice, ...]) -> np.ndarray:
+    def _read(self, name: str, entry: Entry, index: tuple[slice, ...]) -> np.ndarray:
         file, offset, shape, kind, _ = entry
-        dtype, (rows, columns, *rest) = np.dtype(_DTYPES[kind]), (*shape, 1, 1)[: max(len(shape), 2)]
+        dtype, (rows, columns, *rest) = np.dtype(DTYPES[kind]), (*shape, 1, 1)[: max(len(shape), 2)]
         (first, end, _), (left, right, _) = map(slice.indices, (*index, _ALL, _ALL), (rows, columns))
         width = math.prod(rest) * dtype.itemsize
         block = Block(offset + first * columns * width, end - first, columns * width)

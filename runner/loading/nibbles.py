@@ -1,7 +1,7 @@
 """Reads one device's shard of 4-bit matrices, from any packing or from 16 bits, for the kernels."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -16,7 +16,7 @@ from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import FLOATS, INTEGERS, Checkpoint
 from podline.runner.loading.packings import PACKINGS, Packing
 from podline.runner.loading.quantization import Quantization
-from podline.runner.loading.rounding import SAMPLE_ROWS, importance_of, round_groups
+from podline.runner.loading.rounding import SAMPLE_ROWS, importance_of, round_groups, round_symmetric
 from podline.runner.loading.shards import Axis, Index, Matrix, Tensors, join, shard_shape, whole_shape
 
 _OFFSET = 8  # of stored integers
@@ -89,14 +89,17 @@ class NibbleMatrix:
         )
 
     def check(self, checkpoint: Checkpoint) -> None:
-        for name, shape, kinds in self._stored():
+        for name, shape, kinds in self._stored(checkpoint.stores):
             checkpoint.require(name, (1,) if not shape and checkpoint.shape(name) == (1,) else shape, kinds)
 
     def read(self, checkpoint: Checkpoint, shard: int) -> Matrix:
-        read_part, inputs = self._read_stored if self._packing else self._quantize, self._shape[1]
+        inputs = self._shape[1]
         parts: dict[tuple[str, Index], _Part] = {}
 
         def read_codes(name: str, index: Index) -> np.ndarray:
+            read_part = self._read_stored
+            if self.quantization.comes_plain(name, checkpoint.stores):
+                read_part = self._round if self._packing else self._quantize
             parts[name, index] = read_part(checkpoint, name, *index)
             return parts[name, index].codes
 
@@ -129,11 +132,13 @@ class NibbleMatrix:
             values *= part.gains
         return values if part.order is None else values[:, np.argsort(part.order)]
 
-    def _stored(self) -> Iterator[tuple[str, tuple[int, ...], tuple[str, ...]]]:
+    def _stored(
+        self, has: Callable[[str], bool] = lambda name: False
+    ) -> Iterator[tuple[str, tuple[int, ...], tuple[str, ...]]]:
         packing, quantization, group = self._packing, self.quantization, self._group
         for name, axes in self.tensors.items():
             module, (outputs, inputs) = name.removesuffix(".weight"), whole_shape(axes)
-            if packing is None:
+            if packing is None or quantization.comes_plain(name, has):
                 yield name, (outputs, inputs), FLOATS
                 continue
             zeros = packing.zeros if quantization.has_zeros or packing.always_has_zeros else None
@@ -189,6 +194,17 @@ class NibbleMatrix:
         own = np.arange(skipped, columns.stop - span.start, self._run) // group
         codes = codes.reshape(len(codes), -1)[:, skipped : columns.stop - span.start]
         return _Part(codes ^ _OFFSET, scales[:, own], zeros[:, own] - _OFFSET)
+
+    def _round(self, checkpoint: Checkpoint, name: str, rows: slice, columns: slice) -> _Part:
+        """To a published format, for an update. Whole rows are read, so that the layout plays no part."""
+        values, group = checkpoint.read(name, (rows,)).astype(np.float32), self._group
+        if not np.isfinite(values).all():
+            raise SetupError(f"{name} holds numbers that aren't finite.")
+        groups = np.pad(values, ((0, 0), (0, -values.shape[1] % group))).reshape(len(values), -1, group)
+        codes, scales, gains = round_symmetric(groups, self._form)
+        scales = scales[:, np.arange(columns.start, columns.stop, self._run) // group]
+        zeros, order = np.zeros(scales.shape, np.int8), np.arange(columns.start, columns.stop)
+        return _Part(codes.reshape(len(codes), -1)[:, columns], scales, zeros, gains, order)
 
     def _shared_order(self, parts: Iterable[_Part]) -> np.ndarray:
         first, *others = [part.order for part in parts if part.order is not None] or [np.zeros(0)]

@@ -85,6 +85,10 @@ class Quantization:
         targeted = (each for each in self.formats if _matches(each.targets, module))
         return next(targeted, None if self.lists_all else self)
 
+    def comes_plain(self, name: str, has: Callable[[str], bool]) -> bool:
+        """Whether a weight has to be quantized as it is read, as that of an update may in any format."""
+        return not self.stored_as or (has(name) and not self.stored_format(name.removesuffix(".weight"), has))
+
     def stored_format(self, module: str, has: Callable[[str], bool]) -> "Quantization | None":
         """None for a plain module. `has` tells whether the checkpoint holds a tensor."""
         present = [each for each in self.formats if each.parts and has(f"{module}.{each.parts[0]}")]

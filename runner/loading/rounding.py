@@ -1,5 +1,6 @@
 """Rounds weights to four bits, with no calibration data."""
 
+import ml_dtypes
 import numpy as np
 
 SAMPLE_ROWS = 128  # The first rows of a matrix stand for all, so that every shard judges its inputs alike.
@@ -53,3 +54,20 @@ def _search(values: np.ndarray, importance: np.ndarray) -> tuple[np.ndarray, np.
     best = (scales * products).argmax(axis=0)  # What a fit explains is largest where its error is least.
     steps, scales, zeros = (np.choose(best, each) for each in (steps, scales, zeros))
     return np.moveaxis((levels(steps, zeros) + zeros).astype(np.uint8), 0, 2), scales, zeros.astype(np.int8)
+
+
+def round_symmetric(groups: np.ndarray, form: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """To the nearest of a form's numbers: the codes, a scale for each group, and a gain for each row."""
+    peaks = np.maximum(np.abs(groups).max(axis=2), 1e-20)
+    gains = np.ones((len(groups), 1), np.float32)
+    if form == "int4":
+        scales = np.maximum(peaks / 7, np.finfo(np.float16).smallest_subnormal).astype(np.float16)
+    elif form == "mxfp4":
+        scales = np.exp2(np.ceil(np.log2(peaks / 6))).astype(ml_dtypes.float8_e8m0fnu)
+    else:
+        gains = peaks.max(axis=1, keepdims=True) / (6 * 448)  # the largest code and the largest scale
+        scales = np.maximum(peaks / 6 / gains, 2.0**-9).astype(ml_dtypes.float8_e4m3fn)
+    scaled = groups / (scales.astype(np.float32) * gains)[..., None]
+    if form == "int4":
+        return np.rint(scaled).clip(-8, 7).astype(np.int8).view(np.uint8) & 15, scales, gains
+    return scaled.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8), scales, gains

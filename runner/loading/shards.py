@@ -154,7 +154,7 @@ class ScaledMatrix:
 
     def check(self, checkpoint: Checkpoint) -> None:
         for name, axes in self.tensors.items():
-            if not self.quantization.stored_as:
+            if self.quantization.comes_plain(name, checkpoint.stores):
                 checkpoint.require(name, whole_shape(axes))
                 continue
             checkpoint.require(name, whole_shape(axes), FP8S)
@@ -167,10 +167,11 @@ class ScaledMatrix:
             )
 
     def read(self, checkpoint: Checkpoint, shard: int) -> tuple[np.ndarray, np.ndarray]:
-        part = self._read_stored if self.quantization.stored_as else self._read_and_quantize
         scales: dict[tuple[str, Index], np.ndarray] = {}
 
         def read_values(name: str, index: Index) -> np.ndarray:
+            is_plain = self.quantization.comes_plain(name, checkpoint.stores)
+            part = self._read_and_quantize if is_plain else self._read_stored
             values, scales[name, index] = part(checkpoint, name, index)
             return values
 
@@ -209,10 +210,13 @@ class ScaledMatrix:
     def _read_and_quantize(
         self, checkpoint: Checkpoint, name: str, index: Index
     ) -> tuple[np.ndarray, np.ndarray]:
-        """A scale is taken from its whole row, so that the numbers don't depend on the layout."""
-        rows = checkpoint.read(name, index[:1]).astype(np.float32)
+        """A scale is taken from one row of a whole block, so that the numbers don't depend on the layout."""
+        rows, width = checkpoint.read(name, index[:1]).astype(np.float32), self._block(name)[1]
         is_integer = self.quantization.dtype == "int8"
         largest = 127 if is_integer else float(ml_dtypes.finfo(self.quantization.dtype).max)
-        scales = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / largest, np.finfo(np.float32).tiny)
-        scaled = np.nan_to_num(rows[:, index[1]] / scales)  # The scale still shows a row that isn't finite.
+        scales = np.maximum.reduceat(np.abs(rows), range(0, rows.shape[1], width), axis=1) / largest
+        blocks = np.arange(index[1].start, index[1].stop, self.run) // width
+        scales, own = np.maximum(scales, np.finfo(np.float32).tiny)[:, blocks], rows[:, index[1]]
+        by_input = scales if self.runs == 1 else scales.repeat(self.run, axis=1)[:, : own.shape[1]]
+        scaled = np.nan_to_num(own / by_input)  # The scale still shows a row that isn't finite.
         return np.rint(scaled) if is_integer else scaled, scales

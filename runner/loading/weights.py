@@ -66,6 +66,22 @@ class Recipe:
                 raise SetupError(f"In {checkpoint.reader.place}, {names} holds numbers that aren't finite.")
             yield shard, arrays
 
+    def is_in(self, checkpoint: Checkpoint) -> bool:
+        """Whether that stores any of its tensors, quantized or not."""
+        plain = (f"{name.rpartition('.')[0]}.weight" for name in self.stored_shapes)
+        return any(map(checkpoint.stores, {*self.stored_shapes, *plain}))
+
+    def fetch(self, arrays: Arrays) -> dict[int, Arrays]:
+        """What `put` takes."""
+
+        def part_on(device: jax.Device, array: jax.Array) -> np.ndarray:
+            return np.asarray(next(each.data for each in array.addressable_shards if each.device == device))
+
+        return {
+            shard: jax.tree.map(partial(part_on, device), arrays)
+            for shard, device in dict(self.local_shards()).items()
+        }
+
     def put(self, shards: Iterable[tuple[int, Arrays]]) -> Arrays:
         places = self.local_shards()
         placed = [
@@ -83,7 +99,7 @@ class Recipe:
         )
 
 
-Update = list[dict[int, Arrays]]  # for each recipe, by shard
+Update = dict[int, dict[int, Arrays]]  # by recipe, and then by shard
 
 
 class _Widened(NamedTuple):
@@ -164,6 +180,7 @@ class Weights:
         self._checkpoint = checkpoint and self._view(checkpoint)
         self._held_once: list[tuple[str, str]] = []
         self._loaded: list[tuple[Recipe, Arrays]] = []
+        self._parked: Update | None = None  # while the devices have none
 
     @classmethod
     def of(
@@ -283,21 +300,54 @@ class Weights:
         quantization = self._quantization_of(_together(experts))
         return self._load(self._stack([self._matrix(tensors, quantization) for tensors in experts]))
 
-    def read_update(self, checkpoint: Checkpoint) -> Update:
-        """This host's shards of all that has been loaded, from another checkpoint. Nothing changes yet."""
-        checkpoint = self._view(checkpoint)
-        for recipe, _ in self._loaded:
+    def read_update(self, checkpoint: Checkpoint, changes: Sequence[Checkpoint] | None = None) -> Update:
+        """This host's shards from another checkpoint: all, or what `changes` has. Nothing changes yet."""
+        views = list(map(self._view, changes or ()))
+        recipes = enumerate(recipe for recipe, _ in self._loaded)
+        return self._read(
+            checkpoint,
+            [index for index, recipe in recipes if changes is None or any(map(recipe.is_in, views))],
+        )
+
+    def read_lacking(self, checkpoint: Checkpoint) -> Update:
+        return self._read(checkpoint, self.lacking)
+
+    def _read(self, checkpoint: Checkpoint, indices: Sequence[int]) -> Update:
+        checkpoint, recipes = self._view(checkpoint), {index: self._loaded[index][0] for index in indices}
+        for recipe in recipes.values():
             recipe.check(checkpoint)
         for one, other in self._held_once:
             if not self._widened(checkpoint).are_equal(one, other):
                 raise SetupError(f"{one} and {other} differ, and the running model holds them as one.")
-        return [dict(recipe.read_all(checkpoint)) for recipe, _ in self._loaded]
+        return {index: dict(recipe.read_all(checkpoint)) for index, recipe in recipes.items()}
 
     def apply_update(self, update: Update) -> Iterator[tuple[jax.Array, jax.Array]]:
         """Each old array with its successor, a few at a time, since a device has no room for two models."""
-        for index, (recipe, old) in enumerate(self._loaded):
-            self._loaded[index] = recipe, recipe.put(update[index].items())
+        if self._parked is not None:
+            self._parked |= update
+            return
+        while update:
+            index, shards = update.popitem()
+            recipe, old = self._loaded[index]
+            self._loaded[index] = recipe, recipe.put(shards.items())
             yield from zip(*map(jax.tree.leaves, (old, self._loaded[index][1])), strict=True)
+
+    def park(self, keeps_copy: bool) -> None:
+        """Frees the devices' memory. Updates then wait in the host's."""
+        if self._parked is None:
+            self._parked = {}
+            for index, (recipe, arrays) in enumerate(self._loaded):
+                self._parked |= {index: recipe.fetch(arrays)} if keeps_copy else {}
+                jax.tree.map(lambda array: array.delete(), arrays)
+
+    @property
+    def lacking(self) -> list[int]:
+        """The recipes whose arrays are neither on the devices nor parked."""
+        return [] if self._parked is None else sorted(set(range(len(self._loaded))) - self._parked.keys())
+
+    def unpark(self) -> Iterator[tuple[jax.Array, jax.Array]]:
+        parked, self._parked = self._parked, None
+        return self.apply_update(parked or {})
 
     def _spread(self, tensors: Tensors, shards: Arrays) -> Arrays:
         """From descriptions of one shard to those of the whole arrays."""
@@ -350,8 +400,8 @@ class Weights:
         size = _numbers(tensors) * quantization.bits() / 8
         if quantization.has_nibbles:
             narrow = NibbleMatrix(tensors, quantization, self.shards, self.backend)
-            specs, check = self._spread(tensors, narrow.describe()), partial(self._check_quantized, narrow)
-            return Recipe(narrow.stored_shapes, size, specs, check, narrow.read)
+            specs = self._spread(tensors, narrow.describe())
+            return Recipe(narrow.stored_shapes, size, specs, narrow.check, narrow.read)
         scaled = ScaledMatrix(tensors, quantization, self.shards)
 
         def read(checkpoint: Checkpoint, shard: int) -> Arrays:
@@ -363,16 +413,7 @@ class Weights:
                 packed(inputs, quantization.dtype, scaled.runs), packed(scaled.runs, np.float32, scaled.runs)
             ),
         )
-        return Recipe(scaled.stored_shapes, size, specs, partial(self._check_quantized, scaled), read)
-
-    def _check_quantized(self, matrix: NibbleMatrix | ScaledMatrix, checkpoint: Checkpoint) -> None:
-        """An update can't widen a matrix, since the compiled programs and the KV pool count on its size."""
-        for name in matrix.tensors if matrix.quantization.stored_as else ():
-            if checkpoint.stores(name) and not self._widened(checkpoint).format_of(name):
-                raise SetupError(
-                    f"{name} is stored without scales, and the model holds it in {matrix.quantization.dtype}."
-                )
-        matrix.check(checkpoint)
+        return Recipe(scaled.stored_shapes, size, specs, scaled.check, read)
 
     def _stack(self, recipes: Sequence[Recipe]) -> Recipe:
         held = len(recipes) // self.mesh.size if self.expert_parallel else len(recipes)

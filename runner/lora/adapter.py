@@ -77,11 +77,16 @@ class AdapterConfig:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            raw: dict[str, Any] = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
+            return cls.parse((folder / CONFIG_FILE).read_bytes(), folder / CONFIG_FILE)
         except OSError as error:
             raise SetupError(f"Could not read {folder / CONFIG_FILE}: {error.strerror}.") from None
+
+    @classmethod
+    def parse(cls, text: bytes | str, place: Path | str) -> Self:
+        try:
+            raw: dict[str, Any] = dict(json.loads(text))
         except (ValueError, TypeError) as error:
-            raise SetupError(f"{folder / CONFIG_FILE} is damaged: {error}") from None
+            raise SetupError(f"{place} is damaged: {error}") from None
         if (kind := raw.get("peft_type", "LORA")) != "LORA":
             raise SetupError(f"Its peft_type is {kind}, and only LORA is supported.")
         if (start := raw.get("init_lora_weights", True)) not in _LEAVE_THE_BASE:
@@ -140,8 +145,7 @@ class Adapter:
     digest: str
 
 
-def read_adapter(config: AdapterConfig, folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
-    checkpoint = Checkpoint(folder, files=[WEIGHTS_FILE])
+def read_adapter(config: AdapterConfig, checkpoint: Checkpoint, model: ModelConfig, max_rank: int) -> Adapter:
     shapes, factors, digest = adaptable_modules(model), {}, hashlib.sha256()
     # PEFT names modules as transformers' class does, which may not be as the checkpoint does.
     by_key = {model.naming.key(f"{name}."): name for name in shapes}
@@ -160,7 +164,7 @@ def read_adapter(config: AdapterConfig, folder: Path, model: ModelConfig, max_ra
         for part in (target.encode(), *(factor.tobytes() for factor in factors[target])):
             digest.update(part)
     if not factors:
-        raise SetupError(f"{folder / WEIGHTS_FILE} holds no LoRA weights.")
+        raise SetupError(f"{checkpoint.reader.place}/{WEIGHTS_FILE} holds no LoRA weights.")
     return Adapter(factors, digest.hexdigest())
 
 

@@ -18,7 +18,7 @@ from podline.runner.models.compressed import CompressedAttention
 from podline.runner.models.config import BlockConfig, ModelConfig
 from podline.runner.models.convolution import GatedConvolution
 from podline.runner.models.deltanet import GatedDeltaNet
-from podline.runner.models.experts import load_mlp
+from podline.runner.models.experts import load_mlp, run_mlp
 from podline.runner.models.kimi_delta import KimiDeltaAttention
 from podline.runner.models.latent import LatentAttention
 from podline.runner.models.layers import Tokens, Vocabulary, load_norm, vocabulary_axis
@@ -71,12 +71,12 @@ class DecoderBlock(nnx.Module):
         """`stream` and the result are for the tokens that this shard holds, and `own_input` is for all."""
         with jax.named_scope("attention"):
             x, norm, residual, add = self.before_mixer(stream)
-            y, pages, picks = self.mixer(x, pages, context, norm, residual)
+            y, pages, picks, _ = self.mixer(x, pages, context, norm, residual)
             stream = add(y)
         with jax.named_scope("mlp"):
             x, norm, residual, add = self.before_mlp(stream, x if self.parallel else None)
-            stream = add(self.mlp(x, context.tokens, norm, residual, context.ids))
-        return Mixed(self.ending(stream, own_input, context.tokens), pages, picks)
+            y, experts = run_mlp(self.mlp, x, context.tokens, norm, residual, context.ids)
+        return Mixed(self.ending(add(y), own_input, context.tokens), pages, picks, experts)
 
 
 class HalfBlock(nnx.Module):
@@ -94,7 +94,8 @@ class HalfBlock(nnx.Module):
                 return self.mixer(x, pages, context, self.norm, x)
         assert self.mlp is not None
         with jax.named_scope("mlp"):
-            return Mixed(self.mlp(x, context.tokens, self.norm, x), pages)
+            y, experts = run_mlp(self.mlp, x, context.tokens, self.norm, x)
+        return Mixed(y, pages, None, experts)
 
 
 def load_embedding(weights: Weights, model: ModelConfig) -> Vocabulary:

@@ -65,7 +65,7 @@ class DFlash(nnx.Module):
     def __call__(self, x: jax.Array, pages: list[Entry], context: Context) -> tuple[jax.Array, list[Entry]]:
         pages = list(pages)
         for layer, block in enumerate(self.blocks):
-            x, pages[layer], _ = block(x, pages[layer], context, None)
+            x, pages[layer], *_ = block(x, pages[layer], context, None)
         return x, pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:

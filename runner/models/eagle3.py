@@ -48,7 +48,7 @@ class Eagle3(nnx.Module):
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
         residual = normed if self.norm_before_residual else hidden
         joined = jnp.concatenate([embedded, normed], axis=-1)
-        x, pages, _ = self.attention(joined, pages, context, None, residual)
+        x, pages, *_ = self.attention(joined, pages, context, None, residual)
         return self.mlp(x, context.tokens, self.mlp_norm, x), pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:

@@ -234,15 +234,15 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(
         self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None, ids: Any = None
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
         x, split = x if norm is None else norm(x), tokens.split
         shared = None if self.shared is None else partial(self._share, self.shared, tokens)
         choices = self.router(x, tokens.own.live, None if ids is None else split.own(ids))
         if self.bottleneck is None:
-            return finish(self.experts(x, choices, split, shared), residual=residual)
+            return finish(self.experts(x, choices, split, shared), residual=residual), choices.experts
         x = split.gather(x)
         y = self.bottleneck(x, tokens, lambda latent: self.experts(latent, choices, split))
-        return finish(split.sum(y if shared is None else y + shared(x)), residual=residual)
+        return finish(split.sum(y if shared is None else y + shared(x)), residual=residual), choices.experts
 
     def _share(self, mlp: Mlp, tokens: Tokens, x: jax.Array) -> jax.Array:
         y = mlp.own_share(x, tokens)
@@ -269,14 +269,14 @@ class ExpertsApart(nnx.Module):
 
     def __call__(
         self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None, ids: Any = None
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, jax.Array]:
         router_norm = Norm(self.router_scale[...] * x.shape[1] ** -0.5, self.eps)
         chosen, shares = self.router(router_norm(x), tokens.own.live)
         routed = self.experts(
             self.before_experts(x), ExpertChoices(chosen, shares * self.gains[...][chosen]), tokens.split
         )
         y = self.after_mlp(self.mlp(x, tokens, norm, None)) + self.after_experts(routed)
-        return finish(y, residual=residual)
+        return finish(y, residual=residual), chosen
 
 
 def load_mlp(
@@ -285,3 +285,17 @@ def load_mlp(
     if not config.experts:
         return Mlp(weights, f"{block}.{config.name}", model.hidden_size, config)
     return (ExpertsApart if config.experts.apart else MixtureOfExperts)(weights, block, model, config)
+
+
+def run_mlp(
+    mlp: Mlp | MixtureOfExperts | ExpertsApart,
+    x: jax.Array,
+    tokens: Tokens,
+    norm: AnyNorm | None,
+    residual: jax.Array | None,
+    ids: Any = None,
+) -> tuple[jax.Array, jax.Array | None]:
+    """With the experts that this shard's tokens have chosen, if it has any."""
+    if isinstance(mlp, Mlp):
+        return mlp(x, tokens, norm, residual), None
+    return mlp(x, tokens, norm, residual, ids)

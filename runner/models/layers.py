@@ -273,7 +273,7 @@ class Mlp(nnx.Module):
         self.config = config
 
     def __call__(
-        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None, ids: Any = None
+        self, x: jax.Array, tokens: Tokens, norm: AnyNorm | None, residual: jax.Array | None
     ) -> jax.Array:
         return self.down(self._inner(tokens, *tokens.gather(x, norm)), *tokens, residual=residual)
 

@@ -69,3 +69,4 @@ class Mixed(NamedTuple):
     hidden: jax.Array
     pages: Any
     picks: jax.Array | None = None  # [tokens, picks]: the positions that it has read, if it is sparse
+    experts: jax.Array | None = None  # [own tokens, choices], from a block that has experts

@@ -42,7 +42,7 @@ class Mtp(nnx.Module):
         embedded = self.token_norm(self.embedding.embed(tokens, hidden.dtype))
         joined = jnp.concatenate([embedded, self.hidden_norm(hidden)], axis=-1)
         live, _, split = context.tokens
-        x, pages, _ = self.block(split.from_columns(self.projection(joined, live)), pages, context, None)
+        x, pages, *_ = self.block(split.from_columns(self.projection(joined, live)), pages, context, None)
         return split.gather(self.norm(x)), pages
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:

@@ -28,6 +28,7 @@ from podline.runner.config import StageConfig
 from podline.runner.models.decoder import Head
 from podline.runner.models.layers import Tokens, vocabulary_axis
 from podline.runner.programs import Flat, Programs
+from podline.runner.routed_experts import PendingExperts
 from podline.runner.sampling import controls, draws
 from podline.runner.sampling.controls import ControlState
 from podline.runner.sampling.draws import logits_of
@@ -80,20 +81,23 @@ class PendingResult:
     outcome: jax.Array | None = None  # as `Samples.table`
     logprobs: Logprobs[jax.Array] | None = None
     scores: list[tuple[ScoreChunk, Logprobs[jax.Array]]] = field(default_factory=list)
+    experts: PendingExperts | None = None
 
     def wait(self) -> StepResult:
         samples, scores = [], []
         logprobs = _fetch_logprobs(self.logprobs) if self.logprobs else {}
+        experts, of_prompts = self.experts.wait() if self.experts else ({}, ())
         for rank, outcome in (fetch(self.outcome) if self.outcome is not None else {}).items():
             slots = self.sampled_slots[rank]
             reduced = _first(logprobs[rank], len(slots)) if logprobs else None
-            samples.append(Samples(slots, outcome[: len(slots)], reduced))
+            chosen = experts[rank][: len(slots)] if experts else None
+            samples.append(Samples(slots, outcome[: len(slots)], reduced, chosen))
         for chunk, pending in self.scores:
             for rank, reduced in _fetch_logprobs(pending).items():
                 count = chunk.count[rank]
                 mine = slice(rank * len(reduced.ranks), rank * len(reduced.ranks) + count)
                 scores.append(Scores(chunk.slots[mine], _first(reduced, count)))
-        return StepResult(tuple(samples), tuple(scores))
+        return StepResult(tuple(samples), tuple(scores), experts=of_prompts)
 
 
 def _fetch_logprobs(logprobs: Logprobs[jax.Array]) -> dict[int, Logprobs[np.ndarray]]:
@@ -204,7 +208,8 @@ class Sampler:
             size, self.history, self.frontier, logits, windows, batch
         )
         if padding.has_logprobs or bucket.rehearsal:
-            return outcome, self._run_logprobs(size, raw if processed is None else processed, outcome)
+            logits = raw if processed is None else processed
+            return outcome, self._run_logprobs(size, logits, outcome, padding.logprob_tokens(size))
         return outcome, None
 
     def _logits(
@@ -260,8 +265,9 @@ class Sampler:
         logits = jax.lax.optimization_barrier(self._logits(arrays, windows, batch, adapter_slots))
         return self._sample(history, frontier, logits, windows, batch)[:3]
 
-    def _logprobs(self, logits: jax.Array, outcome: jax.Array) -> Logprobs[jax.Array]:
-        return reduce_logits(logits, outcome[:, 1 : 1 + self._config.window], self._config)
+    def _logprobs(self, logits: jax.Array, outcome: jax.Array, wanted: jax.Array) -> Logprobs[jax.Array]:
+        window = self._config.window
+        return reduce_logits(logits, outcome[:, 1 : 1 + window], self._config, wanted.repeat(window, axis=0))
 
     def _score(
         self, arrays: list[jax.Array], hidden: jax.Array, targets: jax.Array, tokens: Tokens
@@ -293,13 +299,19 @@ def _excerpt(tensors: JaxIntermediateTensors, rows: jax.Array, offsets: jax.Arra
     return join_shards(tensors.hidden[tensors.extents.bounds[rows] + offsets])
 
 
-def reduce_logits(logits: jax.Array, tokens: jax.Array, config: StageConfig) -> Logprobs[jax.Array]:
+def reduce_logits(
+    logits: jax.Array, tokens: jax.Array, config: StageConfig, wanted: jax.Array | None = None
+) -> Logprobs[jax.Array]:
     """Reduces a shard's logits, on the device, to the few numbers that a client asked for."""
     shape, vocabulary = tokens.shape, config.model.vocab_size
     # XLA's fast top-k takes a matrix.
     logits, tokens = logits.reshape(-1, logits.shape[-1]), tokens.ravel()
     own = logits_of(tokens, logits)[:, None]
     best_values, best_tokens = _top_k(logits, min(config.limits.max_logprobs, vocabulary))
+    if wanted is not None:
+        wanted = wanted[:, : best_tokens.shape[1]]
+        best_values = jnp.where(wanted < 0, best_values, logits_of(wanted, logits[:, None]))
+        best_tokens = jnp.where(wanted < 0, best_tokens, wanted)
     values = jnp.concatenate([own, best_values], axis=1)
     if config.logprobs_mode.endswith("logprobs"):
         totals = by_tiles(partial(jax.nn.logsumexp, axis=1, keepdims=True), logits, size=1)

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from podline.cluster import training
+from podline.cluster.updating import tensors
 from podline.runner.loading.checkpoint import Checkpoint
 from podline.workers.host.address import free_port
 
 
 def test_arrays_become_a_checkpoint_of_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_FILE_BYTES", 1)
+    monkeypatch.setattr(tensors, "_FILE_BYTES", 1)
     matrix = torch.arange(6.0).reshape(2, 3).bfloat16().requires_grad_()
     arrays = {"layer": {"kernel": matrix, "bias": np.ones(3, np.float32)}}
     update = functools.partial(training.update_weights, f"http://127.0.0.1:{free_port()}", admin_key="key")

@@ -229,6 +229,10 @@ class EngineOptions(VllmOptions):
     bucket_gap: PositiveInt = option(
         256, "Compiled step sizes double until they are this many tokens apart.", multiple_of=16
     )
+    batch_invariant: bool = option(
+        False, "On a TPU, give a request the same bits in any batch. A CPU does so anyway."
+    )
+    enable_return_routed_experts: bool = option(False, "Answers say which experts each token chose.")
     kernels: Literal["auto", "plain"] = option("auto", "The device's own kernels, or plain JAX.")
     compile_cache: str | None = option(
         None, "Where compiled programs are kept. Default: ~/.cache/podline/xla on each host."

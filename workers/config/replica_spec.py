@@ -55,6 +55,7 @@ class ReplicaSpec:
     tokenizer: ModelSource | None = None  # if it is not the model's
     generation: GenerationDefaults = field(default_factory=GenerationDefaults)
     weights_version: int = 0  # rises with each update
+    weights_label: str = ""
     cache_key: str | None = field(default=None, repr=False)  # Without one, each host uses its own.
     has_peers: bool = False  # in its pool, with which it may exchange pages
 
@@ -213,6 +214,10 @@ def resolve_spec(
     model = model.limited_to(limits.max_model_len)
     if options.enable_expert_parallel:
         _check_expert_parallelism(model, tp * dp)
+    if options.enable_return_routed_experts and (
+        model.pooling or not any(block.mlp.experts for block in model.blocks)
+    ):
+        raise SetupError("--enable-return-routed-experts needs a model that has experts and generates.")
     drafter, draft_source = (
         speculation.drafter(model, tp, options, draft_source) if speculation else (None, None)
     )
@@ -232,6 +237,8 @@ def resolve_spec(
         options.enable_expert_parallel,
         _lora(options, limits),
         hands_over=role == Role.PREFILL,
+        batch_invariant=options.batch_invariant,
+        returns_experts=options.enable_return_routed_experts,
     )
     stages = tuple(
         replace(shared, layers=layers) for layers in split_layers(model, options.pipeline_parallel_size)

@@ -14,7 +14,7 @@ from podline.runner.kv.spec import Reach
 from podline.workers.driver.folder_tier import FolderTier
 from podline.workers.driver.pipeline import Pipeline
 from podline.workers.driver.prober import Prober
-from podline.workers.protocol.admin_tasks import AppliedState, Discard
+from podline.workers.protocol.admin_tasks import AppliedState, Discard, SleepTask, SwapWeights
 from podline.workers.protocol.kv_tiers import RestorePages, StorePages
 from podline.workers.protocol.kv_transfer import DropPages, Geometry, PullPages
 from podline.workers.protocol.replica_messages import Lend, Prefill, Status, Submit, ToEngine, ToIngress
@@ -56,6 +56,7 @@ class Engine:
         wake = partial(self._inbox.put, None)
         self.scheduler = Scheduler(_setup_for(pipeline, self.grammars, wake))
         self.prober = Prober(pipeline.spec, self._inbox.put)
+        self.weights_version = pipeline.spec.weights_version  # The scheduler's is ahead while hosts swap.
         self.last_turn = time.monotonic()
         # A first pipeline may be frozen with the imports, and mustn't keep its engine alive.
         pipeline.failure.add_done_callback(lambda _: wake())
@@ -104,7 +105,8 @@ class Engine:
     def status(self) -> Status:
         status = self.scheduler.status()
         compiles = sum(heartbeat.compiles_after_warmup for heartbeat in self._pipeline.heartbeats.values())
-        return replace(status, counters=status.counters | {"compiles_after_warmup": compiles})
+        counters = status.counters | {"compiles_after_warmup": compiles}
+        return replace(status, weights_version=self.weights_version, counters=counters)
 
     def _take_events(self) -> list[Event]:
         events = []
@@ -126,6 +128,11 @@ class Engine:
                 pipeline.drop_pages(order)
             case Discard(task_id):
                 pipeline.discard(task_id)
+            case SwapWeights():
+                version = self.scheduler.weights_version
+                pipeline.swap(order).add_done_callback(lambda _: setattr(self, "weights_version", version))
+            case SleepTask():
+                pipeline.ask(order).add_done_callback(lambda _: self._inbox.put(order.sleep))
             case _:
                 pipeline.broadcast(order)
 

@@ -186,15 +186,19 @@ class FolderTier:
 def _namespace(pipeline: Pipeline, version: int) -> bytes:
     """All that decides a page's bytes, besides its hash of tokens, adapter, images and cache salt."""
     spec, config = pipeline.spec, pipeline.spec.last
-    weights = pipeline.weights[version].cache_stamp, spec.options.load_format == "dummy" and not version
+    task, is_dummy = pipeline.weights[version], spec.options.load_format == "dummy" and not version
+    weights = task.source.cache_stamp, is_dummy, task.arrays and task.id
     drafter = bool(config.draft_attentions) and (
         config.drafter,
         spec.draft_source and spec.draft_source.cache_stamp,
     )
     form = config.dtype, config.kv_dtype, config.limits.page_size, pipeline.reports[pipeline.hosts[0]].backend
     drafts = config.drafts * config.cache_groups.has_states  # A state has room for their inputs.
+    extras = config.returns_experts, config.batch_invariant
     return hashlib.sha256(
-        repr((FORMAT, code_digest("workers/stage/kv"), config.model, weights, drafter, form, drafts)).encode()
+        repr(
+            (FORMAT, code_digest("workers/stage/kv"), config.model, weights, drafter, form, drafts, extras)
+        ).encode()
     ).digest()
 
 

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from typing import Any, Protocol
 
 import ray
@@ -13,10 +14,18 @@ import ray
 from podline.runner.batching.plan import Masks, StepPlan, StepResult
 from podline.runner.errors import SetupError
 from podline.workers.config.replica_spec import ReplicaSpec
-from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome, WeightsTask
+from podline.workers.protocol.admin_tasks import (
+    AdminTask,
+    CollectTask,
+    Discard,
+    Outcome,
+    SleepTask,
+    SwapWeights,
+    WeightsTask,
+)
 from podline.workers.protocol.kv_tiers import RestorePages, StorePages
 from podline.workers.protocol.kv_transfer import Copied, DropPages, PullPages
-from podline.workers.protocol.link import LinkLost, LinkSilent, Listener
+from podline.workers.protocol.link import Endpoint, LinkLost, LinkSilent, Listener
 from podline.workers.protocol.replica_messages import Loss
 from podline.workers.protocol.stage_messages import (
     Failure,
@@ -104,7 +113,7 @@ class Pipeline:
         self.reports: dict[HostId, HostReport] = {}
         self.compile_seconds: dict[HostId, float] = {}
         self.heartbeats = dict.fromkeys(self.hosts, Heartbeat())
-        self.weights = {spec.weights_version: spec.weights}  # by version
+        self.weights = {spec.weights_version: WeightsTask(spec.weights, spec.weights_version)}
         self.failure: Future[PipelineFailed] = Future()
         self._on_progress = on_progress
         self._last_hosts = self.hosts[-spec.hosts_per_stage :]
@@ -112,6 +121,7 @@ class Pipeline:
         self._links: dict[HostId, LinkToStage] = {}
         self._in_flight: deque[_Step] = deque()
         self._outcomes = Gather(len(self.hosts), self._join_outcomes)
+        self._swaps = Gather(len(self.hosts), self._join_outcomes)  # A task may be discarded during its swap.
         self._copies = Gather(len(self.hosts), _join_copies)
         self._lock = threading.RLock()
         self._listener = Listener(ray.util.get_node_ip_address(), DRIVER_END, self._listen)
@@ -164,13 +174,24 @@ class Pipeline:
     def send_masks(self, masks: Masks) -> None:
         self.broadcast(masks, self._last_hosts)
 
-    def ask(self, task: AdminTask) -> Future[Outcome]:
+    def ask(self, task: AdminTask | CollectTask | SleepTask) -> Future[Outcome]:
         """Done when every host has carried the task out, or one has failed to. Steps go on meanwhile."""
         if isinstance(task, WeightsTask):
-            self.weights[task.version] = task.source
+            self.weights[task.version] = task
         outcome = self._outcomes.expect(task.id)
         self.broadcast(task)
         return outcome
+
+    def swap(self, order: SwapWeights) -> Future[Outcome]:
+        outcome = self._swaps.expect(order.task_id)
+        self.broadcast(order)
+        return outcome
+
+    @property
+    def holders(self) -> tuple[tuple[Endpoint, ...], ...]:
+        """By stage."""
+        hosts = (report.holder for report in self.reports.values() if report.holder)
+        return tuple(batched(hosts, self.spec.hosts_per_stage))
 
     def discard(self, task_id: int) -> None:
         self._outcomes.forget(task_id)
@@ -247,6 +268,8 @@ class Pipeline:
                         self.heartbeats[host] = message
                         self._check_deadline()
                     case Outcome(task_id):
+                        # In this order, since a task's outcome leads to its swap.
+                        self._swaps.add(task_id, host, message)
                         self._outcomes.add(task_id, host, message)
                     case Copied(transfer_id):
                         self._copies.add(transfer_id, host, message)

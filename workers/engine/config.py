@@ -67,6 +67,7 @@ def vllm_settings(spec: ReplicaSpec) -> VllmSettings:
     # vLLM calls this with a dummy before the config that it has read.
     arguments.hf_overrides = lambda theirs: theirs if theirs.model_type.startswith("dummy_") else hf_config
     arguments.api_key = [""]  # Ours is checked on every route. vLLM's own check would cover only some.
+    arguments.enable_scale_out = True  # For /inference/v1/generate. Its other routes are dropped.
     arguments.renderer_num_workers = 3  # vLLM then makes four tokenizers, one for each of our threads.
     try:
         init_parser_plugin(arguments)

@@ -10,9 +10,11 @@ import numpy as np
 from pydantic import BaseModel
 
 # Of all that processes send each other and keep in the registry. A test notices when it has to rise.
-VERSION = 9
+VERSION = 10
 
-_DTYPES = [np.dtype(kind) for kind in (np.int32, np.float32, np.int64, ml_dtypes.bfloat16)]
+_DTYPES = [
+    np.dtype(kind) for kind in (np.int32, np.float32, np.int64, ml_dtypes.bfloat16, np.uint8, np.uint16)
+]
 
 
 class BadMessage(ValueError):

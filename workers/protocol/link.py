@@ -73,6 +73,7 @@ class Link[Sent, Received]:
     def __init__(self, connection: socket.socket, wire: Wire[Sent, Received]) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
+        self.own_address: str = connection.getsockname()[0]
         self._wire = wire
         self._sending = threading.Lock()
         self._received = bytearray()
@@ -114,7 +115,23 @@ class Link[Sent, Received]:
         """A patient caller takes silence between messages for idleness."""
         return self._wire.read(self._read(_size_in(self._read(_HEADER.size, patient))))
 
-    def _write(self, data: bytes, patient: bool = False) -> None:
+    def send_bytes(self, data: memoryview) -> None:
+        """With no frame and no copy, after a message that says how many they are."""
+        self._write(data)
+
+    def receive_into(self, buffer: memoryview) -> None:
+        early = self._read(min(len(self._received), len(buffer)))
+        buffer[: len(early)], left = early, buffer[len(early) :]
+        while left:
+            try:
+                count = self._socket.recv_into(left)
+            except OSError as error:
+                raise self._lost(error) from None
+            if not count:
+                raise LinkLost("closed its connection")
+            left = left[count:]
+
+    def _write(self, data: bytes | memoryview, patient: bool = False) -> None:
         """Not `sendall`, whose timeout is for the whole message, however steadily that moves."""
         left = memoryview(data)
         with self._sending:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from podline.workers.config.tenant import BATCH_PRIORITY, DEFAULT, Tenant
+from podline.workers.protocol.admin_tasks import AWAKE, Sleep
 from podline.workers.protocol.kv_tiers import Tier
 from podline.workers.protocol.kv_transfer import KVTicket, Transfer
 from podline.workers.protocol.work import Figures, Outputs, Remark, Work
@@ -65,6 +66,7 @@ class Status:
     seat_claims: int = 0  # of ingresses that have its trial seat, or wait for it
     has_served: bool = False
     weights_version: int = 0
+    sleep: Sleep = AWAKE
     adapters: frozenset[int] = frozenset()
     counters: dict[str, float] = field(default_factory=dict)  # totals since the engine started
 
@@ -253,6 +255,8 @@ class Job(NamedTuple):
     tenant: Tenant = DEFAULT
     repeats_prompt: bool = False  # It is a further choice or beam, so its prompt has been counted.
     earlier_output: Sequence[int] = ()  # of a background response that another ingress has begun
+    returns_experts: bool = False
+    label: str = ""  # of its adapter, which its answer names in the place of the weights
 
     @property
     def is_batch(self) -> bool:

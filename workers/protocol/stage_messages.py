@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from podline.runner.kv.spec import Reach
+from podline.workers.protocol.link import Endpoint
 
 
 class HostId(NamedTuple):
@@ -83,3 +84,4 @@ class HostReport:
     page_layouts: str = ""  # a digest of how its devices order the pieces of a page
     host_slots: tuple[tuple[Reach, int], ...] = ()  # pages that its memory keeps, for each rank
     kv_folder: str = ""  # tells the folder that it sees from another of the same name
+    holder: Endpoint | None = None  # of arrays

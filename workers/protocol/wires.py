@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from podline.runner.batching.plan import Masks, StepPlan, StepResult
-from podline.workers.protocol.admin_tasks import AdminTask, Discard, Outcome, SwapWeights
+from podline.workers.protocol.admin_tasks import (
+    AdminTask,
+    CollectTask,
+    Discard,
+    Outcome,
+    SleepTask,
+    SwapWeights,
+)
 from podline.workers.protocol.codec import Codec
 from podline.workers.protocol.kv_tiers import RestorePages, StorePages
 from podline.workers.protocol.kv_transfer import (
@@ -26,7 +33,7 @@ class MetricsShare(NamedTuple):
 
 
 PageCommand = OfferPages | WithdrawPages | PullPages | RestorePages | PlacePages | DropPages | StorePages
-ToStage = StepPlan | Masks | AdminTask | SwapWeights | Discard | PageCommand
+ToStage = StepPlan | Masks | AdminTask | CollectTask | SleepTask | SwapWeights | Discard | PageCommand
 FromStage = HostId | Progress | Heartbeat | StepResult | Outcome | Copied | Failure
 
 DRIVER_END = Wire[ToStage, FromStage](Codec(ToStage), Codec(FromStage))

@@ -91,6 +91,7 @@ class Start(NamedTuple):
     cached_tokens: int  # that no replica had to compute for this request
     kept_tokens: int  # that are now in the prefix cache
     scores: Logprobs[np.ndarray] | None = None
+    experts: np.ndarray | None = None  # [tokens, layers, choices], up to its last token
 
 
 class Remark(NamedTuple):
@@ -115,6 +116,8 @@ class Outputs(NamedTuple):
     table: np.ndarray
     remarks: dict[int, Remark]  # by number
     logprobs: Logprobs[np.ndarray] | None = None  # [rows, window, columns], if any row has asked
+    experts: np.ndarray | None = None  # likewise, as `Samples.experts`
+    weights_label: str = ""
 
 
 class Levels(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from podline.runner.batching.plan import NO_TOKEN, Logprobs, Pooled, Samples, Scores
+from podline.runner.batching.plan import NO_TOKEN, Logprobs, Pooled, PromptExperts, Samples, Scores
 from podline.workers.protocol.replica_messages import Failed, Prefill
 from podline.workers.protocol.work import COUNT, NUMBER, TOKENS, Finish, Remark, Start, Work
 from podline.workers.scheduler.outbox import Outbox
@@ -24,6 +24,7 @@ class Answer(NamedTuple):
     table: np.ndarray
     logprobs: Logprobs[np.ndarray] | None
     remarks: dict[tuple[int, int], Remark]  # by client and number
+    experts: np.ndarray | None = None
 
 
 class Answers:
@@ -45,6 +46,11 @@ class Answers:
                 width = request.work.prompt_logprobs
                 request.scores.append(Logprobs(tokens[mine, :width], values[mine, :width], ranks[mine]))
 
+    def keep_experts(self, step: int, piece: PromptExperts) -> None:
+        rows, slot = self._rank.rows, piece.slot - self._rank.first_slot
+        if rows.since[slot] <= step:
+            rows.requests[slot].experts.append(piece.choices)
+
     def of_vectors(self, step: int, pooled: Pooled) -> Answer:
         rows, pooling = self._rank.rows, self._config.model.pooling
         slots = pooled.slots - self._rank.first_slot
@@ -61,11 +67,12 @@ class Answers:
 
     def of_samples(self, step: int, samples: Samples, slots: np.ndarray, rooms: np.ndarray) -> Answer:
         """`slots` are the rank's own numbers, and `rooms` the drafts that the plan made room for."""
-        rows, table, logprobs = self._rank.rows, samples.table, samples.logprobs
+        rows, (_, table, logprobs, experts) = self._rank.rows, samples
         if rows.last_vacated > step:
             is_live = rows.since[slots] <= step
             slots, table, rooms = slots[is_live], table[is_live], rooms[is_live]
             logprobs = logprobs and Logprobs(*(column[is_live] for column in logprobs))
+            experts = None if experts is None else experts[is_live]
 
         before = rows.length[slots]
         rows.in_flight[slots] -= 1
@@ -80,7 +87,7 @@ class Answers:
             lengths, may_stop = before + 1, rows.stoppers[tokens]
         rows.length[slots] = lengths
         table = np.concatenate([rows.labels.take(slots, axis=0), table], axis=1)
-        answer = Answer(rows.client[slots], table, logprobs, {})
+        answer = Answer(rows.client[slots], table, logprobs, {}, experts)
         is_due = np.logical_or(lengths >= rows.watch[slots], may_stop)
         for row in is_due.nonzero()[0].tolist():
             request = rows.requests[int(slots[row])]
@@ -141,11 +148,12 @@ class Answers:
             kept = min(table_of(request).published) * self._config.limits.page_size
             times = request.queued_at, request.scheduled_at or request.queued_at
             hits = request.hit_tokens, request.loaded_tokens, request.cached_tokens
+            scores = _joined(request.scores, request.work) if request.scores_prompt else None
             start = Start(
-                *times, *hits, kept, _joined(request.scores, request.work) if request.scores_prompt else None
+                *times, *hits, kept, scores, np.concatenate(request.experts) if request.experts else None
             )
         remark = Remark(start, request.preemptions, finish, stop_token)
-        request.has_output, request.preemptions, request.scores = True, 0, []
+        request.has_output, request.preemptions, request.scores, request.experts = True, 0, [], []
         return remark
 
 

@@ -3,14 +3,25 @@
 from collections import defaultdict
 
 from podline.runner.batching.plan import Masks, StepPlan
-from podline.workers.protocol.admin_tasks import Discard, SwapWeights
+from podline.workers.protocol.admin_tasks import Discard, SleepTask, SwapWeights
 from podline.workers.protocol.kv_tiers import RestorePages, StorePages
 from podline.workers.protocol.kv_transfer import DropPages, OfferPages, PlacePages, PullPages, WithdrawPages
 from podline.workers.protocol.replica_messages import RequestNews, ToIngress
 from podline.workers.protocol.work import Tally
 
 Copy = PullPages | RestorePages | StorePages  # Each is answered by a `Copied` event.
-Order = StepPlan | Masks | SwapWeights | Discard | Copy | OfferPages | WithdrawPages | PlacePages | DropPages
+Order = (
+    StepPlan
+    | Masks
+    | SleepTask
+    | SwapWeights
+    | Discard
+    | Copy
+    | OfferPages
+    | WithdrawPages
+    | PlacePages
+    | DropPages
+)
 
 
 class Outbox:

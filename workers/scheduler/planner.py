@@ -142,6 +142,8 @@ def _admission(request: Request, slot: int) -> Admission:
     work, sampling = request.work, request.work.sampling
     if sampling.score_prompt and not request.scores_prompt:  # Its scores went out with its first token.
         sampling = replace(sampling, score_prompt=False)
+    if sampling.experts_from is not None and request.has_output:  # So did its prompt's experts.
+        sampling = replace(sampling, experts_from=len(work.prompt))
     images = tuple(image.placed for image in work.images)
     unpooled = work.pooling.unpooled if work.pooling else 0
     return Admission(slot, request.tokens, len(work.prompt), sampling, work.adapter, images, unpooled)

@@ -81,6 +81,7 @@ class Request:
         self.ticket: KVTicket | None = None  # for pages that wait on another replica
         self.may_load = True  # until a load has failed
         self.scores: list[Logprobs[np.ndarray]] = []
+        self.experts: list[np.ndarray] = []
 
         self.has_output = bool(output)
         self.queued_at = 0.0

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from podline.runner.batching.plan import StepPlan, StepResult
 from podline.workers.protocol import replica_messages as messages
-from podline.workers.protocol.admin_tasks import AppliedState, Discard, SwapWeights
+from podline.workers.protocol.admin_tasks import AWAKE, AppliedState, Discard, Sleep, SleepTask, SwapWeights
 from podline.workers.protocol.kv_transfer import Copied, KVTicket, Purpose
 from podline.workers.protocol.replica_messages import (
     Failed,
@@ -81,7 +81,17 @@ class Probe(NamedTuple):
 
 
 Event = (
-    Stepped | Request | Probe | Heard | Copied | Compiled | Connected | Disconnected | AppliedState | Leave
+    Stepped
+    | Request
+    | Probe
+    | Heard
+    | Copied
+    | Compiled
+    | Connected
+    | Disconnected
+    | AppliedState
+    | Sleep
+    | Leave
 )
 
 
@@ -105,7 +115,8 @@ class Scheduler:
         self.loads = Loads(setup, self.ranks, self.tiers, outbox)
         self.steps = Steps(setup, self.ranks, self.loads, outbox, self._finish)
         self.requests: dict[RequestKey, Request] = {}  # without the probes, which only their ranks know
-        self.weights_version = self._spec.weights_version
+        self.weights_version, self._label = self._spec.weights_version, self._spec.weights_label
+        self._sleep = self._ordered_sleep = AWAKE  # The first is what the stages have reached.
         self._arrivals = 0
         self._applied = AppliedState()
         self._leftovers: set[int] = set()  # tasks that no longer stand, but that the stages still hold
@@ -146,6 +157,7 @@ class Scheduler:
             leases=len(self.leases.open),
             has_served=bool(self._arrivals),
             weights_version=self.weights_version,
+            sleep=self._sleep,
             adapters=self._applied.adapters,
             counters=dict(self._outbox.counters),
         )
@@ -160,7 +172,8 @@ class Scheduler:
                 yield masks
             if self._is_leaving and not (self._has_left or self.steps.in_flight):
                 self._hand_over_requests()
-            self.tiers.flush()
+            if not self._is_asleep:
+                self.tiers.flush()
             plan: StepPlan | None = None if self._is_leaving else self.steps.plan()
             yield from outbox.orders
             outbox.orders.clear()
@@ -171,7 +184,7 @@ class Scheduler:
     def _handle(self, event: Event) -> None:
         match event:
             case Stepped(results):
-                self.steps.finish(results, self.weights_version)
+                self.steps.finish(results, self.weights_version, self._label)
                 self._outbox.messages += self._failures
                 self._failures.clear()
             case Request(message=Lend()):
@@ -198,6 +211,8 @@ class Scheduler:
             case AppliedState():
                 self._leftovers |= self._applied.task_ids - event.task_ids
                 self._applied = event
+            case Sleep():
+                self._sleep = event
             case Leave():
                 self._is_leaving = True
                 self._drop_probes()
@@ -229,8 +244,8 @@ class Scheduler:
         (client, request_id), message, adapter = request.key, request.message, request.work.adapter
         assert not isinstance(message, Lend) and request.key not in self.requests
         submit = message if isinstance(message, Submit) else None
-        is_other_version = submit and submit.weights_version != self.weights_version
-        if self._is_leaving or is_other_version or (adapter and adapter not in self._applied.adapters):
+        is_unable = self._is_asleep or (submit and submit.weights_version != self.weights_version)
+        if self._is_leaving or is_unable or (adapter and adapter not in self._applied.adapters):
             return self._outbox.tell(client, messages.Declined(request_id))
         most_uncached = submit.most_uncached if submit else None
         if most_uncached is not None and len(request.tokens) - max(self._at_hand(request)) > most_uncached:
@@ -253,7 +268,7 @@ class Scheduler:
 
     def _start_probe(self, probe: Probe) -> None:
         self._drop_probes()
-        if self._is_leaving or probe.weights_version != self.weights_version:
+        if self._is_leaving or self._is_asleep or probe.weights_version != self.weights_version:
             self._outbox.tell(PROBER, messages.Declined(str(probe.number)))
             return
         work = replace(probe.work, priority=_PROBES_PRIORITY)
@@ -368,7 +383,7 @@ class Scheduler:
         # Ingresses send no new request to a replica whose weights are old, so it does become idle.
         weights = self._applied.weights
         if weights and weights.version > self.weights_version and not (self.requests or self.leases.open):
-            self.weights_version = weights.version
+            self.weights_version, self._label = weights.version, weights.label
             self.leases.geometry = self.loads.geometry = self.loads.geometry._replace(
                 weights_version=weights.version
             )
@@ -377,6 +392,15 @@ class Scheduler:
                 rank.images.clear()
             if not self._reset_cache(running_too=False, tiers_too=True):
                 raise RuntimeError("pages of the old weights are still in use")
+        sleep = self._applied.sleep
+        is_due = sleep != self._ordered_sleep and not (self.requests or self.leases.open)
+        if is_due and (self._is_asleep or self._reset_cache(running_too=False, tiers_too=sleep.clears_tiers)):
+            self._ordered_sleep = sleep
+            self._outbox.orders.append(SleepTask(sleep))
+
+    @property
+    def _is_asleep(self) -> bool:
+        return bool(self._sleep.parts or self._ordered_sleep.parts)
 
     def _note_page(self, rank: int, name: tuple[int, bytes], has_come: bool) -> None:
         self._reports.on_devices.note(name, has_come)

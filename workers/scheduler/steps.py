@@ -92,7 +92,7 @@ class Steps:
         bits = self._grammars.masks(drafts) if drafts else np.zeros((0, 0, 0), np.int32)
         return Masks(np.array(slots, np.int32), bits)
 
-    def finish(self, results: Sequence[StepResult], weights_version: int) -> None:
+    def finish(self, results: Sequence[StepResult], weights_version: int, label: str) -> None:
         """For the oldest step. Each host of the last stage has a result."""
         step, slots, answers = self.in_flight.popleft(), self._spec.limits.slots, []
         self.slack.note_result(step.batch_share, self._outbox.now)
@@ -105,6 +105,8 @@ class Steps:
             for scores in result.scores:
                 if len(scores.slots):
                     self._answers[scores.slots[0] // slots].keep_scores(step.number, scores)
+            for piece in result.experts:
+                self._answers[piece.slot // slots].keep_experts(step.number, piece)
         for result in results:
             for made in result.samples or result.pooled:
                 if len(made.slots):
@@ -119,7 +121,7 @@ class Steps:
         if owed:
             raise RuntimeError(f"step {step.number} lacks the results of some of its requests")
         if answers:
-            self._send(answers[0] if len(answers) == 1 else _join_answers(answers), weights_version)
+            self._send(answers[0] if len(answers) == 1 else _join_answers(answers), weights_version, label)
 
     def _join(self, parts: list[RankPlan | None]) -> StepPlan:
         number, present = self._ranks[0].step, [part for part in parts if part]
@@ -145,7 +147,7 @@ class Steps:
         work = EncoderWork(tuple(chain(*freed)), tuple(chain(*encodings)))
         return work if any(work) else None
 
-    def _send(self, answer: Answer, weights_version: int) -> None:
+    def _send(self, answer: Answer, weights_version: int, label: str) -> None:
         clients = dict.fromkeys(answer.clients.tolist())
         for client in clients.keys() & {PROBER} if self._spec.role == Role.PREFILL else clients:
             mine = answer.clients == client if len(clients) > 1 else slice(None)
@@ -156,7 +158,10 @@ class Steps:
             remarks = {
                 number: remark for (owner, number), remark in answer.remarks.items() if owner == client
             }
-            self._outbox.tell(client, Outputs(self._outbox.now, weights_version, table, remarks, logprobs))
+            experts = None if answer.experts is None else answer.experts[mine]
+            self._outbox.tell(
+                client, Outputs(self._outbox.now, weights_version, table, remarks, logprobs, experts, label)
+            )
 
 
 def _join_parts(parts: list[RankPlan]) -> RankPlan:
@@ -170,7 +175,13 @@ def _join_parts(parts: list[RankPlan]) -> RankPlan:
 
 
 def _join_answers(answers: list[Answer]) -> Answer:
-    """All ranks run the same programs, so either all have logprobs or none."""
-    clients, tables, logprobs, remarks = zip(*answers, strict=True)
+    """All ranks run the same programs, so either all have logprobs or experts, or none."""
+    clients, tables, logprobs, remarks, experts = zip(*answers, strict=True)
     joined = Logprobs(*map(np.concatenate, zip(*logprobs, strict=True))) if logprobs[0] else None
-    return Answer(np.concatenate(clients), np.concatenate(tables), joined, dict(ChainMap(*remarks)))
+    return Answer(
+        np.concatenate(clients),
+        np.concatenate(tables),
+        joined,
+        dict(ChainMap(*remarks)),
+        None if experts[0] is None else np.concatenate(experts),
+    )

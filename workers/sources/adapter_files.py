@@ -1,4 +1,4 @@
-"""Reads an adapter from a folder or from Hugging Face."""
+"""Reads an adapter from a folder, from Hugging Face or from arrays."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +15,28 @@ if TYPE_CHECKING:
 
 
 def fetch_adapter(source: ModelSource, spec: ReplicaSpec) -> "Adapter":
-    from podline.runner.lora.adapter import AdapterConfig, read_adapter  # Slow to import.
+    from podline.runner.lora.adapter import WEIGHTS_FILE, AdapterConfig, read_adapter  # Slow to import.
 
+    rank, config = largest_rank(spec), AdapterConfig.read(source.folder())
+    return read_adapter(
+        config, Checkpoint(_folder_of_weights(source), files=[WEIGHTS_FILE]), spec.last.model, rank
+    )
+
+
+def adapter_from_arrays(config: str, arrays: Checkpoint, spec: ReplicaSpec) -> "Adapter":
+    from podline.runner.lora.adapter import AdapterConfig, base_copies, read_adapter
+
+    if base_copies(arrays, spec.last.model):
+        raise SetupError("An adapter's arrays must be its LoRA weights alone.")
+    return read_adapter(
+        AdapterConfig.parse(config, "adapter_config"), arrays, spec.last.model, largest_rank(spec)
+    )
+
+
+def largest_rank(spec: ReplicaSpec) -> int:
     if (lora := spec.last.lora) is None:
         raise SetupError("The server was started without --enable-lora.")
-    config = AdapterConfig.read(source.folder())
-    return read_adapter(config, _folder_of_weights(source), spec.last.model, lora.rank)
+    return lora.rank
 
 
 def require_same_base(source: ModelSource, spec: ReplicaSpec, bases: Sequence[ModelSource]) -> None:

@@ -49,6 +49,13 @@ def compile_cache(spec: ReplicaSpec) -> Path | None:
 
 def choose_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     """The kernels to use, and how start-up describes them."""
+    backend, words = _fastest_backend(spec, platform)
+    if backend == Backend.PLAIN and spec.last.batch_invariant:
+        raise SetupError(f"--batch-invariant needs a device's own kernels, and this stage has {words}.")
+    return backend, words
+
+
+def _fastest_backend(spec: ReplicaSpec, platform: str) -> tuple[Backend, str]:
     config, limits = spec.last, spec.limits
     if spec.options.kernels == "plain":
         return Backend.PLAIN, "plain JAX kernels"

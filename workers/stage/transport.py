@@ -20,22 +20,13 @@ from podline.runner.errors import SetupError
 from podline.runner.sharding import zeros
 from podline.runner.stage import Inflow
 from podline.runner.tensors import Frontier, describe_frontier, describe_tensors
-from podline.workers.host.address import host_and_port
+from podline.workers.host.transfer import start_server
 from podline.workers.protocol.offers import new_secret, offer_id
 from podline.workers.protocol.stage_messages import HostId, RingEnd
 from podline.workers.stage.proof import corner_on, have_arrived, holds_pattern, layout_of, pattern, shard_on
 
-# A CPU is fastest with chunks that stay in its cache. Each of a TPU's has to be fetched from the chip first.
-_CPU_CHUNK, _TPU_CHUNK = 4 << 20, 64 << 20
 _FRONTIER = 0  # in the place of a number of tokens
 _FIRST_PROOF = 1 << 48  # in the place of a step
-
-
-def start_server(ip: str, transports: int = 1) -> transfer.TransferServer:
-    address = host_and_port(ip, 0)
-    client = jax.local_devices()[0].client
-    chunk = _TPU_CHUNK if client.platform == "tpu" else _CPU_CHUNK
-    return transfer.start_transfer_server(client, address, [address] * transports, transfer_size=chunk)
 
 
 class _Peer(NamedTuple):

@@ -27,7 +27,6 @@ from podline.runner.tensors import JaxIntermediateTensors
 from podline.workers.config.replica_spec import ReplicaSpec
 from podline.workers.host.caches import cache_key
 from podline.workers.host.chips import usable_cpus
-from podline.workers.protocol.admin_tasks import AdapterTask, Discard, ProfileTask, SwapWeights, WeightsTask
 from podline.workers.protocol.link import LinkLost
 from podline.workers.protocol.stage_messages import (
     Failure,
@@ -40,11 +39,12 @@ from podline.workers.protocol.stage_messages import (
 )
 from podline.workers.protocol.wires import LinkToDriver, ToStage
 from podline.workers.sources.shards import ShardReader
-from podline.workers.stage.admin_tasks import AdminTasks
+from podline.workers.stage.admin_tasks import AdminOrder, AdminTasks
 from podline.workers.stage.checkpoints import open_draft, open_initial
 from podline.workers.stage.compile_store import CompileStore, StoredPrograms
 from podline.workers.stage.compiler import Compiler
 from podline.workers.stage.devices import choose_backend, compile_cache, free_bytes, start_jax
+from podline.workers.stage.holder import Holder
 from podline.workers.stage.kv.mover import KVMover
 from podline.workers.stage.pool import PoolSize
 from podline.workers.stage.profiler import Profiler
@@ -89,7 +89,10 @@ class StageWorker:
         self._stage = self._load(mesh, backend, shard_reader)
         self._pages = pool.beside(self._stage).pages
         self._ring = Ring(config, mesh, host, ip)
-        self._admin_tasks = AdminTasks(spec, self._stage, self._profiler, shard_reader, driver.send)
+        self._holder = Holder(spec, host, ip, mesh.local_devices[0])
+        self._admin_tasks = AdminTasks(
+            spec, self._stage, self._profiler, self._holder, shard_reader, driver.send
+        )
         self._mover = (
             KVMover(self._stage, spec, host, ip, driver.send, neighbours) if config.layer_runs else None
         )
@@ -131,6 +134,7 @@ class StageWorker:
             page_layouts=self._mover.page_layouts if self._mover else "",
             host_slots=tuple(self._mover.store.slots.items()) if self._mover else (),
             kv_folder=self._mover.store.folder_id if self._mover else "",
+            holder=self._holder.endpoint,
         )
 
     def connect(self, upstream: Sequence[RingEnd], downstream: Sequence[RingEnd]) -> None:
@@ -196,7 +200,7 @@ class StageWorker:
                             self._sample(plan, bucket, tensors, None)
                 case Masks():
                     self._sample(plan, bucket, tensors, message)
-                case AdapterTask() | WeightsTask() | ProfileTask() | SwapWeights() | Discard():
+                case _ if isinstance(message, AdminOrder):
                     self._admin_tasks.handle(message)
                 case _ if self._mover:
                     self._mover.handle(message)

@@ -13,7 +13,7 @@ from podline.runner.batching.plan import Admission, Sampling
 from podline.runner.config import LoraConfig
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
-from podline.runner.lora.adapter import AdapterConfig, read_adapter
+from podline.runner.lora.adapter import WEIGHTS_FILE, AdapterConfig, read_adapter
 from support.adapters import adapt, load, save_adapter
 from support.clusters.checks import assert_matches_transformers
 from support.families import LONG_TAIL, TINY_FAMILIES
@@ -33,7 +33,7 @@ ADAPTERS = {
 
 
 def read(folder, model, max_rank):
-    return read_adapter(AdapterConfig.read(folder), folder, model, max_rank)
+    return read_adapter(AdapterConfig.read(folder), Checkpoint(folder, files=[WEIGHTS_FILE]), model, max_rank)
 
 
 def last_logits(ring, prompts, adapters):

@@ -14,7 +14,7 @@ from podline.kernels.backend import Backend
 from podline.runner.config import LoraConfig
 from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import Checkpoint
-from podline.runner.lora.adapter import AdapterConfig, read_adapter
+from podline.runner.lora.adapter import WEIGHTS_FILE, AdapterConfig, read_adapter
 from podline.runner.models.audit import audit
 from podline.runner.pooling.distances import distance_bias
 from podline.workers.sources.source import ModelSource
@@ -145,7 +145,9 @@ def test_an_adapter_gives_pefts_vectors(tmp_path, family, targets):
     saved = tmp_path / "adapter"
     oracle = adapt(transformers.AutoModel.from_pretrained(folder), saved, r=4, target_modules=targets)
     ring = Ring(folder, model=model, tp=2, lora=LoraConfig(max_loras=1, rank=8))
-    ring.stages[0].adapters.add(1, read_adapter(AdapterConfig.read(saved), saved, model, 8))
+    ring.stages[0].adapters.add(
+        1, read_adapter(AdapterConfig.read(saved), Checkpoint(saved, files=[WEIGHTS_FILE]), model, 8)
+    )
     expected = [expected_vector(oracle, text, "MEAN") for text in TEXTS]
     np.testing.assert_allclose(pool(ring, TEXTS, adapter=1), expected, **CLOSE)
 

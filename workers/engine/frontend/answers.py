@@ -30,7 +30,7 @@ class _Written(Exception):
     """Takes a finished answer past vLLM's route, which would serialize it on the event loop."""
 
 
-def write_large_answers_on_threads(app: FastAPI) -> None:
+def write_large_answers_on_threads(app: FastAPI, may_have_experts: bool) -> None:
     router: Any = app.router
     router.middleware_stack = functools.partial(_route, router.middleware_stack)
     completions, chat = app.state.openai_serving_completion, app.state.openai_serving_chat
@@ -47,7 +47,7 @@ def write_large_answers_on_threads(app: FastAPI) -> None:
 
     @wrap(chat, "chat_completion_full_generator")
     async def reply(make: Callable[..., Any], request: Any, results: Any, *more: Any, **options: Any) -> Any:
-        if not _has_logprobs(request):
+        if not (may_have_experts or _has_logprobs(request)):
             return await make(request, results, *more, **options)
         async with contextlib.aclosing(results):
             feeder = _Feeder(results)

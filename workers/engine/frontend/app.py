@@ -24,13 +24,14 @@ from podline.workers.engine.frontend.budgets import Budgets
 from podline.workers.engine.frontend.client import ClusterCore, ClusterLLM
 from podline.workers.engine.frontend.defaults import check_template_defaults, set_generation_defaults
 from podline.workers.engine.frontend.endings import end_failed_streams_properly
-from podline.workers.engine.frontend.exchange import Exchange, Exchanges, SequenceIds, current_exchange
+from podline.workers.engine.frontend.exchange import Exchanges
 from podline.workers.engine.frontend.fields import describe_server
 from podline.workers.engine.frontend.handling import complete_handlers
 from podline.workers.engine.frontend.keeping import let_responses_be_kept
 from podline.workers.engine.frontend.memory import room_for_a_front_end
 from podline.workers.engine.frontend.outputs import OutputQueue
 from podline.workers.engine.frontend.oversize import count_long_texts_first
+from podline.workers.engine.frontend.rollouts import describe_rollouts
 from podline.workers.engine.frontend.screening import SERVED_ROUTES, Screen
 from podline.workers.engine.frontend.shortcuts import (
     copy_stats_quickly,
@@ -45,7 +46,6 @@ from podline.workers.protocol.admin_tasks import AdapterTask
 from podline.workers.protocol.keeping import ABORTED
 from podline.workers.protocol.replica_messages import Source
 
-_CROSSED = "The weights have changed during this request, and its answer could not say where."
 # A model can be added while streams run. vLLM keeps some of its set-up in globals, hence only one thread.
 _BUILDER = ThreadPoolExecutor(1, "front-ends")
 
@@ -88,24 +88,9 @@ class FrontEnd:
             if request_ids is None or exchange.answer_id in wanted:
                 exchange.aborted_for = ABORTED
             chosen = [each for each in exchange.sequences if exchange.aborted_for or each.outer in wanted]
-            ended += self._end(exchange, chosen, ABORTED) if chosen else 0
+            if chosen:
+                ended += self.llm.engine_core.abort(exchange, chosen, ABORTED, self.llm.output_processor)
         return ended
-
-    def note_pause(self) -> None:
-        for exchange in self.exchanges.open:
-            exchange.is_paused = bool(exchange.sequences)
-
-    def cross_weights(self) -> None:
-        """Paused requests go on with the new weights if their answers can say so, and end otherwise."""
-        for exchange in (each for each in self.exchanges.open if each.is_paused):
-            if exchange.versioned:
-                exchange.versioned.return_weight_versions = True
-            else:
-                exchange.aborted_for = _CROSSED
-                self._end(exchange, exchange.sequences, _CROSSED)
-
-    def _end(self, exchange: Exchange, sequences: list[SequenceIds], reason: str) -> int:
-        return self.llm.engine_core.abort(exchange, sequences, reason, self.llm.output_processor)
 
     async def cards(self) -> list[dict[str, Any]]:
         """Its entries in /v1/models."""
@@ -114,7 +99,7 @@ class FrontEnd:
 
     def offer_adapters(self, adapters: Collection[AdapterTask]) -> None:
         """These are from now on in /v1/models, and what a request's `model` can choose."""
-        self.llm.engine_core.adapter_digests = {each.id: each.digest for each in adapters}
+        self.llm.engine_core.adapters = {each.id: each for each in adapters}
         models = self.app.state.openai_serving_models
         models.lora_requests = models.registry.lora_requests = {
             each.name: LoRARequest(each.name, each.id, each.source.name, each.base_model_name)
@@ -178,13 +163,12 @@ def _assemble(
     else:
         llm.engine_core.budgets = Budgets(config, llm.renderer.get_tokenizer(), spec.options.reasoning_config)
         end_failed_streams_properly(app)
+        describe_rollouts(app.state)
         let_responses_be_kept(app)
         complete_handlers(app.state)
-        write_large_answers_on_threads(app)
+        write_large_answers_on_threads(app, spec.last.returns_experts)
         # Around those, since it waits for more than results.
         write_plain_chunks(app.state.openai_serving_chat)
-        wrap(app.state.openai_serving_chat, "create_chat_completion")(_note_versioned)
-        wrap(app.state.openai_serving_completion, "create_completion")(_note_versioned)
     # A stack that is built a second time counts no requests, since their series are taken.
     stack = app.middleware_stack or app.build_middleware_stack()
     app.middleware_stack = exchanges = Exchanges(stack, llm.engine_core.forget)
@@ -193,17 +177,10 @@ def _assemble(
     count_long_texts_first(llm.renderer)
     # A client's own template can be short, and run for long.
     render_by_size(llm.renderer, small_in_place=not arguments.trust_request_chat_template)
-    server = describe_server(app.state.online_renderer, spec.options.scheduling_policy == "priority")
+    server = describe_server(
+        app.state.online_renderer, spec.options.scheduling_policy == "priority", spec.last.returns_experts
+    )
     screen = Screen(
         arguments.served_model_name[0], spec.last.model.purpose, spec.limits.max_model_len, server
     )
     return FrontEnd(app, screen, exchanges, llm, outputs, collectors)
-
-
-async def _note_versioned(create: Callable[..., Any], request: Any, *more: Any) -> Any:
-    """Only these answers can name versions. Beam search, gRPC and the other routes drop them."""
-    if (exchange := current_exchange.get()) and request.use_beam_search:
-        exchange.beams = set()
-    elif exchange and not exchange.is_grpc:
-        exchange.versioned = request
-    return await create(request, *more)

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import random
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -31,6 +32,7 @@ from podline.workers.engine.frontend.screening import check_params
 from podline.workers.engine.frontend.tracing import MOST_SEQUENCES_TRACED, SequenceTrace, unrecorded
 from podline.workers.engine.frontend.work import checked, prompt_of, work_of
 from podline.workers.engine.hooks import hook, require
+from podline.workers.protocol.admin_tasks import AdapterTask
 from podline.workers.protocol.keeping import tokens_of
 from podline.workers.protocol.kv_tiers import page_key
 from podline.workers.protocol.page_hashes import PageHashes
@@ -52,7 +54,7 @@ class ClusterCore:
     ) -> None:
         self.tasks, self.defaults = (spec.last.model.task,), spec.generation
         self._spec = spec
-        self.adapter_digests: dict[int, str] = {}
+        self.adapters: dict[int, AdapterTask] = {}
         self._source = source
         self._outputs = outputs
         self._seeds = random.Random(seed)
@@ -82,7 +84,8 @@ class ClusterCore:
             )
         prompt, keys = self._prompt_of(request, exchange)
         thinking = self._budget_of(request, exchange)
-        work = functools.partial(work_of, request, prompt, self._spec.last.model, thinking)
+        returns_experts = bool(self._spec.last.returns_experts and exchange and exchange.has_room_for_experts)
+        work = functools.partial(work_of, request, prompt, self._spec.last.model, thinking, returns_experts)
         if place:
             await asyncio.sleep(0)
         else:  # The later sequences have the same options.
@@ -108,6 +111,8 @@ class ClusterCore:
                 tenant=_tenant_of(exchange),
                 repeats_prompt=bool(_choice_of(request)[0] or (exchange and exchange.extends_a_beam(tokens))),
                 earlier_output=tokens_of((exchange and exchange.pieces) or ()),
+                returns_experts=returns_experts,
+                label=adapter.label if (adapter := self.adapters.get(prompt.adapter)) else "",
             )
         )
 
@@ -127,7 +132,7 @@ class ClusterCore:
         self, exchange: Exchange, sequence: SequenceIds, reason: str, time: float = 0
     ) -> None:
         # A batch's line is sent again, and must not pass for an answered one.
-        if (exchange.versioned or exchange.is_grpc) and not exchange.tenant.is_in_a_batch:
+        if exchange.can_say_aborted and not exchange.tenant.is_in_a_batch:
             self._outputs.abort(sequence.inner, sequence.trace_headers, time)
         else:  # The other routes have no finish reason for it, and would answer as if all were well.
             self._outputs.fail(sequence.inner, reason, retryable=True)
@@ -136,7 +141,9 @@ class ClusterCore:
         params = request.sampling_params
         request.sampling_params = copy.copy(params)  # The choices of one request may share `params`.
         add_banned_tokens(request.sampling_params, self.defaults)
-        check_params(request.sampling_params)
+        check_params(
+            request.sampling_params, min(self._spec.limits.max_logprobs, self._spec.last.model.vocab_size)
+        )
         # With a seed, any replica continues the same text. It isn't negative, since to vLLM -1 means none.
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64
         request.sampling_params.seed, grammar = seed, params.structured_outputs
@@ -157,7 +164,8 @@ class ClusterCore:
         shared = exchange.shared if exchange else {}
         if shared.get("tokens") is not request.prompt_token_ids:
             adapter = request.lora_request and request.lora_request.lora_int_id
-            prompt = prompt_of(request, self.adapter_digests.get(adapter, str(adapter)), _tenant_of(exchange))
+            digest = self.adapters[adapter].digest if adapter in self.adapters else str(adapter)
+            prompt = prompt_of(request, digest, _tenant_of(exchange))
             prompt = replace(prompt, call=exchange.call if exchange else 0)
             hashes = PageHashes(self._spec.last, prompt)
             if self._spec.options.enable_prefix_caching:
@@ -214,7 +222,7 @@ class ClusterLLM(AsyncLLM):
         async with exchange.turn if exchange else contextlib.nullcontext():
             with explained_errors():
                 collector = await self._add(request_id, prompt, params, options)
-        collector.processor = self.output_processor
+        collector.processor, collector.exchange = self.output_processor, exchange and weakref.ref(exchange)
         if exchange:
             exchange.collectors.append(collector)
             if exchange.pieces:

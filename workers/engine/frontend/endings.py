@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from vllm.exceptions import GenerationError, VLLMError, VLLMValidationError
 from vllm.outputs import RequestOutput
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 
+from podline.workers.engine.frontend.exchange import Exchange
 from podline.workers.engine.hooks import hook, wrap
 
 logger = logging.getLogger("ray.serve")
@@ -40,6 +42,7 @@ class Collector(RequestOutputCollector):
     """Where a request's results wait. In vLLM's, an error displaces the text that is still unread."""
 
     processor: OutputProcessor | None = None
+    exchange: weakref.ref[Exchange] | None = None  # It holds us, and a cycle would wait for a collection.
     _error: Exception | None = None
 
     @hook(RequestOutputCollector)
@@ -47,6 +50,8 @@ class Collector(RequestOutputCollector):
         if self._error:
             return
         if not isinstance(output, Exception):
+            if _has_ended_sequence(output) and (exchange := self.exchange and self.exchange()):
+                exchange.note_versions(output)
             super().put(output)
             return
         for rest in self._withheld():
@@ -75,6 +80,10 @@ class Collector(RequestOutputCollector):
             rest = state.make_request_output(tokens, None, None, None)
             if tokens or rest.outputs[0].text:
                 yield rest
+
+
+def _has_ended_sequence(output: Any) -> bool:
+    return isinstance(output, RequestOutput) and output.outputs[-1].weight_versions is not None
 
 
 def end_failed_streams_properly(app: FastAPI) -> None:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm.outputs import RequestOutput
+from vllm.outputs import RequestOutput, WeightVersionSpan
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from podline.workers.config.tenant import DEFAULT, Tenant
@@ -26,7 +26,10 @@ def count_entries(result: RequestOutput) -> int:
     """Its tokens and logprobs, by which the memory that it takes and the time to write it both go."""
     tables = [result.prompt_logprobs, *(output.logprobs for output in result.outputs)]
     logprobs = sum(len(table) * len(table[-1] or ()) for table in tables if table)
-    return logprobs + sum(len(output.token_ids) for output in result.outputs)
+    experts = sum(
+        output.routed_experts.nbytes for output in result.outputs if output.routed_experts is not None
+    )
+    return logprobs + experts // _BYTES_PER_ENTRY + sum(len(output.token_ids) for output in result.outputs)
 
 
 class SequenceIds(NamedTuple):
@@ -46,11 +49,13 @@ class Exchange:
         self.sequences: list[SequenceIds] = []
         self.aborted_for = ""  # a reason, which also ends the sequences that it has yet to add
         self.is_grpc = "grpc" in (scope.get("extensions") or ())
-        self.is_paused = False  # It had begun when a pause did.
-        self.versioned: Any = None  # vLLM's request, if its answer can say which weights made which tokens
+        self.can_say_aborted = self.has_room_for_experts = False  # by its route's answers
+        self.completion: Any = None  # vLLM's request, if it is for a completion or a chat
+        self.spans: dict[str, list[WeightVersionSpan]] = {}  # of its sequences that have ended
+        self.has_updated_weights = False
         self.turn = asyncio.Lock()  # Its prompts are taken in one at a time.
         self.shared: dict[str, Any] = {}  # large options, which its prompts would each have a copy of
-        self.beams: set[int] | None = None  # in a beam search, the hashes of its sequences
+        self.beams: dict[int, str] | None = None  # the version that has run each, by the hash of its tokens
 
     @property
     def call(self) -> int:
@@ -87,8 +92,20 @@ class Exchange:
         """vLLM sends each beam anew for every token, as if it were a prompt."""
         if self.beams is None:
             return False
-        self.beams.add(hash(tuple(tokens)))
+        self.beams.setdefault(hash(tuple(tokens)), "")
         return hash(tuple(tokens[:-1])) in self.beams
+
+    def note_versions(self, result: RequestOutput) -> None:
+        """Before vLLM's handler sees the result."""
+        for spans in filter(None, (output.weight_versions for output in result.outputs)):
+            spans[0].start = 0  # A background response's tokens from another ingress had the same weights.
+            self.has_updated_weights |= any(span.version != "0" for span in spans)
+            if self.beams is None:
+                self.spans[result.request_id] = spans
+            else:
+                self.beams[hash(tuple(result.prompt_token_ids))] = spans[0].version
+        if self.has_updated_weights and self.completion:
+            self.completion.return_weight_versions = True
 
     async def send(self, message: Message) -> None:
         body = message.get("body", b"")

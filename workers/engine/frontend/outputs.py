@@ -50,20 +50,25 @@ class OutputQueue:
         return batch
 
     def deliver(self, engine_index: int, outputs: Outputs, rows: list[Made]) -> None:
+        has_extras = outputs.remarks or outputs.logprobs or outputs.experts is not None
         theirs = [
             EngineCoreOutput(each.job.id, each.tokens, trace_headers=each.job.trace_headers) for each in rows
         ]
-        for output, made in zip(theirs, rows, strict=True) if outputs.remarks or outputs.logprobs else ():
+        for output, made in zip(theirs, rows, strict=True) if has_extras else ():
             if made.logprob_columns and outputs.logprobs:
                 tokens, values, ranks = (each[made.row, : len(made.tokens)] for each in outputs.logprobs)
                 columns = slice(made.logprob_columns)
                 output.new_logprobs = LogprobsLists(tokens[:, columns], values[:, columns], ranks)
             if made.remark:
                 _add_remark(output, made.remark, made.job.prompt_length, outputs.time)
-        version = str(outputs.weights_version)
-        self._put(
-            engine_index, EngineCoreOutputs(outputs=theirs, timestamp=outputs.time, weight_version=version)
-        )
+            if made.job.returns_experts and outputs.experts is not None:
+                output.routed_experts = _experts_of(made, outputs.experts)
+        for label in {made.job.label for made in rows}:
+            own = [output for output, made in zip(theirs, rows, strict=True) if made.job.label == label]
+            version = label or outputs.weights_label or str(outputs.weights_version)
+            self._put(
+                engine_index, EngineCoreOutputs(outputs=own, timestamp=outputs.time, weight_version=version)
+            )
 
     def record(self, engine_index: int, figures: Figures) -> None:
         self._put(engine_index, EngineCoreOutputs(scheduler_stats=_scheduler_stats(figures)))
@@ -140,12 +145,22 @@ def _add_remark(output: EngineCoreOutput, remark: Remark, prompt_length: int, ti
             output.new_prompt_logprobs_tensors = LogprobsTensors(*map(torch.tensor, start.scores))
 
 
+def _experts_of(made: Made, experts: np.ndarray) -> np.ndarray:
+    """A first token comes with the choices of the prompt's last one, which count as the prompt's."""
+    own, start = experts[made.row, : len(made.tokens)], made.remark and made.remark.start
+    if not start:
+        return own.copy()  # A view would keep all of the step's for as long as the request runs.
+    return own[1:].copy() if start.experts is None else np.concatenate([start.experts, own[1:]])
+
+
 def _merge(earlier: EngineCoreOutput, later: EngineCoreOutput) -> None:
     """What is known of the prompt comes only with the first token."""
     earlier.new_token_ids += later.new_token_ids
     earlier.finish_reason, earlier.stop_reason = later.finish_reason, later.stop_reason
     if later.events:
         earlier.events = (earlier.events or []) + later.events
+    if later.routed_experts is not None:
+        earlier.routed_experts = np.concatenate([earlier.routed_experts, later.routed_experts])
     if earlier.new_logprobs is None:
         earlier.new_logprobs = later.new_logprobs
     elif later.new_logprobs is not None:

@@ -25,7 +25,9 @@ MAX_TEXTS = 2048  # to embed or to score, which is OpenAI's limit too
 MAX_SEQUENCES = 4096  # prompts times n
 MAX_GRAMMAR_BYTES = 1 << 20
 
+_TOKENS_ROUTE = "/inference/v1/generate"
 GENERATING_ROUTES = {
+    _TOKENS_ROUTE,
     "/v1/chat/completions",
     "/v1/chat/completions/batch",
     "/v1/completions",
@@ -48,7 +50,9 @@ _DOES = {
 }
 _ALL_MODEL_ROUTES = set().union(*MODEL_ROUTES.values())
 _READ_PRIORITY_HEADER = GENERATING_ROUTES - {"/v1/chat/completions/batch"}
-_WITH_INPUT = ("/classify", "/pooling", "/v1/embeddings")
+_PROMPT_FIELDS = dict.fromkeys(("/classify", "/pooling", "/v1/embeddings"), "input") | {
+    _TOKENS_ROUTE: "token_ids"
+}
 _TEXT_FIELDS = ("input", "messages", "documents", "items", "text_2", "data_2")
 SERVED_ROUTES = _ALL_MODEL_ROUTES | {
     "/detokenize",
@@ -64,7 +68,6 @@ REFUSED_ROUTES = {
     "/generative_scoring",
     "/health_generate",
     "/inference/v1/abort_requests",
-    "/inference/v1/generate",
     "/invocations",
     "/is_scaling_elastic_ep",
     "/kv_event_sources",
@@ -88,12 +91,14 @@ ON_THE_DEVICE = {
     "bad_words",
     "frequency_penalty",
     "logit_bias",
+    "logprob_token_ids",
     "logprobs",
     "min_p",
     "min_tokens",
     "presence_penalty",
     "prompt_logprobs",
     "repetition_penalty",
+    "routed_experts_prompt_start",
     "seed",
     "structured_outputs",
     "temperature",
@@ -121,10 +126,8 @@ IN_VLLM = {
 }
 REFUSED_PARAMS = {
     "extra_args",
-    "logprob_token_ids",
     "prompt_logprob_start",
     "prompt_logprob_token_ids",
-    "routed_experts_prompt_start",
     "trace_decode_token_ids",
     "watermarking",
 }
@@ -180,7 +183,7 @@ class Screen:
             raise Refusal(f"This model can't serve {path}. It {_DOES[self._purpose]}.", status=404)
         if method != "POST" or path not in ROUTES:
             return Screened(raw, 0)
-        check_size(raw, self.most_tokens, "input" if path in _WITH_INPUT else "prompt")
+        check_size(raw, self.most_tokens, _PROMPT_FIELDS.get(path, "prompt"))
         try:
             body = json.loads(raw, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
@@ -206,6 +209,8 @@ def _refuse_constant(name: str) -> None:
 
 
 def _count_sequences(path: str, body: dict[str, Any]) -> int:
+    if path == _TOKENS_ROUTE and isinstance(body.get("sampling_params"), dict):
+        body = body["sampling_params"]
     name = "messages" if path.endswith("/batch") else "prompt"
     inputs = body.get(name)
     several = isinstance(inputs, list) and inputs and isinstance(inputs[0], str | list)
@@ -232,11 +237,14 @@ def _count_texts(body: dict[str, Any]) -> int:
     return 1
 
 
-def check_params(params: SamplingParams) -> None:
+def check_params(params: SamplingParams, most_logprobs: int) -> None:
     """The last look, whichever route the request came by."""
     for name in sorted(REFUSED_PARAMS):
         if getattr(params, name):
             raise VLLMValidationError(f"The option {name!r} is not supported.", parameter=name)
+    if (count := len(params.logprob_token_ids or ())) > most_logprobs:
+        message = f"'logprob_token_ids' has {count} tokens, and --max-logprobs is {most_logprobs}."
+        raise VLLMValidationError(message, parameter="logprob_token_ids")
     if sum(map(len, params.bad_words_token_ids or ())) > MAX_BAD_WORD_TOKENS:
         message = f"'bad_words' has more than {MAX_BAD_WORD_TOKENS} tokens."
         raise VLLMValidationError(message, parameter="bad_words")

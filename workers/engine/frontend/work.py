@@ -37,7 +37,11 @@ def prompt_of(request: EngineCoreRequest, adapter_digest: str = "", tenant: Tena
 
 
 def work_of(
-    request: EngineCoreRequest, prompt: Work, model: ModelConfig, thinking: ThinkingBudget | None = None
+    request: EngineCoreRequest,
+    prompt: Work,
+    model: ModelConfig,
+    thinking: ThinkingBudget | None = None,
+    returns_experts: bool = False,
 ) -> Work:
     """`prompt` is what `prompt_of` gives for it."""
     if (params := request.sampling_params) is None:
@@ -48,7 +52,7 @@ def work_of(
     return replace(
         prompt,
         max_tokens=params.max_tokens,
-        sampling=_sampling(params, model.vocab_size),
+        sampling=_sampling(params, model.vocab_size, returns_experts),
         end_token=params.eos_token_id,
         stop_tokens=tuple(sorted(params.stop_token_ids)),  # `stop_token_ids_set` lacks the model's own.
         repetition=_repetition(params),
@@ -80,7 +84,7 @@ def _pooling_work(request: EngineCoreRequest, prompt: Work, model: ModelConfig) 
     return replace(prompt, prompt=tokens, pooling=options)
 
 
-def _sampling(params: SamplingParams, vocabulary: int) -> Sampling:
+def _sampling(params: SamplingParams, vocabulary: int, returns_experts: bool) -> Sampling:
     controls = Controls(
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
@@ -100,6 +104,8 @@ def _sampling(params: SamplingParams, vocabulary: int) -> Sampling:
         logprobs=params.num_logprobs is not None,
         score_prompt=params.prompt_logprobs is not None,
         controls=None if controls == Controls() else controls,
+        logprob_tokens=tuple(params.logprob_token_ids or ()),
+        experts_from=params.routed_experts_prompt_start if returns_experts else None,
     )
 
 

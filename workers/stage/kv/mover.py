@@ -19,6 +19,7 @@ from podline.runner.kv.spec import Reach, heads_on
 from podline.runner.sharding import zeros
 from podline.runner.stage import Stage
 from podline.workers.config.replica_spec import ReplicaSpec
+from podline.workers.host.transfer import start_server
 from podline.workers.protocol.kv_tiers import RestorePages, StorePages
 from podline.workers.protocol.kv_transfer import (
     Chunk,
@@ -38,7 +39,6 @@ from podline.workers.protocol.wires import PageCommand
 from podline.workers.stage.kv.shares import Arrived, on_one_device, part_on
 from podline.workers.stage.kv.store import KVStore
 from podline.workers.stage.proof import corner_on, holds_pattern, layout_of, pattern
-from podline.workers.stage.transport import start_server
 
 TRANSPORTS = 4
 _POLL_SECONDS = 0.001

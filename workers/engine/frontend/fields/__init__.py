@@ -8,13 +8,14 @@ import re
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from podline.workers.engine.frontend.fields import chat, messages, pooling, responses
+from podline.workers.engine.frontend.fields import chat, messages, pooling, responses, tokens
 from podline.workers.engine.frontend.fields.rules import Body, Feature, Objection, Server
 
 ROUTES = {
     "/v1/chat/completions": chat.CHAT,
     "/v1/chat/completions/batch": chat.BATCH,
     "/v1/completions": chat.COMPLETIONS,
+    "/inference/v1/generate": tokens.GENERATE,
     "/v1/messages": messages.MESSAGES,
     "/v1/messages/count_tokens": messages.COUNT_TOKENS,
     "/v1/responses": responses.RESPONSES,
@@ -40,10 +41,11 @@ def settle_fields(path: str, body: Body, server: Server) -> bool:
     return any(changes)
 
 
-def describe_server(online: OnlineRenderer, has_priorities: bool) -> Server:
+def describe_server(online: OnlineRenderer, has_priorities: bool, returns_experts: bool) -> Server:
     names = _template_names(online)
     has = {
         Feature.PRIORITIES: has_priorities,
+        Feature.EXPERTS: returns_experts,
         Feature.TOOL_PARSER: online.parser and online.parser.tool_parser_cls,
         Feature.IMAGES: online.model_config.is_multimodal_model,
         Feature.DOCUMENTS: online.trust_request_chat_template or "documents" in (names or ()),

@@ -26,13 +26,15 @@ _RESPONSE_FORMAT = words(
     structural_tag=fields("format triggers", "type", structures=fields("begin end schema")),
 )
 _COMPLETING = shared.OPENAI_SAMPLING | classed(
-    "allowed_token_ids bad_words echo length_penalty logprobs max_tokens min_tokens n prompt_logprobs "
-    "return_token_ids return_tokens_as_token_ids return_weight_versions stream_interval use_beam_search",
-    refused="logprob_token_ids return_token_offsets routed_experts_prompt_start",
+    "allowed_token_ids bad_words echo length_penalty logprob_token_ids logprobs max_tokens min_tokens n "
+    "prompt_logprobs return_token_ids return_tokens_as_token_ids return_weight_versions stream_interval "
+    "use_beam_search",
+    refused="return_token_offsets",
     best_of=only(1),
-    repetition_detection=fields("max_pattern_size min_count min_pattern_size"),
+    repetition_detection=shared.REPETITION,
+    routed_experts_prompt_start=shared.EXPERTS_START,
     response_format=_RESPONSE_FORMAT,
-    stream_options=fields("continuous_usage_stats include_usage", "include_obfuscation"),
+    stream_options=shared.STREAM_OPTIONS,
     truncation_side=shared.TRUNCATION_SIDE,
 )
 _RENDERING = shared.MEDIA_OPTIONS | classed(
@@ -82,7 +84,7 @@ _NOT_IN_BATCHES = {
     *("parallel_tool_calls", "prompt_logprobs", "reasoning_effort", "repetition_detection"),
     *("return_prompt_text", "return_weight_versions", "skip_special_tokens", "stop_token_ids", "stream"),
     *("spaces_between_special_tokens", "stream_interval", "stream_options", "tools"),
-    *("truncate_prompt_tokens", "truncation_side"),
+    *("routed_experts_prompt_start", "truncate_prompt_tokens", "truncation_side"),
 }
 _BATCH = {name: rule for name, rule in _CHAT.items() if name not in _NOT_IN_BATCHES} | classed(
     refused="early_stopping guided_decoding_backend use_beam_search",
@@ -94,7 +96,7 @@ _BATCH = {name: rule for name, rule in _CHAT.items() if name not in _NOT_IN_BATC
 _NOT_FOR_BEAMS = {
     **dict.fromkeys(("bad_words", "frequency_penalty", "logit_bias", "min_p", "min_tokens"), ()),
     **dict.fromkeys(("presence_penalty", "prompt_logprobs", "repetition_detection", "stop"), ()),
-    **dict.fromkeys(("return_weight_versions", "stop_token_ids", "structured_outputs"), ()),
+    **dict.fromkeys(("routed_experts_prompt_start", "stop_token_ids", "structured_outputs"), ()),
     "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
     "tool_choice": ("auto", "none"),
@@ -110,6 +112,13 @@ def _check_beams(body: Body, server: Server) -> None:
             raise Refusal(f"The option {name!r} has no effect with 'use_beam_search'.", name)
     elif body.get("length_penalty") not in (None, 1):
         raise Refusal("The option 'length_penalty' needs 'use_beam_search'.", "length_penalty")
+
+
+def _check_experts(body: Body, server: Server) -> None:
+    if body.get("stream"):
+        refuse_beside(
+            body, {"routed_experts_prompt_start": ()}, "with 'stream', whose chunks have no experts"
+        )
 
 
 def _name_of(tool: Body) -> str:
@@ -133,14 +142,14 @@ def _check_one_kind_of_prompt(body: Body, server: Server) -> None:
         refuse_beside(body, for_chats | {"add_generation_prompt": (True,)}, "beside 'prompt'")
 
 
-CHAT = RouteRules(Object(_CHAT), (_check_beams, _keep_allowed_tools))
+CHAT = RouteRules(Object(_CHAT), (_check_beams, _check_experts, _keep_allowed_tools))
 BATCH = RouteRules(Object(_BATCH))
 COMPLETIONS = RouteRules(
     Object(
         _COMPLETING
         | classed("add_special_tokens prompt truncate_prompt_tokens", refused="prompt_embeds suffix")
     ),
-    (_check_beams,),
+    (_check_beams, _check_experts),
 )
 TOKENIZE = RouteRules(
     Object(_RENDERING | classed("add_special_tokens model prompt return_token_strs", "response_format")),

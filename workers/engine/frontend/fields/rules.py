@@ -15,6 +15,7 @@ class Feature(Enum):
 
     PRIORITIES = "needs a server with --scheduling-policy priority"
     TOOL_PARSER = "needs a server with --enable-auto-tool-choice and --tool-call-parser"
+    EXPERTS = "needs a server with --enable-return-routed-experts"
     IMAGES = "needs a model that reads images, and this one takes only text"
     DOCUMENTS = "needs a chat template that reads documents, and this model's does not"
     TEMPLATE = "is not supported for gpt-oss, whose prompts Harmony writes"

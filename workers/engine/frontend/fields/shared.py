@@ -23,6 +23,9 @@ from podline.workers.engine.frontend.handling.tool_choice import ONLY_OFFERED_TO
 from podline.workers.protocol.replica_messages import Refusal
 
 PRIORITY = Requires(Feature.PRIORITIES)
+EXPERTS_START = Requires(Feature.EXPERTS)
+REPETITION = fields("max_pattern_size min_count min_pattern_size")
+STREAM_OPTIONS = fields("continuous_usage_stats include_usage", "include_obfuscation")
 EFFORT = words("none minimal low medium high xhigh max")
 VERBOSITY = words(no_effect="medium", refused="low high")
 TRUNCATION_SIDE = words("left right")

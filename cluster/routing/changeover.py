@@ -1,0 +1,56 @@
+"""Keeps each call on one version of the weights, while replicas of two versions serve.
+
+When new calls begin to get a new version, those that have begun are *pinned* to the old one. Their sequences
+that still wait, and a beam search's later steps, then go only to replicas that have yet to change.
+"""
+
+from collections.abc import Collection, Mapping
+
+from podline.cluster.routing.gate import Gate
+from podline.cluster.routing.placer import Placer
+from podline.cluster.routing.replica_set import GENERATING, ReplicaSet
+from podline.cluster.routing.request import QUEUED, RequestState
+from podline.cluster.state.desired import Turns
+
+
+class Changeover:
+    def __init__(
+        self, replicas: ReplicaSet, gate: Gate, placer: Placer, requests: Mapping[str, RequestState]
+    ) -> None:
+        self._replicas, self._gate, self._placer, self._requests = replicas, gate, placer, requests
+        self._base, self._version = replicas.desired.base, replicas.desired.weights_version
+
+    def follow(self, turns: Turns | None, now: float) -> None:
+        """To be called as soon as the replicas follow another desired state, and before a pause does."""
+        replicas, before = self._replicas, (self._base, self._version, self._replicas.turns)
+        replicas.turns = turns
+        self._base, self._version = replicas.desired.base, replicas.version_on(replicas.desired)
+        if self._base == before[0] and self._version > before[1] and self._placer.paused_since is None:
+            begun = self._begun() - self._placer.pins.keys()
+            self._placer.pins |= dict.fromkeys(begun, before[1])
+            self._review(begun)
+        if (self._base, self._version, turns) != before:
+            replicas.has_changed = True
+            self._placer.fill(now)
+
+    def tick(self) -> None:
+        """A call whose version is gone takes the new one, if nothing has come of it yet."""
+        if not (pins := self._placer.pins):
+            return
+        left = {each.status.weights_version for each in self._replicas.ready(GENERATING)}
+        calls = self._gate.calls
+        begun = calls.keys() if left >= set(pins.values()) else self._begun()
+        freed = {call for call, version in pins.items() if call not in (calls if version in left else begun)}
+        for call in freed:
+            del pins[call]
+        if freed & calls.keys():
+            self._review(freed)
+
+    def _begun(self) -> set[int]:
+        placed = {each.job.call for each in self._requests.values() if each.status is not QUEUED}
+        return {number for number, call in self._gate.calls.items() if call.has_answered or number in placed}
+
+    def _review(self, calls: Collection[int]) -> None:
+        for request in self._requests.values():
+            if request.status is QUEUED and request.job.call in calls:
+                self._placer.review_version(request)
