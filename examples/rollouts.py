@@ -1,81 +1,106 @@
-"""A small RL loop. Rollouts never stop: one that outlasts an update goes on with the new weights.
+"""Reinforcement learning in JAX: teaches a small Llama to write the letter e. The server makes the rollouts.
 
 export PODLINE_ADMIN_KEY=secret
-podline serve HuggingFaceTB/SmolLM2-135M-Instruct
+podline serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32
 python examples/rollouts.py HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
 import os
-import tempfile
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import requests
-import torch
-from transformers import AutoModelForCausalLM
+from safetensors.flax import load_file
+from transformers import AutoConfig
+from transformers.utils import cached_file
 
 from podline.cluster.training import update_weights
 
-BATCH = 4
+BATCH, TOKENS = 16, 16
+Weights = dict[str, jax.Array]  # under the checkpoint's names
 
 
-def post(url: str, key_variable: str, **options: Any) -> Any:
-    headers = {"Authorization": f"Bearer {os.environ.get(key_variable, 'none')}"}
-    response = requests.post(url, headers=headers, timeout=900, **options)
+def logprobs_of(weights: Weights, config: Any, tokens: jax.Array) -> jax.Array:
+    """Of one sequence's last TOKENS."""
+
+    def linear(x: jax.Array, name: str) -> jax.Array:
+        return x @ weights[f"{name}.weight"].T
+
+    def norm(x: jax.Array, name: str) -> jax.Array:
+        return (
+            x
+            * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + config.rms_norm_eps)
+            * weights[f"{name}.weight"]
+        )
+
+    def rotate(x: jax.Array) -> jax.Array:
+        left, right = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([left * cos - right * sin, right * cos + left * sin], axis=-1)
+
+    rates = config.rope_parameters["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    cos, sin = (wave(np.arange(len(tokens))[:, None, None] * rates) for wave in (np.cos, np.sin))
+    x = weights["model.embed_tokens.weight"][tokens]
+    for at in (f"model.layers.{layer}" for layer in range(config.num_hidden_layers)):
+        h = norm(x, f"{at}.input_layernorm")
+        q, k, v = (linear(h, f"{at}.self_attn.{n}_proj").reshape(len(x), -1, config.head_dim) for n in "qkv")
+        h = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x += linear(h.reshape(len(x), -1), f"{at}.self_attn.o_proj")
+        h = norm(x, f"{at}.post_attention_layernorm")
+        h = jax.nn.silu(linear(h, f"{at}.mlp.gate_proj")) * linear(h, f"{at}.mlp.up_proj")
+        x += linear(h, f"{at}.mlp.down_proj")
+    head = "model.embed_tokens" if config.tie_word_embeddings else "lm_head"
+    logits = linear(norm(x[-TOKENS - 1 : -1], "model.norm"), head)
+    return jax.nn.log_softmax(logits)[np.arange(TOKENS), tokens[-TOKENS:]]
+
+
+def roll_out(url: str, seed: int) -> list[Any]:
+    body = {"prompt": "Once upon a time", "n": BATCH, "max_tokens": TOKENS, "ignore_eos": True, "seed": seed}
+    body |= {"temperature": 1, "top_p": 1, "top_k": 0, "logprobs": 0, "return_token_ids": True}
+    headers = {"Authorization": f"Bearer {os.environ['PODLINE_ADMIN_KEY']}"}
+    response = requests.post(f"{url}/v1/completions", json=body, headers=headers, timeout=600)
     response.raise_for_status()
-    return response.json()
+    return response.json()["choices"]
 
 
-def roll_out(url: str) -> Any:
-    body = {"prompt": "Once upon a time", "max_tokens": 64, "temperature": 1, "logprobs": 0}
-    wanted = {"return_token_ids": True, "return_weight_versions": True}
-    return post(f"{url}/v1/completions", "VLLM_API_KEY", json=body | wanted)["choices"][0]
+def train(model: str, url: str, steps: int, rate: float) -> Iterator[tuple[float, float]]:
+    """For each step: the mean reward, and the largest gap between our logprobs and the server's."""
+    config, optimizer = AutoConfig.from_pretrained(model), optax.adam(rate)
+    weights = optax.tree.cast(load_file(str(cached_file(model, "model.safetensors"))), jnp.float32)
 
+    def loss(weights: Weights, tokens: jax.Array, rewards: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logprobs = jax.vmap(lambda each: logprobs_of(weights, config, each))(tokens)
+        return -((rewards - rewards.mean()) * logprobs.sum(axis=1)).mean(), logprobs
 
-def learn(policy: Any, optimizer: torch.optim.Optimizer, rollouts: list[Any]) -> float:
-    """One step of policy gradient towards short words. Gives the mean reward."""
-    rewards = torch.tensor([each["text"].count(" ") / max(len(each["text"]), 1) for each in rollouts])
-    optimizer.zero_grad()
-    for each, advantage in zip(rollouts, rewards - rewards.mean(), strict=True):
-        prompt, tokens = each["prompt_token_ids"], each["token_ids"]
-        logits = policy(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-        logprobs = logits.log_softmax(-1)[range(len(tokens)), tokens]
-        # Each token's logprob is that of the version that made it, so this corrects for older ones.
-        ratios = (logprobs - torch.tensor(each["logprobs"]["token_logprobs"])).exp().clamp(max=2)
-        (-advantage * ratios.mean()).backward()
-    optimizer.step()
-    return float(rewards.mean())
+    @jax.jit
+    def learn(weights: Weights, state: Any, tokens: jax.Array, rewards: jax.Array) -> Any:
+        gradients, logprobs = jax.grad(loss, has_aux=True)(weights, tokens, rewards)
+        changes, state = optimizer.update(gradients, state)
+        return optax.apply_updates(weights, changes), state, logprobs
 
-
-def train(model: str, url: str, steps: int, folder: str) -> None:
-    policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    optimizer = torch.optim.SGD(policy.parameters(), lr=1e-2)
-    with ThreadPoolExecutor(2 * BATCH) as pool:
-        batches = deque([pool.map(roll_out, BATCH * [url])])
-        for step in range(steps):
-            if step + 1 < steps:  # The next batch is made while we learn from this one.
-                batches.append(pool.map(roll_out, BATCH * [url]))
-            rollouts = list(batches.popleft())
-            reward = learn(policy, optimizer, rollouts)
-            policy.save_pretrained(checkpoint := f"{folder}/step-{step}")
-            post(f"{url}/pause", "PODLINE_ADMIN_KEY", params={"mode": "keep"})
-            try:
-                version = update_weights(url, checkpoint)
-            finally:
-                post(f"{url}/resume", "PODLINE_ADMIN_KEY")
-            used = sorted({int(span["version"]) for each in rollouts for span in each["weight_versions"]})
-            print(f"Version {version} has learned from versions {used}, whose reward was {reward:.3f}.")
+    state = optimizer.init(weights)
+    for step in range(steps):
+        update_weights(url, weights, label=f"step-{step}")
+        rollouts = roll_out(url, seed=step * BATCH)
+        tokens = np.array([each["prompt_token_ids"] + each["token_ids"] for each in rollouts])
+        rewards = np.array([each["text"].count("e") / max(len(each["text"]), 1) for each in rollouts])
+        weights, state, ours = learn(weights, state, tokens, rewards)
+        theirs = np.array([each["logprobs"]["token_logprobs"] for each in rollouts])
+        yield float(rewards.mean()), float(np.abs(ours - theirs).max())
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--folder", help="for checkpoints, which every host must be able to read")
-    given = parser.parse_args()
-    train(given.model, given.url, given.steps, given.folder or tempfile.mkdtemp(prefix="rollouts-"))
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rate", type=float, default=1e-4)
+    for step, (reward, gap) in enumerate(train(**vars(parser.parse_args()))):
+        print(
+            f"Step {step}: the reward is {reward:.3f}, and the logprobs differ by up to {gap:.1e}.",
+            flush=True,
+        )

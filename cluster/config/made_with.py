@@ -22,7 +22,7 @@ AS_GIVEN = """
     override_generation_config enable_auto_tool_choice tool_call_parser exclude_tools_when_tool_choice_none
     tool_strict_level reasoning_parser reasoning_config reasoning_effort_map structured_outputs_config
     return_tokens_as_token_ids logprobs_mode hf_overrides pooler_config quantization quantize_activations seed
-    mm_processor_kwargs
+    mm_processor_kwargs enable_return_routed_experts
 """.split()  # noqa: SIM905
 _LONGEST_VALUE = 40
 _DIGITS = 16

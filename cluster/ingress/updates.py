@@ -1,7 +1,6 @@
 """Gives a running model other adapters and weights, from files or from arrays that a trainer has uploaded."""
 
 import logging
-from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,11 +10,10 @@ from podline.cluster.config.serve import LoraModule
 from podline.cluster.config.vetting import vet_adapter, vet_checkpoint, vet_name
 from podline.cluster.ingress.proposals import Proposals, vetted
 from podline.cluster.ingress.state_sync import StateSync, wait_for_none
+from podline.cluster.routing.changeover import plan_turns
 from podline.cluster.routing.replica_set import ReplicaSet
-from podline.cluster.routing.revisions import Pool
 from podline.cluster.state.desired import Turns
 from podline.cluster.state.records import Record
-from podline.workers.config.replica_spec import Role
 from podline.workers.protocol.admin_tasks import ONLY_IN_MEMORY, AdapterTask, Arrays, WeightsTask
 from podline.workers.protocol.replica_messages import Refusal
 
@@ -104,7 +102,7 @@ class Updates:
             if desired.weights_version >= weights.version:
                 raise Refusal("Another update of the weights came first.", status=409)
             await self._proposals.tried_everywhere(weights, read_seconds)
-            if turns := self._plan_turns(weights):
+            if not self._replicas.desired.pause and (turns := plan_turns(self._proposals.ready(), weights)):
                 await self._change_in_turn(base, turns, read_seconds, hold_seconds)
             else:
                 await self._change_at_once(base, weights, hold_seconds)
@@ -114,18 +112,6 @@ class Updates:
             label or ("arrays" if weights.arrays else weights.source.name),
         )
         return weights.version, await wait_for_none(lambda: self._behind(weights), self._replicas.timeout)
-
-    def _plan_turns(self, weights: WeightsTask) -> Turns | None:
-        """None if a pool that generates has no second replica, or if nothing runs anyway."""
-        pools = defaultdict[Pool, list[str]](list)
-        for replica in sorted(self._proposals.ready(), key=lambda each: each.requests):
-            if replica.status.weights_version == weights.version - 1:
-                pools[replica.pool].append(replica.record.id)
-        sizes = [len(members) for (_, role), members in pools.items() if role != Role.PREFILL]
-        if self._replicas.desired.pause or min(sizes, default=0) < 2:
-            return None
-        first = frozenset(each for members in pools.values() for each in members[: len(members) // 2])
-        return Turns(weights, first, frozenset().union(*pools.values()) - first)
 
     async def _change_in_turn(
         self, base: str, turns: Turns, swap_seconds: float, hold_seconds: float

@@ -4,13 +4,29 @@ When new calls begin to get a new version, those that have begun are *pinned* to
 that still wait, and a beam search's later steps, then go only to replicas that have yet to change.
 """
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 from podline.cluster.routing.gate import Gate
 from podline.cluster.routing.placer import Placer
-from podline.cluster.routing.replica_set import GENERATING, ReplicaSet
+from podline.cluster.routing.replica_set import GENERATING, ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import QUEUED, RequestState
+from podline.cluster.routing.revisions import Pool
 from podline.cluster.state.desired import Turns
+from podline.workers.config.replica_spec import Role
+from podline.workers.protocol.admin_tasks import WeightsTask
+
+
+def plan_turns(ready: Iterable[ReplicaHandle], weights: WeightsTask) -> Turns | None:
+    """None if a pool that generates has no second replica."""
+    pools = defaultdict[Pool, list[str]](list)
+    for replica in sorted(ready, key=lambda each: each.requests):
+        if replica.status.weights_version == weights.version - 1:
+            pools[replica.pool].append(replica.record.id)
+    if min((len(members) for (_, role), members in pools.items() if role != Role.PREFILL), default=0) < 2:
+        return None
+    first = frozenset(each for members in pools.values() for each in members[: len(members) // 2])
+    return Turns(weights, first, frozenset().union(*pools.values()) - first)
 
 
 class Changeover:

@@ -30,6 +30,6 @@ def test_a_kernel_fetches_the_blocks_of_the_groups_that_have_rows():
     def program(sizes, x, weights, scales):
         return pallas.grouped_matmul(x, weights, sizes, scales, out_dtype=x.dtype)
 
-    shapes = ((128, 1024), jnp.bfloat16), ((4, 1024, 1024), jnp.int8), ((4, 1024, 8), jnp.float32)
+    shapes = ((128, 1024), jnp.bfloat16), ((4, 1024, 1024), jnp.int8), ((4, 8, 1024), jnp.float32)
     found = moved(program, np.int32([5, 0, 9, 0]), *(jax.ShapeDtypeStruct(*each) for each in shapes))
     assert found == {"scaled_grouped_matmul": 2 * (MIB + 1024 * 8 * 4) + 2 * 128 * 1024 * 2}

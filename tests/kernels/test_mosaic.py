@@ -15,7 +15,7 @@ from jax._src.lib.mlir import ir
 from jax.pallas import tpu as pltpu
 
 from support import tpu
-from support.audit import CHIPS, rehearsed
+from support.audit import CHIPS, faults, rehearsed
 from support.tpu_stages import FAMILIES
 
 pytestmark = pytest.mark.mosaic
@@ -58,6 +58,13 @@ def test_every_kernel_of_a_family(tmp_path, rejected, family, chip):
     stage.rehearse(stage.buckets.fit(16, 16))
     assert stage.programs.lowered
     assert rejected(chip) == {}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_kernels_whose_sums_have_one_order(tmp_path, rejected, family):
+    raw, layout, flags = FAMILIES[family]
+    stage = rehearsed(tmp_path, raw, layout, flags | {"batch_invariant": True}, "v6e")
+    assert stage.programs.lowered and faults(stage) == [] and rejected("v6e") == {}
 
 
 def copy(source, target):

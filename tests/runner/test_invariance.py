@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from jax.pallas import tpu as pltpu
 
 from podline.kernels import native
+from podline.kernels.backend import Backend
 from podline.runner import programs
 from podline.runner.batching.plan import Admission, Sampling
 from podline.runner.compiling import compiler_options
@@ -85,6 +87,14 @@ def check(folder, **options):
 def test_a_family(tmp_path, monkeypatch, family):
     monkeypatch.setattr(StageConfig, "pool_size", lambda self, reach, pages: pages)  # A ring frees no window.
     check(save_tiny_model(tmp_path, **FAMILIES[family]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3.5-moe", "deepseek-v3.2", "gemma3"])
+def test_a_tpus_kernels_in_the_interpreter(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(StageConfig, "pool_size", lambda self, reach, pages: pages)
+    with pltpu.force_tpu_interpret_mode():
+        check(save_tiny_model(tmp_path, **FAMILIES[family]), backend=Backend.PALLAS, batch_invariant=True)
 
 
 @pytest.mark.slow

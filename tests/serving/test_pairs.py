@@ -10,8 +10,10 @@ import numpy as np
 import openai
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from podline.cluster.training import update_weights
 from support.adapters import adapt
 from support.clusters.client import DEFAULTS, eventually, together
 from support.clusters.pages import empty_the_devices, settle
@@ -157,6 +159,8 @@ def cluster(start_cluster, object_store, collector, request, model, adapted, tmp
     settings = settings_for(head, width, f"gs://bucket/{tmp_path.name}", collector)
     if family == "Gemma4":  # A step must hold a whole image, and a sequence has pages in two groups.
         settings |= {"max_num_batched_tokens": 96, "num_gpu_blocks_override": 80}
+    if head != "Pooling" and ("Moe" in family or family == "deepseek-v3.2"):
+        settings |= {"enable_return_routed_experts": True}
     if family == "deepseek-v3.2":  # vLLM would write its chats in DeepSeek's own way.
         settings |= {"tokenizer_mode": "hf"}
     with start_cluster(download_dir=str(tmp_path), **settings) as cluster:
@@ -164,8 +168,14 @@ def cluster(start_cluster, object_store, collector, request, model, adapted, tmp
         yield cluster
 
 
-def again_from_the_tiers_and_through_a_pause(cluster, collector, asks, has_begun):
-    """With nothing cached on the devices. `has_begun` says of a request whether it is time for the pause."""
+def again_from_the_tiers_and_through_a_pause(cluster, collector, model, asks, has_begun):
+    """With nothing cached on the devices. `has_begun` says of a request whether it is time for the pause.
+
+    Then the server sleeps, and gets some of its own tensors as an update.
+    """
+    same_again = {
+        name: each for name, each in load_file(model / "model.safetensors").items() if ".1." in name
+    }
     settle(cluster)
     for name in cluster.supervisors:
         empty_the_devices(cluster, name)
@@ -175,6 +185,9 @@ def again_from_the_tiers_and_through_a_pause(cluster, collector, asks, has_begun
         eventually(lambda: any(map(has_begun, list(dispatcher.requests.values()))))
         assert cluster.admin.post("/pause?mode=keep&clear_cache=false").ok
         assert cluster.admin.post("/resume").ok
+    assert cluster.admin.post("/sleep?level=2").ok
+    update_weights(cluster.url, same_again, admin_key="admin")
+    assert cluster.admin.post("/wake_up").ok
     cluster.assert_clean()
     assert cluster.metric("podline:kv_tier_hit_tokens_total") >= 32 * len(asks) // 2
     assert cluster.metric("podline:kv_load_failures_total") == 0
@@ -229,7 +242,9 @@ def test_all_features_at_once(cluster, collector, model, plain, adapted, family,
     assert cluster.metric("podline:kv_transfers_total") == len(mixes) // 2
     assert cluster.metric("podline:kv_transfer_fallbacks_total") == 0
     assert cluster.metric("vllm:spec_decode_num_draft_tokens_total") > 0
-    answers += again_from_the_tiers_and_through_a_pause(cluster, collector, asks, lambda each: each.output)
+    answers += again_from_the_tiers_and_through_a_pause(
+        cluster, collector, model, asks, lambda each: each.output
+    )
     answers += as_a_batch(cluster, "/v1/chat/completions", map(body_of, asked, mixes), asks[0])
 
     tolerance, errors = ACTIVATION_TIES if width == "W8A8" else 0.15 if family in TOUCHY else PAGE_TIES, []
@@ -281,7 +296,9 @@ def test_all_features_of_an_embedder_at_once(cluster, collector, model, plain, a
         return unit(seen[0][0, -1].numpy())
 
     vectors = together(asks := [functools.partial(ask, *each) for each in asked])
-    vectors += again_from_the_tiers_and_through_a_pause(cluster, collector, asks, lambda each: each.replica)
+    vectors += again_from_the_tiers_and_through_a_pause(
+        cluster, collector, model, asks, lambda each: each.replica
+    )
     batched = as_a_batch(cluster, "/v1/embeddings", [body_of(*each) for each in asked], asks[0])
     vectors += [each["data"][0]["embedding"] for each in batched]
     for (shown, name), vector in zip(3 * asked, vectors, strict=True):

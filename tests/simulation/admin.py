@@ -14,37 +14,37 @@ class Admin:
     def __init__(self, cluster, first):
         self._cluster, self._world, self._name = cluster, cluster.world, first.name
         self.desired = DesiredState(serial=1, base=first.base, adapters=_TASKS)
-        self.is_holding = self.has_forced_an_update = False
+        self.is_holding = self.has_forced_an_update = self.has_lost_a_replica_in_an_update = False
         self.updated_at = 0.0
 
     def prepare(self, base):
         """All first weights come with the same adapters."""
         if base != self.desired.base:
-            self._amend(other_bases={base: Tuning(None, _TASKS, {})} | self.desired.other_bases)
+            self.amend(other_bases={base: Tuning(None, _TASKS, {})} | self.desired.other_bases)
 
     def settle_on(self, base):
         if base != self.desired.base:
             self.desired = self.desired.on(base)
-            self._amend()
+            self.amend()
 
     def update_weights(self, is_forced):
         """It is forced past an ingress that has stalled for so long that it is thought to be gone."""
-        if not (self.is_holding or self.desired.pause):
+        if not (self.is_holding or self.desired.pause or self.desired.proposals):
             self.is_holding = True
             self._world.after(2 * PERIOD, self._commit_weights, is_forced, self._world.now)
 
     def pause(self, seconds, with_update):
         """It may end before every request is back, and then has no update."""
         if not (self.is_holding or self.desired.pause):
-            self._amend(pause=PauseMode.KEEP)
+            self.amend(pause=PauseMode.KEEP)
             self._world.after(seconds, self._resume, with_update)
 
     @property
-    def _served(self):
+    def served(self):
         return [each for each in self._cluster.served if each.admin is self]
 
     def _commit_weights(self, is_forced, start):
-        pauses = [each.dispatcher.pause for each in self._served]
+        pauses = [each.dispatcher.pause for each in self.served]
         if is_forced or all(each.mode == PauseMode.WAIT and each.is_complete for each in pauses):
             self.has_forced_an_update |= self._swap() and is_forced
             self.is_holding = False
@@ -56,16 +56,16 @@ class Admin:
     def _resume(self, with_update):
         if with_update and all(
             each.replicas.desired is self.desired and each.dispatcher.pause.is_complete
-            for each in self._served
+            for each in self.served
         ):
             self._cluster.events["update in a pause"] += self._swap()
-        self._amend(pause=None)
+        self.amend(pause=None)
 
     def _swap(self):
-        if is_allowed := not self._cluster.catalog.is_replacing(self._name):
-            self._amend(weights=WeightsTask(None, self.desired.weights_version + 1, id=99))
+        if is_allowed := not (self._cluster.catalog.is_replacing(self._name) or self.desired.proposals):
+            self.amend(weights=WeightsTask(None, self.desired.weights_version + 1, id=99))
         return is_allowed
 
-    def _amend(self, **changes):
+    def amend(self, **changes):
         self.desired = replace(self.desired, serial=self.desired.serial + 1, **changes)
         self.updated_at = self._world.now

@@ -39,6 +39,7 @@ class Request:
     serial: int = 0  # of the catalog that its ingress went by
     revision: DrawnRevision | None = None
     call: Call | None = None
+    least_version: int = 0  # of the weights
     is_kept: bool = False  # through a pause, so that it may go on with newer weights
     outcome: str | None = None
 

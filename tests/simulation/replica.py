@@ -20,11 +20,14 @@ from simulation.world import FAILURE_TIMEOUT, PERIOD
 class Replica(Engine):
     def __init__(self, cluster, revision, name, role, epoch):
         self.revision, self.admin = revision, cluster.admins[revision.name]
-        spec = replace(revision.pools.specs[role], weights_version=self._desired_version)
+        self.cluster, due = cluster, self.admin.desired.on(revision.base).weights
+        holds = frozenset([due.id] if due and due.arrays and self._can_copy(due) else ())
+        version = due.version if holds else due.files_version if due else 0
+        spec = replace(revision.pools.specs[role], weights_version=version)
         pages, weights = 1 + int(revision.sequences * spec.pages_per_sequence), revision.model.weights
         address = f"{name}/{epoch}"
         super().__init__(cluster.world, cluster.network, address, spec, pages, 2 * pages, weights=weights)
-        self.cluster, self.role, self.slots = cluster, role, spec.last.dp * spec.limits.slots
+        self.role, self.slots = role, spec.last.dp * spec.limits.slots
         self.links, self._by_client, self._clients = {}, {}, itertools.count()
         self._held = {}  # for each client, the ids of the requests that it has sent and not called off
         self._demands = {}
@@ -34,13 +37,23 @@ class Replica(Engine):
         endpoint = Endpoint(name, epoch, "")
         self.record = Record(name, role, State.READY, epoch=epoch, endpoint=endpoint, slots=self.slots)
         earlier = self.world.records.get(name, self.record)
-        self.record = replace(self.record, model=revision.name, build=revision.build)
+        self.record = replace(self.record, model=revision.name, build=revision.build, holds=holds)
         self.publish(kv_tokens=spec.tokens_in(pages), last_crash=earlier.last_crash)
         self.later(self.world.dice.uniform(0, PERIOD), self._report)
 
-    @property
-    def _desired_version(self):
-        return self.admin.desired.on(self.revision.base).weights_version
+    def _can_copy(self, task):
+        return any(
+            task.id in each.record.holds for each in self.cluster.replicas.values() if not each.is_dead
+        )
+
+    def _version_to_have(self):
+        """As the reconciler does, it first copies the arrays that are to be had."""
+        desired, holds = self.admin.desired.on(self.revision.base), self.record.holds
+        tasks = [each for each in desired.standing.values() if each.arrays]
+        self.publish(holds=frozenset(each.id for each in tasks if self._can_copy(each)))
+        must_wait = (turns := desired.turns_in_force) and self.record.id in turns.last
+        lacks_them = desired.weights and desired.weights.arrays and desired.weights.id not in holds
+        return self.scheduler.weights_version if must_wait or lacks_them else desired.weights_version
 
     @property
     def requests(self):
@@ -81,7 +94,7 @@ class Replica(Engine):
                 link.cut()
         if loss:
             last_crash = self.record.endpoint if loss.is_suspicious else self.record.last_crash
-            self.publish(state=State.FAILED, endpoint=None, last_crash=last_crash)
+            self.publish(state=State.FAILED, endpoint=None, holds=frozenset(), last_crash=last_crash)
         self.cluster.note_end(self, loss)
 
     def drain(self, seconds, to_move=2):
@@ -183,7 +196,7 @@ class Replica(Engine):
 
     def _report(self):
         now = self.world.now
-        self.apply(ADAPTERS if now > self._has_adapters_at else (), self._desired_version)
+        self.apply(ADAPTERS if now > self._has_adapters_at else (), self._version_to_have())
         status = replace(self.scheduler.status(), seat_claims=len(self.seat.claims))
         for link in list(self.links):
             if now - max(link.heard_by_replica, self.awake_from) > INGRESS_PATIENCE * FAILURE_TIMEOUT:

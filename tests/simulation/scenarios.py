@@ -10,6 +10,7 @@ from simulation.calls import ONLY, Prompt
 from simulation.fixed import FixedCluster, Layout
 from simulation.layouts import Model
 from simulation.traffic import drawn_work
+from simulation.trainer import Trainer
 from simulation.world import FAILURE_TIMEOUT
 
 _START, _SECONDS = 2.5, 6
@@ -86,6 +87,11 @@ class Scenario:
             cluster.world.at(
                 dice.choice(bursts) + min(dice.expovariate(1.5), 2), self.strike, dice.choice(kinds)
             )
+
+        if seed % 4 == 1:
+            trainer = Trainer(cluster, self.ask)
+            for start in bursts:
+                cluster.world.at(start + trainer.dice.random(), trainer.update)
 
     def run(self):
         self.cluster.world.run_until(_START + _SECONDS + 4)

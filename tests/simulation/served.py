@@ -25,6 +25,8 @@ class WatchedDispatcher(Dispatcher):
         self._served = served
 
     def lose(self, replica, loss, reason, now):
+        admin = self._served.admin
+        admin.has_lost_a_replica_in_an_update |= bool(admin.desired.turns)
         if loss.is_suspicious and not replica.is_lost:
             self._served.note_crash(replica)
         super().lose(replica, loss, reason, now)
@@ -52,13 +54,17 @@ class Served:
             request.outcome = "too long"
             return
         self.fronts.begin_call(request.revision.number)
+        request.least_version = self.replicas.version_on(self.replicas.desired_for(request.revision.number))
         self.calls[request], queue = None, revisions.lead.config.max_queued_requests
         proceed, size = lambda: self._submit(request), len(request.sequences)
         request.call = Call(size, request.priority, proceed, displace, request.tenant, input_guess=size)
         live = [each for each in self.calls if not each.tenant.is_in_a_batch]
         try:
             self.gate.enter(request.call)
-        except Refusal:
+        except Refusal as refusal:
+            if str(refusal) == self.replicas.lost_weights:
+                self.leave(request, "lost weights")
+                return
             assert request in live, "a batch's line was refused"
             assert len(live) > queue or sum(len(each.sequences) for each in live) > queue, (
                 "a call was refused with room left"
@@ -102,6 +108,7 @@ class Served:
             if sequence.version is None:
                 self.used[payer] += made.job.prompt_length * (not made.job.repeats_prompt)
                 sequence.first_token_at = self.world.now
+                assert version >= sequence.request.least_version, "an answer comes from older weights"
             elif version != sequence.version:
                 is_allowed = sequence.request.is_kept and version > sequence.version
                 assert is_allowed, "a sequence mixes versions of the weights"
@@ -132,8 +139,11 @@ class Served:
         elif "withdrawn" in message:
             assert self.cluster.may_strand(sequence.request), f"a roll-out has failed a request: {message}"
             outcome = "withdrawn"
+        elif message == self.replicas.lost_weights:
+            outcome = "lost weights"
         else:
-            assert "replaced" in message and self.admin.has_forced_an_update, f"a request failed: {message}"
+            may_fail = self.admin.has_forced_an_update or self.admin.has_lost_a_replica_in_an_update
+            assert "replaced" in message and may_fail, f"a request failed: {message}"
             outcome = "outdated"
         self._leaving.append((sequence.request, outcome))
 
@@ -195,6 +205,7 @@ class Served:
 
     def follow_admin(self):
         self.replicas.follow(desired := self.admin.desired)
+        self.dispatcher.changeover.follow(desired.turns_in_force, self.world.now)
         self.dispatcher.pause.follow(
             PauseMode.WAIT if self.admin.is_holding else desired.pause, self.world.now
         )
@@ -260,6 +271,7 @@ class Served:
         held = {
             "requests": dispatcher.requests or dispatcher.groups or dispatcher.placer.waiting.lanes,
             "adapters": dispatcher.adapters_in_use,
+            "pins": dispatcher.placer.pins,
             "trials": dispatcher.trials.claimed or dispatcher.trials.seated,
             "false beliefs about caches": not self.knows_all_caches(),
             "tickets": self.gate.sequences
@@ -292,20 +304,23 @@ class Served:
             or max(self.ingress.awake_from, self.admin.updated_at) > long_ago
         ):
             return
+        turns = self.replicas.turns
         idle = [
             replica
             for link in self.links.values()
             if (replica := link.replica).idle_since is not None
             and max(replica.idle_since, replica.awake_from, link.calm_from) < long_ago
             and (replica.record.state, replica.is_dead) == (State.READY, False)
-            and replica.scheduler.weights_version == desired.on(replica.revision.base).weights_version
+            and replica.scheduler.weights_version
+            == self.replicas.version_on(desired.on(replica.revision.base))
+            and not (turns and not turns.is_open and replica.record.id in turns.first)
             and not (replica.leases or link.handle.reserved)
         ]
         for needs, lane in self.dispatcher.placer.waiting.lanes.items():
             own = self.replicas.revisions.known[needs.revision]
             can_decode = any(each.role != Role.PREFILL and each.revision.can_run(own) for each in idle)
             can_prefill = any(each.role == Role.PREFILL and each.revision.build == own.build for each in idle)
-            is_current = needs.weights_version in (None, desired.on(own.base).weights_version)
+            is_current = needs.weights_version in (None, self.replicas.version_on(desired.on(own.base)))
             is_plain = is_current and not (needs.trial or needs.adapter)
             if is_plain and can_decode and (can_prefill or not needs.prefill):
                 assert lane.requests[0].waiting_since > long_ago, "a request waits while a replica is idle"

@@ -8,6 +8,7 @@ from podline.workers.protocol.replica_messages import Loss
 from simulation.fixed import FixedCluster
 from simulation.scenarios import FAULTS, POISONS, Scenario, plain_layout
 from simulation.seeds import QUICK_SEEDS, has_rollouts
+from simulation.trainer import VICTIMS
 
 
 def started(replicas, ingresses=1, slots=8, **flags):
@@ -39,6 +40,7 @@ def test_seeds_pass_and_between_them_meet_every_fault():
         events |= (+Scenario(seed).run()).keys()
     assert events >= {fault.__name__ for fault in FAULTS} | {"answered", "refused", "poisonous", "abandoned"}
     assert events >= {"update in a pause", "preemptions", "kv_transfers", "requests_moved_with_pages"}
+    assert events >= {f"{victim} dies in an update" for victim in VICTIMS} | {"update in turn"}
     assert events >= {hit_counter(tier) for tier in (Tier.HOST, Tier.DIR, Tier.PEER)}
 
 

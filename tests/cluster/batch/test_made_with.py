@@ -38,7 +38,7 @@ CHANGE_NO_ANSWER = """
     kv_transfer_timeout host port grpc_port address api_key require_api_key no_api_key admin_key
     otlp_traces_endpoint replicas prefill decode prefill_threshold ingress_replicas routing
     max_queued_requests recovery_timeout drain_timeout upscale_delay downscale_delay finish_timeout
-    models database fresh probe_interval response_retention file_store
+    models database fresh probe_interval response_retention file_store batch_invariant
 """
 # Format 1: an input, and the first row of its output, as 3dc8816 wrote it.
 RELEASED_INPUT = b'{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1}}\n'

@@ -39,7 +39,7 @@ def model(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--enable-sleep-mode", "--enable-sleep-mode is not supported"),
+        ("--enable-prompt-embeds", "--enable-prompt-embeds is not supported"),
         ("--dtype float16", "bfloat16"),
         ("-pp 4", "more than the model's 3 layers"),
         ("-tp 3", "These sizes can: 1, 2, 4"),

@@ -159,7 +159,7 @@ def test_a_bad_file_is_refused_with_the_cause(from_file, content, message):
     ("flags", "message"),
     [
         ("--cpu-offload-gb 4", "--cpu-offload-gb is not supported"),
-        ("--enable_sleep_mode", "--enable-sleep-mode is not supported"),
+        ("--enable_prompt_embeds", "--enable-prompt-embeds is not supported"),
         ("--speculative-config.method", "needs a value"),
         ("--allowed-origins [broken", "--allowed-origins: .*not valid JSON"),
         ("--model other", "given twice"),

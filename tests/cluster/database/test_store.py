@@ -22,7 +22,7 @@ from podline.runner.errors import SetupError
 from podline.workers.config.generation import GenerationDefaults
 from podline.workers.config.replica_spec import Role
 from podline.workers.config.tenant import Tenant
-from podline.workers.protocol.admin_tasks import AdapterTask, WeightsTask
+from podline.workers.protocol.admin_tasks import AdapterTask, Arrays, WeightsTask
 from podline.workers.protocol.replica_messages import Refusal
 from podline.workers.sources.pins import Pin
 from podline.workers.sources.source import ModelSource
@@ -96,6 +96,13 @@ def test_the_next_run_finds_all_that_was_acknowledged(url):
     assert (later := run(url, "second")).claim(fresh=False) == ("launch", SECOND)
     assert (later.config(1), later.config(3), tuning_in(later)) == (FIRST, None, TUNING)
     assert later.tuning("chat", "other weights") == later.tuning("embed", BASE) == (None, {}, {})
+
+
+def test_the_next_run_knows_that_arrays_are_due(url):
+    due = Tuning(WeightsTask(FOLDER, 5, "step-9", Arrays(files_version=3, names="d"), id=0), {}, {})
+    filled(url).save({("chat", BASE): due}, SECOND, "launch")
+    (later := run(url, "second")).claim(fresh=False)
+    assert tuning_in(later) == due
 
 
 def test_a_dump_of_the_first_format_opens_whole(url):

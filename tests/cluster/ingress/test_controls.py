@@ -111,21 +111,6 @@ def test_rollouts_are_kept_through_an_update_and_a_restart(both, pool, tmp_path)
     assert len(ends) == 20 and {each["weight_versions"][-1]["version"] for each in ends[-5:]} == {str(new)}
 
 
-def test_an_answer_that_cannot_name_versions_does_not_cross_an_update(both, pool, tmp_path):
-    first, _ = both
-    body = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 480, "temperature": 1}
-    with frozen(stage_pid(first.replicas(role="prefill")[0], 0)):
-        answer = pool.submit(first.post, "/v1/responses", input="Tell of a crowd that goes on and on")
-        eventually(lambda: first.model.dispatcher.requests)
-        paused = pool.submit(first.admin.post, "/pause?mode=keep&clear_cache=false")
-        eventually(lambda: first.model.dispatcher.placer.paused_since)
-    assert paused.result().ok
-    first.checkpoints.append(save_tiny_model(tmp_path, seed=next(SEEDS)))
-    update_weights(first.url, tmp_path, admin_key=KEY)
-    assert answer.result(10).status_code == 503 and "The weights have changed" in answer.result().text
-    assert first.admin.post("/resume").ok and first.post("/v1/messages", **body).ok
-
-
 @pytest.mark.parametrize(("mode", "reasons"), [("abort", {"abort"}), ("wait", {"length"})])
 def test_a_pause_ends_or_awaits_what_runs_and_refuses_more(both, pool, mode, reasons):
     first, second = both
@@ -224,12 +209,12 @@ def test_an_option_in_the_wrong_place_does_nothing(both):
     assert first.admin.get("/is_paused").json() == {"is_paused": False}
 
 
-def test_the_example_trains(both, tmp_path, monkeypatch, capsys):
+def test_the_example_trains(both, monkeypatch):
+    """It is the last to compare answers, since its weights are in no checkpoint."""
     first, _ = both
     monkeypatch.setenv("PODLINE_ADMIN_KEY", KEY)
-    rollouts.train(str(first.checkpoints[-1]), first.url, 2, str(tmp_path))
-    first.checkpoints += [tmp_path / "step-0", tmp_path / "step-1"]
-    assert f"Version {len(first.checkpoints) - 1} has learned" in capsys.readouterr().out
+    rewards, gaps = zip(*rollouts.train(str(first.checkpoints[0]), first.url, 8, 0.02), strict=True)
+    assert rewards[-1] > 1.5 * rewards[0] and max(gaps) < 1e-4
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ import contextlib
 import io
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import transformers
 import vllm
+from safetensors.numpy import load_file
 from tqdm import tqdm
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
@@ -21,7 +23,7 @@ from podline.cluster.offline import LLM, SamplingParams
 from support.adapters import expected_logprobs, save_adapter
 from support.clusters.client import eventually, together
 from support.clusters.offline import PODLINE, family, flags_of, jsonl, lines_in, request, rows_of
-from support.models import assert_greedy, random_prompt, reference_logprobs
+from support.models import assert_greedy, random_prompt, reference_logprobs, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -146,6 +148,24 @@ def test_each_prompt_gets_its_own_adapter_even_under_one_name(tiny_settings, tin
 def test_a_thinking_budget(llm, params):
     (result,) = llm.generate("<think>", params(temperature=0, thinking_token_budget=0))
     assert result.outputs[0].text.startswith("</think>")
+
+
+def test_it_sleeps_and_takes_weights(llm, tiny_model, tmp_path):
+    prompt, other = random_prompt(0, 20), save_tiny_model(tmp_path, seed=1)
+    llm.sleep(level=2)
+    with pytest.raises(RuntimeError, match="asleep"):
+        llm.generate("Hello")
+    llm.update_weights(load_file(other / "model.safetensors"), label="other")
+    assert not llm.wake_up(["weights"]) and llm.wake_up()
+    (output,) = llm.generate([prompt], GREEDY)[0].outputs
+    assert_greedy(other, prompt, output.token_ids)
+    assert [(each.version, each.end) for each in output.weight_versions] == [("other", 6)]
+    llm.pause_generation(mode="keep")
+    with ThreadPoolExecutor(1) as pool:
+        kept = pool.submit(llm.generate, [prompt], GREEDY)
+        llm.update_weights(tiny_model)
+        llm.resume_generation()
+        assert_greedy(tiny_model, prompt, kept.result()[0].outputs[0].token_ids)
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(llm, tmp_path):

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from podline.cluster.config.vetting import vet_checkpoint
 from podline.kernels.backend import Backend
 from podline.runner.config import StageConfig, split_layers
-from podline.runner.errors import SetupError
 from podline.runner.loading.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
 from podline.runner.loading.weights import Axis, Weights
 from podline.runner.models.audit import audit, audit_draft, audit_mtp
+from podline.runner.models.layers import widened
 from podline.runner.sharding import make_mesh
 from podline.runner.spec.config import parse_eagle_config
 from podline.runner.stage import Stage
@@ -148,18 +148,30 @@ def test_several_formats_in_one_checkpoint(tiny_model, tmp_path, kind, runs):
         assert_matches_transformers(meant, Ring(stored, model=model, tp=2), tolerance=5e-4)
 
 
-def test_an_update_may_quantize_more_modules_and_is_refused_if_it_has_fewer(tiny_model, tmp_path):
+def test_an_update_may_quantize_more_modules(tiny_model, tmp_path):
     old, _ = save_some(tiny_model, tmp_path / "old", "fp8 by block", "mlp")
     other = save_tiny_model(tmp_path / "other", seed=1)
     more, meant = save_some(other, tmp_path / "more", "fp8 by block", "proj")
-    fewer, _ = save_some(other, tmp_path / "fewer", "fp8 by block", r"[01]\.mlp")
     spec = pools_of(str(old)).generating
     ring = Ring(old, model=spec.last.model)
-    with pytest.raises(SetupError, match=r"2\.mlp\.gate_proj\.weight is stored without scales"):
-        vet_checkpoint(str(fewer), None, spec)
     update = open_target(vet_checkpoint(str(more), None, spec), spec.last)
     ring.stages[0].apply_update(ring.stages[0].read_update(update))
     assert_matches_transformers(meant, ring, tolerance=5e-4)
+
+
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_a_plain_update_is_rounded_to_the_format_that_is_held(tiny_model, tmp_path, name):
+    old, _ = save_some(tiny_model, tmp_path / "old", name, "mlp")
+    other, axes = save_tiny_model(tmp_path / "other", seed=1), (Axis(96, split=True), Axis(64))
+    mesh, tensor = make_mesh(jax.devices()[:1], 1, 1), "model.layers.0.mlp.up_proj.weight"
+    weights = Weights(mesh, "float32", Backend.PLAIN, Checkpoint(old), model_of(old))
+    leaves, form = jax.tree.flatten(weights.matrix({tensor: axes}))
+    new = {
+        id(before): after for before, after in weights.apply_update(weights.read_update(Checkpoint(other)))
+    }
+    held = widened(form.unflatten([new[id(each)] for each in leaves]), 96, 64, Backend.PLAIN, np.float32)
+    meant = load_file(other / SINGLE_FILE)[tensor].numpy()
+    assert 0 < np.linalg.norm(held - meant) / np.linalg.norm(meant) < (0.03 if "fp8" in name else 0.16)
 
 
 @pytest.mark.parametrize("pattern", [r"^model.*mlp", r"^mtp.*(mlp|fc\.)"])
