@@ -297,7 +297,7 @@ def test_rollouts_on_every_route_say_which_version_made_which_tokens(cluster, su
     routes = [
         ("/v1/responses", {"input": "Go", "max_output_tokens": 60, "ignore_eos": True}),
         ("/v1/messages", {"messages": chat, "max_tokens": 60, "temperature": 0}),
-        ("/v1/chat/completions/batch", {"messages": [chat], **long}),
+        ("/v1/chat/completions/batch", {"messages": [chat], "max_tokens": 60, "temperature": 0}),
         ("/inference/v1/generate", {"token_ids": [4, 5], "sampling_params": long}),
     ]
     with ThreadPoolExecutor(4) as pool:
@@ -305,7 +305,9 @@ def test_rollouts_on_every_route_say_which_version_made_which_tokens(cluster, su
             brake = engine_of(cluster, name).scheduler.steps.plan
             brake.steps_left = 0
             answers = [pool.submit(cluster.post, path, **body) for path, body in routes]
-            eventually(lambda: len(engine_of(cluster, name).scheduler.requests) == len(routes))
+            requests = engine_of(cluster, name).scheduler.requests
+            eventually(lambda: len(requests) + sum(each.done() for each in answers) == len(routes), 20)
+            assert not [each.result().text for each in answers if each.done()]
             brake.steps_left = 8
             eventually(lambda: all(each.output for each in list(cluster.model.dispatcher.requests.values())))
             assert cluster.admin.post("/pause?mode=keep").ok

@@ -33,6 +33,13 @@ class Admin:
             self.is_holding = True
             self._world.after(2 * PERIOD, self._commit_weights, is_forced, self._world.now)
 
+    def note_loss(self, version):
+        """Of a replica, which may have been the last that had the old weights."""
+        is_changing = self.desired.turns_in_force or (
+            self.desired.turns and version < self.desired.weights_version
+        )
+        self.has_lost_a_replica_in_an_update |= bool(is_changing)
+
     def pause(self, seconds, with_update):
         """It may end before every request is back, and then has no update."""
         if not (self.is_holding or self.desired.pause):

@@ -100,6 +100,7 @@ class Replica(Engine):
     def drain(self, seconds, to_move=2):
         """Its requests have `seconds` to finish, and then `to_move` to fetch their pages."""
         self.publish(state=State.DRAINING)
+        self.admin.note_loss(self.scheduler.weights_version)
         if self.role == Role.PREFILL or not self.spec.has_peers:
             self.later(seconds, self.end, Loss.DRAIN, object())
         else:

@@ -25,8 +25,7 @@ class WatchedDispatcher(Dispatcher):
         self._served = served
 
     def lose(self, replica, loss, reason, now):
-        admin = self._served.admin
-        admin.has_lost_a_replica_in_an_update |= bool(admin.desired.turns)
+        self._served.admin.note_loss(replica.status.weights_version)
         if loss.is_suspicious and not replica.is_lost:
             self._served.note_crash(replica)
         super().lose(replica, loss, reason, now)
