@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from podline.cluster.routing.gate import Gate
 from podline.cluster.routing.placer import Placer
-from podline.cluster.routing.replica_set import GENERATING, ReplicaHandle, ReplicaSet
+from podline.cluster.routing.replica_set import ReplicaHandle, ReplicaSet
 from podline.cluster.routing.request import QUEUED, RequestState
 from podline.cluster.routing.revisions import Pool
 from podline.cluster.state.desired import Turns
@@ -50,16 +50,9 @@ class Changeover:
             self._placer.fill(now)
 
     def tick(self) -> None:
-        """A call whose version is gone takes the new one, if nothing has come of it yet."""
-        if not (pins := self._placer.pins):
-            return
-        left = {each.status.weights_version for each in self._replicas.ready(GENERATING)}
-        calls = self._gate.calls
-        begun = calls.keys() if left >= set(pins.values()) else self._begun()
-        freed = {call for call, version in pins.items() if call not in (calls if version in left else begun)}
-        for call in freed:
-            del pins[call]
-        if freed & calls.keys():
+        """Frees the calls that have ended, and those that are back in the queue with nothing to show."""
+        if (pins := self._placer.pins) and (freed := pins.keys() - self._begun()):
+            self._placer.pins = {call: version for call, version in pins.items() if call not in freed}
             self._review(freed)
 
     def _begun(self) -> set[int]:

@@ -48,9 +48,7 @@ class ContextStream:
     buffers: list[jax.Ref]  # for each pool, two pages of `block_tokens` positions
     semaphores: jax.Ref  # [2]
     next_buffer: jax.Ref  # [1]
-    alignment: int = (
-        1  # of a window's first block, so that its spans begin where they would for any other run
-    )
+    alignment: int = 1  # of a window's first block, so that its spans begin where any other run's would
 
     @property
     def block_tokens(self) -> int:
@@ -73,9 +71,12 @@ class ContextStream:
         """Blocks start with the copy that holds the start of the run's window."""
         if self.window is None:
             return block * self.block_tokens
-        earliest = jnp.maximum(self.runs.positions[run] - self.window + 1, 0)
         unit = math.lcm(self.copy_tokens, self.alignment)
-        return lax.div(earliest, unit) * unit + block * self.block_tokens
+        return lax.div(self._earliest(run), unit) * unit + block * self.block_tokens
+
+    def _earliest(self, run: Index) -> jax.Array:
+        assert self.window
+        return jnp.maximum(self.runs.positions[run] - self.window + 1, 0)
 
     def remaining(self, run: Index, block: Index) -> jax.Array:
         """How many positions the run's context has from this block on."""
@@ -134,8 +135,11 @@ class ContextStream:
         page_table = self.runs.slots[run] * self.pages_per_slot
 
         def start_copy(index: jax.Array) -> None:
-            page = self.page_tables[page_table + lax.div(first_copy + index, copies_per_page)]
-            part = lax.rem(first_copy + index, copies_per_page)
+            copy = first_copy + index
+            if self.window and self.alignment > size:  # Pages before the window may be another's by now.
+                copy = jnp.maximum(copy, lax.div(self._earliest(run), size))
+            page = self.page_tables[page_table + lax.div(copy, copies_per_page)]
+            part = lax.rem(copy, copies_per_page)
             sources = _pieces(self.pools, page, slice(None), aligned_slice(part, size))
             targets = _pieces(self.buffers, buffer, self.heads_of(place), aligned_slice(index, size))
             for source, target in zip(sources, targets, strict=True):

@@ -90,11 +90,13 @@ def test_a_family(tmp_path, monkeypatch, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3.5-moe", "deepseek-v3.2", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3.5-moe", "deepseek-v3", "gemma3"])
 def test_a_tpus_kernels_in_the_interpreter(tmp_path, monkeypatch, family):
     monkeypatch.setattr(StageConfig, "pool_size", lambda self, reach, pages: pages)
+    sizes = {"qk_rope_head_dim": 64, "kv_lora_rank": 128} if "deepseek" in family else {}
+    model = save_tiny_model(tmp_path, **FAMILIES[family] | sizes | {"head_dim": 64})
     with pltpu.force_tpu_interpret_mode():
-        check(save_tiny_model(tmp_path, **FAMILIES[family]), backend=Backend.PALLAS, batch_invariant=True)
+        check(model, backend=Backend.PALLAS, batch_invariant=True)
 
 
 @pytest.mark.slow

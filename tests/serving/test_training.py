@@ -441,7 +441,6 @@ def test_an_update_is_all_or_nothing_when_its_ingress_is_killed(tiny_settings, t
             current = client.get("/cluster").json()["weights_label"] or "0"
             assert current == label or (current == old and not has_succeeded)
             assert set(labels) <= {old, current} and label_of(client, *ask(client)) == current
-            print(seed, current, set(labels))
 
 
 _TEAM = """
