@@ -16,9 +16,9 @@ import psutil
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.flax import load_file
-from transformers.utils import cached_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks.tools.server import podline_serve
+from benchmarks.tools.server import MODEL, podline_serve
 from podline.cluster.training import update_weights
 
 _KEY = "for-admins"
@@ -48,27 +48,36 @@ def growth_of(processes: Sequence[psutil.Process]) -> Iterator[list[int]]:
         watcher.join()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
-    given = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", 4)
+def save_model(folder: Path, layers: int) -> None:
+    """With random weights, and the layers of a model of 0.5B."""
+    sizes: Any = {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": layers,
+        "vocab_size": 49152,
+    }
+    config = LlamaConfig(**sizes, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True)
+    AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+
+
+def measure(scratch: Path, layers: int, rounds: int) -> None:
+    save_model(model := scratch / "model", layers)
     quarters = NamedSharding(jax.make_mesh((4,), ("fsdp",)), P("fsdp"))
-    arrays = jax.device_put(load_file(str(cached_file(given.model, "model.safetensors"))), quarters)
+    arrays = jax.device_put(load_file(model / "model.safetensors"), quarters)
     sizes = [each.nbytes for each in arrays.values()]
     print(
         f"{len(sizes)} tensors, {sum(sizes) / 1e6:.0f} MB in all and {max(sizes) / 1e6:.0f} MB in the largest"
     )
     flags = *f"{_LAYOUT} {_SMALL} --enforce-eager".split(), "--admin-key", _KEY
-    with podline_serve(given.model, *flags) as server, tempfile.TemporaryDirectory() as scratch:
+    with podline_serve(str(model), *flags) as server:
         family = psutil.Process(server.process.pid).children(recursive=True)
         living = (each for each in family if each.status() != psutil.STATUS_ZOMBIE)
         ingress = next(each for each in living if ":podline:ingress" in " ".join(each.cmdline()))
         seconds: dict[str, list[float]] = {"arrays": [], "folder": []}
-        for turn in range(given.rounds):
+        for turn in range(rounds):
             for way, times in seconds.items():
-                options: Any = {"folder": Path(scratch, str(turn))} if way == "folder" else {}
+                options: Any = {"folder": scratch / str(turn)} if way == "folder" else {}
                 arrays = jax.block_until_ready({name: each * 1.01 for name, each in arrays.items()})
                 os.sync()
                 time.sleep(3)  # Each version is probed.
@@ -87,4 +96,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=5)
+    jax.config.update("jax_num_cpu_devices", 4)
+    with tempfile.TemporaryDirectory() as folder:
+        measure(Path(folder), **vars(parser.parse_args()))
