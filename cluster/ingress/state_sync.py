@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from podline.workers.engine.frontend.app import FrontEnd
 
 POLL_SECONDS = 0.25
-_WAIT_SECONDS = 0.05
+_WAIT_SECONDS = 0.02
 
 
 class StateSync:

@@ -57,7 +57,7 @@ class LinkServer[Engine: Served]:
         self._outboxes: dict[int, tuple[_Outbox, threading.Thread]] = {}
         self._closed, self._loss = threading.Event(), Loss.SILENCE
         self.engine = make_engine(self._send)
-        self.status = self.engine.status()
+        self.status, self._reporting = self.engine.status(), threading.Lock()
         self._listener = Listener(ip, REPLICA_END, self._serve)
         self.endpoint = self._listener.endpoint
         background.start("status", self._report)
@@ -88,6 +88,10 @@ class LinkServer[Engine: Served]:
 
     def _report(self) -> None:
         while not self._closed.wait(STATUS_SECONDS):
+            self.send_status()
+
+    def send_status(self) -> None:
+        with self._reporting:  # Or an older one could overtake a newer.
             self.status = replace(self.engine.status(), seat_claims=len(self._seat.claims))
             for client in list(self._outboxes):
                 self._send(client, self.status)

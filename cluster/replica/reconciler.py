@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from podline.cluster.replica.collector import Collector
+from podline.cluster.replica.link_server import LinkServer
 from podline.cluster.state.desired import DesiredState
 from podline.workers.driver.engine import Engine
 from podline.workers.driver.pipeline import Pipeline
@@ -33,13 +34,13 @@ class Reconciler:
         self,
         replica_id: str,
         pipeline: Pipeline,
-        engine: Engine,
+        link_server: LinkServer[Engine],
         collector: Collector,
         publish: Callable[..., None],
     ) -> None:
         self._replica_id = replica_id
         self._pipeline = pipeline
-        self._engine = engine
+        self._link_server, self._engine = link_server, link_server.engine
         self._collector = collector
         self._publish = publish
         self._asked: dict[int, Future[Outcome]] = {}
@@ -90,6 +91,8 @@ class Reconciler:
         if applied != self._applied:
             self._applied = applied
             self._engine.apply(applied)
+        if self._link_server.status.weights_version != self._engine.weights_version:
+            self._link_server.send_status()  # An update waits for it.
         if (news := {"outcomes": outcomes, "holds": frozenset(self._held)}) != self._news:
             for task_id in outcomes.keys() - self._news["outcomes"].keys() - ready:
                 logger.warning("Replica %s failed a task: %r", self._replica_id, outcomes[task_id].error)

@@ -245,7 +245,7 @@ class Supervisor:
             peers = Peers(self._registry, self._record, spec.options.failure_timeout)
             collector = Collector(self._record, pipeline, peers.living)
             # Until an adapter is loaded, ingresses send only the requests that don't need it.
-            reconciler = Reconciler(self._record.id, pipeline, link_server.engine, collector, self._publish)
+            reconciler = Reconciler(self._record.id, pipeline, link_server, collector, self._publish)
             threads.append(self._background.start("reconciler", reconciler.run, self._read_desired))
             threads.append(self._background.start("probes", self._examine, pipeline, link_server, reconciler))
             if not self._leaving.is_set():

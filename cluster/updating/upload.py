@@ -31,6 +31,8 @@ _KINDS = {np.dtype(dtype).name: kind for kind, dtype in DTYPES.items()}
 _TRANSPORTS = 2
 _WITHDRAWN = datetime.timedelta(seconds=10)
 
+_Parts = dict[Box, Any]  # of one piece, each on one device
+
 
 class Upload(contextlib.ExitStack):
     """The hosts drop what it has sent when it closes, unless the update has been made by then."""
@@ -66,30 +68,43 @@ class Upload(contextlib.ExitStack):
             if (reply := reply_on(hosts[0])).keeps or len(stages) == 1
         ]
         kind, whole = _KINDS[type_name(tensor.array)], tuple(tensor.array.shape)
-        busy: dict[LinkToHolder, tuple[Offer | None, Any]] = {}  # Each host takes one piece at a time.
+        busy: dict[LinkToHolder, tuple[Offer | None, _Parts]] = {}  # Each host takes one piece at a time.
         try:
-            for box, part in _parts_of(tensor.array):
-                piece = Piece(tensor.name, kind, whole, box)
-                piece = piece.transposed() if tensor.is_transposed else piece
-                for hosts, device in keepers:
+            for hosts, device in keepers:
+                is_pulled = _device_kind(tensor.array) == device
+                for box, parts in _pieces_of(tensor.array, may_join=is_pulled and len(hosts) == 1):
+                    piece = Piece(tensor.name, kind, whole, box)
+                    piece = piece.transposed() if tensor.is_transposed else piece
                     if (link := hosts[piece.host_among(len(hosts))]) in busy:
                         reply_on(link)
-                    busy[link] = (offer := _offer(part, device, link)), part
+                    busy[link] = (offer := _offer(parts, link) if is_pulled else None), parts
                     link.send(Put(self._id, piece, tensor.is_transposed, offer))
                     if offer is None:
-                        link.send_bytes(bytes_of(to_numpy(part)))
+                        link.send_bytes(bytes_of(to_numpy(parts[box])))
             for link in busy:
                 reply_on(link)
         except BaseException:
-            for link, (offer, part) in busy.items():
+            for link, (offer, parts) in busy.items():
                 if offer:
-                    _withdraw(offer, part, link)
+                    _withdraw(offer, parts, link)
             raise
 
 
 def is_spread(array: Any) -> bool:
     """Over several processes."""
     return not getattr(array, "is_fully_addressable", True)
+
+
+def _device_kind(array: Any) -> str | None:
+    """Of a JAX array."""
+    return next(iter(array.devices())).device_kind if hasattr(array, "addressable_shards") else None
+
+
+def _pieces_of(array: Any, may_join: bool) -> Iterator[tuple[Box, _Parts]]:
+    """A small array's shards make one piece, if they would all go to one host anyway."""
+    if may_join and not is_spread(array) and array.nbytes <= PIECE_BYTES:
+        return iter([(tuple((0, size) for size in array.shape), dict(_parts_of(array)))])
+    return ((box, {box: part}) for box, part in _parts_of(array))
 
 
 def _parts_of(array: Any) -> Iterator[tuple[Box, Any]]:
@@ -108,27 +123,27 @@ def _parts_of(array: Any) -> Iterator[tuple[Box, Any]]:
             yield ((first + start, min(first + start + lines, end)), *box[1:]), shard[start : start + lines]
 
 
-def _offer(part: Any, their_device: str, link: LinkToHolder) -> Offer | None:
-    """None if it has to go through this host's memory."""
-    if not hasattr(part, "addressable_shards") or part.device.device_kind != their_device:
-        return None
-    server = _server(link.own_address, part.device.client)
-    offer = Offer(server.address(), secrets.randbits(63))
-    server.await_pull(offer.id, [part])
+def _offer(parts: _Parts, link: LinkToHolder) -> Offer:
+    server = _server_for(parts, link)
+    offer = Offer(server.address(), secrets.randbits(63), tuple(parts))
+    server.await_pull(offer.id, list(parts.values()))
     return offer
 
 
-def _withdraw(offer: Offer, part: Any, link: LinkToHolder) -> None:
+def _withdraw(offer: Offer, parts: _Parts, link: LinkToHolder) -> None:
     """An offer that nobody pulls would hold its memory for good."""
     import jax
     from jax.experimental.transfer import make_error_array
 
-    error = make_error_array(
-        jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=part.sharding), "withdrawn"
-    )
-    _server(link.own_address, part.device.client).await_pull(
-        offer.id, [error], datetime.datetime.now() + _WITHDRAWN
-    )
+    errors = [
+        make_error_array(jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding), "withdrawn")
+        for each in parts.values()
+    ]
+    _server_for(parts, link).await_pull(offer.id, errors, datetime.datetime.now() + _WITHDRAWN)
+
+
+def _server_for(parts: _Parts, link: LinkToHolder) -> Any:
+    return _server(link.own_address, next(iter(parts.values())).device.client)
 
 
 @functools.cache

@@ -82,8 +82,12 @@ def audit(checkpoint: Checkpoint, model: ModelConfig) -> None:
 
 def refuse_unused(checkpoint: Checkpoint, model: ModelConfig) -> None:
     """For a stage, which has only some of the files: the index names what is in the others."""
-    wanted = [*_request_all(_recorder(model=model), model), *(model.tied_tensors or ())]
-    _refuse_others(checkpoint, wanted, model)
+    _refuse_others(checkpoint, _all_names(model), model)
+
+
+@cache
+def _all_names(model: ModelConfig) -> tuple[str, ...]:
+    return *_request_all(_recorder(model=model), model), *(model.tied_tensors or ())
 
 
 def audit_mtp(checkpoint: Checkpoint, last: StageConfig) -> None:

@@ -52,6 +52,7 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
 class Offer(NamedTuple):
     address: str
     id: int
+    boxes: tuple[Box, ...]  # of the arrays that are offered, which make up a piece
 
 
 class Keeps(NamedTuple):

@@ -32,6 +32,7 @@ from podline.workers.protocol.arrays import (
     Keeps,
     LinkToHolder,
     List,
+    Offer,
     Piece,
     Put,
     Read,
@@ -198,26 +199,32 @@ class Holder:
                 self._uploads.pop(upload, None)
 
     def _take(self, link: Link[Reply, ToHolder], put: Put, connections: dict[str, Any]) -> np.ndarray:
-        sent, dtype = put.piece.transposed() if put.is_transposed else put.piece, DTYPES[put.piece.kind]
+        sent = put.piece.transposed() if put.is_transposed else put.piece
+        array = np.empty(sent.shape, DTYPES[sent.kind])
         if put.offer is None:
-            link.receive_into(bytes_of(array := np.empty(sent.shape, dtype)))
+            link.receive_into(bytes_of(array))
         else:
-            address, seconds = put.offer.address, self._spec.options.kv_transfer_timeout
-            if address not in connections:
-                with self._starting:
-                    connections[address] = self._server.connect(address)
-            described = jax.ShapeDtypeStruct(
-                sent.shape, dtype, sharding=make_single_device_sharding(self._device)
-            )
-            if not have_arrived(
-                pulled := connections[address].pull(put.offer.id, [described]), time.monotonic() + seconds
+            for box, part in zip(
+                put.offer.boxes, self._pull(put.offer, array.dtype, connections), strict=True
             ):
-                raise SetupError(
-                    f"The host {self._ip} got nothing from the trainer at {address} in {seconds:g} s."
-                )
-            array = np.asarray(pulled[0])
+                array[within(box, sent.box)] = part
         _require_memory()
         return array.T if put.is_transposed else array
+
+    def _pull(self, offer: Offer, dtype: np.dtype, connections: dict[str, Any]) -> list[jax.Array]:
+        address, seconds = offer.address, self._spec.options.kv_transfer_timeout
+        if address not in connections:
+            with self._starting:
+                connections[address] = self._server.connect(address)
+        here = make_single_device_sharding(self._device)
+        described = [jax.ShapeDtypeStruct(shape_of(box), dtype, sharding=here) for box in offer.boxes]
+        if not have_arrived(
+            pulled := connections[address].pull(offer.id, described), time.monotonic() + seconds
+        ):
+            raise SetupError(
+                f"The host {self._ip} got nothing from the trainer at {address} in {seconds:g} s."
+            )
+        return pulled
 
     @cached_property
     def _server(self) -> Any:
