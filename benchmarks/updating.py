@@ -75,8 +75,8 @@ def measure(scratch: Path, layers: int, rounds: int) -> None:
         living = (each for each in family if each.status() != psutil.STATUS_ZOMBIE)
         ingress = next(each for each in living if ":podline:ingress" in " ".join(each.cmdline()))
         seconds: dict[str, list[float]] = {"arrays": [], "folder": []}
-        for turn in range(rounds):
-            for way, times in seconds.items():
+        for way, times in seconds.items():  # Each is a loop, as a trainer's would be.
+            for turn in range(rounds):
                 options: Any = {"folder": scratch / str(turn)} if way == "folder" else {}
                 arrays = jax.block_until_ready({name: each * 1.01 for name, each in arrays.items()})
                 os.sync()

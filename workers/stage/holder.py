@@ -15,10 +15,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import make_single_device_sharding
 
-from podline.runner.budget import format_bytes
 from podline.runner.errors import SetupError
 from podline.runner.loading.arrays import ArraysCheckpoint
 from podline.runner.loading.checkpoint import DTYPES
@@ -46,9 +44,9 @@ from podline.workers.protocol.arrays import (
 )
 from podline.workers.protocol.link import Endpoint, Link, Listener
 from podline.workers.protocol.stage_messages import HostId
+from podline.workers.stage.array_memory import ArrayMemory
 from podline.workers.stage.proof import have_arrived
 
-_SPARE_BYTES = 1 << 30  # of the host's memory, which arrays never take
 _TRANSPORTS = 2
 
 _Pieces = dict[Piece, np.ndarray]
@@ -66,7 +64,7 @@ class Holder:
         self._spec, self._host, self._ip, self._device = spec, host, ip, device
         self._uploads: dict[int, _Pieces] = {}
         self._holdings: dict[int, _Holding] = {}  # by task
-        self._starting = threading.Lock()
+        self._memory, self._starting = ArrayMemory(), threading.Lock()
         self.endpoint = Listener(ip, CALLER_END.other_end(), self._serve).endpoint
 
     def collect(self, task: CollectTask) -> None:
@@ -87,6 +85,8 @@ class Holder:
 
     def drop(self, task_id: int) -> None:
         self._holdings.pop(task_id, None)
+        if not self._holdings:
+            self._memory.release()
 
     def lacks_earlier(self, task_id: int) -> bool:
         return self._holding(task_id).lacks_earlier
@@ -109,7 +109,7 @@ class Holder:
             def read_part(piece: Piece, box: Box) -> np.ndarray:
                 link = places[piece]
                 return (
-                    _fetch(link, Read(task_id, piece, box))
+                    self._fetch(link, Read(task_id, piece, box))
                     if link
                     else holding.pieces[piece][within(box, piece.box)]
                 )
@@ -167,12 +167,19 @@ class Holder:
         }
         with contextlib.ExitStack() as links:
             return {
-                piece: known[piece] if piece in known else _fetch(link, Read(task.of, piece, piece.box))
+                piece: known[piece] if piece in known else self._fetch(link, Read(task.of, piece, piece.box))
                 for piece, link in self._survey(task.of, task.peers, links).items()
                 if link
                 and piece.host_among(self._spec.hosts_per_stage) == self._host.worker
                 and self._keeps(piece.name)
             }
+
+    def _fetch(self, link: LinkToHolder, wanted: Read) -> np.ndarray:
+        array = self._memory.empty(shape_of(wanted.box), wanted.piece.kind)
+        link.send(wanted)
+        reply_on(link)
+        link.receive_into(bytes_of(array))
+        return array
 
     def _serve(self, link: Link[Reply, ToHolder]) -> None:
         link.set_timeout(self._spec.options.startup_timeout)  # A trainer may be computing its next tensor.
@@ -200,7 +207,7 @@ class Holder:
 
     def _take(self, link: Link[Reply, ToHolder], put: Put, connections: dict[str, Any]) -> np.ndarray:
         sent = put.piece.transposed() if put.is_transposed else put.piece
-        array = np.empty(sent.shape, DTYPES[sent.kind])
+        array = self._memory.empty(sent.shape, sent.kind)
         if put.offer is None:
             link.receive_into(bytes_of(array))
         else:
@@ -208,7 +215,6 @@ class Holder:
                 put.offer.boxes, self._pull(put.offer, array.dtype, connections), strict=True
             ):
                 array[within(box, sent.box)] = part
-        _require_memory()
         return array.T if put.is_transposed else array
 
     def _pull(self, offer: Offer, dtype: np.dtype, connections: dict[str, Any]) -> list[jax.Array]:
@@ -234,18 +240,3 @@ class Holder:
 def _overlap(one: Box, other: Box) -> Box | None:
     box = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=True))
     return box if all(start < end for start, end in box) else None
-
-
-def _fetch(link: LinkToHolder, wanted: Read) -> np.ndarray:
-    _require_memory()
-    link.send(wanted)
-    reply_on(link)
-    link.receive_into(bytes_of(array := np.empty(shape_of(wanted.box), DTYPES[wanted.piece.kind])))
-    return array
-
-
-def _require_memory() -> None:
-    if (free := psutil.virtual_memory().available) < _SPARE_BYTES:
-        raise SetupError(
-            f"A host has no room for these arrays: only {format_bytes(free)} of its memory is free."
-        )

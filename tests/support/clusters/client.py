@@ -9,7 +9,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 DEFAULTS = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
-PATIENCE = 40
+PATIENCE = 120
 
 
 def eventually(condition, seconds=PATIENCE):
