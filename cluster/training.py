@@ -25,12 +25,12 @@ def update_weights(
     folder: str | os.PathLike[str] | None = None,
     names: Names | None = None,
     transpose: Collection[str] = (),
-    label: str | None = None,
-    adapter: str | None = None,
-    adapter_config: Mapping[str, Any] | None = None,
     timeout: float = 600,
     hold_timeout: float = 120,
     model: str | None = None,
+    label: str | None = None,
+    adapter: str | None = None,
+    adapter_config: Mapping[str, Any] | None = None,
 ) -> int:
     """Returns the number of the weights' version, once every new request gets the update.
 

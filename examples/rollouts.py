@@ -59,8 +59,8 @@ def logprobs_of(weights: Weights, config: Any, tokens: jax.Array) -> jax.Array:
 
 
 def roll_out(url: str, seed: int) -> list[Any]:
-    body = {"prompt": "Once upon a time", "n": BATCH, "max_tokens": TOKENS, "ignore_eos": True, "seed": seed}
-    body |= {"temperature": 1, "top_p": 1, "top_k": 0, "logprobs": 0, "return_token_ids": True}
+    body: Any = {"prompt": "Once upon a time", "n": BATCH, "max_tokens": TOKENS, "ignore_eos": True}
+    body |= {"temperature": 1, "top_p": 1, "top_k": 0, "seed": seed, "logprobs": 0, "return_token_ids": True}
     headers = {"Authorization": f"Bearer {os.environ['PODLINE_ADMIN_KEY']}"}
     response = requests.post(f"{url}/v1/completions", json=body, headers=headers, timeout=600)
     response.raise_for_status()

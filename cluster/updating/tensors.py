@@ -95,9 +95,7 @@ def type_name(array: Any) -> str:
 def to_numpy(array: Any) -> np.ndarray:
     if not hasattr(array, "detach"):
         return np.asarray(array)
-    import torch
-
     tensor = array.detach().cpu()
     if narrow := getattr(ml_dtypes, type_name(tensor), None):  # torch won't hand these to NumPy.
-        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(narrow)
+        return tensor.float().numpy().astype(narrow)
     return tensor.numpy()

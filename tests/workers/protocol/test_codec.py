@@ -80,6 +80,8 @@ EXAMPLES = {
         admin.ProfileTask(Path("/traces"), tuple(admin.StepKind), 5, 1.5),
         admin.SwapWeights(1),
         admin.Discard(1),
+        admin.CollectTask(1, 2, 0, ((Endpoint("a", 1, "s"),),), ()),
+        admin.SleepTask(admin.Sleep(frozenset({admin.WEIGHTS}), 2, True)),
         kv.OfferPages(TRANSFER, [[1, 2]]),
         kv.WithdrawPages(TRANSFER),
         kv.PullPages(TRANSFER),
@@ -209,4 +211,4 @@ def test_the_version_rises_when_a_message_changes():
     kinds += [get_args(get_original_bases(each)[0])[0] for each in storage_calls.Call.__subclasses__()]
     schema = re.sub(r" at 0x\w+|<class '[\w.]+\.", "", repr(msgspec.inspect.multi_type_info(kinds)))
     digest = hashlib.sha256(f"{schema} {version('vllm')}".encode()).hexdigest()[:12]
-    assert (VERSION, digest) == (9, "530d68c9de99"), "Raise VERSION, and note the new digest here."
+    assert (VERSION, digest) == (10, "32340cca7ecc"), "Raise VERSION, and note the new digest here."

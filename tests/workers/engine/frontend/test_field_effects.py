@@ -13,7 +13,7 @@ from podline.workers.engine.frontend.screening import MODEL_ROUTES
 from support.front_end import scripted_front_end
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-COMPLETIONS = "/v1/completions"
+COMPLETIONS, TOKENS = "/v1/completions", "/inference/v1/generate"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "description": "Tells.", "parameters": SCHEMA, "strict": True}
 DEFERRED = FUNCTION | {"defer_loading": True}
@@ -153,6 +153,8 @@ OPTIONS = [
     *({name: False} for name in ("add_generation_prompt", "include_reasoning")),
     {"logprobs": True, "top_logprobs": 2},
     {"logprobs": 1, "return_tokens_as_token_ids": True},
+    {"logprobs": True, "logprob_token_ids": [5]},
+    {"logprobs": 1, "logprob_token_ids": [5]},
     {"echo": True},
     {"prompt": "Hi", "add_special_tokens": False},
     {"n": 2},
@@ -241,6 +243,14 @@ OWN_OPTIONS = {
         },
     ],
 }
+SAMPLING = ROUTES[TOKENS].body.fields["sampling_params"].fields.keys()
+OWN_OPTIONS[TOKENS] = [
+    *({"sampling_params": {name: each[name] for name in each.keys() & SAMPLING}} for each in OPTIONS),
+    {"token_ids": [71, 72], "cache_salt": "a", "priority": 1, "request_id": "mine", "output_mode": "text"},
+    {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    {"stream": True, "sampling_params": {"stream_interval": 2}},
+    {"sampling_params": {"detokenize": False}},
+]
 TOO_LONG = [{"role": "user", "content": "word " * 2000}, {"role": "assistant", "content": "Hm."}, *HELLO]
 OWN_OPTIONS[f"{RESPONSES}/input_tokens"] = [
     *OWN_OPTIONS[RESPONSES],
@@ -285,6 +295,7 @@ PLAIN = {
     **{path: {"input": HELLO} for path in (RESPONSES, f"{RESPONSES}/input_tokens")},
     MESSAGES: {"messages": HELLO, "max_tokens": 99},
     "/detokenize": {"tokens": [71]},
+    TOKENS: {"token_ids": [71], "sampling_params": {}},
 }
 SHOWN_ELSEWHERE = {
     ("", "chat_template"),  # vLLM refuses it, unless the server trusts its clients.
@@ -300,8 +311,23 @@ UNCOUNTED = {
 OF_SAVED_PROMPTS = {("", "prompt_name"), ("", "instruction"), ("", "chat_template_kwargs")}
 ONLY_CHECKED = {("", "task")}  # A model has one, and test_routes.py shows that another is refused.
 FOR_THE_PARSER = {("", "skip_special_tokens")}  # It needs them, and takes them out. Completions has none.
-WORDS = {"clear_at", "effort", "model", "reasoning_effort", "status", "tool_choice", "truncation_side"}
-FOR_TEXT = ("stop", "include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens")
+WORDS = {
+    "clear_at",
+    "effort",
+    "model",
+    "output_mode",
+    "reasoning_effort",
+    "status",
+    "tool_choice",
+    "truncation_side",
+}
+FOR_TEXT = (
+    "detokenize",
+    "stop",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+)
 SHOWN = "id", "input_messages", "output"
 VOLATILE = re.compile(r'"(created|created_at|signature)": ?[^,}]+|[0-9a-f]{16,}')
 
@@ -317,8 +343,8 @@ def is_honoured(rule):
 
 
 def honoured_names(rule, parent="", name=""):
-    """Images and Harmony need models of their own, and have their tests in tests/serving."""
-    if isinstance(rule, Requires) and rule.feature in (Feature.IMAGES, Feature.HARMONY):
+    """Images, experts and Harmony need models of their own, and have their tests in tests/serving."""
+    if isinstance(rule, Requires) and rule.feature in (Feature.IMAGES, Feature.EXPERTS, Feature.HARMONY):
         return
     if is_honoured(rule := unwrapped(rule)):
         yield parent, name

@@ -115,7 +115,7 @@ def test_the_walk_finds_a_new_field_variant_and_value():
 
 @pytest.fixture(scope="module")
 def vllm_routes(tiny_model):
-    arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(["--enable-scale-out"])
     pooling = ModelConfig(str(tiny_model), runner="pooling", hf_overrides={"num_labels": 1})
     tasks = {"generate": None, "embed": pooling, "classify": pooling}
     return {

@@ -16,7 +16,7 @@ def test_every_sampling_field_is_implemented_or_refused():
 @pytest.mark.parametrize("name", sorted(screening.REFUSED_PARAMS))
 def test_refused_fields_are_refused(name):
     params = SamplingParams()
-    screening.check_params(params)
+    screening.check_params(params, 20)
     setattr(params, name, 1)
     with pytest.raises(VLLMValidationError, match=name):
-        screening.check_params(params)
+        screening.check_params(params, 20)
