@@ -129,6 +129,7 @@ class IngressServer:
 
         if not is_first:
             await models.read()
+            await models.write()  # With that it follows the models' histories.
             await asyncio.to_thread(self._require_what_others_serve)
             is_starting = models.catalog.rollout.state == RolloutState.STARTING
             seconds = self._config.placement_timeout + self._config.startup_timeout

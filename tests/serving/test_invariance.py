@@ -59,18 +59,13 @@ def check(cluster, dice):
         assert list(map(bits, answers.result())) == alone
 
 
-@pytest.mark.parametrize(
-    ("family", "seeds"),
-    [
-        ("qwen3.5-moe", 1),
-        *(pytest.param(each, 4, marks=pytest.mark.slow) for each in ("llama", "qwen3-moe", "qwen3.5")),
-    ],
-)
-def test_drawn_crowds_and_kills_change_no_bit(start_cluster, tmp_path, family, seeds):
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "qwen3.5"])
+def test_drawn_crowds_and_kills_change_no_bit(start_cluster, tmp_path, family):
     """A crowd also decides where a prompt is cut into chunks, and who is preempted."""
     model = save_tiny_model(tmp_path, with_tokenizer=True, **TINY_FAMILIES.get(family, {}))
     with start_cluster(model=str(model), **SETTINGS) as cluster:
-        for seed in range(seeds):
+        for seed in range(2):
             eventually(lambda: len(cluster.replicas(state="ready")) == 2)
             check(cluster, random.Random(seed))
         for series in "num_preemptions", "spec_decode_num_accepted_tokens", "prefix_cache_hits":

@@ -9,7 +9,7 @@ import pytest
 
 from podline.cluster.generate_pb2 import GenerateRequest
 from podline.cluster.grpc_api import generate
-from podline.cluster.ingress import admin
+from podline.cluster.ingress import proposals
 from podline.cluster.replica.reconciler import Reconciler
 from podline.workers.engine.frontend import answers, exchange, outputs, oversize, screening
 from support.clusters.client import DEFAULTS, events, eventually, stage_pid
@@ -202,7 +202,7 @@ def test_a_grpc_stream_that_is_dropped_unclosed_is_ended(cluster):
 
 def test_slow_admin_work_takes_no_thread_from_serving(cluster):
     release, loop = threading.Event(), cluster.loop
-    slow = [asyncio.run_coroutine_threadsafe(admin._vetted(60, release.wait), loop) for _ in range(40)]
+    slow = [asyncio.run_coroutine_threadsafe(proposals.vetted(60, release.wait), loop) for _ in range(40)]
     try:
         assert cluster.get("/metrics").ok and not any(each.done() for each in slow)
     finally:

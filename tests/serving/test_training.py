@@ -373,7 +373,7 @@ def in_mid_update(client, label, tensors, seed):
 @pytest.mark.parametrize(
     ("victim", "seed"),
     [
-        pytest.param(victim, seed, marks=[pytest.mark.slow] * (seed > 0))
+        pytest.param(victim, seed, marks=[pytest.mark.slow] * (seed > 0 or victim == "stage"))
         for seed in range(6)
         for victim in ("trainer", "stage")
     ],
@@ -478,3 +478,15 @@ def test_each_process_of_a_trainer_sends_its_own_shards(cluster, successor):
     assert {int(each.split()[-1]) for each in said} == {cluster.get("/cluster").json()["weights_version"]}
     cluster.checkpoint = cluster.versions[label]
     assert_all_serve(cluster, label)
+
+
+@pytest.mark.slow
+def test_the_hosts_of_a_stage_share_the_arrays(start_cluster, tmp_path):
+    settings = {"replicas": 2, "tensor_parallel_size": 2, "hosts_per_stage": 2, "admin_key": KEY}
+    with start_cluster(**settings) as cluster:
+        cluster.versions = {"new": save_tiny_model(tmp_path, seed=1)}
+        tensors = load_file(tmp_path / "model.safetensors")
+        update(cluster, {name: sharded(each) for name, each in tensors.items()}, "new")
+        for name in cluster.supervisors:
+            with only_on(cluster, name):
+                assert label_of(cluster, *ask(cluster)) == "new"

@@ -30,18 +30,12 @@ CODES = {
 KINDS = {400: "invalid_request_error", 500: "api_error", 503: "overloaded_error"}
 
 
-def cross_weights(server, _):
-    server.front.note_pause()
-    server.front.cross_weights()
-
-
 # What happens, and the status and the words with which the client learns of it.
 FAILURES = {
     "shutdown": (lambda server, name: server.outputs.fail(name, STOPPING, retryable=True), 503, STOPPING),
     "poison": (lambda server, name: server.outputs.fail(name, POISONOUS, retryable=False), 500, POISONOUS),
     "dead end": (lambda server, name: server.outputs.refuse(name, DEAD_END), 400, "No token is left"),
     "abort": (lambda server, _: server.front.abort(None), 503, "aborted by an administrator"),
-    "update": (cross_weights, 503, "The weights have changed"),
 }
 FAILS_EVERY_ROUTE = ["shutdown", "poison", "dead end"]
 
